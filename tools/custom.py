@@ -1,0 +1,129 @@
+"""`@tool`, and the program that loads a user's file inside the sandbox (Python 3.9, no libraries)."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import linecache
+import os
+import re
+import sys
+import traceback
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from fumehood.tools.typeschema import from_json, object_schema, schema_of, to_json
+
+_FILE = "<tools>"
+_ANSWER_FD = 3
+
+
+class ToolError(Exception):
+    """Raise this to fail a call with a message and no traceback."""
+
+
+class TransientError(ToolError):
+    """A failure that may pass. A `repeatable` tool is tried up to three times."""
+
+
+def tool(
+    function: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    input_schema: dict[str, Any] | None = None,
+    output_schema: dict[str, Any] | None = None,
+    stateless: bool = False,
+    repeatable: bool = False,
+    irreversible: bool = False,
+    timeout: float | None = None,
+) -> Any:
+    """Mark a function as a tool. It stays an ordinary function."""
+    options = {key: value for key, value in locals().items() if key != "function" and value}
+
+    def mark(marked: Any) -> Any:
+        marked.tool_options = {"name": marked.__name__, **options}
+        return marked
+
+    return mark(function) if function else mark
+
+
+def describe(function: Any) -> dict[str, Any]:
+    spec: dict[str, Any] = dict(function.tool_options)
+    summary, _, arguments = (inspect.getdoc(function) or "").partition("\nArgs:\n")
+    if not spec.setdefault("description", summary.strip()):
+        raise ToolError(f"{spec['name']} needs a docstring that says when to use it")
+    hints = typing.get_type_hints(function, include_extras=True)
+    try:
+        if "input_schema" not in spec:
+            spec["input_schema"] = _parameters(function, hints, arguments)
+        if "output_schema" not in spec and "return" in hints:
+            spec["output_schema"] = schema_of(hints["return"])
+    except TypeError as error:
+        raise ToolError(f"{spec['name']}: {error}") from None
+    return spec
+
+
+def _parameters(function: Any, hints: dict[str, Any], documented: str) -> dict[str, Any]:
+    properties, required = {}, []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"the parameter {parameter} needs an input_schema")
+        if name not in hints:
+            raise TypeError(f"the parameter {name} needs a type annotation")
+        schema = properties[name] = schema_of(hints[name])
+        if found := re.search(rf"^( +){name}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", documented, re.M):
+            schema.setdefault("description", " ".join(found[2].split()))
+        if parameter.default is parameter.empty:
+            required.append(name)
+        else:
+            schema["default"] = parameter.default
+    return object_schema(properties, required)
+
+
+def _load(source: str) -> list[Any]:
+    module = sys.modules["users_tools"] = types.ModuleType("users_tools")
+    linecache.cache[_FILE] = (len(source), None, source.splitlines(True), _FILE)
+    exec(compile(source, _FILE, "exec", dont_inherit=True), vars(module))
+    functions = [value for value in vars(module).values() if inspect.isfunction(value)]
+    return [function for function in dict.fromkeys(functions) if hasattr(function, "tool_options")]
+
+
+def _run(request: dict[str, Any]) -> Any:
+    functions = _load(request["source"])
+    if request["tool"] is None:
+        return [describe(function) for function in functions]
+    function = next(f for f in functions if f.tool_options["name"] == request["tool"])
+    hints = {} if "input_schema" in function.tool_options else typing.get_type_hints(function)
+    value = function(**{k: from_json(hints.get(k), v) for k, v in request["input"].items()})
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        return asyncio.run(value)
+    return value
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ToolError):
+        return str(error) or type(error).__name__
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == _FILE]
+    place = f" (line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def main() -> None:
+    """Answer one request from stdin. The answer has its own descriptor, so a tool may print."""
+    request = json.load(sys.stdin.buffer)
+    os.set_inheritable(_ANSWER_FD, False)
+    try:
+        answer = json.dumps({"value": _run(request)}, default=to_json, allow_nan=False)
+    except Exception as error:
+        cause = getattr(error, "reason", error)  # urllib wraps the socket's error
+        transient = isinstance(cause, (TransientError, ConnectionError, TimeoutError))
+        answer = json.dumps({"error": _explain(error), "transient": transient})
+    with open(_ANSWER_FD, "w") as file:
+        file.write(answer)
+    sys.stdout.flush()
+    os._exit(0)  # a thread that the tool left running must not hold the call

@@ -1,0 +1,27 @@
+"""Tries a repeatable tool again. Only a `TransientError` counts as worth it, never some text."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from fumehood.tools.custom import TransientError
+from fumehood.tools.result import Failure
+
+T = TypeVar("T")
+_PAUSES = (0.5, 1.5)
+
+
+def with_retries(
+    attempt: Callable[[], T], repeatable: bool, deadline: float, cancel: threading.Event
+) -> T:
+    pauses = list(_PAUSES) if repeatable else []
+    tries = 0
+    while True:
+        tries += 1
+        try:
+            return attempt()
+        except TransientError as error:
+            if not pauses or time.monotonic() + pauses[0] >= deadline or cancel.wait(pauses.pop(0)):
+                tried = f" (tried {tries} times)" if tries > 1 else ""
+                raise Failure(f"{error}{tried}", "tool_failed") from None
