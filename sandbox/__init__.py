@@ -1,0 +1,1 @@
+"""The worker and all that it holds: policy, containers, checkpoints and egress."""

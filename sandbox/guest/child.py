@@ -1,0 +1,106 @@
+"""A task that runs in a child of the guest: a program, a file tool or a transfer."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import json
+import os
+from typing import Any
+
+from fumehood.sandbox.guest import loop, procs, wire
+from fumehood.sandbox.guest.task import Task
+
+
+class Child(Task):
+    def __init__(self, number: int, request: dict[str, Any], cwd: str) -> None:
+        super().__init__(number, request)
+        if request["op"] == "exec":
+            body = self._execute
+        else:
+            body = functools.partial(self._answer, _function(request["op"]), cwd)
+        theirs = {}
+        theirs[0], self._stdin = os.pipe()
+        for fd, kind in ((1, wire.STDOUT), (2, wire.STDERR), (3, wire.ANSWER)):
+            if fd < 3 or request.get("answers", True):
+                ours, theirs[fd] = os.pipe()
+                self.collect(ours, kind)
+        try:
+            procs.spawn(theirs, body, self.end)
+        finally:
+            for fd in theirs.values():
+                os.close(fd)
+        os.set_blocking(self._stdin, False)
+        self._unwritten = memoryview(b"")
+        if request.get("stdin"):
+            loop.send(wire.WANT, number)
+        else:
+            self._close_stdin()
+
+    def feed(self, data: bytes) -> None:
+        if data and self._stdin >= 0:
+            self._unwritten = memoryview(data)
+            loop.writers[self._stdin] = self._write
+        else:
+            self._close_stdin()
+
+    def _write(self) -> None:
+        try:
+            self._unwritten = self._unwritten[os.write(self._stdin, self._unwritten) :]
+        except BrokenPipeError:
+            self._close_stdin()
+            return
+        if not self._unwritten:
+            del loop.writers[self._stdin]
+            loop.send(wire.WANT, self.number)
+
+    def _close_stdin(self) -> None:
+        if self._stdin >= 0:
+            loop.close(self._stdin)
+            self._stdin = -1
+
+    def end(self, exit_code: int) -> None:
+        self._close_stdin()
+        super().end(exit_code)
+
+    def _execute(self) -> int:
+        procs.tag(0, self.number)
+        argv = self.request["argv"]
+        try:
+            os.chdir(wire.WORKSPACE)
+            os.chdir(self.request.get("cwd") or ".")
+        except OSError as error:
+            os.write(2, os.fsencode(f"cannot enter {error.filename}: {error.strerror}\n"))
+            return 126
+        try:
+            os.execvpe(argv[0], argv, {**os.environ, **self.request.get("env", {})})
+        except OSError as error:
+            os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
+            return 127 if isinstance(error, FileNotFoundError) else 126
+
+    def _answer(self, function: Any, cwd: str) -> int:
+        procs.tag(0, self.number)
+        try:
+            os.chdir(cwd if os.path.isdir(cwd) else wire.WORKSPACE)
+            answer = function(**self.request["arguments"])
+        except OSError as error:
+            name = errno.errorcode.get(error.errno or 0)  # numbers differ between systems
+            place = f": {error.filename}" if error.filename else ""
+            answer = {"error": f"{error.strerror or error}{place}", "errno": name}
+        except (ValueError, NotImplementedError) as error:
+            answer = {"error": str(error)}
+        with open(3, "w") as file:
+            json.dump(answer, file)
+        return 0
+
+
+def _function(op: str) -> Any:
+    """Imported on first use, as most sandboxes never need them, and in the guest, so only once."""
+    module, _, name = op.partition(".")
+    if module == "files":
+        from fumehood.tools import files
+
+        return getattr(files, name)
+    from fumehood.sandbox.guest import transfer
+
+    return getattr(transfer, name)

@@ -1,0 +1,132 @@
+"""Starting, telling apart, stopping and killing the sandbox's processes.
+
+Each task's processes inherit a tag: a soft RLIMIT_RSS, which Linux does not enforce. Unlike a
+process group or a variable, it survives setsid, a double fork and `env -i`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+_TAG_BASE = 1 << 50
+_PR_SET_DUMPABLE = 4
+_prctl = ctypes.CDLL(None).prctl
+
+on_exit: dict[int, Callable[[int], None]] = {}
+
+
+def set_dumpable(dumpable: bool) -> None:
+    """While a process is not dumpable, others of its user cannot reach its memory or descriptors."""
+    if _prctl(_PR_SET_DUMPABLE, int(dumpable), 0, 0, 0):
+        raise OSError("prctl(PR_SET_DUMPABLE) failed")
+
+
+def spawn(fds: dict[int, int], body: Callable[[], int], ended: Callable[[int], None]) -> int:
+    """Run `body` in a child whose descriptors are exactly `fds` (wanted number: ours)."""
+    pid = os.fork()
+    if pid:
+        on_exit[pid] = ended
+        return pid
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.setsid()
+        ours = [int(name) for name in os.listdir("/proc/self/fd")]
+        spare = max(*ours, *fds) + 1
+        for offset, fd in enumerate(fds.values()):
+            os.dup2(fd, spare + offset)
+        for offset, wanted in enumerate(fds):
+            os.dup2(spare + offset, wanted)
+        for fd in {*ours, *range(spare, spare + len(fds))} - fds.keys():
+            os.closerange(fd, fd + 1)
+        set_dumpable(True)
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")  # when memory runs out, anything is killed before the guest
+        os._exit(body())
+    except BaseException as error:
+        os.write(2, f"{type(error).__name__}: {error}\n".encode(errors="replace"))
+    finally:
+        os._exit(1)
+
+
+def reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(ended[1])
+            if callback := on_exit.pop(ended[0], None):
+                callback(code if code >= 0 else 128 - code)
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+
+
+def proc_file(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _state(pid: int) -> bytes:
+    return proc_file(pid, "stat").rpartition(b") ")[2][:1]
+
+
+def alive(but: int | None) -> list[int]:
+    return [pid for pid in pids() if pid != but and _state(pid) not in (b"Z", b"")]
+
+
+def tag(pid: int, task: int) -> None:
+    with contextlib.suppress(OSError, ValueError):  # untagged, it dies with the next timeout
+        resource.prlimit(pid, resource.RLIMIT_RSS, (_TAG_BASE + task, resource.RLIM_INFINITY))
+
+
+def _belongs_to_another(pid: int, task: int) -> bool:
+    try:
+        owner = resource.prlimit(pid, resource.RLIMIT_RSS)[0] - _TAG_BASE
+    except OSError:
+        return False
+    return 0 < owner < 1 << 32 and owner != task
+
+
+def kill(pid: int, number: int = signal.SIGKILL) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_task(task: int | None) -> None:
+    """Kill all that a task started, or with None everything, and wait for the pids to be free."""
+    with stopped(pids()):  # or a fork bomb outruns the list
+        doomed = {pid for pid in pids() if task is None or not _belongs_to_another(pid, task)}
+        for pid in doomed:
+            kill(pid)
+    deadline = time.monotonic() + 1
+    while doomed.intersection(pids()) and time.monotonic() < deadline:
+        time.sleep(0.001)
+        reap()
+
+
+@contextlib.contextmanager
+def stopped(running: list[int]) -> Iterator[None]:
+    """Hold every process still, if `running` names any. Those stopped before stay stopped."""
+    if not running:
+        yield
+        return
+    resting = [pid for pid in running if _state(pid) == b"T"]
+    kill(-1, signal.SIGSTOP)
+    deadline = time.monotonic() + 0.2
+    while any(_state(pid) in (b"R", b"D") for pid in running) and time.monotonic() < deadline:
+        time.sleep(0.0005)
+    try:
+        yield
+    finally:
+        for pid in set(pids()).difference(resting):
+            kill(pid, signal.SIGCONT)

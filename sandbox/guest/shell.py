@@ -1,0 +1,169 @@
+"""The persistent bash, and one command in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+from fumehood.sandbox.guest import loop, procs, wire
+from fumehood.sandbox.guest.task import Task
+
+_STATUS_FD = 231
+_COMMAND = f"{wire.RUN}/command"
+_STATE = f"{wire.RUN}/state"
+_MAX_STATE = 2 * 1024 * 1024
+
+# Builtins only: the shell must answer when no process can be started.
+# A bare `wait` would also wait for the servers of earlier calls, so it skips their jobs.
+_DRIVER = f"""
+__fumehood_save() {{
+  {{ builtin printf '%s\\0' "${{PWD-}}"; builtin export -p; builtin declare -f; builtin umask -p
+    builtin printf '\\0'; }} >|{_STATE}
+}}
+__fumehood_end() {{
+  builtin set +e; __fumehood_save; builtin jobs -p >|{wire.RUN}/jobs
+  builtin printf '%s %s\\n' "$1" "$2" >&{_STATUS_FD}
+}}
+wait() {{
+  local old job
+  builtin read -rd '' old <{wire.RUN}/jobs || :
+  if (( $# || BASHPID != $$ )) || [[ -z $old ]]; then builtin wait "$@"; return; fi
+  for job in $(builtin jobs -p); do
+    [[ $'\\n'$old$'\\n' == *$'\\n'$job$'\\n'* ]] || builtin wait "$job" || :
+  done
+}}
+trap '{{ __fumehood_save; }} 2>/dev/null' EXIT
+: >|{wire.RUN}/jobs
+"""
+
+
+class Shell:
+    """Keeps the directory, exports and functions, so that a new bash can take over from a dead one."""
+
+    def __init__(self) -> None:
+        self.cwd = wire.WORKSPACE
+        self.definitions = ""
+        self.pid: int | None = None
+        self.command: Command | None = None
+        self._script = -1
+
+    def start(self) -> None:
+        script, self._script = os.pipe()
+        status, status_end = os.pipe()
+        null = os.open(os.devnull, os.O_RDWR)
+        fds = {0: script, 1: null, 2: null, _STATUS_FD: status_end}
+        try:
+            self.pid = procs.spawn(fds, self._become_bash, self._died)
+        finally:
+            for fd in (script, status_end, null):
+                os.close(fd)
+        os.set_blocking(status, False)
+        loop.readers[status] = lambda: self._reported(status)
+        restore = ""
+        if self.definitions:
+            _write(f"{wire.RUN}/restore", self.definitions)
+            restore = f"shopt -s extglob; source {wire.RUN}/restore; shopt -u extglob; cd .\n"
+        self.tell(restore + _DRIVER)
+
+    def _become_bash(self) -> int:
+        for folder in ("/", wire.WORKSPACE, self.cwd):
+            with contextlib.suppress(OSError, ValueError):
+                os.chdir(folder)
+        env = {} if self.definitions else os.environ  # what was unset stays unset
+        os.execve(find_program("bash") or "bash", ["bash", "--noprofile", "--norc"], env)
+
+    def tell(self, script: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # its death is reported by `_died`
+            os.write(self._script, script.encode())
+
+    def reset(self, cwd: str = wire.WORKSPACE, definitions: str = "") -> None:
+        """End every process. The next command gets a new bash with this state."""
+        procs.kill_task(None)
+        self.cwd, self.definitions = cwd, definitions
+
+    def _reported(self, status: int) -> None:
+        data = os.read(status, 4096)
+        if not data:
+            loop.close(status)
+        words = data.split()[-2:]
+        if self.command and words[:1] == [b"%d" % self.command.number] and words[-1].isdigit():
+            self._finish(int(words[-1]))
+
+    def _died(self, exit_code: int) -> None:
+        os.close(self._script)
+        self.pid = None
+        if self.command:
+            self.command.reply["new_shell"] = True
+            self._finish(exit_code)
+
+    def _finish(self, exit_code: int) -> None:
+        with contextlib.suppress(OSError):
+            with open(os.open(_STATE, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                parts = os.fsdecode(file.read(_MAX_STATE) or b"").split("\0")
+            os.unlink(_STATE)
+            if len(parts) == 3:  # otherwise it was cut off
+                self.cwd, self.definitions = parts[:2]
+            elif self.command:
+                self.command.reply["state_lost"] = True
+        if self.command:
+            self.command.end(exit_code)
+
+
+class Command(Task):
+    def __init__(self, number: int, request: dict[str, Any], shell: Shell) -> None:
+        super().__init__(number, request)
+        self._shell = shell
+        self._fifo = f"{wire.RUN}/{number}"
+        if request.get("restart"):
+            shell.reset()
+        try:
+            self._prepare()
+        except OSError:
+            _clear(wire.RUN)  # a command filled or locked the folder
+            self._prepare()
+        self.collect(os.open(self._fifo, os.O_RDONLY | os.O_NONBLOCK), wire.STDOUT)
+        procs.reap()
+        if shell.pid is None:
+            shell.start()
+        assert shell.pid
+        procs.tag(shell.pid, number)
+        shell.command = self
+        # Two lines, because an error such as $((1/0)) abandons the rest of its line.
+        shell.tell(
+            f"builtin . {_COMMAND} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
+            f"__fumehood_end {number} $?\n"
+        )
+
+    def _prepare(self) -> None:
+        _write(_COMMAND, self.request["command"])
+        os.mkfifo(self._fifo)
+
+    def end(self, exit_code: int) -> None:
+        if not self.done:
+            super().end(exit_code)
+            self._shell.command = None
+            with contextlib.suppress(OSError):
+                os.unlink(self._fifo)
+
+
+def find_program(name: str) -> str | None:
+    paths = (os.path.join(folder, name) for folder in os.get_exec_path())
+    return next((p for p in paths if not p.startswith(wire.HOME) and os.access(p, os.X_OK)), None)
+
+
+def _write(path: str, text: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # whatever a command put there, such as a FIFO that would block
+    with open(path, "xb") as file:
+        file.write(text.encode("utf-8", "surrogateescape"))
+
+
+def _clear(folder: str) -> None:
+    os.chmod(folder, 0o700)
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False):
+            _clear(entry.path)
+            os.rmdir(entry.path)
+        else:
+            os.unlink(entry.path)

@@ -1,0 +1,76 @@
+"""What a shell command and a child process have in common: output, a deadline, one end."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fumehood.sandbox.guest import loop, procs, wire
+from fumehood.sandbox.guest.output import Output
+
+
+class Task:
+    def __init__(self, number: int, request: dict[str, Any]) -> None:
+        self.number, self.request = number, request
+        self.deadline: float = time.monotonic() + request["timeout"]
+        self.reply: dict[str, Any] = {}
+        self.done = False
+        # With a limit, the output is summed up in the reply rather than sent whole.
+        self.output = Output() if "limit" in request else None
+        self._next_live = time.monotonic() + 0.1
+        self._showing = False
+        self._outputs: dict[int, Callable[[bytes], None]] = {}
+
+    def collect(self, fd: int, kind: int) -> None:
+        """Pass a pipe's bytes on until the task ends, then drop them, so that no server blocks."""
+        sink = self.output.add if self.output else functools.partial(loop.send, kind, self.number)
+
+        def ready() -> None:
+            data = os.read(fd, wire.NET_CHUNK)
+            if not data:
+                self._outputs.pop(fd, None)
+                loop.close(fd)
+            elif not self.done:
+                sink(data)
+
+        os.set_blocking(fd, False)
+        self._outputs[fd] = sink
+        loop.readers[fd] = ready
+
+    def end(self, exit_code: int) -> None:
+        if self.done:
+            return
+        for fd, sink in self._outputs.items():
+            # One read takes all that the pipe holds; a loop would never outrun a background writer.
+            with contextlib.suppress(BlockingIOError):
+                sink(os.read(fd, min(fcntl.fcntl(fd, 1032), wire.CHUNK)))  # F_GETPIPE_SZ
+        if self.output:
+            if self._showing:
+                self._show(self.output)
+            self.reply.update(self.output.summary(self.number, self.request["limit"]))
+        self.reply["exit_code"] = exit_code
+        self.done = True
+
+    def stop(self, why: str) -> None:
+        if not self.done:
+            self.reply["stopped"] = why
+            procs.kill_task(self.number)
+            self.end(137)
+
+    def feed(self, data: bytes) -> None:
+        """Take an INPUT frame."""
+
+    def tick(self) -> None:
+        if self.output and self.request.get("live") and time.monotonic() >= self._next_live:
+            self._show(self.output)
+
+    def _show(self, output: Output) -> None:
+        self._next_live = time.monotonic() + 0.1
+        if fresh := output.fresh():
+            self._showing = True
+            loop.send(wire.STDOUT, self.number, fresh)

@@ -1,0 +1,33 @@
+"""The frames of the channel, as both ends know them: a kind, a number, a length, a payload."""
+
+import struct
+
+HEADER = struct.Struct(">BII")
+MAX_FRAME = 4 * 1024 * 1024  # from the guest
+CHUNK = 1024 * 1024
+
+# To the guest. The number is the task's.
+START = 1  # JSON: what to do
+INPUT = 2  # the answer to WANT; empty at the end
+CANCEL = 3
+
+# From the guest.
+WANT = 10  # asks for one INPUT, so that a slow reader never fills the guest's memory
+STDOUT = 11
+STDERR = 12
+ANSWER = 13  # what a child wrote to descriptor 3
+REPLY = 14  # JSON: how the task ended
+DELTA = 15  # checkpoint bytes, after REPLY
+SAVED = 16  # JSON: the end of the checkpoint
+
+# Proxy connections, in both directions. The number is the connection's.
+NET_OPEN = 20
+NET_DATA = 21  # empty at the end; the next waits for NET_ACK
+NET_ACK = 22
+NET_CLOSE = 23
+NET_CHUNK = 256 * 1024
+
+WORKSPACE = "/workspace"
+HOME = "/home/sandbox"
+RUN = "/run/fumehood"  # FIFOs, the command, and copies of long output
+PROXY_PORT = 61080
