@@ -1,0 +1,98 @@
+"""The two RQ jobs. A worker runs these and nothing else, whatever a queue holds."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import rq
+from rq.exceptions import DequeueTimeout
+from rq.serializers import JSONSerializer
+
+from fumehood.sandbox import keys
+from fumehood.sandbox.connection import LOST, Connection
+from fumehood.tools.result import Json
+
+log = logging.getLogger("fumehood")
+
+
+def _handle(argument: Any) -> None:
+    job = rq.get_current_job()
+    assert isinstance(job, OwnJob)
+    job.handler(job.id, argument)
+
+
+def open_sandbox(name: str) -> None:
+    """Take a sandbox that has calls but no worker."""
+    _handle(name)
+
+
+def run_call(request: Json) -> None:
+    """Run one call. Its result is committed with its checkpoint, not returned through RQ."""
+    _handle(request)
+
+
+class OwnJob(rq.job.Job):
+    """Stock RQ imports any dotted name. This knows one function, and runs no callback or webhook."""
+
+    function: Callable[[Any], None]
+    handler: Callable[[str, Any], None]
+
+    @property
+    def func(self) -> Callable[[Any], None]:
+        return self.function
+
+    def is_call_to(self, function: Callable[[Any], None], kind: type) -> bool:
+        named = self.func_name == f"{__name__}.{function.__name__}"
+        return named and not self.kwargs and [type(arg) for arg in self.args] == [kind]
+
+
+def call_job(db: Connection, call_id: str, request: Json, description: str) -> list[Any]:
+    """A call's job, as the fields that the ledger's `submit` stores."""
+    job = OwnJob.create(
+        run_call,
+        args=[request],
+        id=call_id,
+        description=description,
+        connection=db.redis,
+        serializer=JSONSerializer,
+    )
+    fields = job.to_dict()
+    return [fields["data"], fields["description"], fields["created_at"]]
+
+
+class Line:
+    """One RQ queue, served by one thread, with no fork per job."""
+
+    def __init__(
+        self, db: Connection, name: str, function: Callable[[Any], None], argument: type
+    ) -> None:
+        self._db, self._function, self._argument = db, function, argument
+        self._queue = rq.Queue(name, db.redis, job_class=OwnJob, serializer=JSONSerializer)
+
+    def serve_one(self, handler: Callable[[str, Any], None]) -> bool:
+        """Perform the next job, or return False after a second without one."""
+        job_id = None
+        try:
+            found = rq.Queue.dequeue_any(
+                [self._queue], 1, self._db.redis, job_class=OwnJob, serializer=JSONSerializer
+            )
+            if not found:
+                return False
+            job, job_id = found[0], found[0].id
+            if not isinstance(job, OwnJob) or not job.is_call_to(self._function, self._argument):
+                raise ValueError("not one of fumehood's job functions")
+        except DequeueTimeout:
+            return False
+        except LOST:
+            raise
+        except Exception as error:
+            job_id = job_id or getattr(error, "job_id", None)
+            if job_id is None:
+                raise
+            log.warning("job refused", extra={"call": job_id, "error": repr(error)})
+            self._db("LREM", self._queue.intermediate_queue_key, 0, job_id)
+            self._db("DEL", keys.RQ_JOB + job_id)
+            return True
+        job.function, job.handler = self._function, handler
+        job.perform()
+        return True

@@ -1,0 +1,105 @@
+"""What the model is told about a task that the guest ran."""
+
+import base64
+from dataclasses import replace
+from typing import Any
+
+from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.session import Reply
+from fumehood.tools.result import Error, Result
+from fumehood.tools.text import clip, clip_json, one_line, printable, readable
+
+NOTES_ROOM = 1700  # of the output limit, kept for the error and the notes
+
+LOST_PROCESSES = (
+    "The sandbox was restored from its last checkpoint. Files, the directory and exported "
+    "variables are intact, but background processes were lost; start them again if needed."
+)
+RAN_AGAIN = (
+    "A worker was lost during this call, so it ran again from the last checkpoint. The first try "
+    "left no trace, and background processes were lost."
+)
+ROLLED_BACK = "The files are as they were before this call, and background processes were lost."
+UNKNOWN = (
+    "The call was cut off and was not run again, because it may have had effects outside the "
+    f"sandbox. Check before repeating it. {ROLLED_BACK}"
+)
+_IMAGE_TYPES = {b"\x89PN": "png", b"\xff\xd8\xff": "jpeg", b"GIF": "gif", b"RIF": "webp"}
+
+
+def error_of(reply: Reply, timeout: float, policy: Policy) -> Error | None:
+    if reply.stopped == "cancelled":
+        return Error("cancelled", "The call was cancelled, and all that it started was killed.")
+    if reply.stopped:
+        return Error(
+            "timeout", f"Timed out after {timeout:g} s. All that the call started was killed."
+        )
+    if reply.exit_code and "memory" in reply.hit:
+        return Error("out_of_memory", f"Out of memory: the limit is {policy.show('memory')}.")
+    return Error("exit_status", f"Exit status {reply.exit_code}.") if reply.exit_code else None
+
+
+def notes_on(reply: Reply, policy: Policy) -> list[str]:
+    pids, disk = policy.show("pids"), policy.show("disk")
+    notes = {
+        f"A process was killed at the memory limit of {policy.show('memory')}.": (
+            "memory" in reply.hit and not reply.exit_code
+        ),
+        f"The limit of {pids} processes and threads was hit.": "pids" in reply.hit,
+        f"A disk is full. /workspace holds {disk}; HOME and /tmp half as much.": "disk"
+        in reply.hit,
+        f"All {pids} process slots were taken, so every process was killed first.": reply.crowded,
+        "The shell ended. The next has the same directory, exports and functions.": reply.new_shell,
+        "The shell's exports and functions could not be saved; the limit is 2 MiB.": reply.state_lost,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def output_of(reply: Reply, limit: int) -> str:
+    room = limit - NOTES_ROOM
+    head, tail = readable(reply.head), readable(reply.tail)
+    if not reply.tail and len(head) <= room:
+        return head
+    half = room // 2 - 150
+    head, tail = head[:half], (tail or head)[-half:]
+    left_out = max(0, reply.bytes - len((head + tail).encode()))
+    ends = " (its first 3 MiB and last 1 MiB)" * (reply.bytes > 4 * 1024 * 1024)
+    copy = f" Page through the copy in {one_line(reply.copy, 80)}{ends}." if reply.copy else ""
+    return f"{head}\n[{left_out:,} of {reply.bytes:,} bytes left out.{copy}]\n{tail}"
+
+
+def command_result(reply: Reply, timeout: float, policy: Policy, limit: int) -> Result:
+    output, error = output_of(reply, limit), error_of(reply, timeout, policy)
+    content = output if output.strip() else "(no output)"
+    if error:
+        content = f"{content.rstrip()}\n[{error.message}]"
+    return Result(content, {"exit_code": reply.exit_code, "output": output}, error)
+
+
+def file_result(answer: dict[str, Any], limit: int) -> Result:
+    text = clip(printable(str(answer.get("text"))), limit - NOTES_ROOM)
+    if "image" not in answer:
+        return Result(text, {"text": text})
+    # Decoded and labelled here: one bad image in the history would fail every later request.
+    image = base64.b64decode(answer["image"], validate=True)
+    encoded = base64.b64encode(image).decode()
+    if len(encoded) > 5 * 1024 * 1024:
+        raise ValueError("the image is too large")
+    source = {"type": "base64", "media_type": f"image/{_IMAGE_TYPES[image[:3]]}", "data": encoded}
+    return Result(
+        [{"type": "text", "text": text}, {"type": "image", "source": source}], {"text": text}
+    )
+
+
+def finished(result: Result, notes: list[str], limit: int, as_json: bool) -> Result:
+    """The result within its limit and with its notes. Users' tools answer in a JSON envelope."""
+    error = result.error and Error(result.error.code, clip(result.error.message, limit // 4))
+    if as_json:
+        envelope = {"success": not error, "data": result.data, "error": error and vars(error)}
+        content = clip_json(envelope | ({"notes": notes} if notes else {}), limit)
+        return replace(result, content=content, error=error)
+    ending = clip("".join(f"\n[{note}]" for note in notes), NOTES_ROOM - 200)
+    text = clip(result.text.rstrip("\n") if ending else result.text, limit - len(ending)) + ending
+    if isinstance(result.content, str):
+        return replace(result, content=text, error=error)
+    return replace(result, content=[{"type": "text", "text": text}, *result.content[1:]])
