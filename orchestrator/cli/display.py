@@ -1,0 +1,200 @@
+"""Shows a run as it happens, and asks for approvals."""
+
+import dataclasses
+import select
+import signal
+import sys
+
+import click
+
+from fumehood.orchestrator.cli import terminal
+from fumehood.orchestrator.cli.terminal import styled
+from fumehood.orchestrator.runs.handle import Outcome, Run
+from fumehood.orchestrator.runs.prices import dollars
+from fumehood.orchestrator.toolbox import summary
+from fumehood.tools.result import Json, Result
+from fumehood.tools.text import one_line, readable
+
+_HEAD, _TAIL, _LIVE_LINES = 2, 6, 200
+
+
+class Display:
+    def __init__(self, run: Run, err: bool = True) -> None:
+        self._run, self._err = run, err
+        self._calls: list[tuple[str, str]] = []  # of this turn, still without a result
+        self._announced, self._partial, self._live = False, "", 0
+
+    def show(self, event: Json) -> None:
+        if handler := getattr(self, f"_on_{event['type']}", None):
+            handler(event)
+
+    def _say(self, *parts: str) -> None:
+        terminal.say(*parts, err=self._err)
+
+    def _on_start(self, event: Json) -> None:
+        allow = event["policy"]["allow"]
+        network = f"network: {', '.join(allow)}" if allow else "no network"
+        self._say(
+            styled(f"run {self._run.id}", bold=True),
+            styled(f" · {event['model']} · {network}", dim=True),
+        )
+
+    def _on_user(self, event: Json) -> None:
+        if not self._err:
+            self._say(styled(f"> {event['text']}", fg="magenta"))
+
+    def _on_progress(self, event: Json) -> None:
+        self._say(styled(event["text"], dim=True))
+
+    def _on_spent(self, event: Json) -> None:
+        if event["why"] not in ("summary", "stopped"):
+            self._say(styled(f"the model gave no usable reply: {event['why']}", fg="yellow"))
+
+    def _on_compact(self, _: Json) -> None:
+        self._say(styled("the context was compacted", dim=True))
+
+    def _on_turn(self, event: Json) -> None:
+        uses = [block for block in event["content"] if block["type"] == "tool_use"]
+        words = "".join(block["text"] for block in event["content"] if block["type"] == "text")
+        if words and (uses or not self._err):  # the last words are the result, and go to stdout
+            self._say("\n", styled(words.strip()))
+        self._calls = [(use["name"], summary(use["input"], 100)) for use in uses]
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._calls and not self._announced:
+            name, text = self._calls[0]
+            self._say(styled(f"▸ {one_line(name, 64)}", fg="cyan", bold=True), styled(f" {text}"))
+            self._announced = True
+
+    def _on_checking(self, event: Json) -> None:
+        self._calls = [("check", one_line(event["command"], 100))]
+        self._announce()
+
+    def _on_output(self, event: Json) -> None:
+        *lines, partial = (self._partial + event["text"]).split("\n")
+        self._partial = partial[-2000:]
+        for line in lines:
+            self._live += 1
+            if self._live <= _LIVE_LINES or line is lines[-1]:  # a flood is only sampled
+                self._line(readable(line))
+
+    def _line(self, text: str) -> None:
+        self._say(styled(f"  │ {text[:300]}{'…' * (len(text) > 300)}", dim=True))
+
+    def _on_check(self, event: Json) -> None:
+        self._on_checking(event)
+        self._on_result(event)
+
+    def _on_result(self, event: Json) -> None:
+        result = Result.from_json(event)
+        error = result.error
+        if not self._live and not self._partial:
+            body = (
+                result.text.replace(f"[{error.message}]", "").removeprefix(error.message)
+                if error
+                else result.text
+            )
+            lines = [line for line in body.rstrip().split("\n") if line and line != "(no output)"]
+            if self._err and len(lines) > _HEAD + _TAIL + 1:
+                lines[_HEAD:-_TAIL] = [f"… {len(lines) - _HEAD - _TAIL} more lines"]
+            for line in lines:
+                self._line(line)
+        elif self._partial:
+            self._line(readable(self._partial))
+        terminal.show_refusals(result.network, "  ")
+        mark = (
+            styled(f"  ✗ {error.code}: {one_line(error.message, 300)}", fg="red")
+            if error
+            else styled("  ✓", fg="green")
+        )
+        self._say(mark, styled(f" {result.seconds:.2f} s", dim=True))
+        self._calls, self._announced, self._partial, self._live = self._calls[1:], False, "", 0
+        self._announce()
+
+    def _on_approval(self, event: Json) -> None:
+        terminal.preview(event["tool"], event["input"])
+        if not self._run.client.journal.decision(self._run.id, event["call"]):
+            terminal.note(
+                f"waiting for `fumehood approve {self._run.id}` or `fumehood deny {self._run.id}`"
+            )
+
+    def _on_decision(self, event: Json) -> None:
+        self._say(styled("  approved" if event["approved"] else "  denied", dim=True))
+
+
+def _ask(run: Run, call: str) -> None:
+    """Take an answer at the terminal, unless one comes from elsewhere first."""
+    import termios
+
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # nothing typed earlier counts as consent
+    click.echo("Run it? [y/N] ", nl=False, err=True)
+    while run.info()["status"] == "waiting" and not run.client.journal.decision(run.id, call):
+        if select.select([sys.stdin], [], [], 0.3)[0]:
+            if answer := sys.stdin.readline():
+                run.decide(answer.strip().lower() in ("y", "yes"), call=call)
+            return
+    click.echo(err=True)
+
+
+def follow(run: Run) -> Outcome:
+    """Show a run from where this command came in. Ctrl-C stops it, and kills its call."""
+    display = Display(run)
+    try:
+        _watch(run, display)
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C leaves at once
+        terminal.note("\nstopping")
+        if run.join(0):
+            run.cancel()
+        run.interrupt()
+    return run.outcome()
+
+
+def _watch(run: Run, display: Display) -> None:
+    state = run.state() if run.first_new > 1 else None
+    if state and state.open_uses:  # a resumed turn
+        content = [
+            {"type": "tool_use", "name": use.name, "input": use.input} for use in state.open_uses
+        ]
+        display.show({"type": "turn", "content": content})
+    index = 0
+    for event in run.events():
+        index += "live" not in event
+        waits = event["type"] == "approval" and not run.client.journal.decision(
+            run.id, event["call"]
+        )
+        if index > run.first_new or "live" in event or waits:
+            display.show(event)
+        if waits and terminal.is_interactive():
+            _ask(run, event["call"])
+
+
+def conclude(outcome: Outcome) -> int:
+    terminal.result(
+        dataclasses.asdict(outcome), outcome.text if outcome.status in ("done", "failed") else ""
+    )
+    summarise(outcome)
+    return outcome.exit_code
+
+
+def summarise(outcome: Outcome) -> None:
+    if outcome.reason:
+        resumable = outcome.exit_code in (3, 130) or outcome.status == "crashed"
+        hint = f" Go on with `fumehood resume {outcome.id}`." * resumable
+        terminal.say(styled("fumehood: ", fg="red"), styled(one_line(outcome.reason, 1000) + hint))
+    if outcome.turns:
+        counts = [
+            f"{n:,} {what}{'s' * (n != 1)}"
+            for n, what in (
+                (outcome.turns, "turn"),
+                (outcome.calls, "call"),
+                (outcome.tokens, "token"),
+            )
+        ]
+        terminal.say(
+            styled(outcome.status, fg="red" if outcome.exit_code else "green", bold=True),
+            styled(
+                f" · {' · '.join(counts)} · {dollars(outcome.cost)} · run {outcome.id}", dim=True
+            ),
+        )

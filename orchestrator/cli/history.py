@@ -1,0 +1,146 @@
+"""Commands that look back: fork, rewind, shell, report and memory."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fumehood.orchestrator.cli import options, terminal
+from fumehood.orchestrator.cli.options import command, connect
+from fumehood.orchestrator.cli.runs import run_argument, see_through
+from fumehood.orchestrator.runs import memory as memories
+from fumehood.tools.result import Failure, InvalidInput
+
+COMMANDS: list[click.Command] = []
+
+
+@command(COMMANDS)
+@run_argument
+@click.argument("text", required=False)
+@click.option("--at", type=click.IntRange(0), metavar="TURN", help="Default: the last.")
+@options.budgets
+@options.detach
+@options.out
+def fork(
+    name: str, text: str | None, at: int | None, detach: bool, out: Path | None, **changes: Any
+) -> int:
+    """Start a new run from a turn's conversation and files."""
+    return see_through(
+        connect().find_run(name).fork(at, text, detach=detach, **changes), detach, out
+    )
+
+
+@command(COMMANDS)
+@click.argument("name")
+@click.argument("checkpoint", type=click.IntRange(0), required=False)
+def rewind(name: str, checkpoint: int | None) -> None:
+    """Take a named sandbox back to a checkpoint, or list them."""
+    client = connect()
+    box = client.find_sandbox(name)
+    if checkpoint is None:
+        head, points = int(client.ledger.box(box.name)["head"]), box.checkpoints()
+        listed = [
+            {"checkpoint": p.number, "current": p.number == head, "at": p.at, "after": p.label}
+            for p in points
+        ]
+        rows = [
+            (f"{p.number}{' *' * (p.number == head)}", terminal.age(p.at), p.label) for p in points
+        ]
+        terminal.result(listed, terminal.table(("CHECKPOINT", "TAKEN", "AFTER"), rows))
+    elif client.journal.info(box.name):
+        raise InvalidInput(f"{box.name} is a run, whose model would not know; use `fumehood fork`")
+    else:
+        box.rewind(checkpoint)
+        terminal.result(
+            {"sandbox": box.name, "checkpoint": checkpoint},
+            f"{box.name} is at checkpoint {checkpoint}",
+        )
+
+
+@command(COMMANDS)
+@click.argument("name", metavar="ID")
+@click.option(
+    "--at", type=click.IntRange(0), metavar="TURN", help="A run's turn, or a sandbox's checkpoint."
+)
+def shell(name: str, at: int | None) -> int:
+    """Get a prompt in a copy of a run's or a named sandbox.
+
+    Each line is one bash call. There is no terminal inside, and the copy is thrown away.
+    """
+    from fumehood.orchestrator.runs import launch
+
+    client = connect()
+    box = client.find_sandbox(name)
+    if at is not None and client.journal.info(box.name):
+        at = launch.state_at(client.find_run(box.name), at).checkpoint
+    prompt, code = "", 0
+    if terminal.is_interactive():
+        import readline  # noqa: F401  # gives input() editing and history
+
+        prompt = f"{box.name} (copy)$ "
+        terminal.note("Nothing that you do here is kept. Leave with exit or Ctrl-D.")
+    with box.fork(at) as copy:
+        while True:
+            try:
+                line = input(prompt) if prompt else sys.stdin.read()  # a script is one call
+                if line.strip() == "exit" or not (line or prompt):
+                    return code
+                if line.strip():
+                    result = copy.call("bash", {"command": line}, 3600)
+                    code = (
+                        result.data["exit_code"]
+                        if result.data
+                        else terminal.exit_code(result.error)
+                    )
+                    terminal.result(
+                        result.to_json(), result.text.removeprefix("(no output)").strip("\n")
+                    )
+            except EOFError:
+                return code
+            except KeyboardInterrupt:
+                if not prompt:
+                    raise
+                click.echo(err=True)
+
+
+@command(COMMANDS)
+@run_argument
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Default: fumehood-RUN.html.",
+)
+def report(name: str, out: Path | None) -> None:
+    """Write a run as one self-contained HTML page."""
+    from fumehood.orchestrator.runs.report import render
+
+    run = connect().find_run(name)
+    out = out or Path(f"fumehood-{run.id}.html")
+    try:
+        out.write_text(render(run), "utf-8")
+    except OSError as error:
+        raise Failure(f"Cannot write {out}: {error.strerror}.", "tool_failed") from None
+    terminal.result({"path": str(out)}, str(out))
+
+
+@command(COMMANDS)
+@click.argument("name", required=False)
+@click.option("--clear", is_flag=True, help="Forget all that NAME holds.")
+def memory(name: str | None, clear: bool) -> None:
+    """List the names given to --remember, or show or clear one."""
+    db = connect().ledger.db
+    if name is None:
+        if clear:
+            raise InvalidInput("name the memory to clear")
+        terminal.result(names := memories.names(db), "\n".join(names))
+    elif clear:
+        memories.clear(db, name)
+        terminal.result({"cleared": name}, f"cleared {name}")
+    else:
+        entries = memories.entries(db, name)
+        terminal.result(
+            entries,
+            "\n".join(f"{e['date']} {e['run']} {e['task']}\n  {e['summary']}" for e in entries),
+        )

@@ -1,0 +1,145 @@
+"""Commands that run and inspect the system itself."""
+
+import socket
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fumehood.orchestrator.cli import options, terminal
+from fumehood.orchestrator.cli.options import command, connect
+from fumehood.orchestrator.client import Client
+from fumehood.orchestrator.local import LocalStack, on_stop
+from fumehood.sandbox import settings
+from fumehood.sandbox.policy import show_size
+from fumehood.sandbox.telemetry import log_to_stderr
+
+COMMANDS: list[click.Command] = []
+
+
+@command(COMMANDS)
+@click.option(
+    "--config",
+    "path",
+    type=click.Path(path_type=Path),
+    help="A TOML file with these keys, and secrets.",
+)
+@click.option("--capacity", metavar="N", help="Live sandboxes at most. Default: 256.")
+@click.option("--idle", metavar="SECONDS", help="Park a sandbox after this long. Default: 300.")
+@click.option("--warm", metavar="N", help="Containers started ahead under load. Default: 4.")
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics. Default: off.")
+@options.limits
+def worker(path: Path | None, **flags: Any) -> None:
+    """Run a worker. Its policy options are the most that a job may ask.
+
+    SIGTERM drains it. A second signal cancels the calls that still run.
+    """
+    from fumehood.sandbox import config
+    from fumehood.sandbox.worker import Worker
+
+    chosen = config.load(path or settings.worker_config(), flags)
+    log_to_stderr()
+    process = Worker(settings.get("FUMEHOOD_REDIS_URL") or LocalStack().start_redis(), chosen)
+    on_stop(process.on_signal)
+    process.run()
+
+
+@command(COMMANDS)
+@click.option("--capacity", type=click.IntRange(1), default=64, help="Runs at once. Default: 64.")
+def orchestrator(capacity: int) -> None:
+    """Drive submitted runs. Only this needs the model key."""
+    from fumehood.orchestrator.runs.server import Orchestrator
+
+    log_to_stderr()
+    process = Orchestrator(Client(), capacity)
+    on_stop(process.on_signal)
+    process.run()
+
+
+@command(COMMANDS)
+@click.option(
+    "--healthy",
+    type=click.Choice(["worker", "orchestrator"]),
+    help="Exit 1 unless one runs on this host.",
+)
+def status(healthy: str | None) -> int:
+    """Show workers, their load and memory, and the queue."""
+    if not settings.get("FUMEHOOD_REDIS_URL") and not LocalStack().running("redis"):
+        idle: dict[str, Any] = {
+            "redis": None,
+            "workers": [],
+            "orchestrators": [],
+            "waiting_sandboxes": 0,
+            "queue_age": 0,
+            "submitted_runs": 0,
+        }
+        terminal.result(
+            idle, "The local stack is not running. It starts with the first command that needs it."
+        )
+        return int(bool(healthy))
+    state = connect().status()
+    rows = [
+        (
+            w["id"],
+            "draining" if w["draining"] else "ready",
+            f"{w['sandboxes']}/{w['capacity']}",
+            w["busy"],
+            w["warm"],
+            f"{show_size(w['memory'])} of {show_size(w['engine_memory'])}",
+        )
+        for w in state["workers"]
+    ]
+    lines = [
+        f"redis: {state['redis']}",
+        f"queue: {state['waiting_sandboxes']} sandboxes wait for a worker; oldest {state['queue_age']:.1f} s",
+        f"orchestrators: {len(state['orchestrators'])}, with {state['submitted_runs']} submitted runs",
+        terminal.table(("WORKER", "STATE", "SANDBOXES", "BUSY", "WARM", "MEMORY"), rows)
+        if rows
+        else "workers: none",
+    ]
+    terminal.result(state, "\n".join(lines))
+    names = [w["id"] for w in state["workers"]] if healthy == "worker" else state["orchestrators"]
+    here = socket.gethostname().partition(".")[0]
+    return int(bool(healthy) and all(name.rpartition("-")[0] != here for name in names))
+
+
+@command(COMMANDS)
+@options.image
+def doctor(**flags: Any) -> int:
+    """Prove each limit in a live sandbox."""
+    from fumehood.orchestrator.doctor import examine
+
+    checks = []
+    for check in examine(connect(), {key: value for key, value in flags.items() if value}):
+        checks.append(check)
+        if not terminal.as_json:
+            mark = (
+                terminal.styled("✓ ", fg="green")
+                if check["ok"]
+                else terminal.styled("✗ ", fg="red")
+            )
+            terminal.say(
+                mark, terminal.styled(f"{check['check']}\n{check['detail']}".strip()), err=False
+            )
+    held = all(check["ok"] for check in checks)
+    terminal.result({"ok": held, "checks": checks}, "")
+    return int(not held)
+
+
+@command(COMMANDS)
+def gc() -> None:
+    """Delete stored checkpoints that nothing refers to."""
+    done = connect().gc()
+    terminal.result(
+        done,
+        f"removed {done['objects']} objects ({show_size(done['bytes'])}); {show_size(done['kept_bytes'])} are in use",
+    )
+
+
+@command(COMMANDS)
+def down() -> None:
+    """Stop the local stack. Runs and sandboxes are kept."""
+    stopped = LocalStack().stop()
+    terminal.result(
+        {"stopped": stopped}, f"stopped: {', '.join(stopped)}" if stopped else "nothing was running"
+    )

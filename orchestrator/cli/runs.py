@@ -1,0 +1,284 @@
+"""Commands that start runs and steer them."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fumehood.orchestrator.cli import display, files, options, terminal
+from fumehood.orchestrator.cli.options import command, connect
+from fumehood.orchestrator.runs.handle import Run
+from fumehood.orchestrator.runs.prices import dollars
+from fumehood.tools.result import Failure
+
+COMMANDS: list[click.Command] = []
+run_argument = click.argument("name", metavar="RUN")
+
+
+def _text(words: str) -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig", "replace") if words == "-" else words
+
+
+def see_through(run: Run, detach: bool = False, out: Path | None = None) -> int:
+    if detach:
+        terminal.result({"id": run.id}, run.id)
+        return 0
+    outcome = display.follow(run)
+    if out and outcome.exit_code != 130 and run.state().system is not None:
+        try:
+            with run.sandbox.fork() as copy:
+                files.export(copy, out)
+        except BaseException:
+            terminal.note(
+                f"the run {run.id} ended as {outcome.status}; export it with `fumehood cp`"
+            )
+            raise
+    return display.conclude(outcome)
+
+
+@command(COMMANDS)
+@options.image
+def demo(**flags: Any) -> int:
+    """Watch a scripted model fix a bug. Needs no API key."""
+    from fumehood.orchestrator import demo
+
+    terminal.say(
+        terminal.styled(
+            "This is a scripted model, not Claude. The queue, the container and the results are real.",
+            fg="yellow",
+        )
+    )
+    with demo.started(connect(), options.with_project_policy(flags)) as run:
+        code = see_through(run)
+    terminal.note("next: `fumehood diff last`, `fumehood report last`, `fumehood doctor`")
+    return code
+
+
+@command(COMMANDS)
+@click.argument("task")
+@options.inputs
+@options.out
+@options.agent
+def run(task: str, out: Path | None, **flags: Any) -> int:
+    """Give the model a task, and watch it work.
+
+    A TASK of - is read from stdin.
+    """
+    return see_through(
+        connect().start(_text(task), defaults=options.project_policy(), **flags), out=out
+    )
+
+
+@command(COMMANDS)
+@click.argument("task")
+@options.inputs
+@options.agent
+def submit(task: str, **flags: Any) -> int:
+    """Queue a task for an orchestrator, and print the run's id."""
+    return see_through(
+        connect().submit(_text(task), defaults=options.project_policy(), **flags), True
+    )
+
+
+@command(COMMANDS)
+@click.argument("tasks", type=click.Path(path_type=Path))
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="For each task's result, patch and transcript.",
+)
+@click.option(
+    "-j", "--jobs", type=click.IntRange(1, 1000), default=4, help="Tasks at once. Default: 4."
+)
+@options.inputs
+@options.agent
+def batch(
+    tasks: Path, out: Path, jobs: int, max_cost: str | None, in_secrets: bool, **flags: Any
+) -> int:
+    """Run a JSON Lines file of tasks. Run it again to go on.
+
+    Here --max-cost caps the whole batch; the key max_cost in a line caps that task.
+    """
+    from fumehood.orchestrator.runs.agent import parse_cost
+    from fumehood.orchestrator.runs.batch import Batch, read_tasks
+
+    todo = read_tasks(tasks, flags, options.project_policy())
+    client = connect()
+    client.dispatcher.report = lambda text: (
+        None if text.startswith("copied") else terminal.note(text)
+    )
+    work = Batch(client, todo, out, parse_cost(max_cost) if max_cost else None, in_secrets)
+
+    def progress(result: dict[str, Any]) -> None:
+        count = f"[{len(work.results)}/{len(todo)}] {result['id']} "
+        outcome = terminal.styled(
+            f"{result['status']} {result['reason']}".strip(),
+            fg="red" if result["exit_code"] else "green",
+        )
+        terminal.say(
+            terminal.styled(count),
+            outcome,
+            terminal.styled(f" · {dollars(work.cost)} so far", dim=True),
+        )
+
+    work.run(jobs, progress)
+    failed, left = (
+        sum(bool(r["exit_code"]) for r in work.results.values()),
+        len(todo) - len(work.results),
+    )
+    totals = {
+        "tasks": len(todo),
+        "done": len(work.results) - failed,
+        "failed": failed,
+        "left": left,
+    }
+    text = f"{totals['done']} done, {failed} failed, {left} left · {dollars(work.cost)} · {out}/results.jsonl"
+    terminal.result(totals | {"cost": work.cost}, text)
+    if left:
+        terminal.note("the cost cap was reached; raise it and run the same command to go on")
+    return 3 if left else int(bool(failed))
+
+
+@command(COMMANDS)
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(0),
+    default=50,
+    help="The newest N runs; 0 for all. Default: 50.",
+)
+@click.option("-s", "--sandboxes", is_flag=True, help="List named sandboxes in place of runs.")
+def ps(limit: int, sandboxes: bool) -> None:
+    """List runs, or named sandboxes."""
+    client = connect()
+    if sandboxes:
+        boxes = client.sandboxes()
+        rows: Any = [
+            (b["name"], b["worker"] or "parked", b["checkpoint"], terminal.age(b["used"]))
+            for b in boxes
+        ]
+        terminal.result(boxes, terminal.table(("SANDBOX", "WORKER", "CHECKPOINT", "USED"), rows))
+        return
+    runs = client.runs(limit)
+    rows = [
+        (
+            r["id"],
+            r["status"],
+            terminal.age(r["created"]),
+            r["turns"],
+            dollars(r["cost"]) if r["turns"] and r["cost"] is not None else "-",
+            r["task"],
+        )
+        for r in runs
+    ]
+    terminal.result(
+        runs, terminal.table(("RUN", "STATUS", "STARTED", "TURNS", "COST", "TASK"), rows)
+    )
+
+
+@command(COMMANDS)
+@run_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+def logs(name: str, follow: bool) -> None:
+    """Show what a run has done."""
+    run = connect().find_run(name)
+    screen = display.Display(run, err=False)
+    for event in run.events(follow):
+        if terminal.as_json:
+            click.echo(json.dumps(event))
+        elif event["type"] == "end":
+            terminal.result(None, f"{event['status']} {event['reason']}".strip())
+        else:
+            screen.show(event)
+
+
+@command(COMMANDS)
+@run_argument
+@click.option("--timeout", type=float, metavar="SECONDS", help="Give up with exit code 124.")
+@options.out
+def wait(name: str, timeout: float | None, out: Path | None) -> int:
+    """Wait for a run, print its answer, and exit as it did."""
+    run = connect().find_run(name)
+    if run.info()["status"] == "waiting":
+        terminal.note(f"the run waits for `fumehood approve {run.id}` or `fumehood deny {run.id}`")
+    try:
+        run.wait(timeout)
+    except TimeoutError as error:
+        raise Failure(str(error), "timeout") from None
+    run.first_new = run.info()["events"]
+    return see_through(run, out=out)
+
+
+@command(COMMANDS)
+@run_argument
+@options.budgets
+@options.detach
+@options.out
+def resume(name: str, detach: bool, out: Path | None, **changes: Any) -> int:
+    """Go on after a crash, Ctrl-C or a spent budget."""
+    return see_through(connect().find_run(name).resume(detach=detach, **changes), detach, out)
+
+
+@command(COMMANDS, "continue")
+@run_argument
+@click.argument("text")
+@options.budgets
+@options.detach
+@options.out
+def continue_(name: str, text: str, detach: bool, out: Path | None, **changes: Any) -> int:
+    """Add a message to a run, and go on."""
+    return see_through(
+        connect().find_run(name).resume(_text(text), detach=detach, **changes), detach, out
+    )
+
+
+def _decide(name: str, call: str | None, approved: bool, reason: str = "") -> None:
+    run = connect().find_run(name)
+    decision = run.decide(approved, reason, call)
+    shown = json.dumps(decision["input"], ensure_ascii=False)
+    terminal.result(decision, f"{'approved' if approved else 'denied'} {decision['tool']} {shown}")
+    if not run.info()["owned"] and not run.client.journal.orchestrators():
+        terminal.note(f"no orchestrator is running; go on with `fumehood resume {run.id}`")
+
+
+@command(COMMANDS)
+@run_argument
+@click.argument("call", required=False)
+def approve(name: str, call: str | None) -> None:
+    """Let the call that a run waits on go ahead."""
+    _decide(name, call, True)
+
+
+@command(COMMANDS)
+@run_argument
+@click.argument("call", required=False)
+@click.option("--reason", default="", metavar="TEXT", help="Passed on to the model.")
+def deny(name: str, call: str | None, reason: str) -> None:
+    """Refuse the call that a run waits on."""
+    _decide(name, call, False, reason)
+
+
+@command(COMMANDS)
+@run_argument
+def cancel(name: str) -> None:
+    """Stop a run, and kill its call."""
+    run = connect().find_run(name)
+    run.cancel()
+    terminal.result(info := run.info(), f"{run.id} {info['status']}")
+
+
+@command(COMMANDS)
+@click.argument("names", metavar="ID...", nargs=-1, required=True)
+def rm(names: tuple[str, ...]) -> None:
+    """Delete runs or named sandboxes, with their files."""
+    client = connect()
+    found = list(dict.fromkeys(client.resolve(name) for name in names))
+    for name in found:
+        if client.journal.info(name):
+            Run(client, name).remove()
+        else:
+            client.ledger.remove(name)
+    terminal.result({"removed": found}, "\n".join(found))

@@ -1,0 +1,183 @@
+"""Commands that use a sandbox directly, with no model."""
+
+import base64
+import json
+import os
+import select
+import stat
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fumehood.orchestrator.box import Sandbox
+from fumehood.orchestrator.cli import files, options, terminal
+from fumehood.orchestrator.cli.options import command, connect
+from fumehood.orchestrator.toolbox import ToolChoice
+from fumehood.sandbox.guest import wire
+from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.tools.text import readable
+
+COMMANDS: list[click.Command] = []
+
+
+def _open(
+    name: str | None, flags: Json, inputs: tuple[str, ...] = (), in_secrets: bool = False
+) -> Sandbox:
+    box = connect().sandbox(name, **options.with_project_policy(flags))
+    if inputs:
+        box.copy_in(*inputs, secrets=in_secrets)
+    return box
+
+
+class _Printer:
+    """Exact bytes for a pipe or a file. A terminal gets plain text, and gets it as it comes."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.is_terminal = stream, stream.isatty()
+        self._shown, self._partial = 0, b""
+
+    def live(self, offset: int, data: bytes) -> None:
+        if self.is_terminal and offset == self._shown + len(self._partial):  # else wait for the end
+            lines, newline, self._partial = (self._partial + data).rpartition(b"\n")
+            self._write(lines + newline)
+
+    def finish(self, data: bytes) -> None:
+        self._write(data[self._shown :])
+
+    def _write(self, data: bytes) -> None:
+        self._shown += len(data)
+        self._stream.buffer.write(
+            readable(data.decode(errors="replace")).encode() if self.is_terminal else data
+        )
+        self._stream.buffer.flush()
+
+
+def _piped_input() -> bytes:
+    mode = os.fstat(0).st_mode if sys.stdin else 0
+    if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
+        return b""
+    if not select.select([0], [], [], 3)[0]:
+        terminal.note("reading stdin until it ends; pass -n to give the command none")
+    return sys.stdin.buffer.read()
+
+
+@command(COMMANDS, "exec", context_settings={"allow_interspersed_args": False})
+@click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True)
+@options.named
+@click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Repeatable.")
+@click.option("--cwd", metavar="PATH", help="Default: /workspace.")
+@click.option("-n", "--no-stdin", is_flag=True, help="Do not pass on a piped stdin.")
+@click.option("--timeout", metavar="SECONDS", help="Default: 120.")
+@options.inputs
+@options.out
+@options.limits
+def exec_(
+    argv: tuple[str, ...],
+    name: str | None,
+    env: tuple[str, ...],
+    cwd: str | None,
+    no_stdin: bool,
+    timeout: Any,
+    inputs: tuple[str, ...],
+    in_secrets: bool,
+    out: Path | None,
+    **flags: Any,
+) -> int:
+    """Run one program in a sandbox, and exit with its code."""
+    if bad := [pair for pair in env if "=" not in pair]:
+        raise InvalidInput(f"write --env {bad[0]}=VALUE; nothing is taken from your environment")
+    printers = {wire.STDOUT: _Printer(sys.stdout), wire.STDERR: _Printer(sys.stderr)}
+    watched = not terminal.as_json and any(printer.is_terminal for printer in printers.values())
+    with _open(name, flags, inputs, in_secrets) as box:
+        done = box.exec(
+            argv,
+            b"" if no_stdin else _piped_input(),
+            dict(pair.split("=", 1) for pair in env),
+            cwd,
+            timeout,
+            on_output=(lambda stream, at, data: printers[stream].live(at, data))
+            if watched
+            else None,
+        )
+        if not terminal.as_json:
+            printers[wire.STDOUT].finish(done.stdout)
+            printers[wire.STDERR].finish(done.stderr)
+        terminal.show_refusals(done.network)
+        if done.error and done.error.code != "exit_status":
+            terminal.note(f"fumehood: {done.error.message}")
+        if out:
+            files.export(box, out)
+    streams = {"stdout": done.stdout, "stderr": done.stderr} if terminal.as_json else {}
+    texts = {key: data.decode(errors="replace") for key, data in streams.items()}
+    exact = {
+        f"{key}_base64": base64.b64encode(data).decode()
+        for key, data in streams.items()
+        if texts[key].encode() != data
+    }
+    terminal.result(vars(done) | texts | exact | {"error": done.error and vars(done.error)}, "")
+    return 124 if done.timed_out else done.exit_code
+
+
+@command(COMMANDS)
+@click.argument("tool")
+@click.option(
+    "--input", "text", default="{}", metavar="JSON", help="The tool's input; - reads it from stdin."
+)
+@options.named
+@click.option("--yes", is_flag=True, help="Approve the call, if it needs that.")
+@options.tools
+@options.limits
+def call(tool: str, text: str, name: str | None, yes: bool, **flags: Any) -> int:
+    """Call one tool, and print what the model would get."""
+    try:
+        arguments = json.loads(sys.stdin.buffer.read() if text == "-" else text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"--input is not valid JSON: {error}") from None
+    with _open(name, flags) as box:
+        if (
+            tool in box.tools
+            and box.tools[tool].irreversible
+            and not yes
+            and terminal.is_interactive()
+        ):
+            terminal.preview(tool, arguments)
+            yes = click.confirm("Run it?", err=True)
+        result = box.call(tool, arguments, approved=yes)
+    terminal.result(result.to_json(), result.text)
+    terminal.show_refusals(result.network)
+    return terminal.exit_code(result.error)
+
+
+@command(COMMANDS)
+@options.tools
+@options.limits
+def tools(**flags: Any) -> None:
+    """List the tools; --json gives their schemas."""
+    choice = ToolChoice.parse(flags)
+    if choice.sources:
+        with _open(None, flags) as box:
+            specs = box.tools
+    else:
+        specs = choice.specs([])
+    lines = [
+        f"{s.name}({', '.join(s.input_schema.get('properties', {}))})\n{click.wrap_text(s.description, 96, '    ', '    ')}"
+        for s in specs.values()
+    ]
+    terminal.result([spec.for_model() for spec in specs.values()], "\n".join(lines))
+
+
+@command(COMMANDS)
+@options.named
+@options.inputs
+@options.tools
+@options.limits
+def mcp(name: str | None, inputs: tuple[str, ...], in_secrets: bool, **flags: Any) -> None:
+    """Serve a sandbox's tools over MCP on stdio."""
+    try:
+        from fumehood.orchestrator import mcp_server
+    except ModuleNotFoundError:
+        raise Failure("This needs fumehood's `mcp` extra. Install it.") from None
+    with _open(name, flags, inputs, in_secrets) as box:
+        mcp_server.serve(box)

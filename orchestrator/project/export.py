@@ -1,0 +1,70 @@
+"""Copies files out of a sandbox. Its archive is hostile: it is only read, never extracted."""
+
+import contextlib
+import json
+import posixpath
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from fumehood.orchestrator.box import Sandbox, StrPath, transfer
+from fumehood.orchestrator.project.writer import Writer, objection
+from fumehood.tools.result import Failure
+
+
+@contextlib.contextmanager
+def archive_of(box: Sandbox, root: str, paths: list[str]) -> Iterator[tarfile.TarFile]:
+    with tempfile.TemporaryFile() as spool:
+        try:
+            spool.writelines(box.pull(transfer("pack", root=root), json.dumps(paths).encode()))
+        except OSError as error:
+            raise Failure(
+                f"Cannot copy from {box.name}: {error.strerror}.", "tool_failed"
+            ) from None
+        spool.seek(0)
+        try:
+            with tarfile.open(fileobj=spool, mode="r:") as archive:
+                if any(member.issparse() for member in archive):  # it could be of any size
+                    raise tarfile.TarError
+                yield archive
+        except (tarfile.TarError, RecursionError):
+            raise Failure("The sandbox sent a damaged archive.", "tool_failed") from None
+
+
+def content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
+    if not member.isreg() or not (file := archive.extractfile(member)):
+        raise tarfile.TarError
+    return file
+
+
+def export(box: Sandbox, path: str, target: StrPath) -> list[str]:
+    """A folder's content goes into `target`. A file goes to it, or into it if it is a folder."""
+    root, name = posixpath.split(posixpath.normpath(path))
+    destination = Path(target).expanduser()
+    with archive_of(box, root or ".", [name or "."]) as archive:
+        first, *rest = archive.getmembers() or [tarfile.TarInfo()]
+        if first.isdir():
+            members = {member.name.removeprefix(f"{first.name}/"): member for member in rest}
+        elif not first.isreg():
+            raise Failure(f"{path} is neither a folder nor a regular file.", "tool_failed")
+        elif destination.is_dir() or str(target).endswith("/"):
+            members = {name: first}
+        else:
+            destination, members = destination.parent, {destination.name: first}
+        beside, notes = {inside.lower() for inside in members}, []
+        with Writer(destination) as writer:
+            for inside, member in members.items():
+                reason = objection(inside, member.linkname if member.issym() else None, beside)
+                if reason or not (member.isdir() or member.issym() or member.isreg()):
+                    notes.append(f"left out ({reason or 'not a regular file'}): {inside}")
+                    if not first.isdir():
+                        raise Failure(f"Refused to write {inside}: {reason}.", "denied")
+                elif member.isdir():
+                    writer.folder(inside)
+                elif member.issym():
+                    writer.link(inside, member.linkname)
+                else:
+                    writer.file(inside, content(archive, member), bool(member.mode & 0o100))
+    return notes

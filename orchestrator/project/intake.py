@@ -1,0 +1,204 @@
+"""Copies the user's folder or file into a sandbox, and records what went in."""
+
+import hashlib
+import io
+import json
+import os
+import stat
+import tarfile
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fumehood.orchestrator.box import Sandbox, StrPath, transfer
+from fumehood.orchestrator.dispatch import Ticket, Upload
+from fumehood.orchestrator.project import private
+from fumehood.orchestrator.project.git import git, names, scratch_repository
+from fumehood.sandbox import keys
+from fumehood.sandbox.policy import MIB, Policy, show_size
+from fumehood.tools.result import InvalidInput
+from fumehood.tools.text import one_line
+
+VERSION = 1  # of the record of an input
+_PAGE = 4096
+_SHOWN = 8
+_LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+
+
+@dataclass
+class Plan:
+    root: Path
+    is_folder: bool
+    entries: dict[str, os.stat_result] = field(default_factory=dict)
+    replaced: dict[str, bytes] = field(default_factory=dict)
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason
+
+    @property
+    def size(self) -> int:
+        """The room that it needs on a tmpfs, which also allows one file for each page."""
+        return sum(max(-(-info.st_size // _PAGE), 1) * _PAGE for info in self.entries.values())
+
+    def leave_out(self, name: str, reason: str) -> None:
+        self.left_out.setdefault(reason, []).append(name)
+        self.entries.pop(name, None)
+
+
+def upload(box: Sandbox, paths: Sequence[StrPath] | StrPath, with_secrets: bool) -> list[Ticket]:
+    """Send each path's archive to Redis, and return the calls that will unpack them."""
+    ledger, report = box.dispatcher.ledger, box.dispatcher.report
+    disk = json.loads(ledger.box(box.name)["policy"]).get("disk", Policy.disk)
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+    try:
+        plans, tickets = [_plan(Path(path).expanduser(), with_secrets) for path in paths], []
+        if (size := sum(plan.size for plan in plans)) > disk:
+            raise InvalidInput(
+                f"the input needs {show_size(size)}, and the sandbox's disk is {show_size(disk)}; "
+                f"raise it with --disk {-(-2 * size // MIB)}m"
+            )
+        for plan in plans:
+            if not with_secrets:
+                _withhold_by_content(plan)
+            ticket = transfer("unpack")
+            stream = Upload(ledger, ticket.id)
+            files = _pack(plan, stream, report)
+            ticket.request["stdin"] = stream.close()
+            record = {
+                "version": VERSION,
+                "origin": str(plan.root),
+                "is_folder": plan.is_folder,
+                "files": files,
+            }
+            ledger.db(
+                "HSET",
+                keys.INPUTS + box.name,
+                ticket.id,
+                zlib.compress(json.dumps(record).encode()),
+            )
+            tickets.append(ticket)
+            _tell(plan, len(files), report)
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot copy in {error.filename or 'the input'}: {error.strerror or error}"
+        ) from None
+    return tickets
+
+
+def _plan(path: Path, with_secrets: bool) -> Plan:
+    real = path.resolve(strict=True)
+    if real.is_dir():
+        plan = Plan(real, True)
+        _walk(plan, with_secrets)
+        return plan
+    if not real.is_file():
+        raise InvalidInput(f"{path} is neither a folder nor a regular file")
+    if not with_secrets and (
+        reason := private.by_name(real.name, False) or private.by_content(real)
+    ):
+        raise InvalidInput(f"{path} looks like a secret ({reason}); add --in-secrets to copy it in")
+    return Plan(real.parent, False, {real.name: real.stat()})
+
+
+def _walk(plan: Plan, with_secrets: bool) -> None:
+    folders, ignored = [""], _ignored(plan.root, "")
+    while folders:
+        prefix = folders.pop()
+        if prefix and os.path.lexists(plan.root / prefix / ".git"):  # it has its own rules
+            ignored |= _ignored(plan.root / prefix, prefix)
+        for entry in sorted(os.scandir(plan.root / prefix), key=lambda entry: entry.name):
+            name, info, path = (
+                prefix + entry.name,
+                entry.stat(follow_symlinks=False),
+                Path(entry.path),
+            )
+            is_folder = stat.S_ISDIR(info.st_mode)
+            if not with_secrets and (reason := private.by_name(entry.name, is_folder)):
+                plan.leave_out(name, reason)
+            elif name + "/" * is_folder in ignored:
+                plan.leave_out(name + "/" * is_folder, "ignored by git")
+            elif entry.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(plan.root):
+                plan.leave_out(name, "link out of the folder")
+            elif not (is_folder or entry.is_symlink() or entry.is_file()):
+                plan.leave_out(name, "not a regular file")
+            elif name == ".git" and not is_folder:
+                plan.leave_out(name, "points to a repository elsewhere")
+            elif with_secrets or not private.is_git_trace(path, name):
+                plan.entries[name] = info
+                folders += [name + "/"] * is_folder
+
+
+def _ignored(folder: Path, prefix: str) -> set[str]:
+    """What git ignores here. In a repository, a tracked file is never ignored."""
+    found = names(git(folder, *_LIST_IGNORED, ok=(0, 128)))
+    inside = git(folder, "rev-parse", "--is-inside-work-tree", ok=(0, 128)).strip() == b"true"
+    if not inside or git(folder, "check-ignore", ".", ok=(0, 1, 128)):  # a folder named is wanted
+        with scratch_repository() as variables:
+            found = names(
+                git(folder, *_LIST_IGNORED, env=variables | {"GIT_WORK_TREE": str(folder)})
+            )
+    return {prefix + name for name in found}
+
+
+def _withhold_by_content(plan: Plan) -> None:
+    for name, info in list(plan.entries.items()):
+        if not stat.S_ISREG(info.st_mode):
+            continue
+        path = plan.root / name
+        if private.is_git_config(path, name):
+            plan.replaced[name], held_secret = private.plain_git_config(path)
+            if held_secret:
+                plan.left_out.setdefault("credentials and other settings", []).append(f"in {name}")
+        elif reason := private.by_content(path):
+            plan.leave_out(name, reason)
+
+
+class _Digesting:
+    def __init__(self, file: Any) -> None:
+        self._file, self.digest = file, hashlib.sha256()
+
+    def read(self, size: int = -1, /) -> bytes:
+        data: bytes = self._file.read(size)
+        self.digest.update(data)
+        return data
+
+
+def _pack(plan: Plan, stream: Any, report: Callable[[str], None]) -> dict[str, list[str]]:
+    """Write the archive, and return {path: [git's mode, SHA-256]} for what it holds."""
+    files, done, told = {}, 0, time.monotonic()
+    with tarfile.open(fileobj=stream, mode="w|", bufsize=1 << 16) as archive:
+        for name, info in plan.entries.items():
+            member, path = tarfile.TarInfo(name), plan.root / name
+            member.mode, member.mtime = info.st_mode & 0o777 | 0o600, int(info.st_mtime)
+            if stat.S_ISDIR(info.st_mode):
+                member.type, member.mode = tarfile.DIRTYPE, member.mode | 0o700
+                archive.addfile(member)
+            elif stat.S_ISLNK(info.st_mode):
+                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+                archive.addfile(member)
+                files[name] = ["120000", hashlib.sha256(os.fsencode(member.linkname)).hexdigest()]
+            else:
+                with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+                    plain = plan.replaced.get(name)
+                    member.size = os.fstat(file.fileno()).st_size if plain is None else len(plain)
+                    source = _Digesting(file if plain is None else io.BytesIO(plain))
+                    archive.addfile(member, source)
+                files[name] = [
+                    "100755" if info.st_mode & 0o100 else "100644",
+                    source.digest.hexdigest(),
+                ]
+            done += member.size
+            if time.monotonic() - told > 1:
+                told = time.monotonic()
+                report(f"copying in {plan.root.name}: {len(files):,} files, {show_size(done)}")
+    return {name: entry for name, entry in files.items() if ".git" not in name.split("/")}
+
+
+def _tell(plan: Plan, count: int, report: Callable[[str], None]) -> None:
+    source = plan.root if plan.is_folder else plan.root / next(iter(plan.entries))
+    size = sum(info.st_size for info in plan.entries.values() if stat.S_ISREG(info.st_mode))
+    report(f"copied in {source}: {count:,} file{'s' * (count != 1)}, {show_size(size)}")
+    for reason, found in plan.left_out.items():
+        more = f" and {len(found) - _SHOWN:,} more" if len(found) > _SHOWN else ""
+        report(f"left out ({reason}): {', '.join(one_line(n, 100) for n in found[:_SHOWN])}{more}")

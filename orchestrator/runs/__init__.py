@@ -1,0 +1,1 @@
+"""Runs: the model loop, its journal, and the processes that drive it."""

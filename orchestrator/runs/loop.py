@@ -1,0 +1,237 @@
+"""The model loop: ask, journal, run the calls, and again. It can be picked up after any event."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from fumehood.orchestrator.box import Sandbox, transfer
+from fumehood.orchestrator.dispatch import Deposed, Dispatcher, Ticket
+from fumehood.orchestrator.runs import compact, memory, prices, prompt
+from fumehood.orchestrator.runs.calls import Calls, Paused
+from fumehood.orchestrator.runs.ending import Ending, end, stopped
+from fumehood.orchestrator.runs.model import Model, Reply, Stopped, TooLong
+from fumehood.orchestrator.runs.record import Record
+from fumehood.orchestrator.runs.state import FINAL_STOPS
+from fumehood.sandbox.policy import Policy, parse_policy
+from fumehood.tools.result import Failure, InvalidInput, Json
+
+_PATIENCE = 3  # with anything that should not keep happening
+_KEPT_STOPS = (*FINAL_STOPS, "max_tokens", "pause_turn", "compaction")
+_CHECK_SECONDS = 1800
+log = logging.getLogger("fumehood")
+
+
+class Loop:
+    def __init__(
+        self,
+        record: Record,
+        dispatcher: Dispatcher,
+        model: Model,
+        may_leave: bool = False,
+        veto: Callable[[str, float], str | None] = lambda run, cost: None,
+    ) -> None:
+        """With `may_leave`, a wait for approval ends this loop. `veto` is a budget over many runs."""
+        self._record, self._model, self._veto = record, model, veto
+        self._state, self._agent = record.state, record.agent
+        self._box = Sandbox(dispatcher, record.id)
+        self._calls = Calls(record, self._box, may_leave)
+        self._setbacks = self._outages = 0
+
+    def run(self) -> None:
+        with contextlib.suppress(Deposed, Paused):
+            if ending := self._attempt():
+                end(self._record, self._box, ending)
+
+    def _attempt(self) -> Ending | None:
+        try:
+            return self._converse()
+        except (Stopped, Failure) as error:
+            if self._record.stop.is_set():
+                return stopped(self._record)
+            return Ending("failed", str(error), 2 if isinstance(error, InvalidInput) else 125)
+        except Ending as ending:
+            return ending
+        except (Deposed, Paused):
+            raise
+        except Exception as error:  # or each orchestrator in turn would take the run and die of it
+            log.exception("loop failed", extra={"run": self._record.id})
+            return Ending("failed", f"fumehood failed with {error!r}.", 125)
+
+    def _converse(self) -> Ending:
+        state = self._state
+        if state.system is None:
+            self._prepare()
+        while True:
+            if state.open_uses:
+                self._run_calls()
+            if state.finished:
+                return self._finish()
+            self._check_budgets()
+            if state.context > self._window * compact.THRESHOLD and self._can_compact:
+                self._compact(self._window)
+                continue
+            try:
+                self._take_turn()
+            except TooLong as refusal:
+                self._setback("the conversation does not fit the model's context window")
+                self._compact(min(refusal.window or max(state.context, 1000), self._window))
+
+    def _prepare(self) -> None:
+        """Open the sandbox before anything is paid for. What the model is told is then fixed."""
+        record, box = self._record, self._box
+        for call in record.setup["inputs"]:
+            ticket = Ticket(transfer("unpack").request, call)
+            if not (
+                result := box.dispatcher.wait(ticket, None, record.stop, record.report, keep=True)
+            ):
+                raise Stopped
+            result.checked()
+        survey = box.dispatcher.call(
+            box.name, transfer("survey"), None, record.stop, record.report
+        ).checked()
+        box.equip(self._agent.tools, record.stop)
+        policy = Policy(**parse_policy(survey.data["policy"]))
+        record.write(
+            "start",
+            record.setup["inputs"],
+            model=self._agent.model,
+            policy=policy.to_json(),
+            system=prompt.system(self._agent, policy, survey.text),
+            tools=[vars(spec) for spec in box.tools.values()],
+            checkpoint=survey.checkpoint,
+        )
+
+    def _run_calls(self) -> None:
+        errors = [result.error for result in self._calls.answer_all()]
+        down = all(error and error.code == "unavailable" for error in errors)
+        self._outages = self._outages + 1 if down else 0
+        if self._outages >= _PATIENCE and errors[-1]:
+            raise Failure(errors[-1].message)  # more turns would only cost money
+
+    def _check_budgets(self) -> None:
+        if self._record.stop.is_set():
+            raise Stopped
+        spent, budgets = self._state.spent, self._agent.budgets
+        for flag, used, limit in (
+            ("--max-turns", spent.turns, budgets.max_turns),
+            ("--max-tokens", spent.tokens, budgets.max_tokens),
+            ("--max-cost", spent.cost, budgets.max_cost),
+        ):
+            if limit and used >= limit:
+                raise Ending("stopped", f"The budget ran out: {flag} {limit:.12g}.", 3)
+        if reason := self._veto(self._record.id, self._state.cost or 0):
+            raise Ending("stopped", reason, 3)
+
+    def _take_turn(self) -> None:
+        state = self._state
+        request = {
+            "system": state.system,
+            "tools": [spec.for_model() for spec in state.specs.values()],
+            "messages": state.messages,
+            "max_tokens": min(self._agent.max_reply, self._window // 4),
+            "cache_control": {"type": "ephemeral"},
+        }
+        reply = self._ask(request)
+        reason = reply.stop_reason
+        if reason not in _KEPT_STOPS:
+            self._discard(reply)
+            return
+        uses = sum(block["type"] == "tool_use" for block in reply.content)
+        self._record.write(
+            "turn",
+            content=reply.content,
+            stop_reason=reason,
+            calls=[
+                f"{self._record.id}-{state.turns + 1}-{position}" for position in range(1, uses + 1)
+            ],
+            then=prompt.GO_ON if reason == "max_tokens" and not uses else None,
+            **self._priced(reply.usage),
+        )
+        if reason == "max_tokens":
+            self._setback(
+                "its replies keep hitting the length limit (max_tokens); raise --max-reply"
+            )
+        else:
+            self._setbacks = 0
+
+    def _discard(self, reply: Reply) -> None:
+        self._spend(reply.usage, reply.stop_reason)
+        if reply.stop_reason == "model_context_window_exceeded":
+            self._state.context = max(self._state.context, sum(reply.usage.values()))
+            raise TooLong(None)
+        if reply.stop_reason == "refusal":
+            raise Ending("failed", "The model refused to go on (refusal).", 1)
+        if reply.stop_reason != "schema_enforcement_failed":
+            raise Ending(
+                "failed", f"The model stopped for an unknown reason: {reply.stop_reason}.", 1
+            )
+        self._setback("its replies keep breaking their schema (schema_enforcement_failed)")
+
+    def _setback(self, why: str) -> None:
+        self._setbacks += 1
+        if self._setbacks > _PATIENCE:
+            raise Ending("failed", f"The model cannot go on: {why}.", 1)
+
+    def _ask(self, request: Json) -> Reply:
+        return self._model.ask(
+            {"model": self._agent.model, **request}, self._record.stop, self._spend
+        )
+
+    def _priced(self, usage: Json) -> dict[str, Any]:
+        return {"usage": usage, "cost": prices.cost(self._agent.model, usage, self._agent.prices)}
+
+    def _spend(self, usage: Json, why: str) -> None:
+        self._record.write("spent", why=why, **self._priced(usage))
+
+    @property
+    def _window(self) -> int:
+        return self._state.window or self._agent.context_window
+
+    @property
+    def _can_compact(self) -> bool:
+        return any(message["role"] == "assistant" for message in self._state.messages)
+
+    def _compact(self, window: int) -> None:
+        def summarise(request: Json) -> Reply:
+            reply = self._ask(request)
+            self._spend(reply.usage, "summary")
+            return reply
+
+        too_long = Ending("failed", "The task does not fit the model's context window.", 1)
+        if not self._state.turns:
+            raise too_long
+        try:
+            self._record.write(
+                "compact", text=compact.opening(self._state, window, summarise), window=window
+            )
+        except TooLong:
+            raise too_long from None
+
+    def _finish(self) -> Ending:
+        record, state, agent = self._record, self._state, self._agent
+        if agent.check and not state.check:
+            request = {
+                "op": "check",
+                "command": agent.check,
+                "timeout": agent.tools.timeout or _CHECK_SECONDS,
+            }
+            ticket = Ticket(request, f"{record.id}-check-{state.turns}")
+            record.announce("checking", command=agent.check)
+            self._calls.submit([ticket])
+            result = self._calls.wait(ticket, [ticket])
+            record.write_result("check", ticket.id, result, command=agent.check)
+        if record.stop.is_set() and state.check and state.check["error"]:
+            raise Stopped
+        if agent.remember:
+            memory.remember(
+                record.lease.journal.db,
+                agent.remember,
+                record.id,
+                record.setup["task"],
+                state.answer,
+            )
+        if state.check and (error := state.check["error"]):
+            code = {"timeout": 124, "unavailable": 125}.get(error["code"], 1)
+            return Ending("failed", f"The check failed. {error['message']}", code)
+        return Ending("done", "", 0)

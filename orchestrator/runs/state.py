@@ -1,0 +1,188 @@
+"""A run's state, which is nothing but its events applied in order.
+
+start     system, tools, checkpoint      turn      content, stop_reason, calls, then, usage, cost
+user      text                           spent     usage, cost, why (a reply that was thrown away)
+resumed   fresh (budgets count anew)     result    call, and the fields of a Result
+approval  call                           decision  call, approved, reason
+compact   text, window                   check     call, command, and the fields of a Result
+end       status, reason, exit_code
+"""
+
+import collections
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fumehood.orchestrator.runs.prices import KINDS
+from fumehood.tools.result import Json
+from fumehood.tools.spec import Spec
+
+FINAL_STOPS = ("end_turn", "stop_sequence", "tool_use")  # if the turn has no call
+_IMAGE_TOKENS = 2000
+
+
+@dataclass(frozen=True)
+class Use:
+    """One tool_use of a turn."""
+
+    call: str
+    block_id: str
+    name: str
+    input: Any
+    runnable: bool  # false if the reply was cut off or stopped for another reason
+
+
+@dataclass
+class Spending:
+    turns: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+    seconds: float = 0.0
+
+
+class State:
+    def __init__(self, events: Iterable[Json] = ()) -> None:
+        self.count = 0
+        self.system: str | None = None
+        self.specs: dict[str, Spec] = {}
+        self.messages: list[Json] = []
+        self.requests: list[str] = []  # all that the user said
+        self.uses: list[Use] = []  # of the last turn, until all have results
+        self.results: dict[str, Json] = {}
+        self.awaiting: Use | None = None  # an approval
+        self.decided: set[str] = set()
+        self.answer = ""
+        self.finished = False
+        self.check: Json | None = None
+        self.end: Json | None = None
+        self.turns = self.calls = self.context = 0
+        self.window: int | None = None  # learned from the API
+        self.checkpoint = 0
+        self.usage: collections.Counter[str] = collections.Counter()
+        self.cost: float | None = 0.0
+        self.spent = Spending()  # since the budgets began to count
+        self._joins = False  # the next turn carries on a reply that was cut off
+        self._later: list[str] = []
+        self._at: float | None = None
+        for event in events:
+            self.apply(event)
+
+    @property
+    def open_uses(self) -> list[Use]:
+        return [use for use in self.uses if use.call not in self.results]
+
+    def seconds(self) -> float:
+        """Time at work. A wait for approval is not, nor is the time between two owners."""
+        return self.spent.seconds + (
+            time.time() - self._at if self._at and not self.awaiting else 0
+        )
+
+    def totals(self) -> Json:
+        tokens = sum(self.usage.values())
+        return {"turns": self.turns, "calls": self.calls, "tokens": tokens, "cost": self.cost}
+
+    def apply(self, event: Json) -> None:
+        if self._at and not self.awaiting and event["type"] != "resumed":
+            self.spent.seconds += max(0, event["at"] - self._at)
+        self._at, self.end = event["at"], None
+        self.count += 1
+        getattr(self, f"_on_{event['type']}")(event)
+
+    def _on_start(self, event: Json) -> None:
+        self.system, self.checkpoint = event["system"], event["checkpoint"]
+        self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
+        self.context += tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
+
+    def _on_user(self, event: Json) -> None:
+        self.requests.append(event["text"])
+        self.finished, self.check = False, None
+        self._say(event["text"])
+
+    def _say(self, text: str) -> None:
+        if self.uses:
+            self._later.append(text)  # the API wants the results first
+        else:
+            self._add("user", [{"type": "text", "text": text}])
+
+    def _add(self, role: str, content: list[Json]) -> None:
+        self.messages.append({"role": role, "content": content})
+        self.context += tokens_of(content)
+
+    def _on_spent(self, event: Json) -> None:
+        used = {kind: event["usage"].get(kind, 0) for kind in KINDS}
+        self.usage.update(used)
+        self.spent.tokens += sum(used.values())
+        self.spent.cost += event["cost"] or 0
+        self.cost = None if None in (self.cost, event["cost"]) else self.cost + event["cost"]
+
+    def _on_turn(self, event: Json) -> None:
+        self._on_spent(event)
+        content, reason = event["content"], event["stop_reason"]
+        text = "".join(block["text"] for block in content if block["type"] == "text")
+        self.answer = self.answer + text if self._joins else text
+        self.turns += 1
+        self.spent.turns += 1
+        if content:
+            self._add("assistant", content)
+        self.context = sum(event["usage"].get(kind, 0) for kind in KINDS)
+        blocks = [block for block in content if block["type"] == "tool_use"]
+        self.uses = [
+            Use(call, block["id"], block["name"], block["input"], reason == "tool_use")
+            for call, block in zip(event["calls"], blocks, strict=True)
+        ]
+        self.finished = reason in FINAL_STOPS and not self.uses
+        self._joins = bool(event.get("then"))
+        if self._joins:
+            self._say(event["then"])
+
+    def _on_result(self, event: Json) -> None:
+        self.calls += 1
+        self.results[event["call"]] = event
+        if event["checkpoint"] is not None:
+            self.checkpoint = event["checkpoint"]
+        if not self.open_uses:
+            self._add("user", [_result_block(use, self.results[use.call]) for use in self.uses])
+            later, self.uses, self.results, self._later = self._later, [], {}, []
+            for text in later:
+                self._say(text)
+
+    def _on_approval(self, event: Json) -> None:
+        self.awaiting = next(use for use in self.uses if use.call == event["call"])
+
+    def _on_decision(self, event: Json) -> None:
+        self.awaiting = None
+        self.decided.add(event["call"])
+
+    def _on_compact(self, event: Json) -> None:
+        self.messages, self.window = [], event["window"]
+        self.context = tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
+        self._say(event["text"])
+
+    def _on_check(self, event: Json) -> None:
+        self.check = event
+
+    def _on_resumed(self, event: Json) -> None:
+        if event["fresh"]:
+            self.spent = Spending()
+        if self.check and self.check["error"]:
+            self.check = None
+
+    def _on_end(self, event: Json) -> None:
+        self.end, self._at = event, None
+
+
+def _result_block(use: Use, result: Json) -> Json:
+    block = {"type": "tool_result", "tool_use_id": use.block_id, "content": result["content"]}
+    return block | ({"is_error": True} if result["error"] else {})
+
+
+def tokens_of(value: Any) -> int:
+    """A rough count, on the high side, for what the API has not counted yet."""
+    if isinstance(value, dict):
+        return (
+            _IMAGE_TOKENS if value.get("type") == "image" else 4 + tokens_of(list(value.values()))
+        )
+    if isinstance(value, list):
+        return sum(map(tokens_of, value))
+    return len(str(value).encode(errors="replace")) // 3 + 1
