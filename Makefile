@@ -1,0 +1,31 @@
+SHELL := bash
+DEV := source .dev/env &&
+
+.PHONY: setup demo test lint faults bench docs stop
+
+setup:  ## The virtual environment, a Docker engine, the sandbox image and .dev/env
+	@scripts/setup.sh
+
+demo: setup  ## A scripted model fixes a bug, through the real queue and container
+	@$(DEV) fumehood demo
+
+lint: setup
+	$(DEV) ruff check . && ruff format --check . && mypy
+
+test: lint  ## Lint, types and tests
+	@scripts/test-tools.sh
+	$(DEV) python -m pytest
+
+faults: setup  ## The long fault test; SEED=n picks the schedule
+	$(DEV) python -m tests.faults --calls 1200 --faults 110 --seed $(or $(SEED),1)
+
+bench: setup  ## Beside docker exec, docker run, llm-sandbox and SWE-ReX; ONLY=name picks parts
+	@scripts/bench-tools.sh
+	$(DEV) python -m bench $(ONLY)
+
+docs: setup  ## Generate docs/cli.md
+	$(DEV) python scripts/cli_docs.py >docs/cli.md
+
+stop:  ## Stop the local stack, and the private engine if setup started one
+	@if [ -f .dev/env ]; then $(DEV) fumehood down; fi
+	@scripts/engine.sh stop
