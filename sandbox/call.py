@@ -46,6 +46,10 @@ class Call:
     def label(self) -> str:
         return str(self.request.get("label", self.request["op"]))
 
+    @property
+    def lost_container(self) -> bool:
+        return bool(self._session and self._session.broken)
+
     def run(
         self,
         task: Json,
@@ -71,11 +75,8 @@ class Call:
             box.chain.used = saved.used
             if saved.error or saved.changed != bool(delta.size):
                 box.close()
-                raise Failure(
-                    f"The call's changes could not be saved: {one_line(saved.error, 300)}. "
-                    + wording.ROLLED_BACK,
-                    "tool_failed",
-                )
+                why = one_line(saved.error, 300)
+                raise Failure(f"The call's changes could not be saved: {why}.", "tool_failed")
             self.staged = (delta, saved) if saved.changed else None
         return reply
 

@@ -155,6 +155,8 @@ class Holder:
                 self.box.lost_processes = False
             return operations.execute(call)
         except Failure as failure:
+            if call.lost_container:
+                raise
             return failure.result()
         except Overdue:
             raise Failure(

@@ -136,6 +136,9 @@ class Command(Task):
         )
 
     def _prepare(self) -> None:
+        space = os.statvfs(wire.RUN)
+        if space.f_bavail * space.f_frsize < 2 * _MAX_STATE or space.f_favail < 16:
+            raise OSError("no room for the shell's state")
         _write(_COMMAND, self.request["command"])
         os.mkfifo(self._fifo)
 

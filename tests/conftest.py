@@ -1,0 +1,84 @@
+import contextlib
+import os
+
+import docker
+import pytest
+import trustme
+
+from fumehood.orchestrator import Client
+from tests.fake_api import FakeApi
+from tests.fleet import Fleet, clear_environment, fumehood
+
+clear_environment()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def engine():
+    """Without an engine every test fails; none is skipped."""
+    client = docker.from_env()
+    client.ping()
+    return client
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    ca = trustme.CA()
+    ca.path = tmp_path_factory.mktemp("ca") / "ca.pem"
+    ca.cert_pem.write_to_path(ca.path)
+    return ca
+
+
+@pytest.fixture(scope="session")
+def local(tmp_path_factory):
+    """The local default, as a user gets it. Most tests share it."""
+    os.environ["FUMEHOOD_HOME"] = str(tmp_path_factory.mktemp("home"))
+    yield
+    fumehood("down", env=os.environ)
+
+
+@pytest.fixture(scope="session")
+def client(local):
+    with Client() as client:
+        yield client
+
+
+@pytest.fixture
+def box(client):
+    with client.sandbox() as box:
+        yield box
+
+
+@pytest.fixture(scope="module")
+def shared_box(client):
+    with client.sandbox() as box:
+        yield box
+
+
+@pytest.fixture
+def cli(local, tmp_path):
+    def run(*arguments, env=None, cwd=tmp_path, **options):
+        return fumehood(*arguments, env=os.environ | (env or {}), cwd=cwd, **options)
+
+    return run
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    with Fleet(tmp_path / "fleet") as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """Starts a fake API for a script, and points the SDK at it."""
+    started = []
+    with contextlib.ExitStack() as stack:
+
+        def start(script, **options):
+            started.append(stack.enter_context(FakeApi(script, **options)))
+            for name, value in started[-1].env.items():
+                monkeypatch.setenv(name, value)
+            return started[-1]
+
+        yield start
+    assert [problem for api in started for problem in api.violations] == []

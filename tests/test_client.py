@@ -1,0 +1,82 @@
+import asyncio
+import concurrent.futures
+import errno
+import random
+
+import pytest
+
+from fumehood.orchestrator import Client, InvalidInput
+from tests.helpers import sh
+
+
+def test_exec_is_exact(box):
+    done = box.exec(["sh", "-c", 'cat; printf "$A\\377" >&2; pwd; exit 7'], b"\0\xff\r", {"A": "a b"}, "/tmp")
+    assert (done.exit_code, done.stdout, done.stderr, done.timed_out) == (7, b"\0\xff\r/tmp\n", b"a b\xff", False)
+
+
+def test_exec_reports_how_a_program_ended(box):
+    box.write_bytes("plain", b"text")
+    commands = (["absent"], ["./plain"], ["sh", "-c", "kill -TERM $$"], ["sh", "-c", "sleep 99 & true"])
+    assert [box.exec(argv, timeout=20).exit_code for argv in commands] == [127, 126, 143, 0]
+    done = box.exec(["sh", "-c", "echo early; sleep 99"], timeout=0.5)
+    assert (done.timed_out, done.stdout) == (True, b"early\n")
+    assert box.exec(["true"], bytes(5 << 20)).exit_code == 0
+
+
+def test_64_mib_go_each_way_in_a_small_sandbox(client):
+    data = random.Random(1).randbytes(64 << 20)
+    with client.sandbox(memory="64m") as box:
+        assert box.exec(["cat"], data).stdout == data
+        box.write_bytes("d/big", data)
+        assert box.read_bytes("/workspace/d/big") == data
+    assert client.ledger.db("KEYS", "fumehood:blob:*") == []
+
+
+def test_the_byte_calls_raise_the_built_in_errors(box):
+    sh(box, "touch locked; chmod 0 locked")
+    for path, error in (("absent", FileNotFoundError), ("/tmp", IsADirectoryError), ("locked", PermissionError)):
+        with pytest.raises(error, match=path):
+            box.read_bytes(path)
+    with pytest.raises(NotADirectoryError):
+        box.write_bytes("locked/x", b"")
+    with pytest.raises(OSError, match="Read-only") as caught:
+        box.write_bytes("/etc/x", b"x")
+    assert caught.value.errno == errno.EROFS
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"memory": "lots"}, {"memory": 512}, {"cpus": "nan"}, {"pids": 1.5}, {"allow": "https://example.com/"},
+     {"name": "../x"}, {"memroy": "1g"}, {"packages": "-e ."}, {"tools": "absent.py"}, {"approve": "absent"}],
+)  # fmt: skip
+def test_wrong_options_are_refused(client, options):
+    with pytest.raises(InvalidInput):
+        client.sandbox(**options)
+
+
+def test_a_name_keeps_a_sandbox_and_its_policy_can_change(client):
+    with Client() as first, first.sandbox("kept", disk="8m") as box:
+        sh(box, "echo 1 >f")
+        unnamed = first.sandbox().name
+    assert not client.ledger.box(unnamed)
+    size = "df -m --output=size . | tail -1 | tr -d ' '; cat f"
+    assert sh(client.sandbox("kept"), size) == "8\n1\n"
+    assert sh(client.sandbox("kept", disk="16m"), size) == "16\n1\n"
+    client.sandbox("kept").remove()
+
+
+def test_threads_share_a_client_and_a_sandbox(box):
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda n: sh(box, f"echo {n} >>log; echo {n}"), range(80)))
+    assert answers == [f"{n}\n" for n in range(80)]
+    assert sorted(map(int, box.read_bytes("log").split())) == list(range(80))
+
+
+def test_cancelling_an_asyncio_task_kills_its_call(box):
+    async def main():
+        await box.acall("bash", {"command": "true"})
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(box.acall("bash", {"command": "sleep 912"}), 1)
+        return await box.acall("bash", {"command": "pgrep -c sleep; true"})
+
+    assert asyncio.run(main()).content == "0\n"
