@@ -211,10 +211,14 @@ class Dispatcher:
                 Result.failed("timeout", "The worker never finished the call.") if overdue else None
             )
         deserted = self._deserted_since and time.monotonic() - self._deserted_since
-        if status["state"] == "unowned" and deserted and deserted > self._deserted_limit:
+        overdue = waited > self._wait_limit
+        if status["state"] == "unowned" and deserted and (overdue or deserted > self._deserted_limit):
             why = "No worker is running. Start one with `fumehood worker`."
-        elif waited > self._wait_limit:
-            why = f"No worker took the call within {self._wait_limit:g} s. Add workers, or raise FUMEHOOD_WAIT."
+        elif overdue:
+            why = (
+                f"No worker took the call within {self._wait_limit:g} s. Add workers, or raise "
+                "FUMEHOOD_WAIT."
+            )
         else:
             return None
         if status["attempts"] and json.loads(status["policy"]).get("allow"):

@@ -74,16 +74,21 @@ class LocalStack:
         return None
 
     def start_redis(self) -> str:
-        with self._locked():
-            if not self.running("redis"):
-                self._choose_address()
-                self._spawn("redis", self._environment("redis"), self._redis_answers)
-            return self.url() or ""
+        # Without the lock if it can: an orchestrator comes here while its starter holds that.
+        if not (self.running("redis") and self._redis_answers()):
+            with self._locked():
+                self._ensure_redis()
+        return self.url() or ""
+
+    def _ensure_redis(self) -> None:
+        if not self.running("redis"):
+            self._choose_address()
+            self._spawn("redis", self._environment("redis"), self._redis_answers)
 
     def start(self, role: str, renew: bool = True) -> None:
         """Make sure that a worker or an orchestrator runs."""
-        self.start_redis()
         with self._locked():
+            self._ensure_redis()
             environment, process = self._environment(role), self.running(role)
             if (
                 process

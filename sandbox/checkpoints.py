@@ -1,5 +1,6 @@
 """A sandbox's chain of deltas, on their way to and from the store. The worker never unpacks one."""
 
+import io
 import secrets
 import tempfile
 import time
@@ -107,8 +108,13 @@ class Chain:
 
 
 class _Reader:
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
+    """zstandard overruns its buffer if a read returns more than it asked for."""
 
-    def read(self, _: int) -> bytes:
-        return next(self._chunks, b"")
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._current = chunks, io.BytesIO()
+
+    def read(self, size: int) -> bytes:
+        if not (data := self._current.read(size)):
+            self._current = io.BytesIO(next(self._chunks, b""))
+            data = self._current.read(size)
+        return data

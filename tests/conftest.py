@@ -1,5 +1,7 @@
 import contextlib
+import io
 import os
+import signal
 
 import docker
 import pytest
@@ -10,6 +12,7 @@ from tests.fake_api import FakeApi
 from tests.fleet import Fleet, clear_environment, fumehood
 
 clear_environment()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # or a CI's children would ignore Ctrl-C
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +21,18 @@ def engine():
     client = docker.from_env()
     client.ping()
     return client
+
+
+@pytest.fixture(scope="session")
+def service_base(engine):
+    """Stands in for the official Python and Redis images, so that nothing need be pulled."""
+    dockerfile = (
+        f"FROM {os.environ['FUMEHOOD_IMAGE']}\nUSER 0\nWORKDIR /data\n"
+        "RUN apt-get update && apt-get install -y --no-install-recommends redis-server "
+        "&& chown redis /data"
+    )
+    engine.images.build(fileobj=io.BytesIO(dockerfile.encode()), tag="fumehood-test:base", network_mode="host", rm=True)
+    return "fumehood-test:base"
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from fumehood.orchestrator.scripted import ScriptedServer, stream_events, text, use
 
-__all__ = ["FakeApi", "HttpError", "Reply", "bash", "results", "text", "turn_of", "use"]
+__all__ = ["DONE", "FakeApi", "HttpError", "Reply", "bash", "results", "text", "turn_of", "use"]
 KEY = "test-key"
+DONE = [text("Done.")]
 
 
 def bash(command, **more):
@@ -82,9 +83,12 @@ class FakeApi(ScriptedServer):
         queue = None if callable(script) else iter(script)
         super().__init__(script if callable(script) else lambda _: next(queue))
         self.window, self.requests, self.times, self.violations = window, [], [], []
+        self._thread = None
         self.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": self.url}
 
     def answer(self, handler, request):
+        if request.get("thread", {}).get("type") == "continue":  # as the SDK's tool_runner does
+            request = self._thread | {"messages": self._thread["messages"] + request["messages"]}
         reply = self._reply(handler, request)
         with contextlib.suppress(ConnectionError):
             if isinstance(reply, HttpError):
@@ -94,15 +98,17 @@ class FakeApi(ScriptedServer):
             reply = reply if isinstance(reply, Reply) else Reply(reply)
             thinking = {"type": "thinking", "thinking": "hm", "signature": _signature(request, request["messages"])}
             events = list(stream_events(request, [thinking, *reply.blocks], reply.stop_reason))
+            answer = {"role": "assistant", "content": [thinking, *reply.blocks]}
+            self._thread = request | {"messages": [*request["messages"], answer]}
             if request.get("stream"):
                 handler.stream(reply.edit(events) if reply.edit else events)
             else:
-                whole = events[0]["message"] | events[-2]["delta"] | {"content": [thinking, *reply.blocks]}
+                whole = events[0]["message"] | events[-2]["delta"] | answer
                 self._send(handler, 200, whole, {})
 
     def _reply(self, handler, request):
-        if handler.headers["x-api-key"] != KEY:
-            return HttpError(401, "authentication_error", "invalid x-api-key")
+        if handler.headers["Authorization"] != f"Bearer {KEY}":
+            return HttpError(401, "authentication_error", "invalid key")
         if problem := violation(request):
             self.violations.append(problem)
             return HttpError(400, "invalid_request_error", problem)

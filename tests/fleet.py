@@ -22,7 +22,7 @@ FUMEHOOD = str(Path(sys.executable).with_name("fumehood"))
 def clear_environment():
     """No test may find a real key, a real fleet or a user's settings."""
     for name in list(os.environ):
-        if name.startswith(("ANTHROPIC_", "FUMEHOOD_", "BRAVE_")) and name != "FUMEHOOD_IMAGE":
+        if name.startswith(("ANTHROPIC_", "FUMEHOOD_", "BRAVE_", "AWS_")) and name != "FUMEHOOD_IMAGE":
             del os.environ[name]
 
 
@@ -140,9 +140,9 @@ class Fleet:
     def json(self, command, *arguments, **options):
         return json.loads(self.cli(command, "--json", *arguments, **options).stdout)
 
-    def containers(self):
+    def containers(self, all=True):
         label = {"label": f"fumehood.stack={self.stack}"}
-        return [row["Id"] for row in self.docker.api.containers(all=True, filters=label)]
+        return [row["Id"] for row in self.docker.api.containers(all=all, filters=label)]
 
     def objects(self):
         return {p.name: p.stat().st_size for p in self.store.glob("*/*") if not p.name.startswith("store-")}

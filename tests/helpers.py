@@ -1,4 +1,13 @@
+import contextlib
+import os
+import pty
 import subprocess
+import zipfile
+from pathlib import Path
+
+from tests.fleet import FUMEHOOD
+
+ROOT = Path(__file__).parent.parent
 
 
 def sh(box, command, code=None, timeout=None):
@@ -22,3 +31,38 @@ def tree(folder):
         for path in folder.rglob("*")
         if ".git" not in path.parts and (path.is_symlink() or path.is_file())
     }
+
+
+class Terminal:
+    """A command on a pseudo-terminal."""
+
+    def __init__(self, *arguments, cwd=None):
+        self._fd, theirs = pty.openpty()
+        command = [FUMEHOOD, *map(str, arguments)]
+        self.process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=cwd)
+        os.close(theirs)
+        self.screen = b""
+
+    def expect(self, words):
+        while words not in self.screen:
+            self.screen += os.read(self._fd, 65536)
+
+    def type(self, keys):
+        os.write(self._fd, keys)
+
+    def finish(self):
+        with contextlib.suppress(OSError):  # the terminal's way of saying that it has closed
+            while data := os.read(self._fd, 65536):
+                self.screen += data
+        os.close(self._fd)
+        return self.process.wait()
+
+
+def wheel(folder, name, code, metadata=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as archive:
+        info = f"{name}-1.0.dist-info"
+        archive.writestr(f"{name}.py", code)
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{metadata}")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")

@@ -26,7 +26,7 @@ def test_a_parked_sandbox_comes_back_whole(box):
         truncate -s 1T sparse; echo end >>sparse; mkdir locked; echo secret >locked/f; chmod 0 locked/f locked
         touch gone; cd a; export V=$'two\nlines'; unset PAGER; f() { echo fn; }; umask 027""",
     )
-    sh(box, "rm ../gone; rm -r ~/.cache")
+    sh(box, "rm ../gone; rm -r ~/.cache; head -c 9M /dev/urandom >large")
     before = snapshot(box)
     box.park()
     assert snapshot(box) == before
@@ -154,7 +154,7 @@ def test_a_damaged_object_is_never_opened_as_a_partial_workspace(fleet):
     data = bytearray(path.read_bytes())
     data[5000] ^= 1
     path.write_bytes(data)
-    sh(box, "ls", "unavailable")
+    assert "failed while restoring" in sh(box, "ls", "unavailable")
 
 
 def test_a_worker_with_another_store_refuses_the_sandbox(fleet, tmp_path):

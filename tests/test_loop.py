@@ -5,12 +5,11 @@ import time
 import pytest
 
 from fumehood.orchestrator import InvalidInput
-from tests.fake_api import HttpError, Reply, bash, results, text, turn_of, use
+from tests.fake_api import DONE, HttpError, Reply, bash, results, text, turn_of, use
 from tests.fleet import until
 from tests.helpers import sh
 from tests.test_file_tools import PNG
 
-DONE = [text("Done.")]
 
 
 def test_all_results_of_a_turn_come_back_in_order_in_one_message(client, model, tmp_path):

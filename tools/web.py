@@ -1,6 +1,5 @@
 """web_fetch. The client that it is given enforces the network policy."""
 
-import codecs
 import contextlib
 import re
 import ssl
@@ -22,24 +21,9 @@ _MAX_REDIRECTS = 10
 _HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; fumehood)", "Accept-Encoding": "gzip"}
 _TEXT_TYPES = re.compile(r"text/|application/(.*[+-])?(json|xml|javascript|yaml|toml)|$")
 _UNSEEN = ("script", "style", "template", "svg", "nav", "iframe", "title")
-_BLOCKS = [
-    "p",
-    "div",
-    "section",
-    "article",
-    "header",
-    "footer",
-    "main",
-    "aside",
-    "ul",
-    "ol",
-    "table",
-    "blockquote",
-    "dl",
-    "figure",
-]
+_BLOCKS = "p div section article header footer main aside ul ol table blockquote dl figure"
 _MARKS = {
-    **dict.fromkeys(_BLOCKS, ("\n\n", "\n\n")),
+    **dict.fromkeys(_BLOCKS.split(), ("\n\n", "\n\n")),
     **{f"h{level}": (f"\n\n{'#' * level} ", "\n\n") for level in range(1, 7)},
     **dict.fromkeys(("br", "tr", "dt", "dd"), ("\n", "")),
     **dict.fromkeys(("td", "th"), ("", " | ")),
@@ -70,7 +54,10 @@ class Page:
             return lxml.html.Element("html")
 
     def text(self) -> str:
-        return self.body.decode(self.charset or "utf-8-sig", "replace")
+        try:
+            return self.body.decode(self.charset or "utf-8-sig", "replace")
+        except (LookupError, ValueError):  # the server made the charset up
+            return self.body.decode("utf-8-sig", "replace")
 
 
 def get(client: httpx.Client, url: str, deadline: float, headers: dict[str, str]) -> Page:
@@ -116,13 +103,10 @@ def _read(response: httpx.Response, deadline: float) -> Page:
             break
         if time.monotonic() > deadline:
             raise Failure(f"{response.url.host} was too slow.", "timeout")
-    charset = None
-    with contextlib.suppress(LookupError):
-        b"".decode(charset := codecs.lookup(response.charset_encoding or "").name)
     media_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
     cut = len(body) > MAX_PAGE
     return Page(
-        response.url, response.status_code, media_type, charset, bytes(body[:MAX_PAGE]), cut
+        response.url, response.status_code, media_type, response.charset_encoding, bytes(body[:MAX_PAGE]), cut
     )
 
 

@@ -1,0 +1,11 @@
+# The orchestrator and the worker, for docker-compose.yml. Sandboxes use Dockerfile.sandbox.
+ARG BASE_IMAGE=python:3.12-slim
+FROM ${BASE_IMAGE}
+
+COPY . /src
+RUN python3 -m venv /opt/fumehood \
+    && /opt/fumehood/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[s3]'
+
+ENV PATH=/opt/fumehood/bin:$PATH FUMEHOOD_HOME=/tmp/fumehood
+WORKDIR /
+USER 65534:65534
