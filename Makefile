@@ -14,7 +14,7 @@ lint: setup
 
 test: lint  ## Lint, types and tests
 	@scripts/test-tools.sh
-	$(DEV) python -m pytest
+	$(DEV) python -m pytest -n 3 --dist loadfile
 
 faults: setup  ## The long fault test; SEED=n picks the schedule
 	$(DEV) python -m tests.faults --calls 1200 --faults 110 --seed $(or $(SEED),1)

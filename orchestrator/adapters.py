@@ -57,7 +57,7 @@ def async_tools(box: Sandbox) -> list[BetaAsyncBuiltinFunctionTool]:
 def session_tools(
     client: Client, **options: Any
 ) -> Callable[[Any], list[BetaAsyncBuiltinFunctionTool]]:
-    """For `EnvironmentWorker(tools=...)`. Each session gets a sandbox named after it, which stays."""
+    """For `EnvironmentWorker(tools=...)`. Each session gets a lasting sandbox of its name."""
 
     def factory(context: Any) -> list[BetaAsyncBuiltinFunctionTool]:
         session = context.session.id if context.session else context.session_id

@@ -136,7 +136,7 @@ class Sandbox:
         *,
         on_output: Output | None = None,
     ) -> Completed:
-        """Run a program in /workspace, apart from the shell. Raises `Failure` if it could not be tried."""
+        """Run a program in /workspace, apart from the shell. Raises `Failure` if not tried."""
         words, env = [os.fspath(word) for word in argv], dict(env or {})
         if isinstance(argv, str) or not words or not words[0]:
             raise InvalidInput(
@@ -209,7 +209,7 @@ class Sandbox:
     def _check_exists(self, checkpoint: int | None) -> None:
         if checkpoint and checkpoint not in self._ledger.points(self.name):
             raise InvalidInput(
-                f"{self.name} has no checkpoint {checkpoint}; `fumehood rewind {self.name}` lists them"
+                f"there is no checkpoint {checkpoint}; `fumehood rewind {self.name}` lists them"
             )
 
     def copy_in(self, *paths: StrPath, secrets: bool = False) -> None:

@@ -20,7 +20,7 @@ from fumehood.tools.result import Failure, InvalidInput, Json
 
 
 class Client:
-    """Uses `url` or FUMEHOOD_REDIS_URL, or else starts the local stack. Safe to share between threads.
+    """Uses `url` or FUMEHOOD_REDIS_URL, or else starts the local stack. Threads may share it.
 
     `report` gets lines of progress, such as why a call waits.
     """

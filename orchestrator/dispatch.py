@@ -212,7 +212,11 @@ class Dispatcher:
             )
         deserted = self._deserted_since and time.monotonic() - self._deserted_since
         overdue = waited > self._wait_limit
-        if status["state"] == "unowned" and deserted and (overdue or deserted > self._deserted_limit):
+        if (
+            status["state"] == "unowned"
+            and deserted
+            and (overdue or deserted > self._deserted_limit)
+        ):
             why = "No worker is running. Start one with `fumehood worker`."
         elif overdue:
             why = (

@@ -57,9 +57,7 @@ PROBES = [
     Probe("read-only root", _python("open('/var/tmp/probe', 'w')"), "Read-only", "exit_status"),
     Probe(
         "no network interface but loopback",
-        _python(
-            "import socket; print([n for _, n in socket.if_nameindex() if n.startswith(('lo', 'e'))])"
-        ),
+        _python("import socket; print([n for _, n in socket.if_nameindex() if n[0] in 'le'])"),
         "['lo']",
     ),
     Probe(

@@ -150,7 +150,7 @@ class LocalStack:
             yield
 
     def stop_from_within(self) -> None:
-        """For the process that keeps Redis, when all is idle. It yields to a command just starting."""
+        """For Redis's keeper, when all is idle. It yields to a command that is starting."""
         with contextlib.suppress(BlockingIOError), self._locked(wait=False):
             self.stop_role("orchestrator")
             self.stop_role("worker")

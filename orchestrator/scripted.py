@@ -1,4 +1,4 @@
-"""A loopback stand-in for the Messages API, which plays replies from a script. It is not a model."""
+"""A loopback stand-in for the Messages API, which plays a script. It is not a model."""
 
 import json
 import secrets

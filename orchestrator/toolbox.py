@@ -89,7 +89,8 @@ class Toolbox:
         if not (spec := self.specs.get(name) if isinstance(name, str) else None):
             off = " It is off; turn it on with --web." * (name in WEB_TOOLS)
             raise Failure(
-                f"There is no tool '{one_line(str(name), 80)}'.{off} The tools are: {', '.join(self.specs)}.",
+                f"There is no tool '{one_line(str(name), 80)}'.{off} "
+                f"The tools are: {', '.join(self.specs)}.",
                 "unknown_tool",
             )
         try:

@@ -1,4 +1,4 @@
-"""One call being executed: its way to the guest, its bytes in and out, and what it leaves behind."""
+"""A running call: its way to the guest, its bytes in and out, and what it leaves behind."""
 
 import base64
 import contextlib

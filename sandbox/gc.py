@@ -1,4 +1,4 @@
-"""Removes stored objects that no sandbox refers to. Safe beside running work, with no grace time."""
+"""Removes stored objects that no sandbox refers to. Safe beside running work."""
 
 import time
 

@@ -26,7 +26,7 @@ class Host:
         self.draining = threading.Event()
 
     def store_name(self, expected: str | None) -> str:
-        """The store's name. A sandbox that was saved to another store is refused, not opened empty."""
+        """The store's name. A sandbox saved to another store is refused, not opened empty."""
         if not self.marks or (expected and expected not in self.marks):
             try:
                 self.marks = marks(self.store) or ([] if expected else [new_mark(self.store)])

@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import json
 import re
 import shutil
 import subprocess
@@ -25,16 +26,19 @@ _DOCKERFILE = Path(__file__).with_name("Dockerfile.sandbox")
 _building: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
 # --only-binary still builds a source archive that a wheel names by URL. A build needs a child
-# process, so pip is denied those.
-_PIP_WITHOUT_CHILDREN = """
-import runpy, sys
+# process, so pip is denied those. And pip would judge markers by its own Python, not the image's.
+_PIP = """
+import json, runpy, sys
+from pip._vendor.packaging import markers
+environment = markers.default_environment() | json.loads(sys.argv.pop(1))
+markers.default_environment = environment.copy
 def refuse(event, _):
     if event == "subprocess.Popen":
         raise PermissionError("a package wants to be built from source, and only wheels are used")
 sys.addaudithook(refuse)
 runpy.run_module("pip", run_name="__main__")
 """
-_PROBE = "import platform as p; print(*p.python_version_tuple()[:2], p.machine(), *p.libc_ver())"
+_PROBE = "import platform as p; print(p.python_version(), p.machine(), *p.libc_ver())"
 
 
 def _digest(*parts: str) -> str:
@@ -122,8 +126,9 @@ def _build_with(
     """Wheels are fetched with the worker's own pip settings, and unpacked with no network."""
     progress(f"fetching wheels for {', '.join(packages)}; this happens once")
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-I", "-c", _PIP_WITHOUT_CHILDREN, "download", "--no-input"]
-        command += ["--only-binary=:all:", "--dest=wheels", *_platform(engine, image), *packages]
+        markers, options = _platform(engine, image)
+        command = [sys.executable, "-I", "-c", _PIP, json.dumps(markers), "download", "--no-input"]
+        command += ["--only-binary=:all:", "--dest=wheels", *options, *packages]
         fetched = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if fetched.returncode:
             reason = one_line(fetched.stderr.strip().rpartition("\n")[2], 300)
@@ -137,19 +142,26 @@ def _build_with(
         _build(engine, folder, tag, progress, network_mode="none")
 
 
-def _platform(engine: Engine, image: Json) -> list[str]:
-    """pip's options for wheels that suit the image, not the worker."""
+def _platform(engine: Engine, image: Json) -> tuple[Json, list[str]]:
+    """The markers and pip's options for wheels that suit the image, not the worker."""
     container = engine.start(Policy(cpus=1), image)
     try:
         request = {"op": "exec", "argv": ["python3", "-c", _PROBE], "timeout": 30, "limit": 200}
         answer = container.session.run(request)[0].head
     finally:
         engine.destroy(container)
-    found = re.match(r"(\d+) (\d+) (\w+) (?:glibc 2\.(\d\d))?", answer)
+    found = re.match(r"((\d+\.\d+)\.\d+)\S* (\w+) (?:glibc 2\.(\d\d))?", answer)
     if not found:
         raise Failure("The image's python3 did not say its version, so --with cannot be used.")
-    major, minor, machine, glibc = found.groups()
+    version, short, machine, glibc = found.groups()
     tags = ["musllinux_1_2", "musllinux_1_1"]
     if glibc:
         tags = [*(f"manylinux_2_{n}" for n in range(int(glibc), 4, -1)), "manylinux2014"]
-    return [f"--python-version={major}.{minor}", *(f"--platform={t}_{machine}" for t in tags)]
+    markers = {
+        "python_version": short,
+        "python_full_version": version,
+        "platform_machine": machine,
+        "platform_system": "Linux",
+        "sys_platform": "linux",
+    }
+    return markers, [f"--python-version={version}", *(f"--platform={t}_{machine}" for t in tags)]

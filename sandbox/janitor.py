@@ -1,4 +1,4 @@
-"""Cleans up after others: dead workers' sandboxes and containers, and removed sandboxes' objects."""
+"""Cleans up dead workers' sandboxes and containers, and removed sandboxes' objects."""
 
 import contextlib
 
@@ -22,7 +22,7 @@ class Janitor:
         self._sweeps += 1
 
     def _remove_containers(self) -> None:
-        """A container normally ends with its worker, but not one that is frozen or never started."""
+        """A container ends with its worker, unless that is frozen or never started it."""
         engine = self._host.engine
         containers = engine.containers(self._host.stack)
         known = {worker.decode() for worker in self._ledger.db("SMEMBERS", keys.WORKERS)}

@@ -32,7 +32,7 @@ def run_call(request: Json) -> None:
 
 
 class OwnJob(rq.job.Job):
-    """Stock RQ imports any dotted name. This knows one function, and runs no callback or webhook."""
+    """Stock RQ imports any dotted name. This knows one function, and no callback or webhook."""
 
     function: Callable[[Any], None]
     handler: Callable[[str, Any], None]

@@ -140,7 +140,7 @@ def _connect(addresses: list[str], port: int) -> socket.socket:
 
 
 def read_hello(start: bytes, stream: Stream) -> tuple[bytes, str | None]:
-    """A client's first bytes and the server name in them: empty if none, None if this is not TLS."""
+    """A client's first bytes and their server name: empty if none, None if this is not TLS."""
     names: list[str] = []
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.sni_callback = lambda _, name, __: names.append(name or "")

@@ -44,7 +44,7 @@ class _Body(httpx.SyncByteStream):
 
 
 class GuardedTransport(httpx.BaseTransport):
-    """Sees one request at a time, so each redirect is checked anew and gets only its own secrets."""
+    """Sees one request at a time, so a redirect is checked anew and gets only its own secrets."""
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate

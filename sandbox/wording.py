@@ -50,7 +50,7 @@ def notes_on(reply: Reply, policy: Policy) -> list[str]:
         in reply.hit,
         f"All {pids} process slots were taken, so every process was killed first.": reply.crowded,
         "The shell ended. The next has the same directory, exports and functions.": reply.new_shell,
-        "The shell's exports and functions could not be saved; the limit is 2 MiB.": reply.state_lost,
+        "Exports and functions were not saved; their limit is 2 MiB.": reply.state_lost,
     }
     return [note for note, applies in notes.items() if applies]
 

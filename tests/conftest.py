@@ -31,7 +31,12 @@ def service_base(engine):
         "RUN apt-get update && apt-get install -y --no-install-recommends redis-server "
         "&& chown redis /data"
     )
-    engine.images.build(fileobj=io.BytesIO(dockerfile.encode()), tag="fumehood-test:base", network_mode="host", rm=True)
+    engine.images.build(
+        fileobj=io.BytesIO(dockerfile.encode()),
+        tag="fumehood-test:base",
+        network_mode="host",
+        rm=True,
+    )
     return "fumehood-test:base"
 
 

@@ -63,7 +63,9 @@ def violation(request):
         if [block["tool_use_id"] for block in answers] != owed or blocks[: len(owed)] != answers:
             return f"message {index} must start with one result for each tool_use before it"
         for block in answers:
-            parts = [text(block["content"])] if isinstance(block["content"], str) else block["content"]
+            parts = (
+                [text(block["content"])] if isinstance(block["content"], str) else block["content"]
+            )
             if block.get("is_error") and not all(part.get("text") for part in parts):
                 return "an is_error result must be text, and not empty"
         owed = [block["id"] for block in blocks if block["type"] == "tool_use"]
@@ -71,8 +73,12 @@ def violation(request):
             return f"message {index} has lost its thinking block"
         for block in blocks:
             genuine = {"type": "thinking", "thinking": "hm"}
-            if block["type"] == "thinking" and block != genuine | {"signature": _signature(request, messages[:index])}:
-                return f"the thinking block of message {index}, or the history before it, has changed"
+            if block["type"] == "thinking" and block != genuine | {
+                "signature": _signature(request, messages[:index])
+            }:
+                return (
+                    f"the thinking block of message {index}, or the history before it, has changed"
+                )
     return "a tool_use has no result" if owed else None
 
 
@@ -96,7 +102,11 @@ class FakeApi(ScriptedServer):
                 self._send(handler, reply.status, error, reply.headers)
                 return
             reply = reply if isinstance(reply, Reply) else Reply(reply)
-            thinking = {"type": "thinking", "thinking": "hm", "signature": _signature(request, request["messages"])}
+            thinking = {
+                "type": "thinking",
+                "thinking": "hm",
+                "signature": _signature(request, request["messages"]),
+            }
             events = list(stream_events(request, [thinking, *reply.blocks], reply.stop_reason))
             answer = {"role": "assistant", "content": [thinking, *reply.blocks]}
             self._thread = request | {"messages": [*request["messages"], answer]}
@@ -113,7 +123,11 @@ class FakeApi(ScriptedServer):
             self.violations.append(problem)
             return HttpError(400, "invalid_request_error", problem)
         if self.window and (size := len(json.dumps(request)) // 4) > self.window:
-            return HttpError(400, "invalid_request_error", f"prompt is too long: {size} tokens > {self.window} maximum")
+            return HttpError(
+                400,
+                "invalid_request_error",
+                f"prompt is too long: {size} tokens > {self.window} maximum",
+            )
         self.requests.append(request)
         self.times.append(time.monotonic())
         return self.script(request)

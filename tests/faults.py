@@ -68,7 +68,9 @@ class Trial:
     def _freeze(self, process):
         process.send_signal(signal.SIGSTOP)
         # Shorter than a lease, about as long, and longer.
-        self.thaws.append(threading.Timer(self.rng.choice((1, 5.5, 8)), process.send_signal, [signal.SIGCONT]))
+        self.thaws.append(
+            threading.Timer(self.rng.choice((1, 5.5, 8)), process.send_signal, [signal.SIGCONT])
+        )
         self.thaws[-1].start()
 
     def _unfinished(self):
@@ -85,7 +87,14 @@ class Trial:
             self.runs.append(self.fleet.client.submit("Append."))
 
     def shake(self, calls, faults):
-        kinds = [self.kill_worker, self.freeze_worker, self.kill_orchestrator, self.freeze_orchestrator, self.kill_container, self.restart_redis]
+        kinds = [
+            self.kill_worker,
+            self.freeze_worker,
+            self.kill_orchestrator,
+            self.freeze_orchestrator,
+            self.kill_container,
+            self.restart_redis,
+        ]
         while self.faults.total() < faults or len(self.runs) * CALLS_PER_RUN < calls:
             for fault in self.rng.sample(kinds, len(kinds)):
                 for _ in range(self.rng.randint(4, 16)):
@@ -100,7 +109,11 @@ class Trial:
     def verify(self, run):
         events = list(run.events(follow=False))
         turns = [event for event in events if event["type"] == "turn"]
-        lines = {call: f"{turn}.{n}" for turn, event in enumerate(turns) for n, call in enumerate(event["calls"])}
+        lines = {
+            call: f"{turn}.{n}"
+            for turn, event in enumerate(turns)
+            for n, call in enumerate(event["calls"])
+        }
         results = [event for event in events if event["type"] == "result"]
         assert [result["call"] for result in results] == list(lines), "one result for each call"
         assert (len(turns), len(lines)) == (TURNS + 1, CALLS_PER_RUN)
@@ -109,7 +122,9 @@ class Trial:
         assert found == acknowledged, f"the run {run.id} lost or doubled a write: {found}"
         for result in results:
             again = "ran again" in result["content"]
-            self.outcomes[result["error"]["code"] if result["error"] else "ok, ran again" if again else "ok"] += 1
+            self.outcomes[
+                result["error"]["code"] if result["error"] else "ok, ran again" if again else "ok"
+            ] += 1
 
     def verify_nothing_is_left(self):
         fleet = self.fleet

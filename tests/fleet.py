@@ -22,7 +22,10 @@ FUMEHOOD = str(Path(sys.executable).with_name("fumehood"))
 def clear_environment():
     """No test may find a real key, a real fleet or a user's settings."""
     for name in list(os.environ):
-        if name.startswith(("ANTHROPIC_", "FUMEHOOD_", "BRAVE_", "AWS_")) and name != "FUMEHOOD_IMAGE":
+        if (
+            name.startswith(("ANTHROPIC_", "FUMEHOOD_", "BRAVE_", "AWS_"))
+            and name != "FUMEHOOD_IMAGE"
+        ):
             del os.environ[name]
 
 
@@ -41,7 +44,12 @@ def until(condition, seconds=30):
 
 def fumehood(*arguments, env, code=0, cwd=None, stdin=b"", text=True):
     done = subprocess.run(
-        [FUMEHOOD, *map(str, arguments)], env=env, cwd=cwd, input=stdin, capture_output=True, timeout=200
+        [FUMEHOOD, *map(str, arguments)],
+        env=env,
+        cwd=cwd,
+        input=stdin,
+        capture_output=True,
+        timeout=200,
     )
     assert code is None or done.returncode == code, done.stderr.decode(errors="replace")
     if text:
@@ -55,8 +63,12 @@ class Fleet:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.store = self.folder / "store"
         port, self.password = free_port(), secrets.token_hex(8)
-        self.url = (url or "redis://:{password}@127.0.0.1:{port}").format(password=self.password, port=port)
-        self._redis_options = [option.format(port=port) for option in redis_options or ["--port", "{port}"]]
+        self.url = (url or "redis://:{password}@127.0.0.1:{port}").format(
+            password=self.password, port=port
+        )
+        self._redis_options = [
+            option.format(port=port) for option in redis_options or ["--port", "{port}"]
+        ]
         self.env = os.environ | {
             "FUMEHOOD_HOME": str(self.folder / "home"),
             "FUMEHOOD_REDIS_URL": self.url,
@@ -87,7 +99,9 @@ class Fleet:
         log = self.folder / f"process-{len(self.processes)}.log"
         with open(log, "ab") as file:
             options = {"stdout": file, "stderr": file, "stdin": subprocess.DEVNULL, **options}
-            process = subprocess.Popen(list(map(str, command)), env=self.env | (env or {}), **options)
+            process = subprocess.Popen(
+                list(map(str, command)), env=self.env | (env or {}), **options
+            )
         process.log = log
         self.processes.append(process)
         return process
@@ -96,7 +110,16 @@ class Fleet:
         self.redis_process = self.spawn(
             [
                 *(redis_server(), "--bind", "127.0.0.1", "--requirepass", self.password),
-                *("--dir", self.folder, "--appendonly", "yes", "--appendfsync", "always", "--save", ""),
+                *(
+                    "--dir",
+                    self.folder,
+                    "--appendonly",
+                    "yes",
+                    "--appendfsync",
+                    "always",
+                    "--save",
+                    "",
+                ),
                 *self._redis_options,
             ]
         )
@@ -112,7 +135,11 @@ class Fleet:
         """`patch` is Python that runs first, to plant a crash."""
         program = [FUMEHOOD]
         if patch:
-            program = [sys.executable, "-c", f"{patch}\nfrom fumehood.orchestrator.cli import main\nmain()"]
+            program = [
+                sys.executable,
+                "-c",
+                f"{patch}\nfrom fumehood.orchestrator.cli import main\nmain()",
+            ]
         process = self.spawn([*program, role, *flags], env)
         if wait:
             until(lambda: f"{role} ready" in process.log.read_text() or process.poll() is not None)
@@ -145,9 +172,15 @@ class Fleet:
         return [row["Id"] for row in self.docker.api.containers(all=all, filters=label)]
 
     def objects(self):
-        return {p.name: p.stat().st_size for p in self.store.glob("*/*") if not p.name.startswith("store-")}
+        return {
+            p.name: p.stat().st_size
+            for p in self.store.glob("*/*")
+            if not p.name.startswith("store-")
+        }
 
     def leftovers(self):
         """Keys other than the few that an empty fleet has."""
         standing = ("fumehood:stack", "fumehood:worker", "fumehood:orchestrators", "rq:queues")
-        return sorted(key for key in map(bytes.decode, self.redis.keys()) if not key.startswith(standing))
+        return sorted(
+            key for key in map(bytes.decode, self.redis.keys()) if not key.startswith(standing)
+        )

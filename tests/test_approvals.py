@@ -10,7 +10,11 @@ from tests.helpers import Terminal
 def script(request):
     if turn_of(request):
         return DONE
-    return [bash("echo before >log"), use("write", file_path="f", content="yes \x1b[8mhidden"), bash("ls")]
+    return [
+        bash("echo before >log"),
+        use("write", file_path="f", content="yes \x1b[8mhidden"),
+        bash("ls"),
+    ]
 
 
 def waiting(fleet):

@@ -16,13 +16,19 @@ def script(request):
 
 
 def write_tasks(folder, count):
-    (folder / "tasks.jsonl").write_text("".join(json.dumps({"task": f"n{n}"}) + "\n" for n in range(count)))
+    (folder / "tasks.jsonl").write_text(
+        "".join(json.dumps({"task": f"n{n}"}) + "\n" for n in range(count))
+    )
     return "batch", folder / "tasks.jsonl", "--out", folder / "out"
 
 
 @pytest.mark.timeout(600)
 def test_200_tasks_killed_near_120_end_with_exactly_200_results(fleet, model, tmp_path):
-    api, command, out = model(script), [FUMEHOOD, *write_tasks(tmp_path, 200), "-j", 8], tmp_path / "out"
+    api, command, out = (
+        model(script),
+        [FUMEHOOD, *write_tasks(tmp_path, 200), "-j", 8],
+        tmp_path / "out",
+    )
     fleet.worker("--warm", 4)
     first = fleet.spawn(command, api.env)
     until(lambda: len(list(out.glob("*/result.json"))) >= 120, 400)
@@ -30,7 +36,9 @@ def test_200_tasks_killed_near_120_end_with_exactly_200_results(fleet, model, tm
     assert len(list(out.glob("*/result.json"))) < 150
     assert fleet.spawn(command, api.env).wait(400) == 0
     rows = [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
-    assert [(row["id"], row["status"]) for row in rows] == [(f"{n:04}", "done") for n in range(1, 201)]
+    assert [(row["id"], row["status"]) for row in rows] == [
+        (f"{n:04}", "done") for n in range(1, 201)
+    ]
     for number, row in enumerate(rows):
         assert (out / row["id"] / "patch.diff").read_text().endswith(f"@@ -0,0 +1 @@\n+n{number}\n")
         assert (out / row["id"] / "transcript.jsonl").read_text().count('"type": "result"') == 1
@@ -40,9 +48,16 @@ def test_200_tasks_killed_near_120_end_with_exactly_200_results(fleet, model, tm
 
 @pytest.mark.parametrize(
     ("line", "hint"),
-    [("{nope", "JSON"), ("[]", "object"), ("{}", '"task"'), ('{"task": "x", "id": "../x"}', "id"), ('{"task": "x", "id": "A"}', "twice"),
-     ('{"task": "x", "in": "absent"}', "absent"), ('{"task": "x", "memroy": 1}', "memroy")],
-)  # fmt: skip
+    [
+        ("{nope", "JSON"),
+        ("[]", "object"),
+        ("{}", '"task"'),
+        ('{"task": "x", "id": "../x"}', "id"),
+        ('{"task": "x", "id": "A"}', "twice"),
+        ('{"task": "x", "in": "absent"}', "absent"),
+        ('{"task": "x", "memroy": 1}', "memroy"),
+    ],
+)
 def test_a_bad_line_is_named_before_anything_runs(cli, model, tmp_path, line, hint):
     api = model(script)
     (tmp_path / "tasks.jsonl").write_text(f'\ufeff{{"Task": "fine", "ID": "a"}}\r\n\r\n{line}')

@@ -30,8 +30,14 @@ def test_a_parked_sandbox_comes_back_whole(box):
     before = snapshot(box)
     box.park()
     assert snapshot(box) == before
-    assert sh(box, 'echo "$PWD $V ${PAGER-unset}"; f; umask') == "/workspace/a two\nlines unset\nfn\n0027\n"
-    assert sh(box, "cd ..; du -k sparse; tail -c4 sparse; chmod 700 locked locked/f; cat locked/f") == "4\tsparse\nend\nsecret\n"
+    assert (
+        sh(box, 'echo "$PWD $V ${PAGER-unset}"; f; umask')
+        == "/workspace/a two\nlines unset\nfn\n0027\n"
+    )
+    assert (
+        sh(box, "cd ..; du -k sparse; tail -c4 sparse; chmod 700 locked locked/f; cat locked/f")
+        == "4\tsparse\nend\nsecret\n"
+    )
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -44,9 +50,20 @@ def test_random_changes_survive_restores_and_merges(box, seed):
     def step():
         a, b = path(), path()
         return rng.choice(
-            [f"mkdir -p {a}", f"mkdir -p {a}", f"echo {rng.random()} >{a}", f"echo more >>{a}", f"rm -rf {a}", f"mv -T {a} {b}",
-             f"ln -T {a} {b}", f"ln -sT nowhere/x {b}", f"chmod {rng.choice((700, 755))} {a}", f"cp -aT {a} {b}", f"cat {a}"]
-        )  # fmt: skip
+            [
+                f"mkdir -p {a}",
+                f"mkdir -p {a}",
+                f"echo {rng.random()} >{a}",
+                f"echo more >>{a}",
+                f"rm -rf {a}",
+                f"mv -T {a} {b}",
+                f"ln -T {a} {b}",
+                f"ln -sT nowhere/x {b}",
+                f"chmod {rng.choice((700, 755))} {a}",
+                f"cp -aT {a} {b}",
+                f"cat {a}",
+            ]
+        )
 
     for number in range(1, 161):
         sh(box, f"{{ {step()}; {step()}; {step()}; }} &>/dev/null; echo {number} >counter")
@@ -60,11 +77,17 @@ def test_random_changes_survive_restores_and_merges(box, seed):
 def test_writes_that_leave_the_times_alone_are_caught(box):
     sh(box, "echo aaaa >once; echo aaaa >held; echo aaaa >faked; sleep .1")
     mapper = "import mmap, os, sys, time; f = open(sys.argv[1], 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0]\n"
-    sh(box, f'python3 -c "{mapper}m[:4] = b\'bbbb\'" once')
+    sh(box, f"python3 -c \"{mapper}m[:4] = b'bbbb'\" once")
     held = "m[0] = 98; open('/dev/shm/up', 'w')\nwhile not os.path.exists('/dev/shm/go'): time.sleep(.01)\nm[:4] = b'cccc'"
-    sh(box, f'python3 -c "{mapper}{held}" held & until [ -e /dev/shm/up ]; do sleep .01; done; sleep .1')
+    sh(
+        box,
+        f'python3 -c "{mapper}{held}" held & until [ -e /dev/shm/up ]; do sleep .01; done; sleep .1',
+    )
     sh(box, "sleep .1")
-    sh(box, "touch /dev/shm/go; wait $!; cp -p faked /dev/shm/r; echo dddd >faked; touch -r /dev/shm/r faked")
+    sh(
+        box,
+        "touch /dev/shm/go; wait $!; cp -p faked /dev/shm/r; echo dddd >faked; touch -r /dev/shm/r faked",
+    )
     with box.fork() as copy:
         assert sh(copy, "cat once held faked") == "bbbb\ncccc\ndddd\n"
 
@@ -136,7 +159,9 @@ def test_a_failing_store_leaves_the_last_checkpoint_whole(fleet):
 
 
 def test_a_full_store_gives_an_error_and_leaves_no_fragment(fleet):
-    fleet.worker(patch="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))")
+    fleet.worker(
+        patch="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"
+    )
     box = fleet.client.sandbox("x")
     sh(box, "echo 1 >f")
     stored = fleet.objects()

@@ -18,16 +18,25 @@ NASTY = r"\e]52;c;aGk=\a\e[2J\e]0;title\a\xc2\x9b2J\rshown"
 
 def test_the_demo_needs_no_key_and_meets_a_timeout_and_a_refused_write(cli):
     done = cli("demo")
-    assert all(part in done.stderr for part in ("scripted model", "✗ timeout", "Read-only file system", "4 turns"))
+    assert all(
+        part in done.stderr
+        for part in ("scripted model", "✗ timeout", "Read-only file system", "4 turns")
+    )
     assert done.stdout.startswith("Fixed")
     assert "+    return (ordered[middle]" in cli("diff", "last").stdout
 
 
 def test_run_shows_calls_on_stderr_and_the_answer_on_stdout(cli, model):
-    model(lambda request: DONE if turn_of(request) else [text("Looking."), bash("echo out; exit 3")])
+    model(
+        lambda request: DONE if turn_of(request) else [text("Looking."), bash("echo out; exit 3")]
+    )
     done = cli("run", "-", stdin=b"Go.")
     assert done.stdout == "Done.\n"
-    assert re.search(r"Looking.\n▸ bash echo out; exit 3\n.*│ out\n.*✗ exit_status.*2 turns · 1 call · [\d,]+ tokens · \$", done.stderr, re.S)
+    assert re.search(
+        r"Looking.\n▸ bash echo out; exit 3\n.*│ out\n.*✗ exit_status.*2 turns · 1 call · [\d,]+ tokens · \$",
+        done.stderr,
+        re.S,
+    )
     outcome = json.loads(cli("run", "Go.", "--json", "--max-turns", 1, code=3).stdout)
     assert (outcome["status"], outcome["turns"]) == ("stopped", 1)
     assert cli("resume", "last").stdout == cli("continue", "last", "More.").stdout == "Done.\n"
@@ -38,12 +47,18 @@ def test_run_shows_calls_on_stderr_and_the_answer_on_stdout(cli, model):
 
 
 def test_control_sequences_from_a_sandbox_or_a_model_never_reach_the_terminal(local, model):
-    command = f"printf '{NASTY}\n'; sleep .3; printf '{NASTY}'; touch $'{NASTY}'; printf '{NASTY}' >f"
+    command = (
+        f"printf '{NASTY}\n'; sleep .3; printf '{NASTY}'; touch $'{NASTY}'; printf '{NASTY}' >f"
+    )
     model([[text("\x1b[2Jshown"), bash(command + " # \x1b[2J")], [text("\x1b]0;title\x07")]])
     for arguments in (
-        ("run", "Go.\x1b[2J"), ("logs", "last"), ("ps",), ("diff", "last"), ("exec", "--", "bash", "-c", command),
+        ("run", "Go.\x1b[2J"),
+        ("logs", "last"),
+        ("ps",),
+        ("diff", "last"),
+        ("exec", "--", "bash", "-c", command),
         ("call", "bash", "--input", json.dumps({"command": command})),
-    ):  # fmt: skip
+    ):
         terminal = Terminal(*arguments)
         assert terminal.finish() == 0
         plain = re.sub(r"\x1b\[\d+m|\r\n", "", terminal.screen.decode())  # our own colours
@@ -53,30 +68,49 @@ def test_control_sequences_from_a_sandbox_or_a_model_never_reach_the_terminal(lo
 
 @pytest.mark.parametrize("command", [("run", "Go."), ("exec", "--", "sleep", "100")])
 def test_ctrl_c_kills_the_command_and_leaves_no_container(fleet, model, command):
-    api = model([[bash("echo 1 >>log"), bash("sleep 100"), bash("touch never")], [bash("cat *")], DONE])
+    api = model(
+        [[bash("echo 1 >>log"), bash("sleep 100"), bash("touch never")], [bash("cat *")], DONE]
+    )
     fleet.worker()
     process = fleet.spawn([FUMEHOOD, *command], api.env)
-    until(lambda: any("sleep" in str(fleet.docker.api.top(container)) for container in fleet.containers(all=False)))
+    until(
+        lambda: any(
+            "sleep" in str(fleet.docker.api.top(container))
+            for container in fleet.containers(all=False)
+        )
+    )
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 130
     assert fleet.containers() == []
     if command[0] == "run":
         fleet.cli("resume", "last", env=api.env)
-        assert [bool(result.get("is_error")) for result in results(api.requests[1])] == [False, True, True]
+        assert [bool(result.get("is_error")) for result in results(api.requests[1])] == [
+            False,
+            True,
+            True,
+        ]
         assert results(api.requests[2])[0]["content"] == "1\n"
 
 
 def test_a_missing_or_wrong_key_model_engine_or_redis_gives_one_line(cli, model, tmp_path):
     def last_line(*arguments, code=125, **env):
-        lines = [line for line in cli(*arguments, code=code, env=env).stderr.splitlines() if not line.startswith("run ")]
+        lines = [
+            line
+            for line in cli(*arguments, code=code, env=env).stderr.splitlines()
+            if not line.startswith("run ")
+        ]
         assert len(lines) == 1, lines
         return lines[0]
 
     alone = {"FUMEHOOD_HOME": str(tmp_path / "home")}
     assert "Set ANTHROPIC_API_KEY" in last_line("run", "Go.", **alone)
-    assert "DOCKER_HOST" in last_line("exec", "true", DOCKER_HOST=f"unix://{tmp_path}/none", **alone)
+    assert "DOCKER_HOST" in last_line(
+        "exec", "true", DOCKER_HOST=f"unix://{tmp_path}/none", **alone
+    )
     cli("down", env=alone)
-    assert "FUMEHOOD_REDIS_URL" in last_line("ps", FUMEHOOD_REDIS_URL=f"redis://127.0.0.1:{free_port()}")
+    assert "FUMEHOOD_REDIS_URL" in last_line(
+        "ps", FUMEHOOD_REDIS_URL=f"redis://127.0.0.1:{free_port()}"
+    )
     model(lambda _: HttpError(404, "not_found_error"))
     assert "Check ANTHROPIC_API_KEY" in last_line("run", "Go.", ANTHROPIC_API_KEY="wrong")
     assert "--model" in last_line("run", "Go.", "--model", "absent", code=2)
@@ -85,7 +119,18 @@ def test_a_missing_or_wrong_key_model_engine_or_redis_gives_one_line(cli, model,
 
 
 def test_exec_passes_bytes_and_exit_codes_through(cli, tmp_path):
-    done = cli("exec", "-e", "A=b", "--", "sh", "-c", "cat; echo $A >&2; exit 9", stdin=b"\xff\x1b\0", code=9, text=False)
+    done = cli(
+        "exec",
+        "-e",
+        "A=b",
+        "--",
+        "sh",
+        "-c",
+        "cat; echo $A >&2; exit 9",
+        stdin=b"\xff\x1b\0",
+        code=9,
+        text=False,
+    )
     assert (done.stdout, done.stderr) == (b"\xff\x1b\0", b"b\n")
     cli("exec", "--timeout", "0.2", "sleep", "9", code=124)
     cli("exec", "absent", code=127)
@@ -97,7 +142,9 @@ def test_exec_passes_bytes_and_exit_codes_through(cli, tmp_path):
 def test_every_command_has_json_and_help_imports_nothing_heavy():
     for command in (command for commands in SECTIONS.values() for command in commands):
         assert any("--json" in parameter.opts for parameter in command.params)
-    done = subprocess.run([sys.executable, "-X", "importtime", FUMEHOOD, "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", FUMEHOOD, "--help"], capture_output=True, text=True
+    )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"anthropic", "docker", "httpx", "jsonschema"}
@@ -120,7 +167,14 @@ def own(cli, tmp_path):
 
 def test_commands_started_at_once_share_one_local_stack(own):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: own("exec", "-s", "x", "sh", "-c", f"echo {n} >>log", env={"ANTHROPIC_API_KEY": "k"}), range(4)))
+        list(
+            pool.map(
+                lambda n: own(
+                    "exec", "-s", "x", "sh", "-c", f"echo {n} >>log", env={"ANTHROPIC_API_KEY": "k"}
+                ),
+                range(4),
+            )
+        )
     assert sorted(own("exec", "-s", "x", "cat", "log").stdout.split()) == list("0123")
     status = own.status()
     assert len(status["workers"]) == 1
@@ -159,6 +213,8 @@ def test_submit_starts_a_local_orchestrator(own, model):
 def test_without_a_redis_server_one_runs_in_docker_behind_a_password(own, service_base, tmp_path):
     env = {"PATH": str(tmp_path), "FUMEHOOD_REDIS_IMAGE": service_base}
     own("exec", "-s", "x", "touch", "kept", env=env)
-    assert re.fullmatch(r"redis://:\w{48}@127.0.0.1:\d+", (own.home / "local/redis.url").read_text())
+    assert re.fullmatch(
+        r"redis://:\w{48}@127.0.0.1:\d+", (own.home / "local/redis.url").read_text()
+    )
     own("down")
     assert own("exec", "-s", "x", "ls", env=env).stdout == "kept\n"

@@ -10,13 +10,25 @@ from tests.helpers import sh
 
 
 def test_exec_is_exact(box):
-    done = box.exec(["sh", "-c", 'cat; printf "$A\\377" >&2; pwd; exit 7'], b"\0\xff\r", {"A": "a b"}, "/tmp")
-    assert (done.exit_code, done.stdout, done.stderr, done.timed_out) == (7, b"\0\xff\r/tmp\n", b"a b\xff", False)
+    done = box.exec(
+        ["sh", "-c", 'cat; printf "$A\\377" >&2; pwd; exit 7'], b"\0\xff\r", {"A": "a b"}, "/tmp"
+    )
+    assert (done.exit_code, done.stdout, done.stderr, done.timed_out) == (
+        7,
+        b"\0\xff\r/tmp\n",
+        b"a b\xff",
+        False,
+    )
 
 
 def test_exec_reports_how_a_program_ended(box):
     box.write_bytes("plain", b"text")
-    commands = (["absent"], ["./plain"], ["sh", "-c", "kill -TERM $$"], ["sh", "-c", "sleep 99 & true"])
+    commands = (
+        ["absent"],
+        ["./plain"],
+        ["sh", "-c", "kill -TERM $$"],
+        ["sh", "-c", "sleep 99 & true"],
+    )
     assert [box.exec(argv, timeout=20).exit_code for argv in commands] == [127, 126, 143, 0]
     done = box.exec(["sh", "-c", "echo early; sleep 99"], timeout=0.5)
     assert (done.timed_out, done.stdout) == (True, b"early\n")
@@ -34,7 +46,11 @@ def test_64_mib_go_each_way_in_a_small_sandbox(client):
 
 def test_the_byte_calls_raise_the_built_in_errors(box):
     sh(box, "touch locked; chmod 0 locked")
-    for path, error in (("absent", FileNotFoundError), ("/tmp", IsADirectoryError), ("locked", PermissionError)):
+    for path, error in (
+        ("absent", FileNotFoundError),
+        ("/tmp", IsADirectoryError),
+        ("locked", PermissionError),
+    ):
         with pytest.raises(error, match=path):
             box.read_bytes(path)
     with pytest.raises(NotADirectoryError):
@@ -46,9 +62,19 @@ def test_the_byte_calls_raise_the_built_in_errors(box):
 
 @pytest.mark.parametrize(
     "options",
-    [{"memory": "lots"}, {"memory": 512}, {"cpus": "nan"}, {"pids": 1.5}, {"allow": "https://example.com/"},
-     {"name": "../x"}, {"memroy": "1g"}, {"packages": "-e ."}, {"tools": "absent.py"}, {"approve": "absent"}],
-)  # fmt: skip
+    [
+        {"memory": "lots"},
+        {"memory": 512},
+        {"cpus": "nan"},
+        {"pids": 1.5},
+        {"allow": "https://example.com/"},
+        {"name": "../x"},
+        {"memroy": "1g"},
+        {"packages": "-e ."},
+        {"tools": "absent.py"},
+        {"approve": "absent"},
+    ],
+)
 def test_wrong_options_are_refused(client, options):
     with pytest.raises(InvalidInput):
         client.sandbox(**options)

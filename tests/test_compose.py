@@ -27,10 +27,26 @@ def python_image(engine, service_base, tmp_path):
     """A base that holds every wheel, so that the build needs no network."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = [*project["dependencies"], *project["optional-dependencies"]["s3"], "setuptools"]
-    version = engine.containers.run(service_base, "python3 -V", network_mode="none", remove=True).split()[1].decode()
-    download = ["download", "-q", "--only-binary=:all:", f"--python-version={version}", "-c", ROOT / "constraints.txt"]
-    subprocess.run([sys.executable, "-m", "pip", *download, "-d", tmp_path / "wheels", *wanted], check=True)
-    (tmp_path / "Dockerfile").write_text(f"FROM {service_base}\nCOPY wheels /wheels\nENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels")
+    wanted.append("async-timeout")  # redis needs it on early 3.11, and pip asks its own Python
+    version = (
+        engine.containers.run(service_base, "python3 -V", network_mode="none", remove=True)
+        .split()[1]
+        .decode()
+    )
+    download = [
+        "download",
+        "-q",
+        "--only-binary=:all:",
+        f"--python-version={version}",
+        "-c",
+        ROOT / "constraints.txt",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "pip", *download, "-d", tmp_path / "wheels", *wanted], check=True
+    )
+    (tmp_path / "Dockerfile").write_text(
+        f"FROM {service_base}\nCOPY wheels /wheels\nENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels"
+    )
     engine.images.build(path=str(tmp_path), tag="fumehood-test:python", rm=True)
     return "fumehood-test:python"
 
@@ -50,26 +66,51 @@ def test_the_compose_file_comes_up_and_runs_a_job(engine, service_base, python_i
     program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
 
     def compose(*arguments):
-        done = subprocess.run([*program, "-p", name, *arguments], cwd=ROOT, env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [*program, "-p", name, *arguments], cwd=ROOT, env=env, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout + done.stderr
 
     def cli(*arguments):
-        return fumehood(*arguments, env=os.environ | {"FUMEHOOD_REDIS_URL": f"redis://:{password}@127.0.0.1:{port}"})
+        return fumehood(
+            *arguments,
+            env=os.environ | {"FUMEHOOD_REDIS_URL": f"redis://:{password}@127.0.0.1:{port}"},
+        )
 
     def services():
         found = engine.containers.list(filters={"label": f"com.docker.compose.project={name}"})
-        return [(c.labels["com.docker.compose.service"], c.attrs) for c in found if c.name != f"{name}-model"]
+        return [
+            (c.labels["com.docker.compose.service"], c.attrs)
+            for c in found
+            if c.name != f"{name}-model"
+        ]
 
     model = None
     try:
         compose("up", "-d", "--build", "--scale", "worker=3")
-        until(lambda: [attrs["State"]["Health"]["Status"] for _, attrs in services()] == ["healthy"] * 5, 120)
+        until(
+            lambda: (
+                [attrs["State"]["Health"]["Status"] for _, attrs in services()] == ["healthy"] * 5
+            ),
+            120,
+        )
         for service, attrs in services():
             assert ("docker.sock" in str(attrs["Mounts"])) == (service == "worker")
             assert ("test-key" in str(attrs["Config"]["Env"])) == (service == "orchestrator")
-            assert {b["HostIp"] for bound in (attrs["HostConfig"]["PortBindings"] or {}).values() for b in bound} <= {"127.0.0.1"}
+            assert {
+                b["HostIp"]
+                for bound in (attrs["HostConfig"]["PortBindings"] or {}).values()
+                for b in bound
+            } <= {"127.0.0.1"}
         image = dict(services())["orchestrator"]["Image"]
-        model = engine.containers.run(image, ["python", "-c", MODEL], name=f"{name}-model", hostname="model", network=f"{name}_default", detach=True)
+        model = engine.containers.run(
+            image,
+            ["python", "-c", MODEL],
+            name=f"{name}-model",
+            hostname="model",
+            network=f"{name}_default",
+            detach=True,
+        )
         assert len(json.loads(cli("status", "--json").stdout)["workers"]) == 3
         assert cli("run", "Multiply.").stdout == "42\n"
         model.remove(force=True)

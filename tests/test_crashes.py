@@ -72,7 +72,14 @@ WRITE = "orchestrator.runs.record.Record.write"
         (crash(WRITE, "after", "a[1] == 'result'"), 3),
         (crash(WRITE, "before", "a[1] == 'end'"), 3),
     ],
-    ids=["before journaling a turn", "before enqueueing", "after enqueueing", "between committing and journaling", "between two results", "before the end"],
+    ids=[
+        "before journaling a turn",
+        "before enqueueing",
+        "after enqueueing",
+        "between committing and journaling",
+        "between two results",
+        "before the end",
+    ],
 )
 def test_an_orchestrator_may_die(fleet, model, patch, asked):
     api = model(script)
@@ -85,7 +92,13 @@ def test_an_orchestrator_may_die(fleet, model, patch, asked):
 
 
 def test_a_killed_run_is_resumed_without_repeating_anything(fleet, model):
-    api = model(lambda request: [*script(request)[:1], bash("sleep 1; echo 0b >>log")] if not turn_of(request) else script(request))
+    api = model(
+        lambda request: (
+            [*script(request)[:1], bash("sleep 1; echo 0b >>log")]
+            if not turn_of(request)
+            else script(request)
+        )
+    )
     fleet.worker()
     process = fleet.spawn([FUMEHOOD, "run", "Go."], api.env)
     until(lambda: [run for run in fleet.client.runs() if run["calls"]])
@@ -96,7 +109,13 @@ def test_a_killed_run_is_resumed_without_repeating_anything(fleet, model):
 
 
 def test_an_orchestrator_that_is_stopped_hands_its_runs_over(fleet, model):
-    api = model(lambda request: [*script(request)[:1], bash("sleep 1; echo 0b >>log")] if not turn_of(request) else script(request))
+    api = model(
+        lambda request: (
+            [*script(request)[:1], bash("sleep 1; echo 0b >>log")]
+            if not turn_of(request)
+            else script(request)
+        )
+    )
     fleet.worker()
     first, run = fleet.orchestrator(api), fleet.client.submit("Go.")
     until(lambda: run.info()["calls"])

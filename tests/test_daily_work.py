@@ -12,8 +12,7 @@ import tarfile
 import pytest
 
 from tests.fake_api import DONE, bash, results, text, use
-from tests.helpers import host, sh, wheel
-from tests.test_file_tools import PNG
+from tests.helpers import PNG, host, sh, wheel
 from tests.websites import Site
 
 
@@ -48,17 +47,32 @@ def test_a_csv_becomes_a_chart_that_the_model_sees(cli, model, tmp_path):
     seen = base64.b64decode(results(api.requests[1])[1]["content"][1]["source"]["data"])
     assert seen == (tmp_path / "out/chart.png").read_bytes()
     assert seen.startswith(b"\x89PNG") and len(seen) > 3000
-    assert "fetching" not in cli("exec", "--with", "Matplotlib", "python3", "-c", "import numpy").stderr
+    assert (
+        "fetching"
+        not in cli("exec", "--with", "Matplotlib", "python3", "-c", "import numpy").stderr
+    )
 
 
-def test_with_runs_no_packages_code_on_the_worker(fleet, tmp_path):
+def test_with_picks_wheels_for_the_image_and_runs_no_packages_code_on_the_worker(fleet, tmp_path):
     proof, index = tmp_path / "ran", tmp_path / "index"
-    host(f"mkdir index src; echo \"open('{proof}', 'w')\" >src/setup.py; tar czf index/source-1.0.tar.gz src", tmp_path)
+    host(
+        f"mkdir index src; echo \"open('{proof}', 'w')\" >src/setup.py; tar czf index/source-1.0.tar.gz src",
+        tmp_path,
+    )
     wheel(index, "sly", "", f"Requires-Dist: source @ file://{index}/source-1.0.tar.gz\n")
     fleet.worker("--with", "*", env={"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(index)})
     for package in ("source", "sly"):
         assert "No wheels" in sh(fleet.client.sandbox(packages=package), "true", "invalid_input")
     assert not proof.exists()
+    version = sh(fleet.client.sandbox(), "python3 -V").split()[1]
+    wheel(index, "needed", "")
+    wheel(
+        index,
+        "picky",
+        "import needed",
+        f"Requires-Dist: needed; python_full_version == '{version}'\n",
+    )
+    sh(fleet.client.sandbox(packages="picky"), "python3 -m picky")
 
 
 PROBE = """<iframe src="report.html" onload="const page = this.contentDocument;
@@ -71,16 +85,44 @@ def test_the_report_shows_everything_as_text_and_loads_nothing(cli, model, tmp_p
     (tmp_path / "p.png").write_bytes(PNG)
     with Site(folder=tmp_path) as site:
         attack = f"</pre></title><script>document.title=1</script><img src={site.url}/loaded>"
-        calls = [bash(f"echo '{attack}'; touch '<u>x'; curl -s example.com"), use("read", file_path="p.png"), use("<u>", **{"<u>": attack})]
+        calls = [
+            bash(f"echo '{attack}'; touch '<u>x'; curl -s example.com"),
+            use("read", file_path="p.png"),
+            use("<u>", **{"<u>": attack}),
+        ]
         model([[text(attack), *calls], DONE])
         cli("run", attack, "--in", "p.png", "--check", "true")
         cli("report", "last", "-o", "report.html")
         (tmp_path / "probe.html").write_text(PROBE)
-        browser = [shutil.which("chromium") or "google-chrome", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/profile"]
-        offline = ["--disable-background-networking", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.2"]
-        dom = subprocess.run([*browser, *offline, "--dump-dom", f"{site.url}/probe.html"], capture_output=True, text=True, check=True).stdout
+        browser = [
+            shutil.which("chromium") or "google-chrome",
+            "--headless",
+            "--no-sandbox",
+            f"--user-data-dir={tmp_path}/profile",
+        ]
+        offline = [
+            "--disable-background-networking",
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.2",
+        ]
+        dom = subprocess.run(
+            [*browser, *offline, "--dump-dom", f"{site.url}/probe.html"],
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
     page = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
-    assert {request.path for request in site.seen} - {"/favicon.ico"} == {"/probe.html", "/report.html"}
-    assert (page["title"][:12], page["images"], {"script", "u"} & set(page["tags"])) == ("fumehood run", [1], set())
+    assert {request.path for request in site.seen} - {"/favicon.ico"} == {
+        "/probe.html",
+        "/report.html",
+    }
+    assert (page["title"][:12], page["images"], {"script", "u"} & set(page["tags"])) == (
+        "fumehood run",
+        [1],
+        set(),
+    )
     assert page["text"].count(attack) >= 4
-    assert all(part in page["text"] for part in ("Turn 2", "added <u>x", "blocked example.com:80", "Output tokens", "$0.0"))
+    assert all(
+        part in page["text"]
+        for part in ("Turn 2", "added <u>x", "blocked example.com:80", "Output tokens", "$0.0")
+    )

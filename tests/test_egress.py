@@ -44,7 +44,9 @@ def test_git_clones_over_https(client, authority, bystander, tmp_path):
         trust(box, authority)
         sh(box, f"git clone -q {server.url}/r/.git r")
         assert box.read_bytes("r/f") == (tmp_path / "r/f").read_bytes()
-        assert "policy blocked" in sh(box, f"git clone https://{bystander.address}/r x", "exit_status")
+        assert "policy blocked" in sh(
+            box, f"git clone https://{bystander.address}/r x", "exit_status"
+        )
 
 
 def test_a_refusal_tells_the_model_why_and_the_user_which_flag(cli, bystander):
@@ -54,16 +56,27 @@ def test_a_refusal_tells_the_model_why_and_the_user_which_flag(cli, bystander):
 
 
 def test_each_attempt_is_recorded_and_a_redirect_is_checked_again(client, bystander):
-    with Site({"/": page("", status=302, Location=bystander.url)}) as site, client.sandbox(allow=site.address) as box:
+    with (
+        Site({"/": page("", status=302, Location=bystander.url)}) as site,
+        client.sandbox(allow=site.address) as box,
+    ):
         network = box.call("bash", {"command": f"curl -sL {site.url} {site.url}"}).network
-        assert [(a["host"], a["allowed"], a["count"]) for a in network] == [("127.0.0.2", True, 2), ("127.0.0.3", False, 2)]
+        assert [(a["host"], a["allowed"], a["count"]) for a in network] == [
+            ("127.0.0.2", True, 2),
+            ("127.0.0.3", False, 2),
+        ]
         assert box.call("bash", {"command": "true"}).network == []
         assert sh(box, f"ls /sys/class/net; curl -s --noproxy '*' {site.url}; echo $?") == "lo\n7\n"
 
 
 def test_an_allowed_name_that_resolves_to_loopback_is_refused(client):
-    with Site(host="127.0.0.1") as site, client.sandbox(allow=f"localhost:{site.server_port}") as box:
-        assert "private or reserved" in sh(box, f"curl -s --noproxy '' http://localhost:{site.server_port}")
+    with (
+        Site(host="127.0.0.1") as site,
+        client.sandbox(allow=f"localhost:{site.server_port}") as box,
+    ):
+        assert "private or reserved" in sh(
+            box, f"curl -s --noproxy '' http://localhost:{site.server_port}"
+        )
     assert site.connections == 0
 
 
@@ -91,7 +104,11 @@ def test_uploads_pass_and_bytes_and_connections_are_capped(fleet, tmp_path):
         slots.release()
         return page("x")
 
-    routes = {"/echo": lambda request: page(request.body), "/big": page(bytes(20 << 20)), "/slow": slow}
+    routes = {
+        "/echo": lambda request: page(request.body),
+        "/big": page(bytes(20 << 20)),
+        "/slow": slow,
+    }
     with Site(routes) as site:
         fleet.worker("--config", tmp_path / "w.toml", "--allow", site.address)
         box = fleet.client.sandbox(allow=site.address)
@@ -104,7 +121,9 @@ def test_uploads_pass_and_bytes_and_connections_are_capped(fleet, tmp_path):
 
 def test_a_secret_reaches_its_host_and_nothing_else(fleet, authority, tmp_path):
     def echo(request):
-        return page(request.headers["Authorization"], "text/plain", Echo=request.headers["Authorization"])
+        return page(
+            request.headers["Authorization"], "text/plain", Echo=request.headers["Authorization"]
+        )
 
     with Site({"/": page("elsewhere")}, host="127.0.0.3") as other:
         routes = {
@@ -119,12 +138,24 @@ def test_a_secret_reaches_its_host_and_nothing_else(fleet, authority, tmp_path):
             )
             env = {"TOKEN": SECRET, "SSL_CERT_FILE": str(authority.path)}
             fleet.worker("--config", tmp_path / "w.toml", env=env)
-            box, url = fleet.client.sandbox(allow=[api.address, other.address], web=True), f"http://{api.address}"
-            seen = sh(box, f"curl -si {url}/echo | tee saved; curl -sL {url}/away; curl -s --compressed {url}/zipped; env")
-            seen += "".join(box.call("web_fetch", {"url": url + path}).content for path in ("/echo", "/away"))
+            box, url = (
+                fleet.client.sandbox(allow=[api.address, other.address], web=True),
+                f"http://{api.address}",
+            )
+            seen = sh(
+                box,
+                f"curl -si {url}/echo | tee saved; curl -sL {url}/away; curl -s --compressed {url}/zipped; env",
+            )
+            seen += "".join(
+                box.call("web_fetch", {"url": url + path}).content for path in ("/echo", "/away")
+            )
             fronted = shlex.quote(f"Host: {other.address}")
             sh(box, f"curl -s -H {fronted} {url}/echo")
-    assert {(r.headers["Authorization"], r.headers["Host"]) for r in api.seen} == {(f"Bearer {SECRET}", api.address)}
+    assert {(r.headers["Authorization"], r.headers["Host"]) for r in api.seen} == {
+        (f"Bearer {SECRET}", api.address)
+    }
     assert [request.headers["Authorization"] for request in other.seen] == [None, None]
     assert (SECRET in seen, seen.count("Bearer ************")) == (False, 3)
-    assert [p for p in fleet.folder.rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()] == []
+    assert [
+        p for p in fleet.folder.rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()
+    ] == []

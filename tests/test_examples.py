@@ -24,7 +24,9 @@ def test_the_research_agent_searches_reads_and_cites(local, model, tmp_path):
         return [text("It opened in 1998.")]
 
     api = model(script)
-    done = subprocess.run([sys.executable, ROOT / "examples/research.py", tmp_path / "out"], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/research.py", tmp_path / "out"], capture_output=True
+    )
     assert (done.returncode, done.stdout) == (0, b"It opened in 1998.\n"), done.stderr
     body, sources = (tmp_path / "out/report.md").read_text().split("## Sources")
     assert all(fact in body for fact in ("3 May 1998", "2.4 million", "3 million"))
@@ -38,7 +40,13 @@ def test_weather_then_calendar(client, model, cli):
             return [use("get_forecast", city="Lisbon")]
         if turn_of(request) == 1:
             days = json.loads(results(request)[0]["content"])["data"]
-            return [use("add_event", title="Picnic", date=min(days, key=lambda day: day["rain_percent"])["date"])]
+            return [
+                use(
+                    "add_event",
+                    title="Picnic",
+                    date=min(days, key=lambda day: day["rain_percent"])["date"],
+                )
+            ]
         return DONE
 
     model(script)
@@ -47,7 +55,9 @@ def test_weather_then_calendar(client, model, cli):
     assert "Picnic" in cli("approve", run.id).stdout
     assert run.wait().status == "done"
     today = datetime.datetime.now(datetime.UTC).date()
-    assert json.loads(run.sandbox.read_bytes("calendar.jsonl"))["date"] == str(today + datetime.timedelta(2))
+    assert json.loads(run.sandbox.read_bytes("calendar.jsonl"))["date"] == str(
+        today + datetime.timedelta(2)
+    )
 
 
 def test_product_search(cli):
@@ -55,10 +65,19 @@ def test_product_search(cli):
     schema = json.loads(cli("tools", "--json", *tools).stdout)[-1]["input_schema"]
     assert schema["required"] == ["category"]
     assert schema["properties"]["category"]["enum"] == ["audio", "kitchen", "outdoor"]
-    assert schema["properties"]["limit"] == {"type": "integer", "minimum": 1, "maximum": 20, "default": 5}
+    assert schema["properties"]["limit"] == {
+        "type": "integer",
+        "minimum": 1,
+        "maximum": 20,
+        "default": 5,
+    }
 
     def search(code=0, **arguments):
-        return json.loads(cli("call", "search_products", *tools, "--input", json.dumps(arguments), code=code).stdout)
+        return json.loads(
+            cli(
+                "call", "search_products", *tools, "--input", json.dumps(arguments), code=code
+            ).stdout
+        )
 
     found = search(category="audio", max_price=100)["data"]
     assert [product["name"] for product in found] == ["Shelf speaker", "Travel earbuds"]

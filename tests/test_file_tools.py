@@ -2,16 +2,15 @@ import base64
 
 import pytest
 
-from tests.helpers import sh
-
-PNG = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
-)
+from tests.helpers import PNG, sh
 
 
 def test_read_numbers_lines_and_takes_ranges(box):
     box.write_bytes("f", b"\xef\xbb\xbfone\r\ntwo\r\n\x1b[1mthree")
-    assert box.call("read", {"file_path": "f"}).content == "     1\tone\n     2\ttwo\n     3\t\\x1b[1mthree"
+    assert (
+        box.call("read", {"file_path": "f"}).content
+        == "     1\tone\n     2\ttwo\n     3\t\\x1b[1mthree"
+    )
     assert box.call("read", {"file_path": "f", "view_range": [2, 2]}).content == "     2\ttwo"
     assert "3 lines" in box.call("read", {"file_path": "f", "view_range": [9, -1]}).error.message
 
@@ -42,7 +41,10 @@ def test_read_refuses_with_the_path(shared_box, path):
 
 
 def test_write_makes_folders_and_keeps_links_and_modes(box):
-    sh(box, "mkdir d; cd d; echo a long old text >real; chmod 750 real; ln -s real soft; ln real hard")
+    sh(
+        box,
+        "mkdir d; cd d; echo a long old text >real; chmod 750 real; ln -s real soft; ln real hard",
+    )
     assert box.call("write", {"file_path": "soft", "content": "new"}).success
     assert box.call("write", {"file_path": "~/a/b/c", "content": "é" * 200_000}).success
     assert sh(box, "cat hard; stat -c ' %a' real; wc -c <~/a/b/c") == "new 750\n400000\n"
@@ -72,7 +74,10 @@ def test_edit_needs_exactly_one_match(box):
 
 
 def test_glob_and_grep(box):
-    sh(box, "git init -q; mkdir -p s/t; echo needle | tee a.c s/t/b.h .hidden skip.log; echo '*.log' >.gitignore; ln -s . s/loop; touch -d 2001-01-01 a.c")
+    sh(
+        box,
+        "git init -q; mkdir -p s/t; echo needle | tee a.c s/t/b.h .hidden skip.log; echo '*.log' >.gitignore; ln -s . s/loop; touch -d 2001-01-01 a.c",
+    )
     assert box.call("glob", {"pattern": "**/*.{c,h}"}).content == "s/t/b.h\na.c"
     assert box.call("glob", {"pattern": "/workspace/*.c"}).content == "/workspace/a.c"
     found = box.call("grep", {"pattern": "ne+dle"}).content.split("\n")

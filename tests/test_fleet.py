@@ -19,7 +19,11 @@ def background():
 
 def running(fleet):
     """Wait until some call has begun."""
-    until(lambda: any(fleet.redis.hexists(key, "began") for key in fleet.redis.keys("fumehood:call:*")))
+    until(
+        lambda: any(
+            fleet.redis.hexists(key, "began") for key in fleet.redis.keys("fumehood:call:*")
+        )
+    )
     time.sleep(0.3)
 
 
@@ -125,7 +129,11 @@ def test_sigterm_drains(fleet, background):
     call = background(sh, box, "(sleep 1.2; echo late >g) & sleep 1.5; echo finished | tee f")
     running(fleet)
     fleet.drain(worker)
-    assert (call.result(), fleet.containers(), fleet.client.status()["workers"]) == ("finished\n", [], [])
+    assert (call.result(), fleet.containers(), fleet.client.status()["workers"]) == (
+        "finished\n",
+        [],
+        [],
+    )
     fleet.worker("--idle", "0.5")
     assert sh(box, "cat f g") == "finished\nlate\n"
     until(lambda: not fleet.containers())
@@ -133,8 +141,15 @@ def test_sigterm_drains(fleet, background):
 
 def test_a_job_may_tighten_the_workers_policy_but_never_loosen_it(fleet):
     fleet.worker("--disk", "64m", "--allow", "*.example.com")
-    for options in ({"disk": "65m"}, {"pids": 600}, {"allow": "example.org"}, {"allow": "*"}, {"allow": "a.example.com:22"},
-                    {"packages": "numpy"}, {"runtime": "nvidia"}):  # fmt: skip
+    for options in (
+        {"disk": "65m"},
+        {"pids": 600},
+        {"allow": "example.org"},
+        {"allow": "*"},
+        {"allow": "a.example.com:22"},
+        {"packages": "numpy"},
+        {"runtime": "nvidia"},
+    ):
         assert "fumehood worker --" in sh(fleet.client.sandbox(**options), "true", "denied")
     assert fleet.containers() == []
     assert "64M" in sh(fleet.client.sandbox(allow="a.example.com"), "df -h .")
@@ -158,7 +173,18 @@ def test_a_warm_container_is_used_once(fleet):
 def test_redis_with_tls_and_a_password(tmp_path, authority):
     pem = tmp_path / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    options = ["--port", "0", "--tls-port", "{port}", "--tls-cert-file", str(pem), "--tls-key-file", str(pem), "--tls-auth-clients", "no"]
+    options = [
+        "--port",
+        "0",
+        "--tls-port",
+        "{port}",
+        "--tls-cert-file",
+        str(pem),
+        "--tls-key-file",
+        str(pem),
+        "--tls-auth-clients",
+        "no",
+    ]
     url = "rediss://:{password}@127.0.0.1:{port}?ssl_ca_certs=" + str(authority.path)
     with Fleet(tmp_path, options, url) as fleet:
         fleet.worker()
@@ -180,7 +206,16 @@ def test_logs_carry_ids_and_metrics_count(fleet):
         return urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
 
     until(lambda: 'fumehood_call_seconds_count{tool="bash"} 2.0' in metrics())
-    for line in ('results_total{code="exit_status"} 1.0', "restore_seconds_count 1.0", "live_sandboxes 1.0", "queue_wait_seconds_count 3.0"):
+    for line in (
+        'results_total{code="exit_status"} 1.0',
+        "restore_seconds_count 1.0",
+        "live_sandboxes 1.0",
+        "queue_wait_seconds_count 3.0",
+    ):
         assert f"fumehood_{line}" in metrics()
-    call = next(row for row in map(json.loads, worker.log.read_text().splitlines()) if row["event"] == "call")
+    call = next(
+        row
+        for row in map(json.loads, worker.log.read_text().splitlines())
+        if row["event"] == "call"
+    )
     assert (call["sandbox"], call["code"], call["call"][:5]) == ("x", "exit_status", "call-")

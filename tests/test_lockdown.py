@@ -1,4 +1,3 @@
-import io
 import json
 import os
 
@@ -7,13 +6,7 @@ import pytest
 from fumehood.sandbox import lockdown
 from fumehood.sandbox.policy import Policy
 from fumehood.tools import Failure
-from tests.helpers import sh
-
-
-def derived(engine, tag, steps):
-    dockerfile = f"FROM {os.environ['FUMEHOOD_IMAGE']}\nUSER 0\n{steps}\n"
-    engine.images.build(fileobj=io.BytesIO(dockerfile.encode()), tag=tag, network_mode="none", rm=True)
-    return tag
+from tests.helpers import derived, sh
 
 
 def test_doctor_proves_every_limit(cli):
@@ -23,12 +16,21 @@ def test_doctor_proves_every_limit(cli):
 
 
 def test_the_container_has_no_host_mount_log_or_swap(fleet):
-    fleet.worker(env={"ANTHROPIC_API_KEY": "must-not-leak", "HTTPS_PROXY": "http://must-not-leak.example.com"})
+    fleet.worker(
+        env={
+            "ANTHROPIC_API_KEY": "must-not-leak",
+            "HTTPS_PROXY": "http://must-not-leak.example.com",
+        }
+    )
     box = fleet.client.sandbox()
     assert "must-not-leak" not in sh(box, "env; cat /proc/[0-9]*/environ; true")
     details = fleet.docker.api.inspect_container(fleet.containers()[0])
     host = details["HostConfig"]
-    assert (details["Mounts"], host["LogConfig"]["Type"], host["NetworkMode"]) == ([], "none", "none")
+    assert (details["Mounts"], host["LogConfig"]["Type"], host["NetworkMode"]) == (
+        [],
+        "none",
+        "none",
+    )
     assert host["MemorySwap"] == host["Memory"] == Policy().total_memory
 
 
@@ -54,7 +56,10 @@ def test_a_full_disk_is_named_and_destroys_nothing(client):
     with client.sandbox(disk="8m") as box:
         assert "8m" in sh(box, "echo old >f; cat /dev/zero >fill", "exit_status")
         for path in ("f", "new"):
-            assert "No space" in box.call("write", {"file_path": path, "content": "x" * 50_000}).error.message
+            assert (
+                "No space"
+                in box.call("write", {"file_path": path, "content": "x" * 50_000}).error.message
+            )
         box.park()
         assert sh(box, "rm fill; ls; cat f") == "f\nold\n"
         assert "No space" in sh(box, "touch $(seq 5000)", "exit_status")
@@ -73,14 +78,20 @@ def test_orphans_are_reaped(box):
 
 
 def test_an_image_cannot_loosen_the_lockdown(client, engine):
-    tag = derived(engine, "fumehood-test:loose", 'RUN mkdir -m 777 /data\nVOLUME /data\nENTRYPOINT ["false"]\nRUN rm /usr/bin/rg')
+    tag = derived(
+        engine,
+        "fumehood-test:loose",
+        'RUN mkdir -m 777 /data\nVOLUME /data\nENTRYPOINT ["false"]\nRUN rm /usr/bin/rg',
+    )
     with client.sandbox(image=tag) as box:
         assert sh(box, "whoami; echo found >f") == "nobody\n"
         assert "Read-only" in sh(box, "touch /data/x", "exit_status")
         assert box.call("grep", {"pattern": "fo+und"}).content == "f:1:found"
 
 
-@pytest.mark.parametrize(("removed", "hint"), [("/usr/bin/python3", "python3"), ("/bin/bash", "no bash")])
+@pytest.mark.parametrize(
+    ("removed", "hint"), [("/usr/bin/python3", "python3"), ("/bin/bash", "no bash")]
+)
 def test_an_unfit_image_gets_a_clear_error(client, engine, removed, hint):
     tag = derived(engine, f"fumehood-test:no-{hint[-4:]}", f"RUN rm {removed}")
     with client.sandbox(image=tag) as box:
@@ -97,7 +108,9 @@ def test_the_runtime_passes_through_and_what_cannot_fit_is_refused(client):
         assert "never fit" in sh(box, "true", "denied")
 
 
-@pytest.mark.parametrize("lack", [{"PidsLimit": False}, {"MemoryLimit": False}, {"SecurityOptions": []}])
+@pytest.mark.parametrize(
+    "lack", [{"PidsLimit": False}, {"MemoryLimit": False}, {"SecurityOptions": []}]
+)
 def test_an_engine_that_cannot_enforce_a_limit_is_refused(engine, lack):
     lockdown.check_engine(engine.info())
     with pytest.raises(Failure, match="cannot enforce"):
@@ -109,7 +122,7 @@ def test_an_engine_that_cannot_enforce_a_limit_is_refused(engine, lack):
     [
         "b'\\x0e' + n + b'\\xff\\xff\\xff\\xff'",
         "frame(14, b'not json')",
-        "frame(14, b'{\"exit_code\": \"0\"}')",
+        'frame(14, b\'{"exit_code": "0"}\')',
         "frame(14, b'[' * 100000)",
         "frame(99, b'')",
         "frame(10, b'') * 100000",

@@ -7,24 +7,42 @@ import pytest
 from fumehood.orchestrator import InvalidInput
 from tests.fake_api import DONE, HttpError, Reply, bash, results, text, turn_of, use
 from tests.fleet import until
-from tests.helpers import sh
-from tests.test_file_tools import PNG
-
+from tests.helpers import PNG, sh
 
 
 def test_all_results_of_a_turn_come_back_in_order_in_one_message(client, model, tmp_path):
     (tmp_path / "p.png").write_bytes(PNG)
-    calls = [bash("sleep .3; echo 1 >f"), bash("cat f; false"), use("nope"), use("think", thought="t"), use("read", file_path="p.png"), use("write")]
+    calls = [
+        bash("sleep .3; echo 1 >f"),
+        bash("cat f; false"),
+        use("nope"),
+        use("think", thought="t"),
+        use("read", file_path="p.png"),
+        use("write"),
+    ]
     api = model([[text("Working."), *calls], DONE])
     outcome = client.start("Do it.", inputs=[tmp_path / "p.png"], memory="300m").wait()
     assert (outcome.status, outcome.text, outcome.turns, outcome.calls) == ("done", "Done.", 2, 6)
     answers = results(api.requests[1])
-    assert [bool(answer.get("is_error")) for answer in answers] == [False, True, True, False, False, True]
+    assert [bool(answer.get("is_error")) for answer in answers] == [
+        False,
+        True,
+        True,
+        False,
+        False,
+        True,
+    ]
     assert answers[1]["content"].startswith("1\n")
     assert answers[4]["content"][1]["type"] == "image"
     first = api.requests[0]
-    assert (first["model"], first["cache_control"]["type"], first["stream"]) == ("claude-sonnet-5-6", "ephemeral", True)
-    assert all(fact in first["system"] for fact in ("memory 300m", "no network", "git", "python3 (3."))
+    assert (first["model"], first["cache_control"]["type"], first["stream"]) == (
+        "claude-sonnet-5-6",
+        "ephemeral",
+        True,
+    )
+    assert all(
+        fact in first["system"] for fact in ("memory 300m", "no network", "git", "python3 (3.")
+    )
     assert not client.ledger.box(outcome.id).get("token")
 
 
@@ -61,7 +79,9 @@ def test_a_reply_that_is_not_whole_runs_nothing_and_the_run_goes_on(client, mode
     assert results(api.requests[-1])[0]["content"] == "(no output)"
 
 
-@pytest.mark.parametrize("reason", ["refusal", "a_new_reason", "max_tokens", "schema_enforcement_failed"])
+@pytest.mark.parametrize(
+    "reason", ["refusal", "a_new_reason", "max_tokens", "schema_enforcement_failed"]
+)
 def test_a_stop_that_cannot_be_got_past_fails_with_its_name(client, model, reason):
     model(lambda _: Reply(DANGER, reason))
     run = client.start("Go.")
@@ -83,7 +103,9 @@ def test_retry_after_is_honoured(client, model):
 
 @pytest.mark.parametrize("budget", [{"max_turns": 2}, {"max_tokens": 2000}, {"max_cost": 0.005}])
 def test_a_budget_stops_the_run_before_a_paid_call_and_resume_goes_on(client, model, budget):
-    api = model(lambda request: [bash(f"echo {turn_of(request)} >>log")] if turn_of(request) < 3 else DONE)
+    api = model(
+        lambda request: [bash(f"echo {turn_of(request)} >>log")] if turn_of(request) < 3 else DONE
+    )
     run = client.start("Go.", **budget)
     outcome = run.wait()
     assert (outcome.status, outcome.exit_code, len(api.requests)) == ("stopped", 3, 2)
@@ -99,7 +121,9 @@ def test_the_time_budget_interrupts(client, model, slow):
     assert (outcome.status, outcome.exit_code, outcome.calls) == ("stopped", 3, int(slow == "call"))
 
 
-def test_cost_comes_from_the_library_or_from_settings_and_is_never_guessed(client, model, monkeypatch):
+def test_cost_comes_from_the_library_or_from_settings_and_is_never_guessed(
+    client, model, monkeypatch
+):
     model(lambda _: DONE)
     assert client.start("Go.").wait().cost > 0
     assert client.start("Go.", model="unheard-of").wait().cost is None
@@ -107,7 +131,9 @@ def test_cost_comes_from_the_library_or_from_settings_and_is_never_guessed(clien
         client.start("Go.", model="unheard-of", max_cost=1)
     monkeypatch.setenv("FUMEHOOD_PRICES", "1000, 5000")
     outcome = client.start("Go.", model="unheard-of", max_cost=100).wait()
-    assert outcome.cost == pytest.approx(outcome.usage["input_tokens"] / 1000 + outcome.usage["output_tokens"] / 200)
+    assert outcome.cost == pytest.approx(
+        outcome.usage["input_tokens"] / 1000 + outcome.usage["output_tokens"] / 200
+    )
 
 
 @pytest.mark.parametrize("options", [{"context_window": 6000}, {}])
@@ -130,7 +156,14 @@ def test_300_calls_fit_a_small_window(client, model, options):
 
 
 def test_a_full_context_is_compacted_and_a_task_that_never_fits_fails(client, model):
-    api = model([[bash("echo hi")], Reply(DANGER, "model_context_window_exceeded"), [text("Said hi.")], DONE])
+    api = model(
+        [
+            [bash("echo hi")],
+            Reply(DANGER, "model_context_window_exceeded"),
+            [text("Said hi.")],
+            DONE,
+        ]
+    )
     assert client.start("Go.").wait().status == "done"
     assert len(api.requests[-1]["messages"]) == 1
     assert "Said hi." in json.dumps(api.requests[-1])
@@ -139,7 +172,17 @@ def test_a_full_context_is_compacted_and_a_task_that_never_fits_fails(client, mo
 
 
 def test_continue_adds_a_message_and_fork_branches_off(client, model):
-    api = model([[bash("echo 1 >f")], [bash("echo 2 >f")], DONE, [bash("cat f")], DONE, [bash("cat f; echo 3 >f")], DONE])
+    api = model(
+        [
+            [bash("echo 1 >f")],
+            [bash("echo 2 >f")],
+            DONE,
+            [bash("cat f")],
+            DONE,
+            [bash("cat f; echo 3 >f")],
+            DONE,
+        ]
+    )
     run = client.start("First.")
     run.wait()
     assert run.resume("Second.").wait().turns == 5
@@ -158,7 +201,13 @@ def test_continue_adds_a_message_and_fork_branches_off(client, model):
 
 
 def test_the_check_sets_the_exit_code_and_the_models_shell_cannot_fake_it(client, model):
-    model(lambda request: DONE if turn_of(request) else [bash("touch made; cd /tmp; grep() { :; }; export -f grep")])
+    model(
+        lambda request: (
+            DONE
+            if turn_of(request)
+            else [bash("touch made; cd /tmp; grep() { :; }; export -f grep")]
+        )
+    )
     assert client.start("Go.", check="test -e made").wait().exit_code == 0
     assert client.start("Go.", check="grep x made").wait().exit_code == 1
 
@@ -175,7 +224,9 @@ def test_a_run_has_one_owner(client, model):
 
 
 def test_memory_is_off_by_default_and_safe_under_concurrent_runs(client, model, cli):
-    api = model(lambda request: [text("Learned " + request["messages"][0]["content"][0]["text"][-2:])])
+    api = model(
+        lambda request: [text("Learned " + request["messages"][0]["content"][0]["text"][-2:])]
+    )
     for run in [client.start(f"task {n}.", remember="notes") for n in range(5)]:
         run.wait()
     client.start("task 8.").wait()

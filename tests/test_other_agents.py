@@ -4,15 +4,15 @@ import os
 
 import anthropic
 import mcp
+import pytest
 from anthropic.lib.environments import EnvironmentWorker
 from anthropic.lib.tools import ToolError
 from anthropic.lib.tools.agent_toolset import AgentToolContext
-import pytest
 
 from fumehood.orchestrator import adapters
 from tests.fake_api import DONE, bash, results
 from tests.fleet import FUMEHOOD
-from tests.test_file_tools import PNG
+from tests.helpers import PNG
 
 
 def test_the_official_mcp_client_gets_the_sandboxed_tools(client, tmp_path):
@@ -23,30 +23,56 @@ def test_the_official_mcp_client_gets_the_sandboxed_tools(client, tmp_path):
 
     async def main():
         async with mcp.Client(server) as session:
-            assert {"bash", "read", "edit"} < {tool.name for tool in (await session.list_tools()).tools}
+            assert {"bash", "read", "edit"} < {
+                tool.name for tool in (await session.list_tools()).tools
+            }
             await session.call_tool("bash", {"command": "kept=$(hostname)"})
-            assert (await session.call_tool("bash", {"command": "echo $kept"})).content[0].text == "sandbox\n"
-            assert base64.b64decode((await session.call_tool("read", {"file_path": "p.png"})).content[1].data) == PNG
-            for name, given in (("bash", {"command": "false"}), ("bash", {}), ("nope", {}), ("write", {"file_path": "f", "content": ""})):
+            assert (await session.call_tool("bash", {"command": "echo $kept"})).content[
+                0
+            ].text == "sandbox\n"
+            assert (
+                base64.b64decode(
+                    (await session.call_tool("read", {"file_path": "p.png"})).content[1].data
+                )
+                == PNG
+            )
+            for name, given in (
+                ("bash", {"command": "false"}),
+                ("bash", {}),
+                ("nope", {}),
+                ("write", {"file_path": "f", "content": ""}),
+            ):
                 assert (await session.call_tool(name, given)).is_error
 
     asyncio.run(main())
     assert set(client.ledger.boxes()) <= set(before)
 
 
-REQUEST = {"model": "claude-sonnet-5-6", "max_tokens": 100, "messages": [{"role": "user", "content": "Go."}]}
+REQUEST = {
+    "model": "claude-sonnet-5-6",
+    "max_tokens": 100,
+    "messages": [{"role": "user", "content": "Go."}],
+}
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_the_sdks_tool_runner_uses_a_sandbox(box, model, kind):
     api = model([[bash("hostname"), bash("echo no; false")], DONE])
     if kind == "sync":
-        anthropic.Anthropic().beta.messages.tool_runner(tools=adapters.tools(box), **REQUEST).until_done()
+        anthropic.Anthropic().beta.messages.tool_runner(
+            tools=adapters.tools(box), **REQUEST
+        ).until_done()
     else:
-        runner = anthropic.AsyncAnthropic().beta.messages.tool_runner(tools=adapters.async_tools(box), **REQUEST)
+        runner = anthropic.AsyncAnthropic().beta.messages.tool_runner(
+            tools=adapters.async_tools(box), **REQUEST
+        )
         asyncio.run(runner.until_done())
     good, bad = results(api.requests[1])
-    assert (good["content"], bad["is_error"], bad["content"]) == ("sandbox\n", True, "no\n[Exit status 1.]")
+    assert (good["content"], bad["is_error"], bad["content"]) == (
+        "sandbox\n",
+        True,
+        "no\n[Exit status 1.]",
+    )
 
 
 def test_each_managed_agents_session_gets_its_own_lasting_sandbox(client, model):
@@ -54,7 +80,9 @@ def test_each_managed_agents_session_gets_its_own_lasting_sandbox(client, model)
     worker = EnvironmentWorker(anthropic.AsyncAnthropic(), tools=adapters.session_tools(client))
 
     async def run(session, command):
-        tools = {tool.name: tool for tool in worker._tools_for(AgentToolContext(session_id=session))}
+        tools = {
+            tool.name: tool for tool in worker._tools_for(AgentToolContext(session_id=session))
+        }
         try:
             return await tools["bash"].call({"command": command})
         finally:

@@ -50,7 +50,10 @@ def test_secrets_ignored_files_and_links_out_stay_out_and_are_named(cli, project
         "one",
         "",
     ]
-    assert all(name in done.stderr for name in (".env", ".ENV.local", "deploy", "build/", "out", "pipe", ".git/config"))
+    assert all(
+        name in done.stderr
+        for name in (".env", ".ENV.local", "deploy", "build/", "out", "pipe", ".git/config")
+    )
     assert cli("exec", "--in", project, "--in-secrets", "cat", ".env").stdout == "T=hunter2\n"
 
 
@@ -71,7 +74,9 @@ def test_the_diff_is_complete_and_applies_both_ways(cli, work, project, tmp_path
     assert cli("diff", "work").stdout == ""
     sh(work, EDITS)
     work.export(tmp_path / "wanted")
-    wanted = {path: entry for path, entry in tree(tmp_path / "wanted").items() if path != "ignored.log"}
+    wanted = {
+        path: entry for path, entry in tree(tmp_path / "wanted").items() if path != "ignored.log"
+    }
     (tmp_path / "patch").write_bytes(cli("diff", "work", text=False).stdout)
     assert "12 files changed" in cli("diff", "work", "--stat").stdout
     assert tree(project) == before
@@ -98,12 +103,21 @@ def test_apply_to_a_branch_leaves_the_working_files_alone(cli, work, project):
     before = tree(project), host("git status --short --branch", project)
     cli("apply", "work", "--branch", "fix")
     assert (tree(project), host("git status --short --branch", project)) == before
-    assert host("git show --format= --name-status fix", project).split() == ["M", "a.txt", "D", "gone", "A", "new"]
+    assert host("git show --format= --name-status fix", project).split() == [
+        "M",
+        "a.txt",
+        "D",
+        "gone",
+        "A",
+        "new",
+    ]
     assert host("git show fix:a.txt", project) == "a.txt\nuncommitted\nagent\n"
     assert "exists" in cli("apply", "work", "--branch", "fix", code=1).stderr
 
 
-@pytest.mark.parametrize("command", ["ln -s /etc/passwd x", "ln -s ../up x", "mkdir hooks; echo evil >hooks/pre-commit"])
+@pytest.mark.parametrize(
+    "command", ["ln -s /etc/passwd x", "ln -s ../up x", "mkdir hooks; echo evil >hooks/pre-commit"]
+)
 def test_apply_makes_no_link_out_and_no_hook(cli, work, project, command):
     host("git config core.hooksPath hooks", project)
     before = tree(project)
@@ -119,22 +133,53 @@ def test_an_export_holds_only_harmless_files(box, tmp_path):
         mkfifo pipe; ln -s /etc abs; ln -s ../../up d/up; ln -s .. d/top; ln -s top/.. d/sly; ln -s ../suid d/fine""",
     )
     notes = box.export(out := tmp_path / "out")
-    assert sorted(tree(out)) == ["bare/HEAD", "bare/description", "bare/info/exclude", "d/fine", "d/top", "suid"]
-    assert ((out / "suid").stat().st_mode & 0o7100, (out / "suid").stat().st_uid) == (0o100, os.getuid())
-    assert all(any(note.endswith(name) for note in notes) for name in ("pipe", "abs", "d/sly", "bare/config"))
+    assert sorted(tree(out)) == [
+        "bare/HEAD",
+        "bare/description",
+        "bare/info/exclude",
+        "d/fine",
+        "d/top",
+        "suid",
+    ]
+    assert ((out / "suid").stat().st_mode & 0o7100, (out / "suid").stat().st_uid) == (
+        0o100,
+        os.getuid(),
+    )
+    assert all(
+        any(note.endswith(name) for note in notes)
+        for name in ("pipe", "abs", "d/sly", "bare/config")
+    )
 
 
 def test_an_export_never_writes_through_a_link_and_a_failed_one_says_so(cli, tmp_path):
-    host("mkdir out elsewhere; echo mine >elsewhere/f; ln -s ../elsewhere out/d; ln -s ../elsewhere/f out/f", tmp_path)
+    host(
+        "mkdir out elsewhere; echo mine >elsewhere/f; ln -s ../elsewhere out/d; ln -s ../elsewhere/f out/f",
+        tmp_path,
+    )
     done = cli("exec", "--out", "out", "sh", "-c", "mkdir d; echo x | tee a d/f", code=1)
-    assert ("a link or a file is in the way" in done.stderr, "exported" in done.stderr) == (True, False)
+    assert ("a link or a file is in the way" in done.stderr, "exported" in done.stderr) == (
+        True,
+        False,
+    )
     assert sorted(os.listdir(tmp_path / "out")) == ["d", "f"]
     cli("exec", "--out", "out", "sh", "-c", "echo x >f")
     assert [(tmp_path / name).read_text() for name in ("elsewhere/f", "out/f")] == ["mine\n", "x\n"]
     cli("exec", "--out", "out", "sh", "-c", "mkdir d; touch d/f; chmod 0 d/f", code=1)
 
 
-@pytest.mark.parametrize("path", ["../x", "/x", "a/../../x", "a//b", ".git/config", "a/.Git./hooks/x", "GIT~1/config", ".g\u200cit/x"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "../x",
+        "/x",
+        "a/../../x",
+        "a//b",
+        ".git/config",
+        "a/.Git./hooks/x",
+        "GIT~1/config",
+        ".g\u200cit/x",
+    ],
+)
 def test_the_writer_refuses_names_that_a_lying_archive_could_hold(tmp_path, path):
     with pytest.raises(Failure, match="Refused"), Writer(tmp_path / "out") as writer:
         writer.folder("fine")

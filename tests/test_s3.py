@@ -34,7 +34,14 @@ def seaweed(fleet):
 
     def start():
         flags = [f"-{name}={port}" for name, port in ports.items()]
-        local = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={fleet.folder}", "-master.volumeSizeLimitMB=100", "-master.telemetry=false", "-s3.port.iceberg=0"]
+        local = [
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            f"-dir={fleet.folder}",
+            "-master.volumeSizeLimitMB=100",
+            "-master.telemetry=false",
+            "-s3.port.iceberg=0",
+        ]
         process = fleet.spawn(["weed", "server", "-s3", *local, *flags], cwd=fleet.folder)
         until(writable, 90)
         return process
@@ -42,7 +49,9 @@ def seaweed(fleet):
     return start
 
 
-def test_a_sandbox_moves_between_workers_that_share_only_redis_and_a_bucket(fleet, seaweed, tmp_path):
+def test_a_sandbox_moves_between_workers_that_share_only_redis_and_a_bucket(
+    fleet, seaweed, tmp_path
+):
     server, first, box = seaweed(), fleet.worker(), fleet.client.sandbox("x")
     digest = sh(box, "head -c 30M /dev/urandom >big; md5sum big")
     sh(box, "echo 1 >f")

@@ -36,7 +36,10 @@ def test_a_shell_that_exits_keeps_the_state_of_that_moment(box):
 def test_restart_ends_processes_and_state_but_keeps_files(box):
     sh(box, "touch f; cd /tmp; export A=1; sleep 911 &")
     assert box.call("bash", {"restart": True}).success
-    assert sh(box, "echo $PWD[$A]; ls; pgrep -f 'sleep 91[1]' || echo none") == "/workspace[]\nf\nnone\n"
+    assert (
+        sh(box, "echo $PWD[$A]; ls; pgrep -f 'sleep 91[1]' || echo none")
+        == "/workspace[]\nf\nnone\n"
+    )
 
 
 def test_a_server_started_in_one_call_answers_in_a_later_one(box):
@@ -61,7 +64,9 @@ def test_a_timeout_kills_every_kind_of_child_and_only_those(box):
 
 def test_timeout_ms_is_bounded_by_the_callers_timeout(box):
     assert "0.2 s" in box.call("bash", {"command": "sleep 9", "timeout_ms": 200}).error.message
-    assert "0.3 s" in box.call("bash", {"command": "sleep 9", "timeout_ms": 9000}, 0.3).error.message
+    assert (
+        "0.3 s" in box.call("bash", {"command": "sleep 9", "timeout_ms": 9000}, 0.3).error.message
+    )
 
 
 def test_stdin_is_empty_and_commands_arrive_exactly(box):
@@ -82,9 +87,14 @@ def test_long_output_keeps_its_ends_and_can_be_paged(box):
     assert len(content) <= 30_000
     assert content.startswith("1\n2\n")
     assert content.endswith("200000\n")
-    left_out, copy = re.search(r"\[([\d,]+) of 1,288,895 bytes left out.* in (\S+txt)", content).groups()
+    left_out, copy = re.search(
+        r"\[([\d,]+) of 1,288,895 bytes left out.* in (\S+txt)", content
+    ).groups()
     assert 1_258_895 < int(left_out.replace(",", "")) < 1_288_895
-    assert "100000\t100000" in box.call("read", {"file_path": copy, "view_range": [100000, 100001]}).content
+    assert (
+        "100000\t100000"
+        in box.call("read", {"file_path": copy, "view_range": [100000, 100001]}).content
+    )
 
 
 def test_the_copy_of_a_flood_is_bounded(client):

@@ -5,7 +5,10 @@ import pytest
 
 from tests.helpers import ROOT
 
-SENT_TO_THE_SANDBOX = [*ROOT.glob("sandbox/guest/*.py"), *(ROOT / f"tools/{name}.py" for name in ("files", "custom", "typeschema"))]
+SENT_TO_THE_SANDBOX = [
+    *ROOT.glob("sandbox/guest/*.py"),
+    *(ROOT / f"tools/{name}.py" for name in ("files", "custom", "typeschema")),
+]
 
 
 def imports(path):
@@ -19,7 +22,10 @@ def imports(path):
 
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
-    [("tools", ("fumehood.sandbox", "fumehood.orchestrator", "anthropic")), ("sandbox", ("fumehood.orchestrator", "anthropic"))],
+    [
+        ("tools", ("fumehood.sandbox", "fumehood.orchestrator", "anthropic")),
+        ("sandbox", ("fumehood.orchestrator", "anthropic")),
+    ],
 )
 def test_imports_point_one_way(folder, forbidden):
     found = [(path.name, name) for path in (ROOT / folder).rglob("*.py") for name in imports(path)]
@@ -28,7 +34,14 @@ def test_imports_point_one_way(folder, forbidden):
 
 
 def test_code_for_the_sandbox_needs_only_the_standard_library_of_python_3_9():
-    sent = tuple(f"fumehood.{path.relative_to(ROOT).with_suffix('')}".replace("/", ".") for path in SENT_TO_THE_SANDBOX)
+    sent = tuple(
+        f"fumehood.{path.relative_to(ROOT).with_suffix('')}".replace("/", ".")
+        for path in SENT_TO_THE_SANDBOX
+    )
     for path in SENT_TO_THE_SANDBOX:
         ast.parse(path.read_text(), feature_version=(3, 9))
-        assert [n for n in imports(path) if n.split(".")[0] not in sys.stdlib_module_names and not n.startswith(sent)] == []
+        assert [
+            n
+            for n in imports(path)
+            if n.split(".")[0] not in sys.stdlib_module_names and not n.startswith(sent)
+        ] == []

@@ -139,7 +139,9 @@ def test_only_a_repeatable_tool_is_tried_again(box):
 def test_five_stateless_calls_of_a_turn_run_at_once(client, model, path):
     api = model([[use("nap") for _ in range(5)], DONE])
     assert client.start("Nap.", tools=path).wait().status == "done"
-    starts, ends = zip(*(json.loads(result["content"])["data"] for result in results(api.requests[1])), strict=True)
+    starts, ends = zip(
+        *(json.loads(result["content"])["data"] for result in results(api.requests[1])), strict=True
+    )
     assert len(starts) == 5
     assert max(starts) < min(ends)
 

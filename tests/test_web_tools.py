@@ -45,14 +45,20 @@ def test_a_page_becomes_readable_text(fetch, site):
     assert len(site.seen) == 1
 
 
-@pytest.mark.parametrize("kind", ["text/plain; charset=nonsense", "text/plain; charset=hex", "text/html", "application/json"])
+@pytest.mark.parametrize(
+    "kind",
+    ["text/plain; charset=nonsense", "text/plain; charset=hex", "text/html", "application/json"],
+)
 def test_an_odd_charset_falls_back_to_utf_8(fetch, kind):
     assert fetch(page("é", kind)).content.endswith("é")
 
 
 def test_size_is_bounded_after_decompression(fetch):
     bomb = gzip.compress(b"a " * (100 << 20), 1)
-    for route in (page(bomb, "text/plain", **{"Content-Encoding": "gzip"}), (200, {}, itertools.repeat(b"a " * 50_000, 2000))):
+    for route in (
+        page(bomb, "text/plain", **{"Content-Encoding": "gzip"}),
+        (200, {}, itertools.repeat(b"a " * 50_000, 2000)),
+    ):
         content = fetch(route).content
         assert len(content) <= 30_000
         assert "larger than 5 MiB" in content
@@ -100,16 +106,23 @@ def test_the_web_tools_need_an_allowed_host(client, model):
 
 
 def test_searxng(box, site):
-    rows = [{"title": f"T{n}", "url": f"https://example.com/{n}", "content": "An\nerror"} for n in range(9)]
+    rows = [
+        {"title": f"T{n}", "url": f"https://example.com/{n}", "content": "An\nerror"}
+        for n in range(9)
+    ]
     site.routes["/search"] = page(json.dumps({"results": rows}), "application/json")
     found = box.call("web_search", {"query": "a&b", "max_results": 2}).data["results"]
-    assert found == [{"title": f"T{n}", "url": f"https://example.com/{n}", "snippet": "An error"} for n in (0, 1)]
+    assert found == [
+        {"title": f"T{n}", "url": f"https://example.com/{n}", "snippet": "An error"} for n in (0, 1)
+    ]
     assert site.seen[-1].path == "/search?q=a%26b&format=json"
 
 
 def ask(backend, status, body):
     """The hosted services' addresses are fixed, so their parsers get a transport with no socket."""
-    transport = httpx.MockTransport(lambda _: httpx.Response(status, stream=httpx.ByteStream(body.encode())))
+    transport = httpx.MockTransport(
+        lambda _: httpx.Response(status, stream=httpx.ByteStream(body.encode()))
+    )
     return search.search(httpx.Client(transport=transport), time.monotonic() + 5, backend, "query")
 
 
@@ -120,22 +133,37 @@ def test_duckduckgo():
     row = """<div class="result results_links {}"><h2><a class="result__a"
         href="//duckduckgo.com/l/?uddg=https%3A%2F%2Fexample.com%2F%3Fa%3D1&amp;rut=0">One &amp; two</a></h2>
         <a class="result__snippet">The <b>first</b> hit</a></div>"""
-    assert ask("duckduckgo", 200, row.format("result--ad") + row.format("web-result")).data["results"] == [HIT]
+    assert ask("duckduckgo", 200, row.format("result--ad") + row.format("web-result")).data[
+        "results"
+    ] == [HIT]
     assert ask("duckduckgo", 200, '<div class="no-results">None</div>').content == "No results."
 
 
 def test_brave():
-    row = {"title": "One &amp; two", "url": HIT["url"], "description": "The <strong>first</strong> hit"}
-    assert ask("brave", 200, json.dumps({"type": "search", "web": {"results": [row]}})).data["results"] == [HIT]
+    row = {
+        "title": "One &amp; two",
+        "url": HIT["url"],
+        "description": "The <strong>first</strong> hit",
+    }
+    assert ask("brave", 200, json.dumps({"type": "search", "web": {"results": [row]}})).data[
+        "results"
+    ] == [HIT]
     assert ask("brave", 200, '{"type": "search"}').content == "No results."
 
 
 @pytest.mark.parametrize("backend", ["duckduckgo", "brave", "https://search.example.com"])
 @pytest.mark.parametrize(
     ("status", "body"),
-    [(429, ""), (202, "<p>wait</p>"), (403, "no"), (200, ""), (200, "<div class='anomaly-modal__title'>"), (200, "{}"),
-     (200, '{"results": [], "unresponsive_engines": [["x", "CAPTCHA"]]}')],
-)  # fmt: skip
+    [
+        (429, ""),
+        (202, "<p>wait</p>"),
+        (403, "no"),
+        (200, ""),
+        (200, "<div class='anomaly-modal__title'>"),
+        (200, "{}"),
+        (200, '{"results": [], "unresponsive_engines": [["x", "CAPTCHA"]]}'),
+    ],
+)
 def test_a_rate_limit_or_a_block_page_is_never_no_results(backend, status, body):
     with pytest.raises((Failure, TransientError)):
         ask(backend, status, body)

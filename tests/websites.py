@@ -66,4 +66,8 @@ class Site(ThreadingHTTPServer):
 
 
 def page(body, kind="text/html", status=200, **headers):
-    return status, {"Content-Type": kind, **headers}, body.encode() if isinstance(body, str) else body
+    return (
+        status,
+        {"Content-Type": kind, **headers},
+        body.encode() if isinstance(body, str) else body,
+    )

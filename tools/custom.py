@@ -1,4 +1,4 @@
-"""`@tool`, and the program that loads a user's file inside the sandbox (Python 3.9, no libraries)."""
+"""`@tool`, and the program that loads a user's file in the sandbox (plain Python 3.9)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Type annotations as JSON Schema. Runs inside the sandbox, on the standard library of Python 3.9."""
+"""Type annotations as JSON Schema. Runs in the sandbox, on plain Python 3.9."""
 
 from __future__ import annotations
 

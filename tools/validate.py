@@ -1,4 +1,4 @@
-"""Checks values against schemas. A user's schema is untrusted, so it gets no network or free time."""
+"""Checks values against schemas. A user's schema is untrusted, so it gets no network and 2 s."""
 
 import functools
 import itertools

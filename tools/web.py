@@ -106,7 +106,12 @@ def _read(response: httpx.Response, deadline: float) -> Page:
     media_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
     cut = len(body) > MAX_PAGE
     return Page(
-        response.url, response.status_code, media_type, response.charset_encoding, bytes(body[:MAX_PAGE]), cut
+        response.url,
+        response.status_code,
+        media_type,
+        response.charset_encoding,
+        bytes(body[:MAX_PAGE]),
+        cut,
     )
 
 

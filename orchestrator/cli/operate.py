@@ -89,10 +89,11 @@ def status(healthy: str | None) -> int:
         )
         for w in state["workers"]
     ]
+    waiting, orchestrators = state["waiting_sandboxes"], len(state["orchestrators"])
     lines = [
         f"redis: {state['redis']}",
-        f"queue: {state['waiting_sandboxes']} sandboxes wait for a worker; oldest {state['queue_age']:.1f} s",
-        f"orchestrators: {len(state['orchestrators'])}, with {state['submitted_runs']} submitted runs",
+        f"queue: {waiting} sandboxes wait for a worker; oldest {state['queue_age']:.1f} s",
+        f"orchestrators: {orchestrators}, with {state['submitted_runs']} submitted runs",
         terminal.table(("WORKER", "STATE", "SANDBOXES", "BUSY", "WARM", "MEMORY"), rows)
         if rows
         else "workers: none",
@@ -130,10 +131,8 @@ def doctor(**flags: Any) -> int:
 def gc() -> None:
     """Delete stored checkpoints that nothing refers to."""
     done = connect().gc()
-    terminal.result(
-        done,
-        f"removed {done['objects']} objects ({show_size(done['bytes'])}); {show_size(done['kept_bytes'])} are in use",
-    )
+    freed, kept = show_size(done["bytes"]), show_size(done["kept_bytes"])
+    terminal.result(done, f"removed {done['objects']} objects ({freed}); {kept} are in use")
 
 
 @command(COMMANDS)

@@ -46,7 +46,7 @@ def demo(**flags: Any) -> int:
 
     terminal.say(
         terminal.styled(
-            "This is a scripted model, not Claude. The queue, the container and the results are real.",
+            "A scripted model, not Claude. The queue, the container and the results are real.",
             fg="yellow",
         )
     )
@@ -135,7 +135,8 @@ def batch(
         "failed": failed,
         "left": left,
     }
-    text = f"{totals['done']} done, {failed} failed, {left} left · {dollars(work.cost)} · {out}/results.jsonl"
+    counts = f"{totals['done']} done, {failed} failed, {left} left"
+    text = f"{counts} · {dollars(work.cost)} · {out}/results.jsonl"
     terminal.result(totals | {"cost": work.cost}, text)
     if left:
         terminal.note("the cost cap was reached; raise it and run the same command to go on")

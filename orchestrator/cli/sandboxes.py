@@ -162,7 +162,8 @@ def tools(**flags: Any) -> None:
     else:
         specs = choice.specs([])
     lines = [
-        f"{s.name}({', '.join(s.input_schema.get('properties', {}))})\n{click.wrap_text(s.description, 96, '    ', '    ')}"
+        f"{s.name}({', '.join(s.input_schema.get('properties', {}))})\n"
+        + click.wrap_text(s.description, 96, "    ", "    ")
         for s in specs.values()
     ]
     terminal.result([spec.for_model() for spec in specs.values()], "\n".join(lines))

@@ -67,7 +67,7 @@ def is_git_config(path: Path, inside: str) -> bool:
 
 
 def plain_git_config(path: Path) -> tuple[bytes, bool]:
-    """A git configuration with only its plain settings, and whether it may have held a credential."""
+    """A git configuration with only its plain settings, and whether it may have held a secret."""
     listing = git(path.parent, "config", "--file", path.name, "--no-includes", "--list", "-z")
     lines, held_secret = [], False
     for key, _, value in (entry.partition("\n") for entry in names(listing)):

@@ -94,7 +94,8 @@ class Agent:
         )
         if set(WEB_TOOLS) & set(agent.tools.builtin) and not agent.policy.get("allow"):
             raise InvalidInput(
-                "the web tools reach only allowed hosts: add --allow HOST, or --allow '*' for every public one"
+                "the web tools reach only allowed hosts: add --allow HOST, "
+                "or --allow '*' for every public one"
             )
         agent.check_cap(agent.budgets.max_cost)
         return agent

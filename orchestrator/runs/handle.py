@@ -101,7 +101,7 @@ class Run:
     def events(
         self, follow: bool = True, stop: Callable[[], bool] = lambda: False
     ) -> Iterator[Json]:
-        """The journal; with `follow`, also what happens until the run ends, live output included."""
+        """The journal; with `follow`, also new events and live output until the run ends."""
         journal = self.client.journal
         journal.setup(self.id)  # refuses a newer format
         if not follow:
@@ -204,9 +204,8 @@ class Run:
 
         use = self.state().awaiting
         if not use or call not in (None, use.call):
-            raise InvalidInput(
-                f"the run {self.id} has no {f'call {call}' if call else 'call'} that waits for approval"
-            )
+            which = f"call {call}" if call else "call"
+            raise InvalidInput(f"the run {self.id} has no {which} that waits for approval")
         decision = json.dumps({"approved": approved, "reason": reason})
         if (
             json.loads(self.client.journal.op("decide", self.id, use.call, decision))["approved"]

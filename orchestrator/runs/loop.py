@@ -31,7 +31,7 @@ class Loop:
         may_leave: bool = False,
         veto: Callable[[str, float], str | None] = lambda run, cost: None,
     ) -> None:
-        """With `may_leave`, a wait for approval ends this loop. `veto` is a budget over many runs."""
+        """With `may_leave`, a wait for approval ends this loop. `veto` is a shared budget."""
         self._record, self._model, self._veto = record, model, veto
         self._state, self._agent = record.state, record.agent
         self._box = Sandbox(dispatcher, record.id)

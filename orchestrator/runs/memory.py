@@ -1,4 +1,4 @@
-"""Short dated summaries of earlier runs, under a name. One field per run, so writers never clash."""
+"""Short dated summaries of earlier runs. One field per run, so writers never clash."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""One request to the Messages API: streamed, tried again when that can help, and whole or not at all."""
+"""One request to the Messages API: streamed, retried if that can help, and whole or not at all."""
 
 import collections
 import concurrent.futures

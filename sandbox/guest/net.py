@@ -37,7 +37,7 @@ class Connection:
 
 
 class Proxy:
-    """A connection counts until the worker closes it. Past the limit, new ones wait to be accepted."""
+    """A connection counts until the worker closes it. Past the limit, new ones wait."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -36,7 +36,7 @@ class Output:
         return (b"\n[...]\n" if size > _LIVE else b"") + self._last(min(size, _LIVE))
 
     def summary(self, number: int, limit: int) -> dict[str, Any]:
-        """Enough of each end to fill `limit` characters, and a copy if the model may not see all."""
+        """Enough of each end to fill `limit` characters, and a copy if some may be cut."""
         head = self._head[: 2 * limit]
         tail = self._last(min(self._total - len(head), 2 * limit))
         if len(head) + len(tail) == self._total:

@@ -22,7 +22,7 @@ on_exit: dict[int, Callable[[int], None]] = {}
 
 
 def set_dumpable(dumpable: bool) -> None:
-    """While a process is not dumpable, others of its user cannot reach its memory or descriptors."""
+    """Others of its user cannot reach the memory or descriptors of an undumpable process."""
     if _prctl(_PR_SET_DUMPABLE, int(dumpable), 0, 0, 0):
         raise OSError("prctl(PR_SET_DUMPABLE) failed")
 

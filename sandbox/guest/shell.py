@@ -39,7 +39,7 @@ trap '{{ __fumehood_save; }} 2>/dev/null' EXIT
 
 
 class Shell:
-    """Keeps the directory, exports and functions, so that a new bash can take over from a dead one."""
+    """Keeps the directory, exports and functions, so that a new bash can take over."""
 
     def __init__(self) -> None:
         self.cwd = wire.WORKSPACE

@@ -31,7 +31,7 @@ def _stamp(info: os.stat_result) -> int:
 
 
 class Tracker:
-    """A level is a delta's place in the chain. Packing from an earlier level merges the later ones."""
+    """A level is a delta's place in the chain. Packing from an earlier one merges the rest."""
 
     def __init__(self) -> None:
         self._known: dict[str, list[int]] = {}

@@ -82,7 +82,7 @@ def _digest(file: BinaryIO) -> str:
 
 
 def manifest(limit: int) -> dict[str, Any]:
-    """Write {path: [git's mode, SHA-256]} for the workspace. A huge or locked file has no digest."""
+    """Write {path: [git's mode, SHA-256]} for the workspace. Huge or locked files have none."""
     listing = {}
     for path, info in _tree("."):
         if stat.S_ISLNK(info.st_mode):
