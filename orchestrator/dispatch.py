@@ -7,8 +7,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from fumehood.sandbox import jobs, keys, settings
+from fumehood.sandbox.connection import Command
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.ledger import INLINE, SIDE, Ledger
 from fumehood.tools.result import Failure, Json, Result
@@ -83,6 +85,16 @@ class Dispatcher:
         durable: bool = False,
     ) -> None:
         """Enqueue calls together. One that is already known is left as it is."""
+        self._enqueue(box, tickets, (run, owner), durable)
+
+    def _enqueue(
+        self,
+        box: str,
+        tickets: Sequence[Ticket],
+        fence: tuple[str, str],
+        durable: bool,
+        *then: Command,
+    ) -> list[Any]:
         fields = []
         for ticket in tickets:
             request, bulk = ticket.request, ""
@@ -93,11 +105,14 @@ class Dispatcher:
             )
             fields += [ticket.id, SIDE * ticket.side, int(durable), *job, bulk]
         self._deserted_since = None
-        status = self.ledger.op("submit", box, run, owner, " ".join(self._take_seen()), *fields)
+        db, seen = self.ledger.db, " ".join(self._take_seen())
+        submit = self.ledger.op.command("submit", box, *fence, seen, *fields)
+        status, *replies = db.persist(lambda: db.together(submit, *then))
         if status == b"deposed":
             raise Deposed
         if status == b"removed":
             raise Failure(f"The sandbox {box} was removed.")
+        return replies
 
     def _take_seen(self) -> Iterator[str]:
         try:
@@ -125,8 +140,11 @@ class Dispatcher:
     ) -> Result:
         """Submit a call and wait for it. Ctrl-C or `stop` kills it."""
         try:
-            self.submit(box, [ticket])
-            result = self.wait(ticket, on_output, stop, report) or self.cancel([ticket])[0]
+            # A short call is sent and answered in one round trip.
+            (streams,) = self._enqueue(box, [ticket], ("", ""), False, _read(ticket, b"0", 0.1))
+            result, cursor = _result_in(streams, b"0", on_output)
+            result = result or self.wait(ticket, on_output, stop, report, cursor=cursor)
+            result = result or self.cancel([ticket])[0]
         except KeyboardInterrupt:
             self.cancel([ticket])
             raise
@@ -156,12 +174,13 @@ class Dispatcher:
         stop: threading.Event | None = None,
         report: Callable[[str], None] | None = None,
         keep: bool = False,
+        cursor: bytes = b"0",
     ) -> Result | None:
         """The result, or None once `stop` is set.
 
         A call that no worker takes is answered here; with `keep` it stays queued, and this raises.
         """
-        cursor, told = b"0", ""
+        told = ""
         waiting_since = nudged = time.monotonic()
         while not (stop and stop.is_set()):
             result, cursor = self._read(ticket, cursor, on_output, 0.1 if stop else _NUDGE_SECONDS)
@@ -240,17 +259,9 @@ class Dispatcher:
     def _read(
         self, ticket: Ticket, cursor: bytes, on_output: Output | None, seconds: float
     ) -> tuple[Result | None, bytes]:
-        streams = self.ledger.db.persist(
-            lambda: self.ledger.db.redis.xread(
-                {keys.REPLY + ticket.id: cursor}, block=int(seconds * 1000)
-            )
-        )
-        for cursor, entry in streams[0][1] if streams else ():
-            if b"result" in entry:
-                return Result.from_json(json.loads(entry[b"result"])), cursor
-            if on_output:
-                on_output(int(entry[b"stream"]), int(entry[b"offset"]), entry[b"data"])
-        return None, cursor
+        db = self.ledger.db
+        (streams,) = db.persist(lambda: db.together(_read(ticket, cursor, seconds)))
+        return _result_in(streams, cursor, on_output)
 
     def download(self, flow: Json) -> Iterator[bytes]:
         """The bytes that a result refers to. They can be read once."""
@@ -260,3 +271,20 @@ class Dispatcher:
         finally:
             if flow["chunks"]:
                 self.ledger.db("UNLINK", keys.BLOB + flow["blob"])
+
+
+def _read(ticket: Ticket, cursor: bytes, seconds: float) -> Command:
+    return ("XREAD", "BLOCK", int(seconds * 1000), "STREAMS", keys.REPLY + ticket.id, cursor)
+
+
+def _result_in(
+    streams: Any, cursor: bytes, on_output: Output | None
+) -> tuple[Result | None, bytes]:
+    """Pass a reply's live output on. Returns its result, if any, and how far it was read."""
+    for cursor, (first, *fields) in streams[0][1] if streams else ():
+        if first == b"result":
+            return Result.from_json(json.loads(fields[0])), cursor
+        if on_output:
+            stream, offset, data = fields[::2]
+            on_output(int(stream), int(offset), data)
+    return None, cursor

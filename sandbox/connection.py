@@ -1,5 +1,9 @@
 """The connection to Redis. Every command sent through it is safe to send twice."""
 
+import collections
+import contextlib
+import hashlib
+import os
 import re
 import time
 from collections.abc import Callable
@@ -12,7 +16,9 @@ from fumehood.sandbox import keys
 from fumehood.tools.result import Failure, InvalidInput
 
 T = TypeVar("T")
+Command = tuple[Any, ...]
 LOST = (redis.ConnectionError, redis.TimeoutError)
+INTERRUPTED = (*LOST, redis.exceptions.NoScriptError)  # what `together` raises in an outage
 
 _PRELUDE = "".join(f"local {name}='{v}' " for name, v in vars(keys).items() if name.isupper())
 _PRELUDE += (
@@ -29,7 +35,11 @@ class Connection:
         try:
             # from_url does not retry by itself, so retries happen here and nowhere else.
             self.redis: Any = redis.Redis.from_url(
-                url, socket_timeout=10, socket_connect_timeout=3, max_connections=100_000
+                url,
+                protocol=2,
+                socket_timeout=10,
+                socket_connect_timeout=3,
+                max_connections=100_000,
             )
         except ValueError:
             raise InvalidInput(
@@ -39,6 +49,8 @@ class Connection:
         self.patience = patience
         self.revive = revive
         self._reached = False
+        self._sources: list[str] = []
+        self._idle: dict[int, list[Any]] = collections.defaultdict(list)  # by pid, for a fork
 
     def persist(self, action: Callable[[], T]) -> T:
         since = None
@@ -60,6 +72,9 @@ class Connection:
                 if self.revive:
                     self.revive()
                 time.sleep(0.1)
+            except redis.exceptions.NoScriptError:  # Redis is new, or has restarted
+                for source in self._sources:
+                    self("SCRIPT LOAD", source)
             except redis.ResponseError as error:
                 raise Failure(f"Redis at {self.where} refused a command: {error}") from None
             else:
@@ -69,11 +84,47 @@ class Connection:
     def __call__(self, *command: Any) -> Any:
         return self.persist(lambda: self.redis.execute_command(*command))
 
-    def script(self, path: Path) -> Callable[..., Any]:
-        """A Lua file of `ops`, as a function that takes an op's name and its arguments."""
-        dispatch = "\nreturn ops[ARGV[1]](unpack(ARGV, 2))"
-        script = self.redis.register_script(_PRELUDE + path.read_text() + dispatch)
-        return lambda *arguments: self.persist(lambda: script(args=arguments))
+    def together(self, *commands: Command) -> list[Any]:
+        """One round trip, one try, and raw replies. For the path of every call."""
+        idle = self._idle[os.getpid()]
+        try:
+            link = idle.pop()
+        except IndexError:
+            link = self.redis.connection_pool.make_connection()
+        try:
+            link.send_packed_command(link.pack_commands(commands), check_health=False)
+            replies = [link.read_response() for _ in commands]
+        except BaseException as error:
+            link.disconnect()
+            if isinstance(error, LOST):
+                self._drop_idle()
+            raise
+        idle.append(link)
+        return replies
+
+    def script(self, path: Path) -> "Script":
+        source = f"{_PRELUDE}{path.read_text()}\nreturn ops[ARGV[1]](unpack(ARGV, 2))"
+        self._sources.append(source)
+        return Script(self, hashlib.sha1(source.encode()).hexdigest())
+
+    def _drop_idle(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle[os.getpid()].pop().disconnect()
 
     def close(self) -> None:
+        self._drop_idle()
         self.redis.close()
+
+
+class Script:
+    """A Lua file of `ops`, as a function that takes an op's name and its arguments."""
+
+    def __init__(self, db: Connection, digest: str) -> None:
+        self._db, self._digest = db, digest
+
+    def command(self, *arguments: Any) -> Command:
+        return ("EVALSHA", self._digest, 0, *arguments)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._db.persist(lambda: self._db.together(self.command(*arguments)))[0]

@@ -1,15 +1,17 @@
 """Holds one sandbox under a lease: takes its calls in order, runs them, and commits each result."""
 
+import functools
 import json
 import logging
 import threading
 import time
 from dataclasses import replace
+from typing import Any
 
 from fumehood.sandbox import jobs, keys, operations, wording
 from fumehood.sandbox.call import Call
 from fumehood.sandbox.channel import Broken
-from fumehood.sandbox.connection import LOST
+from fumehood.sandbox.connection import INTERRUPTED
 from fumehood.sandbox.gate import blocked
 from fumehood.sandbox.ledger import Point
 from fumehood.sandbox.live import LiveSandbox
@@ -38,10 +40,8 @@ class Holder:
         try:
             while not self.done and not self._should_park():
                 try:
-                    if not line.serve_one(self._take):
-                        owner = self._ledger.db("HGET", keys.BOX + self.box.name, "token")
-                        self.done |= owner != self.token.encode()
-                except LOST:
+                    self._serve_one(line)
+                except INTERRUPTED:
                     self.done |= not self._op("resync")
             for _ in range(MAX_PARALLEL):
                 self._slots.acquire()
@@ -67,24 +67,35 @@ class Holder:
         host = self._host
         return self.evicted or host.draining.is_set() or self.idle_for() > host.config.idle
 
-    def _op(self, name: str, *arguments: object) -> object:
+    def _op(self, name: str, *arguments: object) -> Any:
         return self._ledger.op(name, self.box.name, self.token, *arguments)
 
-    def _take(self, call_id: str, request: Json) -> None:
-        if call_id in self.calls or self._host.draining.is_set():
+    def _serve_one(self, line: jobs.Line) -> None:
+        box = self.box
+        # A call that begins as it arrives counts as tried, even if this worker is frozen by then.
+        # With a network that would make its outcome unknown, so there it begins in a second step.
+        ready = box.is_open and box.kind != "side" and not box.policy.allow
+        take = self._ledger.op.command("take", box.name, self.token, line.taken, int(ready))
+        job_id, reply = line.dequeue(take)
+        if reply is None:
+            self.done = True
+        elif job_id:
+            line.perform(job_id, reply[0], functools.partial(self._take, reply[1]))
+
+    def _take(self, began: list[Any] | None, call_id: str, request: Json) -> None:
+        if call_id in self.calls or (self._host.draining.is_set() and not began):
             return  # it stays pending, for the next holder
         call = self.calls[call_id] = Call(call_id, request, self.box, self.token)
         self._slots.acquire()
         if self.box.kind == "side" and request.get("op") != "park":
-            threading.Thread(target=self._answer, args=(call,), daemon=True).start()
+            threading.Thread(target=self._answer, args=(call, None), daemon=True).start()
         else:
-            self._answer(call)
+            self._answer(call, began)
 
-    def _answer(self, call: Call) -> None:
+    def _answer(self, call: Call, began: list[Any] | None) -> None:
         try:
             refusal = self._open(call)
-            began = self._op("begin", call.id)
-            if isinstance(began, list):
+            if began := began or self._op("begin", call.id):
                 attempts, bulk, waited = began
                 call.begin(json.loads(bulk) if bulk else {})
                 self._report(call, self._conclude(call, attempts, refusal), waited / 1000)

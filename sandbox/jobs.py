@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import rq
-from rq.exceptions import DequeueTimeout
 from rq.serializers import JSONSerializer
+from rq.utils import utcformat
 
 from fumehood.sandbox import keys
-from fumehood.sandbox.connection import LOST, Connection
+from fumehood.sandbox.connection import Command, Connection
 from fumehood.tools.result import Json
 
 log = logging.getLogger("fumehood")
@@ -56,8 +56,7 @@ def call_job(db: Connection, call_id: str, request: Json, description: str) -> l
         connection=db.redis,
         serializer=JSONSerializer,
     )
-    fields = job.to_dict()
-    return [fields["data"], fields["description"], fields["created_at"]]
+    return [job.data, description, utcformat(job.created_at)]
 
 
 class Line:
@@ -68,31 +67,30 @@ class Line:
     ) -> None:
         self._db, self._function, self._argument = db, function, argument
         self._queue = rq.Queue(name, db.redis, job_class=OwnJob, serializer=JSONSerializer)
+        self.taken = self._queue.intermediate_queue_key
 
-    def serve_one(self, handler: Callable[[str, Any], None]) -> bool:
-        """Perform the next job, or return False after a second without one."""
-        job_id = None
+    def dequeue(self, then: Command) -> tuple[str | None, Any]:
+        """RQ's reliable dequeue, for a second at most, and the reply to a command sent behind it.
+
+        Redis runs that as the job arrives, so the enqueue, the dequeue and it share one fsync.
+        """
+        move = ("BLMOVE", self._queue.key, self.taken, "LEFT", "RIGHT", 1)
+        job_id, reply = self._db.together(move, then)
+        return job_id and job_id.decode(errors="replace"), reply
+
+    def perform(
+        self, job_id: str, fields: list[bytes], handler: Callable[[str, Any], None]
+    ) -> None:
         try:
-            found = rq.Queue.dequeue_any(
-                [self._queue], 1, self._db.redis, job_class=OwnJob, serializer=JSONSerializer
-            )
-            if not found:
-                return False
-            job, job_id = found[0], found[0].id
-            if not isinstance(job, OwnJob) or not job.is_call_to(self._function, self._argument):
+            job = OwnJob(job_id, self._db.redis, JSONSerializer)
+            job.restore(dict(zip(fields[::2], fields[1::2], strict=True)))
+            if not job.is_call_to(self._function, self._argument):
                 raise ValueError("not one of fumehood's job functions")
-        except DequeueTimeout:
-            return False
-        except LOST:
-            raise
         except Exception as error:
-            job_id = job_id or getattr(error, "job_id", None)
-            if job_id is None:
-                raise
-            log.warning("job refused", extra={"call": job_id, "error": repr(error)})
-            self._db("LREM", self._queue.intermediate_queue_key, 0, job_id)
+            if fields:  # otherwise it was only cancelled
+                log.warning("job refused", extra={"call": job_id, "error": repr(error)})
+            self._db("LREM", self.taken, 0, job_id)
             self._db("DEL", keys.RQ_JOB + job_id)
-            return True
+            return
         job.function, job.handler = self._function, handler
         job.perform()
-        return True

@@ -260,6 +260,19 @@ function ops.begin(box, token, id)
   return {attempts, bulk, now() - sent}
 end
 
+-- Sent behind a dequeue: the fields of the job that it took.
+function ops.taken(list)
+  local id = call('LINDEX', list, -1)
+  return id and call('HGETALL', RQ_JOB .. id) or {}
+end
+
+-- The same for a holder, with `begin` too if it is `ready`. Nothing, if it has been deposed.
+function ops.take(box, token, list, ready)
+  if not owns(box, token) then return false end
+  local id = call('LINDEX', list, -1)
+  return {ops.taken(list), id and ready == '1' and ops.begin(box, token, id)}
+end
+
 function ops.progress(id, token, stream, offset, data)
   if call('HGET', CALL .. id, 'token') == token then
     call('XADD', REPLY .. id, 'MAXLEN', '~', 200, '*', 'stream', stream, 'offset', offset, 'data', data)

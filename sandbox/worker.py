@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from fumehood.sandbox import jobs, keys, lockdown
 from fumehood.sandbox.config import WorkerConfig
-from fumehood.sandbox.connection import LOST, Connection
+from fumehood.sandbox.connection import INTERRUPTED, Connection
 from fumehood.sandbox.engine import STACK_LABEL, WORKER_LABEL, Engine
 from fumehood.sandbox.holder import Holder
 from fumehood.sandbox.host import Host
@@ -153,11 +153,13 @@ class Worker:
         while not self._host.draining.is_set():
             try:
                 if self._has_room():
-                    line.serve_one(self._open)
+                    job_id, fields = line.dequeue(self._ledger.op.command("taken", line.taken))
+                    if job_id:
+                        line.perform(job_id, fields, self._open)
                 else:
                     time.sleep(0.02)
-            except LOST:
-                time.sleep(0.1)
+            except INTERRUPTED:
+                time.sleep(0.1)  # a sweep sends the job again
             except Exception as error:
                 log.warning("open failed", extra={"error": repr(error)})
                 time.sleep(1)

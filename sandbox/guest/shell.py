@@ -100,7 +100,8 @@ class Shell:
     def _finish(self, exit_code: int) -> None:
         with contextlib.suppress(OSError):
             with open(os.open(_STATE, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                parts = os.fsdecode(file.read(_MAX_STATE) or b"").split("\0")
+                size = min(os.fstat(file.fileno()).st_size, _MAX_STATE)
+                parts = os.fsdecode(file.read(size) or b"").split("\0")
             os.unlink(_STATE)
             if len(parts) == 3:  # otherwise it was cut off
                 self.cwd, self.definitions = parts[:2]

@@ -1,0 +1,98 @@
+"""What happens with more: sandboxes, workers, calls, output, and a lost worker."""
+
+import concurrent.futures
+import functools
+import os
+import signal
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+from bench.measure import bash, echo, figure, stack, timed
+
+
+def _engine_memory() -> float:
+    """The proportional share, in MiB, of Docker's own processes on this machine."""
+    names = {int(path.parent.name): path.read_text() for path in Path("/proc").glob("[0-9]*/comm")}
+    ours = (pid for pid, name in names.items() if name.startswith(("dockerd", "containerd")))
+    return sum(figure(pid, "Pss", "smaps_rollup") for pid in ours)
+
+
+def density() -> None:
+    """200 live sandboxes on one worker."""
+    with stack() as fleet, concurrent.futures.ThreadPoolExecutor(8) as pool:
+        worker = fleet.worker()
+        engine, own = _engine_memory(), figure(worker.pid, "VmRSS")
+        boxes = [fleet.client.sandbox() for _ in range(200)]
+        opening = timed(lambda: list(pool.map(echo, boxes)))
+        calls = [timed(functools.partial(echo, box)) for box in boxes]
+        engine, own = _engine_memory() - engine, figure(worker.pid, "VmRSS") - own
+        stats = functools.partial(fleet.docker.api.stats, stream=False, one_shot=True)
+        used = [row["memory_stats"]["usage"] / 2**20 for row in pool.map(stats, fleet.containers())]
+        print(f"{len(used)} live, opened in {opening / 1000:.0f} s")
+        print(f"a call to each in turn: median {statistics.median(calls):.1f} ms")
+        print(f"MiB inside a container: median {statistics.median(used):.1f}, most {max(used):.1f}")
+        print(f"MiB beside it: the engine {engine / 200:.1f}, the worker {own / 200:.2f}")
+        fleet.drain(worker)
+
+
+def _five_seconds(fleet: Any) -> None:
+    with fleet.client.sandbox() as box:
+        for _ in range(5):
+            bash(box, "sleep 1")
+
+
+def workers() -> None:
+    """One-second calls, five to a sandbox, on workers with a capacity of 2."""
+    rates = {}
+    for count in (1, 2, 4):
+        with stack() as fleet, concurrent.futures.ThreadPoolExecutor(32) as pool:
+            for _ in range(count):
+                fleet.worker("--capacity", 2)
+            jobs, began = 8 * count, time.perf_counter()
+            list(pool.map(_five_seconds, [fleet] * jobs))
+            rates[count] = 5 * jobs / (time.perf_counter() - began)
+        print(f"{count}: {rates[count]:.2f} calls/s, {rates[count] / count / rates[1]:.0%} of linear")
+
+
+def soak() -> None:
+    """10,000 calls in one unnamed sandbox. Every tenth changes a file."""
+    with stack() as fleet:
+        pid, box = fleet.worker().pid, fleet.client.sandbox()
+        for total in (1000, 6000, 11_000):
+            for number in range(1000 if total == 1000 else 5000):
+                bash(box, "/bin/echo hi" if number % 10 else "date +%N >f")
+            ours = [key for key in fleet.redis.keys() if b"trash" not in key]  # emptied every 6 s
+            print(
+                f"after {total:6,}: worker {figure(pid, 'VmRSS'):.1f} MiB, "
+                f"{figure(pid, 'Threads'):.0f} threads, {len(os.listdir(f'/proc/{pid}/fd'))} "
+                f"descriptors; Redis {len(ours)} keys of "
+                f"{sum(fleet.redis.memory_usage(key) or 0 for key in ours):,} bytes"
+            )
+
+
+def flood() -> None:
+    """The worker's peak memory over 1 GB of output."""
+    with stack() as fleet:
+        pid, box = fleet.worker().pid, fleet.client.sandbox()
+        echo(box)
+        before = figure(pid, "VmHWM")
+        seconds = timed(lambda: bash(box, "yes | head -c 1000000000")) / 1000
+        after = figure(pid, "VmHWM")
+        print(f"{before:.1f} MiB before, {after:.1f} after ({after / before:.2f}x); {seconds:.1f} s")
+
+
+def failover() -> None:
+    """From losing a worker to the answer of its one-second call, which runs again."""
+    for fault in (signal.SIGKILL, signal.SIGSTOP):
+        seconds = []
+        with stack() as fleet, concurrent.futures.ThreadPoolExecutor(1) as pool:
+            processes, box = [fleet.worker() for _ in range(6)], fleet.client.sandbox("bench")
+            for _ in range(5):
+                bash(box, "echo 1 >>log")
+                holder, call = fleet.holder_of("bench", processes), pool.submit(bash, box, "sleep 1")
+                time.sleep(0.5)
+                holder.send_signal(fault)
+                seconds.append(timed(call.result) / 1000)
+        print(f"{fault.name}: median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s")

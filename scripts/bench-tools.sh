@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# The peers and the Redis server that only the benchmark needs.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/apt.sh
+
+command -v valkey-server >/dev/null || need redis-server redis-server
+.venv/bin/pip install -q -c constraints.txt -r bench/requirements.txt >.dev/pip.log 2>&1 ||
+    { tail -n 20 .dev/pip.log >&2; exit 1; }
