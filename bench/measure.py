@@ -58,7 +58,10 @@ def race(actions: dict[str, tuple[Action, int]], rounds: int = 10) -> dict[str, 
 def show(samples: dict[str, list[float]], baseline: str) -> None:
     print(f"{'':42}{'median':>11}{'p95':>11}{'n':>6}  speed beside {baseline}")
     for name, times in samples.items():
-        median, p95 = statistics.median(times), statistics.quantiles(times, n=20, method="inclusive")[-1]
+        median, p95 = (
+            statistics.median(times),
+            statistics.quantiles(times, n=20, method="inclusive")[-1],
+        )
         ratio = statistics.median(samples[baseline]) / median
         print(f"{name:42}{median:8.1f} ms{p95:8.1f} ms{len(times):6}  {ratio:.2f}x")
 

@@ -1,6 +1,7 @@
 """What happens with more: sandboxes, workers, calls, output, and a lost worker."""
 
 import concurrent.futures
+import contextlib
 import functools
 import os
 import signal
@@ -14,9 +15,12 @@ from bench.measure import bash, echo, figure, stack, timed
 
 def _engine_memory() -> float:
     """The proportional share, in MiB, of Docker's own processes on this machine."""
-    names = {int(path.parent.name): path.read_text() for path in Path("/proc").glob("[0-9]*/comm")}
-    ours = (pid for pid, name in names.items() if name.startswith(("dockerd", "containerd")))
-    return sum(figure(pid, "Pss", "smaps_rollup") for pid in ours)
+    total = 0.0
+    for path in Path("/proc").glob("[0-9]*/comm"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            if path.read_text().startswith(("dockerd", "containerd")):
+                total += figure(int(path.parent.name), "Pss", "smaps_rollup")
+    return total
 
 
 def density() -> None:
@@ -53,7 +57,9 @@ def workers() -> None:
             jobs, began = 8 * count, time.perf_counter()
             list(pool.map(_five_seconds, [fleet] * jobs))
             rates[count] = 5 * jobs / (time.perf_counter() - began)
-        print(f"{count}: {rates[count]:.2f} calls/s, {rates[count] / count / rates[1]:.0%} of linear")
+        print(
+            f"{count}: {rates[count]:.2f} calls/s, {rates[count] / count / rates[1]:.0%} of linear"
+        )
 
 
 def soak() -> None:
@@ -80,7 +86,9 @@ def flood() -> None:
         before = figure(pid, "VmHWM")
         seconds = timed(lambda: bash(box, "yes | head -c 1000000000")) / 1000
         after = figure(pid, "VmHWM")
-        print(f"{before:.1f} MiB before, {after:.1f} after ({after / before:.2f}x); {seconds:.1f} s")
+        print(
+            f"{before:.1f} MiB before, {after:.1f} after ({after / before:.2f}x); {seconds:.1f} s"
+        )
 
 
 def failover() -> None:
@@ -91,7 +99,10 @@ def failover() -> None:
             processes, box = [fleet.worker() for _ in range(6)], fleet.client.sandbox("bench")
             for _ in range(5):
                 bash(box, "echo 1 >>log")
-                holder, call = fleet.holder_of("bench", processes), pool.submit(bash, box, "sleep 1")
+                holder, call = (
+                    fleet.holder_of("bench", processes),
+                    pool.submit(bash, box, "sleep 1"),
+                )
                 time.sleep(0.5)
                 holder.send_signal(fault)
                 seconds.append(timed(call.result) / 1000)

@@ -12,7 +12,18 @@ import time
 from pathlib import Path
 
 from bench import chart, peers
-from bench.measure import ECHO, Action, bash, cpu_milliseconds, echo, expect_hi, race, show, stack, timed
+from bench.measure import (
+    ECHO,
+    Action,
+    bash,
+    cpu_milliseconds,
+    echo,
+    expect_hi,
+    race,
+    show,
+    stack,
+    timed,
+)
 from tests.fleet import fumehood, until
 
 
@@ -62,7 +73,11 @@ def start() -> None:
                 return (time.perf_counter() - began) * 1000
 
         first_result(warm), first_result(warm)  # the pool fills once there is demand
-        samples: dict[str, list[float]] = {"from the pool": [], "with no pool": [], "docker run": []}
+        samples: dict[str, list[float]] = {
+            "from the pool": [],
+            "with no pool": [],
+            "docker run": [],
+        }
         for _ in range(20):
             until(lambda: warm.client.status()["workers"][0]["warm"] == 4)
             samples["docker run"].append(timed(lambda: peers.docker_run(warm)))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fumehood.sandbox import jobs, keys, settings
+from fumehood.sandbox import keys, settings
 from fumehood.sandbox.connection import Command
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.ledger import INLINE, SIDE, Ledger
@@ -97,13 +97,12 @@ class Dispatcher:
     ) -> list[Any]:
         fields = []
         for ticket in tickets:
-            request, bulk = ticket.request, ""
-            if len(text := json.dumps(request)) > 2 * INLINE:
-                request, bulk = {k: v for k, v in request.items() if not isinstance(v, dict)}, text
-            job = jobs.call_job(
-                self.ledger.db, ticket.id, request, request.get("name") or request["op"]
-            )
-            fields += [ticket.id, SIDE * ticket.side, int(durable), *job, bulk]
+            request, bulk = json.dumps(ticket.request), ""
+            if len(request) > 2 * INLINE:
+                plain = {k: v for k, v in ticket.request.items() if not isinstance(v, dict)}
+                request, bulk = json.dumps(plain), request
+            description = ticket.request.get("name") or ticket.request["op"]
+            fields += [ticket.id, SIDE * ticket.side, int(durable), request, description, bulk]
         self._deserted_since = None
         db, seen = self.ledger.db, " ".join(self._take_seen())
         submit = self.ledger.op.command("submit", box, *fence, seen, *fields)

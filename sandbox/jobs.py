@@ -1,4 +1,7 @@
-"""The two RQ jobs. A worker runs these and nothing else, whatever a queue holds."""
+"""The two RQ jobs. A worker runs these and nothing else, whatever a queue holds.
+
+`ledger.lua` enqueues them, in RQ's JSON format, in the same step as it records their call.
+"""
 
 import logging
 from collections.abc import Callable
@@ -6,7 +9,6 @@ from typing import Any
 
 import rq
 from rq.serializers import JSONSerializer
-from rq.utils import utcformat
 
 from fumehood.sandbox import keys
 from fumehood.sandbox.connection import Command, Connection
@@ -44,19 +46,6 @@ class OwnJob(rq.job.Job):
     def is_call_to(self, function: Callable[[Any], None], kind: type) -> bool:
         named = self.func_name == f"{__name__}.{function.__name__}"
         return named and not self.kwargs and [type(arg) for arg in self.args] == [kind]
-
-
-def call_job(db: Connection, call_id: str, request: Json, description: str) -> list[Any]:
-    """A call's job, as the fields that the ledger's `submit` stores."""
-    job = OwnJob.create(
-        run_call,
-        args=[request],
-        id=call_id,
-        description=description,
-        connection=db.redis,
-        serializer=JSONSerializer,
-    )
-    return [job.data, description, utcformat(job.created_at)]
 
 
 class Line:

@@ -12,6 +12,11 @@ local function tell(worker, ...)
   call('RPUSH', INBOX .. worker, cjson.encode({...}))
 end
 
+local function store_job(id, func, argument, description, queue)
+  call('HSET', RQ_JOB .. id, 'status', 'queued', 'origin', queue, 'description', description,
+    'data', '["fumehood.sandbox.jobs.' .. func .. '",null,[' .. argument .. '],{}]')
+end
+
 local function drop_job(queue, id)
   if call('LREM', queue .. ':intermediate', 0, id) == 0 then call('LREM', queue, 0, id) end
   call('DEL', RQ_JOB .. id)
@@ -26,8 +31,7 @@ local function sync_open(box)
     drop_job(OPEN, id)
   elseif not call('LPOS', OPEN, id) then
     call('ZADD', WAITING, 'NX', now(), box)
-    call('HSET', RQ_JOB .. id, 'status', 'queued', 'origin', OPEN_QUEUE, 'description', 'open ' .. box,
-      'data', '["fumehood.sandbox.jobs.open_sandbox",null,[' .. cjson.encode(box) .. '],{}]')
+    store_job(id, 'open_sandbox', cjson.encode(box), 'open ' .. box, OPEN_QUEUE)
     call('SADD', RQ_QUEUES, OPEN)
     call('RPUSH', OPEN, id)
   end
@@ -146,8 +150,8 @@ function ops.submit(box, run, owner, seen, ...)
   if run ~= '' and call('HGET', RUN .. run, 'token') ~= owner then return 'deposed' end
   ops.forget(seen)
   local calls = {...}
-  for i = 1, #calls, 7 do
-    local id, lane, durable, data, description, created, bulk = unpack(calls, i, i + 6)
+  for i = 1, #calls, 6 do
+    local id, lane, durable, request, description, bulk = unpack(calls, i, i + 5)
     local target = box .. lane
     if call('EXISTS', BOX .. target) == 0 then
       local version, policy = unpack(call('HMGET', BOX .. box, 'version', 'policy'))
@@ -157,8 +161,7 @@ function ops.submit(box, run, owner, seen, ...)
     if call('EXISTS', CALL .. id, REPLY .. id) == 0 then
       local token = call('HGET', BOX .. target, 'token')
       call('HSET', CALL .. id, 'box', target, 'durable', durable, 'bulk', bulk, 'sent', now())
-      call('HSET', RQ_JOB .. id, 'data', data, 'description', description, 'created_at', created,
-        'enqueued_at', created, 'status', 'queued', 'origin', token and QUEUE_NAME .. token or '')
+      store_job(id, 'run_call', request, description, token and QUEUE_NAME .. token or '')
       call('PERSIST', BLOB .. id)
       call('RPUSH', PENDING .. target, id)
       if token then call('RPUSH', queue_of(token), id) else sync_open(target) end

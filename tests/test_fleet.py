@@ -5,6 +5,7 @@ import time
 import urllib.request
 
 import pytest
+import rq
 
 from fumehood.orchestrator import Client, Failure
 from tests.fleet import Fleet, free_port, until
@@ -219,3 +220,22 @@ def test_logs_carry_ids_and_metrics_count(fleet):
         if row["event"] == "call"
     )
     assert (call["sandbox"], call["code"], call["call"][:5]) == ("x", "exit_status", "call-")
+
+
+def test_each_call_is_a_job_that_stock_rq_can_read(fleet, background):
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    first = background(sh, box, "sleep 3")
+    running(fleet)
+    second = background(sh, box, "echo next")
+    queue = rq.Queue(
+        f"fumehood-{fleet.client.ledger.box('x')['token']}", fleet.redis, serializer="json"
+    )
+    (job,) = until(lambda: queue.jobs)
+    assert (job.func_name, job.get_status(), job.origin) == (
+        "fumehood.sandbox.jobs.run_call",
+        "queued",
+        queue.name,
+    )
+    assert job.args[0]["input"] == {"command": "echo next"}
+    assert (first.result(), second.result()) == ("(no output)", "next\n")

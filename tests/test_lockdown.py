@@ -1,7 +1,9 @@
 import json
 import os
+import pickle
 
 import pytest
+import rq
 
 from fumehood.sandbox import lockdown
 from fumehood.sandbox.policy import Policy
@@ -154,10 +156,6 @@ time.sleep(60)
 
 
 def test_the_worker_runs_only_its_own_jobs(fleet, tmp_path):
-    import pickle
-
-    import rq
-
     fleet.worker()
     box, proof = fleet.client.sandbox(), tmp_path / "ran"
     sh(box, "true")
