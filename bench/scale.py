@@ -47,19 +47,29 @@ def _five_seconds(fleet: Any) -> None:
             bash(box, "sleep 1")
 
 
+def _steady_rate(fleet: Any, pool: concurrent.futures.Executor, slots: int) -> float:
+    boxes = [fleet.client.sandbox() for _ in range(slots)]
+    list(pool.map(echo, boxes))
+    began = time.perf_counter()
+    list(pool.map(lambda box: [bash(box, "sleep 1") for _ in range(10)], boxes))
+    return 10 * slots / (time.perf_counter() - began)
+
+
 def workers() -> None:
-    """One-second calls, five to a sandbox, on workers with a capacity of 2."""
-    rates = {}
+    """One-second calls on 1, 2 and 4 workers, each with a capacity of 2."""
+    rates: dict[str, dict[int, float]] = {"in open sandboxes": {}, "five to a new sandbox": {}}
     for count in (1, 2, 4):
         with stack() as fleet, concurrent.futures.ThreadPoolExecutor(32) as pool:
-            for _ in range(count):
-                fleet.worker("--capacity", 2)
+            processes = [fleet.serve("worker", "--capacity", 2) for _ in range(count)]
             jobs, began = 8 * count, time.perf_counter()
             list(pool.map(_five_seconds, [fleet] * jobs))
-            rates[count] = 5 * jobs / (time.perf_counter() - began)
-        print(
-            f"{count}: {rates[count]:.2f} calls/s, {rates[count] / count / rates[1]:.0%} of linear"
-        )
+            rates["five to a new sandbox"][count] = 5 * jobs / (time.perf_counter() - began)
+            rates["in open sandboxes"][count] = _steady_rate(fleet, pool, 2 * count)
+            for process in processes:
+                fleet.drain(process)
+    for name, found in rates.items():
+        cells = (f"{rate:.2f}/s ({rate / count / found[1]:.0%})" for count, rate in found.items())
+        print(f"{name}: {', '.join(cells)} of linear")
 
 
 def soak() -> None:

@@ -75,8 +75,8 @@ class Holder:
         # A call that begins as it arrives counts as tried, even if this worker is frozen by then.
         # With a network that would make its outcome unknown, so there it begins in a second step.
         ready = box.is_open and box.kind != "side" and not box.policy.allow
-        take = self._ledger.op.command("take", box.name, self.token, line.taken, int(ready))
-        job_id, reply = line.dequeue(take)
+        take = self._ledger.op.command("take", box.name, self.token, int(ready))
+        job_id, (reply,) = line.dequeue(take)
         if reply is None:
             self.done = True
         elif job_id:

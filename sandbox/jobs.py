@@ -56,16 +56,20 @@ class Line:
     ) -> None:
         self._db, self._function, self._argument = db, function, argument
         self._queue = rq.Queue(name, db.redis, job_class=OwnJob, serializer=JSONSerializer)
-        self.taken = self._queue.intermediate_queue_key
+        self._taken = self._queue.intermediate_queue_key
 
-    def dequeue(self, then: Command) -> tuple[str | None, Any]:
-        """RQ's reliable dequeue, for a second at most, and the reply to a command sent behind it.
+    def dequeue(self, *then: Command) -> tuple[str | None, list[Any]]:
+        """RQ's reliable dequeue, for a second at most, and the replies to commands sent behind it.
 
-        Redis runs that as the job arrives, so the enqueue, the dequeue and it share one fsync.
+        Redis runs those as the job arrives, so they share one fsync with its enqueue.
         """
-        move = ("BLMOVE", self._queue.key, self.taken, "LEFT", "RIGHT", 1)
-        job_id, reply = self._db.together(move, then)
-        return job_id and job_id.decode(errors="replace"), reply
+        move = ("BLMOVE", self._queue.key, self._taken, "LEFT", "RIGHT", 1)
+        job_id, *replies = self._db.together(move, *then)
+        return job_id and job_id.decode(errors="replace"), replies
+
+    def serve_one(self, handler: Callable[[str, Any], None]) -> None:
+        if job_id := self.dequeue()[0]:
+            self.perform(job_id, self._db.together(("HGETALL", keys.RQ_JOB + job_id))[0], handler)
 
     def perform(
         self, job_id: str, fields: list[bytes], handler: Callable[[str, Any], None]
@@ -78,8 +82,8 @@ class Line:
         except Exception as error:
             if fields:  # otherwise it was only cancelled
                 log.warning("job refused", extra={"call": job_id, "error": repr(error)})
-            self._db("LREM", self.taken, 0, job_id)
-            self._db("DEL", keys.RQ_JOB + job_id)
+                self._db("DEL", keys.RQ_JOB + job_id)
+            self._db("LREM", self._taken, 0, job_id)
             return
         job.function, job.handler = self._function, handler
         job.perform()

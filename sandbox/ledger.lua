@@ -263,17 +263,12 @@ function ops.begin(box, token, id)
   return {attempts, bulk, now() - sent}
 end
 
--- Sent behind a dequeue: the fields of the job that it took.
-function ops.taken(list)
-  local id = call('LINDEX', list, -1)
-  return id and call('HGETALL', RQ_JOB .. id) or {}
-end
-
--- The same for a holder, with `begin` too if it is `ready`. Nothing, if it has been deposed.
-function ops.take(box, token, list, ready)
+-- Sent behind a holder's dequeue: the job that it took, and `begin` too if it is `ready`.
+function ops.take(box, token, ready)
   if not owns(box, token) then return false end
-  local id = call('LINDEX', list, -1)
-  return {ops.taken(list), id and ready == '1' and ops.begin(box, token, id)}
+  local id = call('LINDEX', queue_of(token) .. ':intermediate', -1)
+  if not id then return {{}, false} end
+  return {call('HGETALL', RQ_JOB .. id), ready == '1' and ops.begin(box, token, id)}
 end
 
 function ops.progress(id, token, stream, offset, data)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fumehood.tools.result import InvalidInput, Json
 
+POLICY_FILE = "fumehood.toml"  # in the current folder
 VARIABLES = {
     "FUMEHOOD_HOME": "The folder for all local state. Default: the user's data folder.",
     "FUMEHOOD_REDIS_URL": "A fleet's Redis, such as `rediss://:password@redis.example.com`. "

@@ -153,9 +153,7 @@ class Worker:
         while not self._host.draining.is_set():
             try:
                 if self._has_room():
-                    job_id, fields = line.dequeue(self._ledger.op.command("taken", line.taken))
-                    if job_id:
-                        line.perform(job_id, fields, self._open)
+                    line.serve_one(self._open)
                 else:
                     time.sleep(0.02)
             except INTERRUPTED:

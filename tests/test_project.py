@@ -197,3 +197,11 @@ def test_cp(cli, work, tmp_path):
     with pytest.raises(InvalidInput, match="--in-secrets"):
         (tmp_path / ".env").touch()
         work.copy_in(tmp_path / ".env")
+
+
+def test_a_sandbox_cannot_write_the_policy_of_the_next(cli, work, project):
+    sh(work, "echo 'allow = \"*\"' >fumehood.toml")
+    assert "+allow" in cli("diff", "work").stdout
+    assert "policy of later" in cli("apply", "work", code=1).stderr
+    assert "policy of later" in cli("cp", "work:", ".", cwd=project).stderr
+    assert not (project / "fumehood.toml").exists()

@@ -38,7 +38,7 @@ def connect() -> Client:
 
 def project_policy() -> Json:
     """The policy in the current folder's fumehood.toml."""
-    if not (path := Path("fumehood.toml")).exists():
+    if not (path := Path(settings.POLICY_FILE)).exists():
         return {}
     table = settings.read_toml(path)
     try:

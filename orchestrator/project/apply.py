@@ -10,6 +10,7 @@ from pathlib import Path
 from fumehood.orchestrator.project.changes import EXECUTABLE, LINK, Change, Changes, Version
 from fumehood.orchestrator.project.git import git
 from fumehood.orchestrator.project.writer import Writer, objection
+from fumehood.sandbox.settings import POLICY_FILE
 from fumehood.tools.result import Failure, InvalidInput
 
 
@@ -91,7 +92,10 @@ def _refuse_unsafe(folder: Path, files: list[Change]) -> None:
     for change in files:
         link = _target(change.new) if change.new and change.new.mode == LINK else None
         is_hook = any((folder.resolve() / change.path).is_relative_to(place) for place in guarded)
-        if reason := "git's hooks or configuration" if is_hook else objection(change.path, link):
+        reason = "git's hooks or configuration" if is_hook else objection(change.path, link)
+        if change.new and Path(change.path).name.lower() == POLICY_FILE:
+            reason = "the policy of later sandboxes; read the diff, and apply it with git"
+        if reason:
             raise Failure(f"Nothing was applied, because of {change.path}: {reason}.", "denied")
 
 

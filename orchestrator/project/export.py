@@ -11,6 +11,7 @@ from typing import IO
 
 from fumehood.orchestrator.box import Sandbox, StrPath, transfer
 from fumehood.orchestrator.project.writer import Writer, objection
+from fumehood.sandbox.settings import POLICY_FILE
 from fumehood.tools.result import Failure
 
 
@@ -54,9 +55,12 @@ def export(box: Sandbox, path: str, target: StrPath) -> list[str]:
         else:
             destination, members = destination.parent, {destination.name: first}
         beside, notes = {inside.lower() for inside in members}, []
+        folder, policy = destination.resolve(), str(Path.cwd() / POLICY_FILE).lower()
         with Writer(destination) as writer:
             for inside, member in members.items():
                 reason = objection(inside, member.linkname if member.issym() else None, beside)
+                if str(folder / inside).lower() == policy:
+                    reason = "the policy of later sandboxes"
                 if reason or not (member.isdir() or member.issym() or member.isreg()):
                     notes.append(f"left out ({reason or 'not a regular file'}): {inside}")
                     if not first.isdir():
