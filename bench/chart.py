@@ -20,7 +20,8 @@ def write(path: Path, samples: dict[str, list[float]], ours: str) -> None:
         )
     path.write_text(
         f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{52 + len(rows) * _ROW}" '
-        'font-family="sans-serif" font-size="13">\n<rect width="100%" height="100%" fill="white"/>\n'
+        'font-family="sans-serif" font-size="13">\n'
+        '<rect width="100%" height="100%" fill="white"/>\n'
         '<text x="16" y="26" font-size="15">Running /bin/echo hi: the median time</text>\n'
         f"{''.join(rows)}</svg>\n"
     )

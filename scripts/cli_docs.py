@@ -34,7 +34,8 @@ PROJECT_FILE = """
 
 A `fumehood.toml` in the current folder gives the commands a default policy. Its keys are `image`,
 `memory`, `disk`, `cpus`, `pids`, `allow`, `runtime` and `with`. Flags win over it, and lists add
-up. The hosts that it allows are shown, because the folder may be someone else's.
+up. The hosts that it allows are shown, because the folder may be someone else's. A sandbox
+cannot change this file through `apply` or an export.
 
 ```toml
 memory = "4g"

@@ -108,7 +108,7 @@ class Display:
             if error
             else styled("  ✓", fg="green")
         )
-        self._say(mark, styled(f" {result.seconds:.2f} s", dim=True))
+        self._say(mark, styled(f" ({result.seconds:.2f} s)", dim=True))
         self._calls, self._announced, self._partial, self._live = self._calls[1:], False, "", 0
         self._announce()
 
