@@ -79,7 +79,9 @@ def soak() -> None:
         for total in (1000, 6000, 11_000):
             for number in range(1000 if total == 1000 else 5000):
                 bash(box, "/bin/echo hi" if number % 10 else "date +%N >f")
-            ours = [key for key in fleet.redis.scan_iter() if b"trash" not in key]  # emptied every 6 s
+            ours = [
+                key for key in fleet.redis.scan_iter() if b"trash" not in key
+            ]  # emptied every 6 s
             print(
                 f"after {total:6,}: worker {figure(pid, 'VmRSS'):.1f} MiB, "
                 f"{figure(pid, 'Threads'):.0f} threads, {len(os.listdir(f'/proc/{pid}/fd'))} "

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fumehood.sandbox import keys, settings
-from fumehood.sandbox.connection import Command
+from fumehood.sandbox.connection import Command, Outage
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.ledger import INLINE, SIDE, Ledger
 from fumehood.tools.result import Failure, Json, Result
@@ -35,6 +35,7 @@ class Ticket:
     request: Json
     id: str = field(default_factory=new_call_id)
     side: bool = False  # runs beside the sandbox's line of calls
+    made: float = field(default_factory=time.monotonic)
 
 
 class Upload:
@@ -56,9 +57,9 @@ class Upload:
         self._buffer.clear()
         self._chunks += 1
 
-    def close(self) -> int | str:
+    def close(self, inline: bool = True) -> int | str:
         """The request's `stdin`: a number of chunks, or the few bytes themselves."""
-        if not self._chunks and len(self._buffer) <= INLINE:
+        if inline and not self._chunks and len(self._buffer) <= INLINE:
             return base64.b64encode(self._buffer).decode() or 0
         if self._buffer:
             self._flush()
@@ -87,6 +88,10 @@ class Dispatcher:
         """Enqueue calls together. One that is already known is left as it is."""
         self._enqueue(box, tickets, (run, owner), durable)
 
+    def submit_again(self, box: str, ticket: Ticket, run: str, owner: str) -> None:
+        """Drop a run's unjournaled result and enqueue its call anew, in one step."""
+        self._enqueue(box, [ticket], (run, owner), True, drop=f"{box} {ticket.id} ")
+
     def _enqueue(
         self,
         box: str,
@@ -94,6 +99,7 @@ class Dispatcher:
         fence: tuple[str, str],
         durable: bool,
         *then: Command,
+        drop: str = "",
     ) -> list[Any]:
         fields = []
         for ticket in tickets:
@@ -103,8 +109,8 @@ class Dispatcher:
                 request, bulk = json.dumps(plain), request
             description = ticket.request.get("name") or ticket.request["op"]
             fields += [ticket.id, SIDE * ticket.side, int(durable), request, description, bulk]
-        self._deserted_since = None
-        db, seen = self.ledger.db, " ".join(self._take_seen())
+            fields.append(ticket.request.get("timeout", 0))
+        db, seen = self.ledger.db, drop + " ".join(self._take_seen())
         submit = self.ledger.op.command("submit", box, *fence, seen, *fields)
         status, *replies = db.persist(lambda: db.together(submit, *then))
         if status == b"deposed":
@@ -138,12 +144,18 @@ class Dispatcher:
         report: Callable[[str], None] | None = None,
     ) -> Result:
         """Submit a call and wait for it. Ctrl-C or `stop` kills it."""
+        sent = False
         try:
             # A short call is sent and answered in one round trip.
             (streams,) = self._enqueue(box, [ticket], ("", ""), False, _read(ticket, b"0", 0.1))
+            sent = True
             result, cursor = _result_in(streams, b"0", on_output)
             result = result or self.wait(ticket, on_output, stop, report, cursor=cursor)
             result = result or self.cancel([ticket])[0]
+        except Outage as outage:
+            if sent or outage.code == "outcome_unknown":
+                raise Outage(f"{outage} The call may still run.", "outcome_unknown") from None
+            raise
         except KeyboardInterrupt:
             self.cancel([ticket])
             raise
@@ -188,7 +200,7 @@ class Dispatcher:
             if (now := time.monotonic()) - nudged < _NUDGE_SECONDS:
                 continue
             status, nudged = self._nudge(ticket), now
-            if status["state"] in ("running", "behind", "answered"):
+            if status["state"] in ("running", "answered"):
                 waiting_since = now
             why = self._why_waiting(status, now - waiting_since)
             if why and why != told:
@@ -224,11 +236,12 @@ class Dispatcher:
                 "outcome_unknown", "Redis no longer has this call. Was it flushed?"
             )
         if status["state"] == "running":
-            overdue = status["seconds"] > ticket.request.get("timeout", 0) + _OVERDUE_SECONDS
-            return (
-                Result.failed("timeout", "The worker never finished the call.") if overdue else None
-            )
-        deserted = self._deserted_since and time.monotonic() - self._deserted_since
+            if status["late"] > _OVERDUE_SECONDS:  # this call, or one ahead whose caller is gone
+                stuck = Result.failed("timeout", "The worker never finished the call.")
+                self._answer(Ticket({}, status["current"]), stuck, force=True)
+            return None
+        since = self._deserted_since
+        deserted = since and time.monotonic() - max(since, ticket.made)
         overdue = waited > self._wait_limit
         if (
             status["state"] == "unowned"

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
+import redis
+
 from fumehood.sandbox import wording
 from fumehood.sandbox.checkpoints import Delta
 from fumehood.sandbox.guest import wire
@@ -90,13 +92,15 @@ class Call:
         return self.box.host.ledger.blob(self.id, given) if given else None
 
     def show(self, stream: int, data: bytes) -> None:
-        """Pass live output to a caller who watches. It is a courtesy, so it is never waited for."""
+        """Pass live output to a caller who watches. It is a courtesy, so it gets one try."""
         offset = self._shown.get(stream, 0)
         self._shown[stream] = offset + len(data)
         if self.request.get("live") and data and offset < _LIVE_BYTES:
             ledger = self.box.host.ledger
-            with contextlib.suppress(Failure):
-                ledger.op("progress", self.id, self.token, stream, offset, data)
+            with contextlib.suppress(redis.RedisError):
+                ledger.db.together(
+                    ledger.op.command("progress", self.id, self.token, stream, offset, data)
+                )
 
 
 class Outflow:
@@ -115,7 +119,8 @@ class Outflow:
             self._flush()
 
     def _flush(self) -> None:
-        self._call.box.host.ledger.put_chunk(self._blob, self._chunks, bytes(self._buffer))
+        ledger = self._call.box.host.ledger
+        ledger.put_chunk(self._blob, self._chunks, bytes(self._buffer), self._call.timeout)
         self._buffer.clear()
         self._chunks += 1
 

@@ -18,13 +18,24 @@ from fumehood.tools.result import Failure, InvalidInput
 T = TypeVar("T")
 Command = tuple[Any, ...]
 LOST = (redis.ConnectionError, redis.TimeoutError)
-INTERRUPTED = (*LOST, redis.exceptions.NoScriptError)  # what `together` raises in an outage
+# Refusals that end when Redis has memory, disk or its role back.
+_PASSING = re.compile(
+    r"OutOfMemoryError|ReadOnlyError|MasterDown|OOM|READONLY|NOREPLICAS|MISCONF|BUSY"
+)
 
 _PRELUDE = "".join(f"local {name}='{v}' " for name, v in vars(keys).items() if name.isupper())
 _PRELUDE += (
     "local call, ops = redis.call, {} "
     "local function now() local t = call('TIME') return t[1] * 1000 + math.floor(t[2] / 1000) end "
 )
+
+
+class Outage(Failure):
+    """Redis stayed away for longer than the caller's patience."""
+
+
+class _ReplyLost(redis.ConnectionError):
+    """The command was sent, so it may have run."""
 
 
 class Connection:
@@ -53,7 +64,7 @@ class Connection:
         self._idle: dict[int, list[Any]] = collections.defaultdict(list)  # by pid, for a fork
 
     def persist(self, action: Callable[[], T]) -> T:
-        since = None
+        since, in_doubt = None, False
         while True:
             try:
                 value = action()
@@ -61,22 +72,24 @@ class Connection:
                 raise Failure(
                     f"Redis at {self.where} refused the password. Check FUMEHOOD_REDIS_URL."
                 ) from None
-            except LOST as error:
+            except redis.exceptions.NoScriptError:  # Redis is new, or has restarted
+                for source in self._sources:
+                    self("SCRIPT LOAD", source)
+            except redis.RedisError as error:
+                if not isinstance(error, LOST) and not _PASSING.search(repr(error) + str(error)):
+                    raise Failure(f"Redis at {self.where} refused a command: {error}") from None
                 since = since or time.monotonic()
+                in_doubt |= isinstance(error, _ReplyLost)
                 # An address that has never answered is more likely wrong than down.
                 if time.monotonic() - since > (self.patience if self._reached else 3):
-                    raise Failure(
-                        f"Cannot reach Redis at {self.where}. Start it, or check "
-                        f"FUMEHOOD_REDIS_URL. ({error})"
+                    raise Outage(
+                        f"Cannot use Redis at {self.where}. Start it, or check "
+                        f"FUMEHOOD_REDIS_URL. ({error})",
+                        "outcome_unknown" if in_doubt else "unavailable",
                     ) from None
                 if self.revive:
                     self.revive()
                 time.sleep(0.1)
-            except redis.exceptions.NoScriptError:  # Redis is new, or has restarted
-                for source in self._sources:
-                    self("SCRIPT LOAD", source)
-            except redis.ResponseError as error:
-                raise Failure(f"Redis at {self.where} refused a command: {error}") from None
             else:
                 self._reached = True
                 return value
@@ -86,19 +99,22 @@ class Connection:
 
     def together(self, *commands: Command) -> list[Any]:
         """One round trip, one try, and raw replies. For the path of every call."""
-        idle = self._idle[os.getpid()]
+        idle, pool, sent = self._idle[os.getpid()], self.redis.connection_pool, False
         try:
             link = idle.pop()
-        except IndexError:
-            link = self.redis.connection_pool.make_connection()
+        except IndexError:  # not `make_connection`, which counts each one against a limit for good
+            link = pool.connection_class(**pool.connection_kwargs)
         try:
+            link.can_read()  # connects, or finds that Redis has hung up
+            sent = True
             link.send_packed_command(link.pack_commands(commands), check_health=False)
             replies = [link.read_response() for _ in commands]
         except BaseException as error:
             link.disconnect()
-            if isinstance(error, LOST):
-                self._drop_idle()
-            raise
+            if not isinstance(error, LOST):
+                raise
+            self._drop_idle()
+            raise _ReplyLost(error) if sent else error from None
         idle.append(link)
         return replies
 

@@ -11,7 +11,7 @@ import docker
 from fumehood.sandbox import bundle, lockdown
 from fumehood.sandbox.channel import Broken, Channel
 from fumehood.sandbox.policy import Policy, show_size
-from fumehood.sandbox.session import Session
+from fumehood.sandbox.session import Overdue, Session
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 
@@ -57,7 +57,7 @@ class Engine:
         return replace(policy, cpus=min(policy.cpus, self.info["NCPU"]))
 
     def start(self, policy: Policy, image: Json) -> Container:
-        options, host = lockdown.container_options(policy, image)
+        options, host = lockdown.container_options(policy, image, self.info)
         with self._starting, contextlib.ExitStack() as undo:
             try:
                 created = self.api.create_container(
@@ -103,6 +103,10 @@ class Engine:
 
     def destroy(self, container: Container) -> None:
         container.session.end(Broken("it was closed"))
+        # Its guest now exits. Docker stalls for ten seconds if it kills one that is just doing so.
+        if not isinstance(container.session.broken, Overdue):
+            with contextlib.suppress(*ERRORS):
+                self.api.wait(container.id, timeout=1.5, condition="removed")
         self.remove(container.id)
 
     def remove(self, container_id: str) -> None:
@@ -115,6 +119,10 @@ class Engine:
                     self.api.wait(container_id, timeout=10, condition="removed")
 
     def containers(self, stack: str) -> dict[str, str]:
-        """Each container of a stack, with the worker that started it."""
+        """Each container of a stack, with the worker that started it, unless it has ended."""
         found = self.api.containers(all=True, filters={"label": f"{STACK_LABEL}={stack}"})
-        return {row["Id"]: row["Labels"].get(WORKER_LABEL, "") for row in found}
+        ended = ("exited", "dead")
+        return {
+            row["Id"]: "" if row["State"] in ended else row["Labels"].get(WORKER_LABEL, "")
+            for row in found
+        }

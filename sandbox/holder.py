@@ -8,10 +8,11 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import redis
+
 from fumehood.sandbox import jobs, keys, operations, wording
 from fumehood.sandbox.call import Call
 from fumehood.sandbox.channel import Broken
-from fumehood.sandbox.connection import INTERRUPTED
 from fumehood.sandbox.gate import blocked
 from fumehood.sandbox.ledger import Point
 from fumehood.sandbox.live import LiveSandbox
@@ -41,7 +42,8 @@ class Holder:
             while not self.done and not self._should_park():
                 try:
                     self._serve_one(line)
-                except INTERRUPTED:
+                except redis.RedisError:
+                    time.sleep(0.1)
                     self.done |= not self._op("resync")
             for _ in range(MAX_PARALLEL):
                 self._slots.acquire()

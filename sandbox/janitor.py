@@ -22,7 +22,7 @@ class Janitor:
         self._sweeps += 1
 
     def _remove_containers(self) -> None:
-        """A container ends with its worker, unless that is frozen or never started it."""
+        """Those of frozen workers, those never started, and those that Docker failed to remove."""
         engine = self._host.engine
         containers = engine.containers(self._host.stack)
         known = {worker.decode() for worker in self._ledger.db("SMEMBERS", keys.WORKERS)}

@@ -72,8 +72,11 @@ end
 local function finish(box, id, result)
   call('XADD', REPLY .. id, '*', 'result', result)
   call('SADD', UNREAD .. box:match('[^/]*'), id)
-  if call('HGET', CALL .. id, 'durable') ~= '1' then call('EXPIRE', REPLY .. id, DAY) end
-  call('DEL', CALL .. id, RQ_JOB .. id, BLOB .. id)
+  if call('HGET', CALL .. id, 'durable') ~= '1' then  -- a run's call keeps both until it is journaled
+    call('EXPIRE', REPLY .. id, DAY)
+    call('DEL', BLOB .. id)
+  end
+  call('DEL', CALL .. id, RQ_JOB .. id)
   call('LREM', PENDING .. box, 1, id)
   local token = call('HGET', BOX .. box, 'token')
   if token then drop_job(queue_of(token), id) else sync_open(box) end
@@ -91,9 +94,10 @@ local function discard(box, point)
 end
 
 local function remove(box, result)
-  for _, id in ipairs(call('SMEMBERS', UNREAD .. box)) do call('DEL', REPLY .. id) end
+  for _, id in ipairs(call('SMEMBERS', UNREAD .. box)) do call('DEL', REPLY .. id, BLOB .. id) end
   for _, id in ipairs(call('LRANGE', PENDING .. box, 0, -1)) do
     finish(box, id, result)
+    call('DEL', BLOB .. id)
     call('EXPIRE', REPLY .. id, 10)  -- for a caller that still waits
   end
   revoke(box)
@@ -150,8 +154,8 @@ function ops.submit(box, run, owner, seen, ...)
   if run ~= '' and call('HGET', RUN .. run, 'token') ~= owner then return 'deposed' end
   ops.forget(seen)
   local calls = {...}
-  for i = 1, #calls, 6 do
-    local id, lane, durable, request, description, bulk = unpack(calls, i, i + 5)
+  for i = 1, #calls, 7 do
+    local id, lane, durable, request, description, bulk, timeout = unpack(calls, i, i + 6)
     local target = box .. lane
     if call('EXISTS', BOX .. target) == 0 then
       local version, policy = unpack(call('HMGET', BOX .. box, 'version', 'policy'))
@@ -160,7 +164,8 @@ function ops.submit(box, run, owner, seen, ...)
     end
     if call('EXISTS', CALL .. id, REPLY .. id) == 0 then
       local token = call('HGET', BOX .. target, 'token')
-      call('HSET', CALL .. id, 'box', target, 'durable', durable, 'bulk', bulk, 'sent', now())
+      call('HSET', CALL .. id, 'box', target, 'durable', durable, 'bulk', bulk, 'sent', now(),
+        'timeout', timeout)
       store_job(id, 'run_call', request, description, token and QUEUE_NAME .. token or '')
       call('PERSIST', BLOB .. id)
       call('RPUSH', PENDING .. target, id)
@@ -172,20 +177,20 @@ end
 
 -- Reopen the call's sandbox if it is orphaned, and say how the call stands.
 function ops.nudge(id)
-  local box, began, by, attempts = unpack(call('HMGET', CALL .. id, 'box', 'began', 'token', 'attempts'))
+  local box, by, attempts = unpack(call('HMGET', CALL .. id, 'box', 'token', 'attempts'))
   if not box then return cjson.encode({state = call('EXISTS', REPLY .. id) == 1 and 'answered' or 'gone'}) end
   rescue(box)
   local token, note, policy = unpack(call('HMGET', BOX .. box, 'token', 'note', 'policy'))
-  local first = call('LINDEX', PENDING .. box, 0)
-  local state, workers = token and 'opening' or 'unowned', 0
-  if token and by == token then
-    state = 'running'
-  elseif token and call('HGET', CALL .. first, 'token') == token then
-    state = 'behind'
+  -- The call that this one depends on: itself if it runs, or else the first in line.
+  local current = token and by == token and id or call('LINDEX', PENDING .. box, 0)
+  local runner, began, timeout = unpack(call('HMGET', CALL .. current, 'token', 'began', 'timeout'))
+  local state, workers, late = token and 'opening' or 'unowned', 0, 0
+  if token and runner == token then
+    state, late = 'running', (now() - began) / 1000 - timeout
   end
   for _, worker in ipairs(call('SMEMBERS', WORKERS)) do workers = workers + call('EXISTS', WORKER .. worker) end
   return cjson.encode({state = state, workers = workers, note = note or '', policy = policy,
-    attempts = tonumber(attempts or 0), seconds = began and (now() - began) / 1000 or 0})
+    attempts = tonumber(attempts or 0), current = current, late = late})
 end
 
 -- Answer in the worker's place. Unless `force`d, a running call is only asked to stop.

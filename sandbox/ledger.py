@@ -77,15 +77,19 @@ class Ledger:
         count, milliseconds = self.op("oldest_wait")
         return count, milliseconds / 1000
 
-    def put_chunk(self, blob: str, index: int, chunk: bytes) -> None:
+    def put_chunk(self, blob: str, index: int, chunk: bytes, wait: float = 0) -> None:
+        """The blob is kept for an hour more than the `wait` until its reader may come."""
+
         def put() -> None:
             steps = self.db.redis.pipeline()
-            steps.hset(keys.BLOB + blob, index, chunk).expire(keys.BLOB + blob, 3600).execute()
+            steps.hset(keys.BLOB + blob, index, chunk).expire(
+                keys.BLOB + blob, 3600 + int(wait)
+            ).execute()
 
         self.db.persist(put)
 
     def blob(self, blob: str, count: int) -> Iterator[bytes]:
         for index in range(count):
             if (chunk := self.db("HGET", keys.BLOB + blob, index)) is None:
-                raise Failure("The call's bytes are no longer in Redis. Try again.")
+                raise Failure("The call's bytes are no longer in Redis.", "tool_failed")
             yield chunk

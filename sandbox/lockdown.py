@@ -16,7 +16,7 @@ _THREAD_COUNTS = (
 )
 
 
-def container_options(policy: Policy, image: Json) -> tuple[Json, Json]:
+def container_options(policy: Policy, image: Json, engine: Json) -> tuple[Json, Json]:
     """Arguments for Docker's `create_container` and `create_host_config`."""
     config = image.get("Config") or {}
     named = (config.get("User") or "").partition(":")[0]
@@ -47,6 +47,8 @@ def container_options(policy: Policy, image: Json) -> tuple[Json, Json]:
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges"],
         "ipc_mode": "private",
+        # Or on cgroup v2 the guest could take the host's counters for its own.
+        "cgroupns": "private" if engine.get("CgroupVersion") == "2" else None,
         "sysctls": {"kernel.shm_rmid_forced": "1"},
         "mem_limit": policy.total_memory,
         "memswap_limit": policy.total_memory,

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import queue
 import threading
 import time
@@ -82,6 +83,7 @@ class Session:
         self.on_end: Callable[[], None] | None = None
         self._tasks: dict[int, _Task] = {}
         self._numbers = itertools.count(1)
+        self._sinking_since = math.inf
         threading.Thread(target=self._read, name="channel", daemon=True).start()
 
     def run(
@@ -130,7 +132,9 @@ class Session:
                 raise Broken("it sent a frame out of turn")
             elif self.broken:
                 raise self.broken
-            if time.monotonic() > deadline:
+            if (now := time.monotonic()) - self._sinking_since > 1:
+                deadline = max(deadline, now + GRACE_SECONDS)  # we are late, not the guest
+            if now > deadline:
                 raise Overdue("it stopped answering")
             if cancel and cancel.is_set() and reply is None:
                 self.channel.send(wire.CANCEL, number)
@@ -155,10 +159,12 @@ class Session:
             task.events.put((kind, payload))
         elif task and kind in task.sinks:
             try:
+                self._sinking_since = time.monotonic()
                 if not task.sink_error:
                     task.sinks[kind](payload)
             except Exception as error:
                 task.sink_error = error
+            self._sinking_since = math.inf
         else:
             raise Broken("it sent a frame that nobody asked for")
 

@@ -11,9 +11,11 @@ import threading
 import time
 from collections.abc import Callable
 
+import redis
+
 from fumehood.sandbox import jobs, keys, lockdown
 from fumehood.sandbox.config import WorkerConfig
-from fumehood.sandbox.connection import INTERRUPTED, Connection
+from fumehood.sandbox.connection import Connection
 from fumehood.sandbox.engine import STACK_LABEL, WORKER_LABEL, Engine
 from fumehood.sandbox.holder import Holder
 from fumehood.sandbox.host import Host
@@ -156,7 +158,7 @@ class Worker:
                     line.serve_one(self._open)
                 else:
                     time.sleep(0.02)
-            except INTERRUPTED:
+            except redis.RedisError:
                 time.sleep(0.1)  # a sweep sends the job again
             except Exception as error:
                 log.warning("open failed", extra={"error": repr(error)})

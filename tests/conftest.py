@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import io
 import os
@@ -102,3 +103,9 @@ def model(monkeypatch):
 
         yield start
     assert [problem for api in started for problem in api.violations] == []
+
+
+@pytest.fixture
+def background():
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        yield pool.submit

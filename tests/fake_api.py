@@ -71,6 +71,8 @@ def violation(request):
         owed = [block["id"] for block in blocks if block["type"] == "tool_use"]
         if owed and blocks[0]["type"] != "thinking":
             return f"message {index} has lost its thinking block"
+        if blocks[-1]["type"] == "thinking":
+            return f"message {index} ends with a thinking block"
         for block in blocks:
             genuine = {"type": "thinking", "thinking": "hm"}
             if block["type"] == "thinking" and block != genuine | {

@@ -133,7 +133,8 @@ class Trial:
         fleet.client.gc()
         with contextlib.suppress(AssertionError):
             until(lambda: not (fleet.containers() or fleet.leftovers() or fleet.objects()), 45)
-        assert (fleet.containers(), fleet.leftovers(), fleet.objects()) == ([], [], {})
+        left = fleet.containers(), fleet.leftovers(), fleet.objects()
+        assert left == ([], [], {}), left
 
 
 def trial(folder, calls, faults, seed):

@@ -157,6 +157,15 @@ class Fleet:
         pid = next(w["pid"] for w in self.client.ledger.workers() if w["id"] == worker)
         return next(process for process in workers if process.pid == pid)
 
+    def await_call(self):
+        """Wait until some call has begun."""
+        until(
+            lambda: any(
+                self.redis.hexists(key, "began") for key in self.redis.keys("fumehood:call:*")
+            )
+        )
+        time.sleep(0.3)
+
     def drain(self, process):
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0, process.log.read_text()

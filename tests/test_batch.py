@@ -88,3 +88,10 @@ def test_one_rate_limit_holds_every_task_back(cli, model, tmp_path):
     api = model(limited)
     cli(*write_tasks(tmp_path, 2), "-j", 2)
     assert min(api.times[2:]) - api.times[1] >= 4
+
+
+def test_a_wrong_model_stops_the_batch_and_the_right_one_finishes_it(cli, model, tmp_path):
+    model(lambda request: HttpError(404, "not_found_error") if request["model"] == "typo" else DONE)
+    command = write_tasks(tmp_path, 2)
+    assert "--model" in cli(*command, "--model", "typo", code=125).stderr
+    assert cli(*command).stdout.startswith("2 done")

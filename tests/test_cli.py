@@ -113,7 +113,7 @@ def test_a_missing_or_wrong_key_model_engine_or_redis_gives_one_line(cli, model,
     )
     model(lambda _: HttpError(404, "not_found_error"))
     assert "Check ANTHROPIC_API_KEY" in last_line("run", "Go.", ANTHROPIC_API_KEY="wrong")
-    assert "--model" in last_line("run", "Go.", "--model", "absent", code=2)
+    assert "--model" in last_line("run", "Go.", "--model", "absent")
     assert "512m" in last_line("run", "Go.", "--memory", "lots", code=2)
     assert "fumehood ps" in last_line("logs", "absent", code=2)
 

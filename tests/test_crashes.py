@@ -28,6 +28,14 @@ def script(request):
     return [bash(f"echo {turn}a >>log"), bash(f"echo {turn}b >>log")] if turn < 2 else DONE
 
 
+def slow_script(request):
+    return (
+        script(request)
+        if turn_of(request)
+        else [bash("echo 0a >>log"), bash("sleep 1; echo 0b >>log")]
+    )
+
+
 def assert_whole(fleet, api, asked=3):
     run = fleet.client.find_run("last")
     outcome = run.wait(60)
@@ -92,13 +100,7 @@ def test_an_orchestrator_may_die(fleet, model, patch, asked):
 
 
 def test_a_killed_run_is_resumed_without_repeating_anything(fleet, model):
-    api = model(
-        lambda request: (
-            [*script(request)[:1], bash("sleep 1; echo 0b >>log")]
-            if not turn_of(request)
-            else script(request)
-        )
-    )
+    api = model(slow_script)
     fleet.worker()
     process = fleet.spawn([FUMEHOOD, "run", "Go."], api.env)
     until(lambda: [run for run in fleet.client.runs() if run["calls"]])
@@ -109,13 +111,7 @@ def test_a_killed_run_is_resumed_without_repeating_anything(fleet, model):
 
 
 def test_an_orchestrator_that_is_stopped_hands_its_runs_over(fleet, model):
-    api = model(
-        lambda request: (
-            [*script(request)[:1], bash("sleep 1; echo 0b >>log")]
-            if not turn_of(request)
-            else script(request)
-        )
-    )
+    api = model(slow_script)
     fleet.worker()
     first, run = fleet.orchestrator(api), fleet.client.submit("Go.")
     until(lambda: run.info()["calls"])

@@ -1,4 +1,3 @@
-import concurrent.futures
 import json
 import signal
 import time
@@ -12,29 +11,13 @@ from tests.fleet import Fleet, free_port, until
 from tests.helpers import sh
 
 
-@pytest.fixture
-def background():
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        yield pool.submit
-
-
-def running(fleet):
-    """Wait until some call has begun."""
-    until(
-        lambda: any(
-            fleet.redis.hexists(key, "began") for key in fleet.redis.keys("fumehood:call:*")
-        )
-    )
-    time.sleep(0.3)
-
-
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_call_whose_worker_is_lost_runs_once_elsewhere(fleet, background, fault):
     workers, box = [fleet.worker(), fleet.worker()], fleet.client.sandbox("x")
     sh(box, "cd /tmp; echo 1 >log")
     holder = fleet.holder_of("x", workers)
     call = background(sh, box, "echo 2 >>log; sleep 1; cat log")
-    running(fleet)
+    fleet.await_call()
     holder.send_signal(fault)
     content = call.result(60)
     assert content.startswith("1\n2\n[")
@@ -50,7 +33,7 @@ def test_a_call_with_network_is_not_repeated(fleet, background):
     box = fleet.client.sandbox("x", allow="example.com")
     sh(box, "echo 1 >log")
     call = background(sh, box, "echo 2 >>log; sleep 30", "outcome_unknown")
-    running(fleet)
+    fleet.await_call()
     fleet.holder_of("x", workers).kill()
     call.result(60)
     assert sh(box, "cat log") == "1\n"
@@ -71,7 +54,7 @@ def test_a_dead_container_fails_its_call_once_and_loses_no_earlier_write(fleet, 
     box = fleet.client.sandbox()
     sh(box, "echo 1 >log")
     call = background(sh, box, "echo 2 >>log; sleep 30", "unavailable")
-    running(fleet)
+    fleet.await_call()
     fleet.docker.api.kill(fleet.containers()[0])
     call.result(20)
     assert sh(box, "cat log") == "1\n"
@@ -86,7 +69,7 @@ def test_a_restart_of_redis_costs_neither_the_call_nor_the_shell(fleet, backgrou
     box = fleet.client.sandbox()
     sh(box, "unexported=alive")
     call = background(sh, box, "echo 1 >>log; sleep 1; cat log")
-    running(fleet)
+    fleet.await_call()
     fleet.redis_process.kill()
     time.sleep(5)
     fleet.start_redis()
@@ -106,7 +89,7 @@ def test_a_full_fleet_makes_work_wait_and_says_why(fleet, background):
     fleet.worker("--capacity", "1")
     first = fleet.client.sandbox()
     busy = background(sh, first, "echo 1 >f; sleep 5")
-    running(fleet)
+    fleet.await_call()
     second = background(fleet.cli, "exec", "--", "echo", "second")
     status = until(lambda: (state := fleet.client.status())["queue_age"] > 1 and state)
     assert (status["waiting_sandboxes"], status["workers"][0]["busy"]) == (1, 1)
@@ -128,7 +111,7 @@ def test_new_sandboxes_go_to_workers_with_room(fleet, background):
 def test_sigterm_drains(fleet, background):
     worker, box = fleet.worker(), fleet.client.sandbox()
     call = background(sh, box, "(sleep 1.2; echo late >g) & sleep 1.5; echo finished | tee f")
-    running(fleet)
+    fleet.await_call()
     fleet.drain(worker)
     assert (call.result(), fleet.containers(), fleet.client.status()["workers"]) == (
         "finished\n",
@@ -226,7 +209,7 @@ def test_each_call_is_a_job_that_stock_rq_can_read(fleet, background):
     fleet.worker()
     box = fleet.client.sandbox("x")
     first = background(sh, box, "sleep 3")
-    running(fleet)
+    fleet.await_call()
     second = background(sh, box, "echo next")
     queue = rq.Queue(
         f"fumehood-{fleet.client.ledger.box('x')['token']}", fleet.redis, serializer="json"

@@ -62,6 +62,7 @@ DANGER = [bash("touch ran")]
         Reply(DANGER, "max_tokens", cut_inside_the_call),
         Reply(DANGER, "schema_enforcement_failed"),
         Reply(DANGER, "end_turn"),
+        Reply([], "max_tokens"),
         Reply(DANGER, edit=lambda events: events[:-3]),
         Reply(DANGER, edit=cut_inside_the_call),
         Reply(DANGER, edit=lambda events: [*events[:-2], OVERLOAD]),
@@ -71,7 +72,7 @@ DANGER = [bash("touch ran")]
         HttpError(529, "overloaded_error"),
         HttpError(500, "api_error"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_reply_that_is_not_whole_runs_nothing_and_the_run_goes_on(client, model, bad):
     api = model([bad, [bash("ls")], DONE])
@@ -250,3 +251,12 @@ def test_runs_can_be_followed_and_awaited_from_asyncio(client, model):
     kinds, outcome = asyncio.run(main())
     assert kinds == ["user", "start", "turn", "output", "result", "turn", "end"]
     assert outcome.status == "done"
+
+
+def test_a_refused_image_is_shed_without_shrinking_the_window(client, model):
+    refusal = HttpError(400, "invalid_request_error", "image dimensions exceed 8000 > 1")
+    api = model([[bash("echo marker")], [bash("true")], refusal, Reply([], "max_tokens"), DONE])
+    assert client.start("Go.").wait().status == "done"
+    opening = json.dumps(api.requests[-1]["messages"])
+    assert ("image dimensions" in opening, "echo marker" in opening) == (True, True)
+    assert api.requests[-1]["max_tokens"] == api.requests[0]["max_tokens"]

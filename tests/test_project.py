@@ -205,3 +205,16 @@ def test_a_sandbox_cannot_write_the_policy_of_the_next(cli, work, project):
     assert "policy of later" in cli("apply", "work", code=1).stderr
     assert "policy of later" in cli("cp", "work:", ".", cwd=project).stderr
     assert not (project / "fumehood.toml").exists()
+
+
+def test_exports_never_add_up_to_hooks_or_a_repository(box, project):
+    host("git config core.hooksPath .githooks", project)
+    sh(
+        box,
+        "mkdir -p .GitHooks a b src/{Head,hooks}; touch .GitHooks/pre-commit a/HEAD b/config src/{Head,hooks}/x",
+    )
+    box.export(project)
+    sh(box, "rm a/HEAD b/config; touch a/config b/HEAD")
+    box.export(project)
+    assert {".GitHooks/pre-commit", "a/config", "b/HEAD"}.isdisjoint(tree(project))
+    assert {"a/HEAD", "b/config", "src/hooks/x"} < tree(project).keys()

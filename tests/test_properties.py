@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from fumehood.orchestrator.project.writer import objection
+from fumehood.orchestrator.project.guard import objection
 from fumehood.orchestrator.runs.state import State
 from fumehood.sandbox import keys
 from fumehood.sandbox.channel import Broken, Channel
@@ -205,7 +205,7 @@ def test_the_ledger_gives_each_call_one_result_whoever_tries(fleet):
         answered = db.exists(keys.REPLY + call) or call == "none"
         if action < 2:
             calls.append(f"c{step}")
-            twice("submit", "x", "", "", "", calls[-1], "", 1, "{}", "", "")
+            twice("submit", "x", "", "", "", calls[-1], "", 1, "{}", "", "", 1)
         elif action == 2 and op("claim", "x", "worker", f"t{step}"):
             assert not owner
             tokens.append(f"t{step}")

@@ -1,5 +1,6 @@
 """The command line. Progress goes to stderr and results to stdout."""
 
+import io
 import os
 import signal
 import sys
@@ -41,6 +42,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):  # clean up as after Ctrl-C
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr already is
     try:
         code = cli(prog_name="fumehood", standalone_mode=False)
         sys.stdout.flush()

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from fumehood.orchestrator.project.changes import EXECUTABLE, LINK, Change, Changes, Version
 from fumehood.orchestrator.project.git import git
-from fumehood.orchestrator.project.writer import Writer, objection
+from fumehood.orchestrator.project.guard import Guard
+from fumehood.orchestrator.project.writer import Writer
 from fumehood.sandbox.settings import POLICY_FILE
 from fumehood.tools.result import Failure, InvalidInput
 
@@ -80,23 +81,18 @@ def _is_untouched(folder: Path, change: Change, deleted: set[str]) -> bool:
 
 
 def _refuse_unsafe(folder: Path, files: list[Change]) -> None:
-    """A project may keep its hooks or some of git's configuration among its own files."""
-    guarded = []
-    if git(folder, "rev-parse", "--is-inside-work-tree", ok=(0, 128)).strip() == b"true":
-        top = Path(os.fsdecode(git(folder, "rev-parse", "--show-toplevel").rstrip(b"\n")))
-        for key, base in (("core.hooksPath", top), ("include.path", top / ".git")):
-            values = git(folder, "config", "--type=path", "--get-all", key, ok=(0, 1)).splitlines()
-            places = [(base / os.fsdecode(value)).resolve() for value in values]
-            guarded += [place.parent if place.name == "_" else place for place in places]  # husky
-        guarded += [hook.resolve() for hook in (top / ".git/hooks").glob("*")]
+    guard = Guard(folder)
     for change in files:
         link = _target(change.new) if change.new and change.new.mode == LINK else None
-        is_hook = any((folder.resolve() / change.path).is_relative_to(place) for place in guarded)
-        reason = "git's hooks or configuration" if is_hook else objection(change.path, link)
+        reason = guard.objection(change.path, link)
         if change.new and Path(change.path).name.lower() == POLICY_FILE:
-            reason = "the policy of later sandboxes; read the diff, and apply it with git"
+            reason = "the policy of later sandboxes"
         if reason:
-            raise Failure(f"Nothing was applied, because of {change.path}: {reason}.", "denied")
+            raise Failure(
+                f"Nothing was applied, because of {change.path}: {reason}. If you want it, read "
+                "`fumehood diff` and pass that to `git apply`.",
+                "denied",
+            )
 
 
 def _commit(folder: Path, files: list[Change], branch: str) -> None:

@@ -16,7 +16,8 @@ from fumehood.orchestrator.box import Sandbox, transfer
 from fumehood.orchestrator.project import intake
 from fumehood.orchestrator.project.export import archive_of, content
 from fumehood.orchestrator.project.git import git, names, scratch_repository
-from fumehood.orchestrator.project.writer import Writer, objection
+from fumehood.orchestrator.project.guard import objection
+from fumehood.orchestrator.project.writer import Writer
 from fumehood.sandbox import keys
 from fumehood.sandbox.ledger import check_version
 from fumehood.tools.result import Failure, Json

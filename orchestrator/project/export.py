@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from fumehood.orchestrator.box import Sandbox, StrPath, transfer
-from fumehood.orchestrator.project.writer import Writer, objection
-from fumehood.sandbox.settings import POLICY_FILE
+from fumehood.orchestrator.project.guard import Guard
+from fumehood.orchestrator.project.writer import Writer
 from fumehood.tools.result import Failure
 
 
@@ -54,13 +54,12 @@ def export(box: Sandbox, path: str, target: StrPath) -> list[str]:
             members = {name: first}
         else:
             destination, members = destination.parent, {destination.name: first}
-        beside, notes = {inside.lower() for inside in members}, []
-        folder, policy = destination.resolve(), str(Path.cwd() / POLICY_FILE).lower()
+        beside = {inside.lower() for inside, member in members.items() if not member.isdir()}
+        guard, notes = Guard(destination), []
         with Writer(destination) as writer:
             for inside, member in members.items():
-                reason = objection(inside, member.linkname if member.issym() else None, beside)
-                if str(folder / inside).lower() == policy:
-                    reason = "the policy of later sandboxes"
+                link = member.linkname if member.issym() else None
+                reason = guard.objection(inside, link, beside)
                 if reason or not (member.isdir() or member.issym() or member.isreg()):
                     notes.append(f"left out ({reason or 'not a regular file'}): {inside}")
                     if not first.isdir():

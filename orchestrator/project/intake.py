@@ -64,7 +64,7 @@ def upload(box: Sandbox, paths: Sequence[StrPath] | StrPath, with_secrets: bool)
             ticket = transfer("unpack")
             stream = Upload(ledger, ticket.id)
             files = _pack(plan, stream, report)
-            ticket.request["stdin"] = stream.close()
+            ticket.request["stdin"] = stream.close(inline=False)
             record = {
                 "version": VERSION,
                 "origin": str(plan.root),

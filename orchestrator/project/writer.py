@@ -3,50 +3,17 @@
 import contextlib
 import errno
 import os
-import re
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Self
 
+from fumehood.orchestrator.project.guard import objection
 from fumehood.tools.result import Failure
 
-# Spellings that some file system takes for ".git": case, short names, ignored characters.
-_GIT_NAME = re.compile(r"(\.git|git~\d|\.gitconfig)[. ]*([:\\].*)?", re.IGNORECASE | re.DOTALL)
-_INVISIBLE = re.compile(r"[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-
-
-def objection(path: str, link: str | None = None, beside: Collection[str] = ()) -> str | None:
-    """Why a path must not be written, if so. `beside` holds all paths, in lower case."""
-    parts = path.split("/")
-    if "\0" in path or any(part in ("", ".", "..") for part in parts):
-        return "not a plain relative path"
-    for depth, part in enumerate(parts):
-        if _GIT_NAME.fullmatch(_INVISIBLE.sub("", part)):
-            return "git's own files"
-        # git takes any folder with a HEAD for a repository, and obeys its configuration.
-        if part.lower() in ("config", "hooks", "commondir"):
-            folder = "/".join([*parts[:depth], ""]).lower()
-            if folder + "head" in beside:
-                return "git's own files"
-    if link is not None:
-        steps = [step for step in link.split("/") if step not in ("", ".")]
-        ups = next((n for n, step in enumerate(steps) if step != ".."), len(steps))
-        # A ".." further on could climb out through another link.
-        if (
-            not link
-            or link.startswith("/")
-            or "\0" in link
-            or ups >= len(parts)
-            or ".." in steps[ups:]
-        ):
-            return "link out of the folder"
-        if any(_GIT_NAME.fullmatch(_INVISIBLE.sub("", step)) for step in steps):
-            return "git's own files"
-    return None
 
 
 class Writer:

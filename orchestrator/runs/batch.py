@@ -20,7 +20,7 @@ from fumehood.orchestrator.runs.agent import Agent
 from fumehood.orchestrator.runs.handle import Outcome, Run
 from fumehood.sandbox import settings
 from fumehood.sandbox.ledger import check_version
-from fumehood.sandbox.policy import MIB, parse_list
+from fumehood.sandbox.policy import MIB, layered, parse_list
 from fumehood.tools.result import Failure, InvalidInput, Json
 
 VERSION = 1  # of batch.json and result.json
@@ -37,7 +37,7 @@ class Task:
 
 
 def read_tasks(path: Path, options: Json, defaults: Json) -> list[Task]:
-    """Every line is checked before anything runs. Its keys win over `options`."""
+    """Every line is checked before anything runs. Its keys win over `options`; lists add up."""
     tasks: dict[str, Task] = {}
     for number, line in enumerate(settings.read_text(path, 256 * MIB).split("\n"), 1):
         if line.strip():
@@ -61,7 +61,7 @@ def _parse(line: str, default_id: str, folder: Path, options: Json, defaults: Js
         ) from None
     if not isinstance(given, dict):
         raise InvalidInput('write each line as an object, such as {"task": "..."}')
-    given = settings.normal_keys(given)
+    given = {key: value for key, value in settings.normal_keys(given).items() if value is not None}
     task_id = str(given.pop("id", default_id))
     if not re.fullmatch(r"\w[\w.-]{0,99}", task_id, re.ASCII) or task_id.endswith(
         (".json", ".jsonl")
@@ -83,8 +83,10 @@ def _parse(line: str, default_id: str, folder: Path, options: Json, defaults: Js
         given["tools"] = [
             str(folder / w) if w.endswith(".py") else w for w in parse_list(given["tools"], "tools")
         ]
+    if str(given.get("agent")).lower().endswith(".toml"):
+        given["agent"] = folder / given["agent"]
     fingerprint = hashlib.sha256(json.dumps([text, own]).encode()).hexdigest()[:16]
-    return Task(task_id, text, Agent.parse(options | given, defaults), inputs, fingerprint)
+    return Task(task_id, text, Agent.parse(layered(options, given), defaults), inputs, fingerprint)
 
 
 def _save(path: Path, data: bytes) -> None:
@@ -191,20 +193,12 @@ class Batch:
             if self._halt.is_set() or self._veto(run.id, self._costs.get(run.id, 0)):
                 return None
             try:
-                self._drive(run, task, exists=bool(info))
-            except (
-                InvalidInput
-            ) as error:  # this task's own fault, such as an input that is too large
-                return self._write(
-                    task,
-                    {
-                        "run": run.id,
-                        "status": "failed",
-                        "reason": str(error),
-                        "exit_code": 2,
-                        "cost": 0,
-                    },
-                )
+                if info and not info["tokens"]:  # afresh, so that mended options count
+                    run.remove()
+                self._drive(run, task, exists=bool(info and info["tokens"]))
+            except InvalidInput as error:  # this task's own fault, such as too large an input
+                failed = {"status": "failed", "reason": str(error), "exit_code": 2, "cost": 0}
+                return self._write(task, {"run": run.id, **failed})
         outcome = run.outcome()
         self._costs[run.id] = outcome.cost or 0
         if outcome.exit_code == 125:

@@ -24,6 +24,7 @@ class Calls:
     def __init__(self, record: Record, box: Sandbox, may_leave: bool) -> None:
         self._record, self._box, self._may_leave = record, box, may_leave
         self._dispatcher = box.dispatcher
+        self._cancelled: dict[str, Result] = {}
 
     def answer_all(self) -> list[Result]:
         """Calls go out together, up to one that needs approval: order matters to the model."""
@@ -62,7 +63,12 @@ class Calls:
             return result
         if record.stop.reason in LEAVE_RUNNING:
             raise Stopped
-        return self._dispatcher.cancel(tickets[tickets.index(ticket) :])[0]
+        if ticket.id not in self._cancelled:
+            rest = tickets[tickets.index(ticket) :]
+            self._cancelled = dict(
+                zip((t.id for t in rest), self._dispatcher.cancel(rest), strict=True)
+            )
+        return self._cancelled[ticket.id]
 
     def _plan(self, use: Use) -> Ticket | Result:
         record = self._record

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from fumehood.orchestrator.runs.model import Reply, TooLong
+from fumehood.orchestrator.runs.model import Reply, Unsendable
 from fumehood.orchestrator.runs.state import State
 from fumehood.tools.result import Json
 from fumehood.tools.text import clip
@@ -16,7 +16,7 @@ _INSTRUCTIONS = (
 )
 
 
-def opening(state: State, window: int, ask: Callable[[Json], Reply]) -> str:
+def opening(state: State, window: int, why: str, ask: Callable[[Json], Reply]) -> str:
     """The first message of the new conversation."""
     room = window  # in characters, so about a third of the window
     while True:
@@ -29,13 +29,15 @@ def opening(state: State, window: int, ask: Callable[[Json], Reply]) -> str:
         try:
             reply = ask(request)
             break
-        except TooLong:
+        except Unsendable:
             if (room := room // 2) < 500:
                 raise
     summary = "".join(block["text"] for block in reply.content if block["type"] == "text")
+    if not summary.strip() or reply.stop_reason == "refusal":
+        summary = _transcript(state.messages, window // 2)
     said = "\n\n".join(state.requests)
     return (
-        f"{said}\n\n---\nYour context was full, so this conversation starts afresh. The sandbox "
+        f"{said}\n\n---\n{why}, so this conversation starts afresh. The sandbox "
         f"is as you left it. A summary of your work so far:\n\n{clip(summary, window // 2)}\n\n"
         f"Your last steps:\n\n{_transcript(state.messages[-2:], window // 8)}\n\nGo on from there."
     )

@@ -57,7 +57,7 @@ function ops.append(run, token, index, event, status, totals, ...)
   push(run, event)
   call('HSET', RUN .. run, 'totals', totals, 'status', status)
   for _, id in ipairs({...}) do
-    call('DEL', REPLY .. id)
+    call('DEL', REPLY .. id, BLOB .. id)
     call('SREM', UNREAD .. run, id)
   end
   if status ~= 'running' and status ~= 'waiting' then

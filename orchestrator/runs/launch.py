@@ -60,7 +60,8 @@ def create(
         tickets = intake.upload(box, inputs, with_secrets)
         notes = memory.recall(client.ledger.db, agent.remember) if agent.remember else ""
         client.dispatcher.submit(run, tickets, durable=True)
-        setup = {"task": task, "agent": agent.to_json(), "inputs": [t.id for t in tickets]}
+        chunks = {ticket.id: ticket.request["stdin"] for ticket in tickets}
+        setup = {"task": task, "agent": agent.to_json(), "inputs": chunks}
         first = {"type": "user", "at": time.time(), "text": notes + task}
         return Record(client.journal.create(run, task[:500], setup, first=first))
     except BaseException:

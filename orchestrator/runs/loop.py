@@ -10,11 +10,11 @@ from fumehood.orchestrator.dispatch import Deposed, Dispatcher, Ticket
 from fumehood.orchestrator.runs import compact, memory, prices, prompt
 from fumehood.orchestrator.runs.calls import Calls, Paused
 from fumehood.orchestrator.runs.ending import Ending, end, stopped
-from fumehood.orchestrator.runs.model import Model, Reply, Stopped, TooLong
+from fumehood.orchestrator.runs.model import Model, Reply, Stopped, TooLong, Unsendable
 from fumehood.orchestrator.runs.record import Record
 from fumehood.orchestrator.runs.state import FINAL_STOPS
 from fumehood.sandbox.policy import Policy, parse_policy
-from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.tools.result import Failure, InvalidInput, Json, Result
 
 _PATIENCE = 3  # with anything that should not keep happening
 _KEPT_STOPS = (*FINAL_STOPS, "max_tokens", "pause_turn", "compaction")
@@ -76,17 +76,18 @@ class Loop:
             except TooLong as refusal:
                 self._setback("the conversation does not fit the model's context window")
                 self._compact(min(refusal.window or max(state.context, 1000), self._window))
+            except Unsendable as refusal:  # a fresh conversation sheds it
+                self._setback(f"the API keeps refusing the conversation ({refusal})")
+                self._compact(self._window, f"The API refused your context ({refusal})")
 
     def _prepare(self) -> None:
         """Open the sandbox before anything is paid for. What the model is told is then fixed."""
         record, box = self._record, self._box
-        for call in record.setup["inputs"]:
-            ticket = Ticket(transfer("unpack").request, call)
-            if not (
-                result := box.dispatcher.wait(ticket, None, record.stop, record.report, keep=True)
-            ):
-                raise Stopped
-            result.checked()
+        for call, chunks in record.setup["inputs"].items():
+            ticket = Ticket(transfer("unpack").request | {"stdin": chunks}, call)
+            if self._unpacked(ticket).error:  # perhaps before a resume, of a fault since mended
+                box.dispatcher.submit_again(box.name, ticket, record.id, record.lease.token)
+                self._unpacked(ticket).checked()
         survey = box.dispatcher.call(
             box.name, transfer("survey"), None, record.stop, record.report
         ).checked()
@@ -94,13 +95,19 @@ class Loop:
         policy = Policy(**parse_policy(survey.data["policy"]))
         record.write(
             "start",
-            record.setup["inputs"],
+            list(record.setup["inputs"]),
             model=self._agent.model,
             policy=policy.to_json(),
             system=prompt.system(self._agent, policy, survey.text),
             tools=[vars(spec) for spec in box.tools.values()],
             checkpoint=survey.checkpoint,
         )
+
+    def _unpacked(self, ticket: Ticket) -> Result:
+        record = self._record
+        if result := self._box.dispatcher.wait(ticket, None, record.stop, record.report, keep=True):
+            return result
+        raise Stopped
 
     def _run_calls(self) -> None:
         errors = [result.error for result in self._calls.answer_all()]
@@ -192,7 +199,7 @@ class Loop:
     def _can_compact(self) -> bool:
         return any(message["role"] == "assistant" for message in self._state.messages)
 
-    def _compact(self, window: int) -> None:
+    def _compact(self, window: int, why: str = "Your context was full") -> None:
         def summarise(request: Json) -> Reply:
             reply = self._ask(request)
             self._spend(reply.usage, "summary")
@@ -203,9 +210,9 @@ class Loop:
             raise too_long
         try:
             self._record.write(
-                "compact", text=compact.opening(self._state, window, summarise), window=window
+                "compact", text=compact.opening(self._state, window, why, summarise), window=window
             )
-        except TooLong:
+        except Unsendable:
             raise too_long from None
 
     def _finish(self) -> Ending:

@@ -15,7 +15,7 @@ import anthropic
 import httpx2
 
 from fumehood.orchestrator.runs.prices import KINDS
-from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import encodable, one_line
 
 _TRIES = 9  # about two minutes of backoff
@@ -27,8 +27,12 @@ class Stopped(Exception):
     """The run was asked to stop."""
 
 
-class TooLong(Exception):
-    """The conversation cannot be sent as it is. `window` is the model's, if the API named it."""
+class Unsendable(Exception):
+    """The API will not take something in the conversation, such as an image."""
+
+
+class TooLong(Unsendable):
+    """`window` is the model's, if the API named it."""
 
     def __init__(self, window: int | None) -> None:
         self.window = window
@@ -145,6 +149,8 @@ def _sendable(blocks: Any) -> list[Json]:
         if not (block["type"] == "text" and not block["text"].strip())
         and not (block["type"] == "thinking" and not block.get("signature"))
     ]
+    while kept and kept[-1]["type"] in ("thinking", "redacted_thinking"):
+        kept.pop()  # a turn may not end with one
     return list(json.loads(encodable(json.dumps(kept, ensure_ascii=False))))
 
 
@@ -168,11 +174,12 @@ def _judged(error: anthropic.APIStatusError, model: str) -> Exception:
     if status in (401, 403):
         return Failure(f"The model API refused the key ({message}). Check ANTHROPIC_API_KEY.")
     if status == 404:
-        return InvalidInput(
+        return Failure(
             f"The model API does not know {model}. Check --model and ANTHROPIC_BASE_URL."
         )
-    # A fresh conversation also sheds an image that the API cannot take.
-    if status == 413 or re.search(r"too long|context (window|limit)|\bimage\b", message):
-        window = re.search(r"> (\d+)", message) if "image" not in message else None
+    if status == 413 or re.search(r"\bimage\b", message):
+        return Unsendable(message)
+    if re.search(r"too long|context (window|limit)", message):
+        window = re.search(r"> (\d+)", message)
         return TooLong(window and int(window[1]))
     return Failure(f"The model API refused the request (HTTP {status}): {message}")

@@ -1,5 +1,6 @@
 """An orchestrator: drives queued runs, many at once, and those whose owner died."""
 
+import contextlib
 import logging
 import secrets
 import socket
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from fumehood.orchestrator.client import Client
+from fumehood.orchestrator.dispatch import Deposed
 from fumehood.orchestrator.local import has_model_key
 from fumehood.orchestrator.runs import launch
 from fumehood.orchestrator.runs.handle import Run
@@ -54,10 +56,11 @@ class Orchestrator:
                 room = self._capacity - len(self._client.driven)
                 for run in journal.op("unowned", room) if room > 0 else ():
                     self._take(run.decode())
-            except Failure as failure:
-                log.warning("poll failed", extra={"error": str(failure)})
+            except Exception as error:
+                log.warning("poll failed", extra={"error": repr(error)})
                 self._stopping.wait(1)
 
     def _take(self, run: str) -> None:
         if lease := self._client.journal.claim(run, queued_only=True):
-            Run(self._client, run).drive(launch.reopen(lease), self._model, may_leave=True)
+            with contextlib.suppress(Deposed):  # this process was frozen for longer than the lease
+                Run(self._client, run).drive(launch.reopen(lease), self._model, may_leave=True)
