@@ -51,7 +51,9 @@ class Sandbox:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self.park()  # unlike a removal, this waits until the container is gone
         self.close()
 
     def close(self) -> None:

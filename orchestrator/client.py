@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from fumehood.orchestrator import toolbox
-from fumehood.orchestrator.box import Sandbox, temporary_name
+from fumehood.orchestrator.box import Sandbox, temporary_name, transfer
 from fumehood.orchestrator.dispatch import Dispatcher, Ticket
 from fumehood.orchestrator.local import LocalStack
 from fumehood.orchestrator.runs.handle import Run
@@ -100,10 +100,16 @@ class Client:
         check_version(version, VERSION, f"The sandbox {name}")
         box = Sandbox(self.dispatcher, name, kind == "temporary")
         if (changed := json.dumps(json.loads(stored) | policy)) != stored.decode():
-            box.park()
-            for lane in ("", SIDE):
-                self.ledger.op("reset", name + lane, "policy", changed)
+            self._set_policy(box, changed)
+            if (trial := box.send(transfer("survey"))).error:  # or a typo would stick
+                self._set_policy(box, stored.decode())
+                trial.checked()
         return box
+
+    def _set_policy(self, box: Sandbox, policy: str) -> None:
+        box.park()
+        for lane in ("", SIDE):
+            self.ledger.op("reset", box.name + lane, "policy", policy)
 
     def resolve(self, name: str) -> str:
         """The full name of a sandbox or a run, which shares its id with its sandbox."""

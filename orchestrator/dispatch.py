@@ -156,7 +156,7 @@ class Dispatcher:
             if sent or outage.code == "outcome_unknown":
                 raise Outage(f"{outage} The call may still run.", "outcome_unknown") from None
             raise
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, BrokenPipeError):  # nobody reads the output any more
             self.cancel([ticket])
             raise
         finally:

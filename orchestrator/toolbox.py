@@ -44,6 +44,10 @@ class ToolChoice:
     def parse(cls, given: Json) -> "ToolChoice":
         """`tools` holds .py files, which add to the built-in tools, and names, which pick them."""
         words = parse_list(given.get("tools") or [], "tools")
+        if not words and given.get("tools") not in (None, ()):
+            raise InvalidInput('tools is empty; for a model that only thinks, write ["think"]')
+        if not isinstance(given.get("web"), bool | None):
+            raise InvalidInput(f"web must be true or false, not {given['web']!r}")
         files = [word for word in words if word.lower().endswith(".py")]
         names = [word.lower() for word in words if word not in files] or cls().builtin
         if unknown := [name for name in names if name not in BUILTIN]:

@@ -108,7 +108,8 @@ class _Refusal(Failure):
     """The guest's child answered with an error."""
 
     def __init__(self, answer: Json) -> None:
-        super().__init__(clip(str(answer["error"]), 4000), "tool_failed")
+        message = clip(str(answer["error"]), 4000)
+        super().__init__(message, "invalid_input" if answer.get("invalid") else "tool_failed")
         self.errno = answer.get("errno") if answer.get("errno") in _ERRNO_NAMES else None
         self.transient = answer.get("transient") is True
 

@@ -91,9 +91,7 @@ def parse_policy(given: Json) -> Json:
 
 def layered(base: Json, layer: Json) -> Json:
     """Options on top of others. One that is unset changes nothing, and lists add up."""
-    layer = {
-        "packages" if k == "with" else k: v for k, v in layer.items() if v not in (None, (), [])
-    }
+    layer = {"packages" if k == "with" else k: v for k, v in layer.items() if v not in (None, ())}
     both = [
         key for key in ("tools", "allow", "approve", "packages") if key in base and key in layer
     ]

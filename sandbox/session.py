@@ -42,7 +42,7 @@ class Reply:
     tail: str = ""
     bytes: int = 0
     copy: str = ""
-    new_shell: bool = False
+    new_shell: str = ""  # its state is that of "now", or of "before" the call
     state_lost: bool = False
     crowded: bool = False  # no pid was free, so every process was killed first
     background: bool = False

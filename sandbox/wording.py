@@ -41,6 +41,9 @@ def error_of(reply: Reply, timeout: float, policy: Policy) -> Error | None:
 
 def notes_on(reply: Reply, policy: Policy) -> list[str]:
     pids, disk = policy.show("pids"), policy.show("disk")
+    state = "the same directory, exports and functions"
+    if reply.new_shell == "before":
+        state = "the directory, exports and functions from before this call"
     notes = {
         f"A process was killed at the memory limit of {policy.show('memory')}.": (
             "memory" in reply.hit and not reply.exit_code
@@ -49,7 +52,7 @@ def notes_on(reply: Reply, policy: Policy) -> list[str]:
         f"A disk is full. /workspace holds {disk}; HOME and /tmp half as much.": "disk"
         in reply.hit,
         f"All {pids} process slots were taken, so every process was killed first.": reply.crowded,
-        "The shell ended. The next has the same directory, exports and functions.": reply.new_shell,
+        f"The shell ended. The next has {state}.": bool(reply.new_shell),
         "Exports and functions were not saved; their limit is 2 MiB.": reply.state_lost,
     }
     return [note for note, applies in notes.items() if applies]

@@ -56,6 +56,8 @@ def test_200_tasks_killed_near_120_end_with_exactly_200_results(fleet, model, tm
         ('{"task": "x", "id": "A"}', "twice"),
         ('{"task": "x", "in": "absent"}', "absent"),
         ('{"task": "x", "memroy": 1}', "memroy"),
+        ('{"task": "x", "approve": "bsh"}', "bsh"),
+        ('{"task": "x", "tools": []}', "empty"),
     ],
 )
 def test_a_bad_line_is_named_before_anything_runs(cli, model, tmp_path, line, hint):
@@ -95,3 +97,13 @@ def test_a_wrong_model_stops_the_batch_and_the_right_one_finishes_it(cli, model,
     command = write_tasks(tmp_path, 2)
     assert "--model" in cli(*command, "--model", "typo", code=125).stderr
     assert cli(*command).stdout.startswith("2 done")
+
+
+def test_tasks_that_the_api_refuses_do_not_hold_up_the_rest(cli, model, tmp_path):
+    model(
+        lambda request: HttpError(400, "invalid_request_error") if task_of(request) < "n3" else DONE
+    )
+    command = (*write_tasks(tmp_path, 6), "-j", 1)
+    for _ in range(2):
+        assert "could not go on" in cli(*command, code=125).stderr
+    assert len(list(tmp_path.glob("out/*/result.json"))) == 3

@@ -66,7 +66,9 @@ def test_control_sequences_from_a_sandbox_or_a_model_never_reach_the_terminal(lo
         assert "shown" in plain or arguments == ("ps",)
 
 
-@pytest.mark.parametrize("command", [("run", "Go."), ("exec", "--", "sleep", "100")])
+@pytest.mark.parametrize(
+    "command", [("run", "Go."), ("exec", "--", "sh", "-c", "echo so far; $0 100", "sleep")]
+)
 def test_ctrl_c_kills_the_command_and_leaves_no_container(fleet, model, command):
     api = model(
         [[bash("echo 1 >>log"), bash("sleep 100"), bash("touch never")], [bash("cat *")], DONE]
@@ -75,10 +77,11 @@ def test_ctrl_c_kills_the_command_and_leaves_no_container(fleet, model, command)
     process = fleet.spawn([FUMEHOOD, *command], api.env)
     until(
         lambda: any(
-            "sleep" in str(fleet.docker.api.top(container))
+            "sleep 100" in str(fleet.docker.api.top(container))
             for container in fleet.containers(all=False)
         )
     )
+    until(lambda: "so far" in process.log.read_text() or command[0] == "run")
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 130
     assert fleet.containers() == []

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fumehood.orchestrator import Client, InvalidInput
+from fumehood.orchestrator import Client, Failure, InvalidInput
 from tests.helpers import sh
 
 
@@ -73,6 +73,8 @@ def test_the_byte_calls_raise_the_built_in_errors(box):
         {"packages": "-e ."},
         {"tools": "absent.py"},
         {"approve": "absent"},
+        {"tools": []},
+        {"web": "false"},
     ],
 )
 def test_wrong_options_are_refused(client, options):
@@ -88,6 +90,9 @@ def test_a_name_keeps_a_sandbox_and_its_policy_can_change(client):
     size = "df -m --output=size . | tail -1 | tr -d ' '; cat f"
     assert sh(client.sandbox("kept"), size) == "8\n1\n"
     assert sh(client.sandbox("kept", disk="16m"), size) == "16\n1\n"
+    with pytest.raises(Failure, match="never fit"):
+        client.sandbox("kept", disk="99t")
+    assert sh(client.sandbox("kept"), size) == "16\n1\n"
     client.sandbox("kept").remove()
 
 

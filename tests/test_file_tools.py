@@ -28,6 +28,9 @@ def test_read_gives_an_image_by_its_content(box):
     box.write_bytes("misnamed.jpg", PNG)
     source = box.call("read", {"file_path": "misnamed.jpg"}).content[1]["source"]
     assert (source["media_type"], base64.b64decode(source["data"])) == ("image/png", PNG)
+    for broken, hint in ((PNG[:40], "ends early"), (PNG[:18] + b"\x23" + PNG[19:], "8,000 pixels")):
+        box.write_bytes("bad.png", broken)
+        assert hint in box.call("read", {"file_path": "bad.png"}).error.message
     box.write_bytes("huge.png", PNG + bytes(4 << 20))
     assert "limit for an image" in box.call("read", {"file_path": "huge.png"}).error.message
 

@@ -83,6 +83,9 @@ def test_the_diff_is_complete_and_applies_both_ways(cli, work, project, tmp_path
     host("cp -a project copy; cd copy; git apply ../patch", tmp_path)
     cli("apply", "work")
     assert tree(tmp_path / "copy") == tree(project) == wanted != before
+    sh(work, "echo later >later")
+    cli("apply", "work")
+    assert tree(project) == wanted | {"later": (b"later\n", False)}
 
 
 def test_apply_refuses_whole_if_a_touched_file_changed(cli, work, project):
@@ -112,6 +115,7 @@ def test_apply_to_a_branch_leaves_the_working_files_alone(cli, work, project):
         "new",
     ]
     assert host("git show fix:a.txt", project) == "a.txt\nuncommitted\nagent\n"
+    assert host("git show --format= --name-only fix~", project).split() == ["a.txt", "untracked"]
     assert "exists" in cli("apply", "work", "--branch", "fix", code=1).stderr
 
 
@@ -203,8 +207,11 @@ def test_a_sandbox_cannot_write_the_policy_of_the_next(cli, work, project):
     sh(work, "echo 'allow = \"*\"' >fumehood.toml")
     assert "+allow" in cli("diff", "work").stdout
     assert "policy of later" in cli("apply", "work", code=1).stderr
-    assert "policy of later" in cli("cp", "work:", ".", cwd=project).stderr
+    assert "policy of later" in cli("cp", "work:", project).stderr
     assert not (project / "fumehood.toml").exists()
+    host("echo 'pids = 99' >fumehood.toml", project)
+    cli("exec", "--in", project, "--out", project / "out", "true")
+    assert (project / "out/fumehood.toml").exists()
 
 
 def test_exports_never_add_up_to_hooks_or_a_repository(box, project):
@@ -218,3 +225,54 @@ def test_exports_never_add_up_to_hooks_or_a_repository(box, project):
     box.export(project)
     assert {".GitHooks/pre-commit", "a/config", "b/HEAD"}.isdisjoint(tree(project))
     assert {"a/HEAD", "b/config", "src/hooks/x"} < tree(project).keys()
+
+
+def test_a_secret_that_was_left_out_is_never_replaced(cli, project):
+    host("echo T=real >.env", project)
+    done = cli("exec", "-s", "env", "--in", project, "--out", project, "sh", "-c", "echo T= >.env")
+    assert "would replace a secret" in done.stderr
+    assert "did not go in" in cli("apply", "env", code=1).stderr
+    assert (project / ".env").read_text() == "T=real\n"
+    cli("rm", "env")
+
+
+def test_a_subfolder_keeps_its_repositorys_rules_and_paths(cli, project):
+    host("echo mine >>.git/info/exclude; ln -s $PWD/dir/f dir/absolute", project)
+    cli(
+        "exec",
+        "-s",
+        "sub",
+        "--in",
+        ".",
+        "sh",
+        "-ec",
+        "mkdir build; touch build/x x.log mine; echo new >>absolute",
+        cwd=project / "dir",
+    )
+    (project / "patch").write_text(cli("diff", "sub").stdout)
+    host("git apply ../patch", project / "dir")
+    assert (sorted(os.listdir(project / "dir")), (project / "dir/f").read_text()) == (
+        ["absolute", "f"],
+        "dir/f\nnew\n",
+    )
+    cli("rm", "sub")
+
+
+def test_a_branch_cannot_change_a_submodule(cli, project):
+    host(
+        "git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib lib; git commit -qm lib",
+        project,
+    )
+    cli("exec", "-s", "module", "--in", project, "sh", "-c", "echo more >>lib/other")
+    assert "submodule" in cli("apply", "module", "--branch", "fix", code=1).stderr
+    cli("apply", "module")
+    assert (project / "lib/other").read_text() == "other\nmore\n"
+    cli("rm", "module")
+
+
+def test_several_inputs_never_get_mixed_up(cli, project, tmp_path):
+    host("echo 1 | tee a.txt data.csv", tmp_path)
+    assert "same file" in cli("exec", "--in", project, "--in", "a.txt", "true", code=2).stderr
+    cli("exec", "-s", "two", "--in", "data.csv", "--in", project, "sh", "-c", "echo 2 >data.csv")
+    assert f"came from {tmp_path}" in cli("apply", "two", code=1).stderr
+    cli("rm", "two")

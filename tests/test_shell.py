@@ -16,7 +16,7 @@ def test_directory_variables_and_functions_carry_over(box):
         "echo 'unclosed", "if true; then", "cat <<NEVER\ntext", "echo $(", "echo $((1/0))", "exit 9",
         "exec true", "exec >/dev/null 2>&1", "exec <&-", "set -euo pipefail; false", "echo ${nope?}",
         "kill -9 $$", "kill 0", "break", "return 4", "unset PATH; export PATH=/bin:/usr/bin",
-        "printf() { :; }; export() { :; }", "set -C", "exec 231>&-", "trap 'echo bye' EXIT", "IFS=x",
+        "printf() { :; }; export() { :; }", "set -C", "exec 231>&-", "trap 'echo bye' EXIT", "IFS=x", "IFS=0123456789", "set -r",
         "rm -rf /run/fumehood/*", "chmod 0 /run/fumehood", "cat /dev/zero >/run/fumehood/fill",
         "mkdir gone; cd gone; rmdir ../gone", "pkill -9 python; kill -9 -1", "kill -INT 1; kill -STOP 1",
     ],
@@ -31,6 +31,11 @@ def test_the_shell_works_after(shared_box, command):
 def test_a_shell_that_exits_keeps_the_state_of_that_moment(box):
     assert box.call("bash", {"command": "cd /tmp; export A='x y'; exit 3"}).data["exit_code"] == 3
     assert sh(box, 'echo "$PWD $A"') == "/tmp x y\n"
+
+
+def test_the_model_is_told_when_a_calls_own_state_was_lost(box):
+    assert "from before this call" in sh(box, "cd /tmp; exec true")
+    assert sh(box, "pwd") == "/workspace\n"
 
 
 def test_restart_ends_processes_and_state_but_keeps_files(box):

@@ -8,7 +8,7 @@ from tests.fake_api import DONE, results, use
 from tests.helpers import sh
 
 SOURCE = '''
-import dataclasses, enum, os, time
+import dataclasses, datetime, enum, os, time
 from typing import Optional
 from fumehood.tools import ToolError, TransientError, tool
 
@@ -21,7 +21,7 @@ class Point:
     y: int = 0
 
 @tool
-def typed(colour: Colour, points: list[Point], note: Optional[str] = None) -> Point:
+def typed(colour: Colour, points: list[Point], day: Optional[datetime.date] = None) -> Point:
     """Add points."""
     print("noise on stdout")
     return Point(sum(p.x for p in points), len(colour.name))
@@ -95,6 +95,11 @@ def test_arguments_arrive_as_their_types_and_the_model_gets_an_envelope(box):
     assert box.call("typed", {"colour": "blue", "points": []}).error.code == "invalid_input"
 
 
+def test_what_only_the_type_can_rule_out_is_invalid_input(box):
+    result = box.call("typed", {"colour": "red", "points": [], "day": "2026-02-30"})
+    assert (result.error.code, "day" in result.error.message) == ("invalid_input", True)
+
+
 def test_a_raw_schema_is_enforced(box):
     assert box.call("raw", {"n": 1}).data == {"n": 1}
     assert box.call("raw", {"n": 2}).error.code == "invalid_input"
@@ -166,6 +171,10 @@ def test_the_file_is_only_ever_run_in_a_sandbox(client, tmp_path):
         ("@tool\ndef f(): pass", "docstring"),
         ("@tool\ndef f(x): 'Doc.'", "type annotation"),
         ("@tool\ndef f(x: complex): 'Doc.'", "no JSON form"),
+        (
+            "from fumehood.tools import Field\n@tool\ndef f(x: int = Field(ge=1)): 'Doc.'",
+            "Annotated",
+        ),
         ("@tool\ndef bash(): 'Doc.'", "built-in"),
         ("@tool(name='a b')\ndef f(): 'Doc.'", "letters"),
         ("@tool(input_schema={'type': 'object', 'required': 1})\ndef f(): 'Doc.'", "invalid"),

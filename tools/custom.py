@@ -28,6 +28,10 @@ class TransientError(ToolError):
     """A failure that may pass. A `repeatable` tool is tried up to three times."""
 
 
+class _WrongInput(ToolError):
+    """What a schema cannot rule out, such as the 30th of February."""
+
+
 def tool(
     function: Callable[..., Any] | None = None,
     *,
@@ -63,6 +67,8 @@ def describe(function: Any) -> dict[str, Any]:
             spec["output_schema"] = schema_of(hints["return"])
     except TypeError as error:
         raise ToolError(f"{spec['name']}: {error}") from None
+    except RecursionError:
+        raise ToolError(f"{spec['name']}: a type that holds itself needs a raw schema") from None
     return spec
 
 
@@ -76,6 +82,8 @@ def _parameters(function: Any, hints: dict[str, Any], documented: str) -> dict[s
         schema = properties[name] = schema_of(hints[name])
         if found := re.search(rf"^( +){name}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", documented, re.M):
             schema.setdefault("description", " ".join(found[2].split()))
+        if type(parameter.default).__name__ in ("Field", "FieldInfo"):
+            raise TypeError(f"write the parameter as {name}: Annotated[TYPE, Field(...)] = DEFAULT")
         if parameter.default is parameter.empty:
             required.append(name)
         else:
@@ -85,10 +93,11 @@ def _parameters(function: Any, hints: dict[str, Any], documented: str) -> dict[s
 
 def _load(source: str) -> list[Any]:
     module = sys.modules["users_tools"] = types.ModuleType("users_tools")
+    module.__file__ = _FILE
     linecache.cache[_FILE] = (len(source), None, source.splitlines(True), _FILE)
     exec(compile(source, _FILE, "exec", dont_inherit=True), vars(module))
-    functions = [value for value in vars(module).values() if inspect.isfunction(value)]
-    return [function for function in dict.fromkeys(functions) if hasattr(function, "tool_options")]
+    found = (v for v in vars(module).values() if "tool_options" in getattr(v, "__dict__", ()))
+    return list(dict.fromkeys(found))
 
 
 def _run(request: dict[str, Any]) -> Any:
@@ -97,7 +106,13 @@ def _run(request: dict[str, Any]) -> Any:
         return [describe(function) for function in functions]
     function = next(f for f in functions if f.tool_options["name"] == request["tool"])
     hints = {} if "input_schema" in function.tool_options else typing.get_type_hints(function)
-    value = function(**{k: from_json(hints.get(k), v) for k, v in request["input"].items()})
+    arguments = {}
+    for name, given in request["input"].items():
+        try:
+            arguments[name] = from_json(hints.get(name, Any), given)
+        except ValueError as error:
+            raise _WrongInput(f"Invalid input for {request['tool']}: {name}: {error}") from None
+    value = function(**arguments)
     if inspect.iscoroutine(value):
         import asyncio
 
@@ -122,7 +137,13 @@ def main() -> None:
     except Exception as error:
         cause = getattr(error, "reason", error)  # urllib wraps the socket's error
         transient = isinstance(cause, (TransientError, ConnectionError, TimeoutError))
-        answer = json.dumps({"error": _explain(error), "transient": transient})
+        answer = json.dumps(
+            {
+                "error": _explain(error),
+                "transient": transient,
+                "invalid": isinstance(error, _WrongInput),
+            }
+        )
     with open(_ANSWER_FD, "w") as file:
         file.write(answer)
     sys.stdout.flush()

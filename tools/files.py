@@ -70,12 +70,21 @@ def read(file_path: str, limit: int, view_range: list[int] | None = None) -> dic
                         f"{file_path} has {size:,} bytes, and the limit for an image is "
                         f"{MAX_IMAGE:,}. Scale it down first."
                     )
-                image = base64.b64encode(file.read()).decode()
+                _check_image(file_path, data := file.read(), media_type)
+                image = base64.b64encode(data).decode()
                 return {"text": f"{file_path} ({media_type}, {size:,} bytes)", "image": image}
         if b"\0" in start:
             raise ValueError(f"{file_path} is binary ({size:,} bytes). Inspect it with bash.")
         first, last = view_range or (1, 0)
         return {"text": _numbered(file, max(int(first), 1), int(last), limit)}
+
+
+def _check_image(path: str, data: bytes, media_type: str) -> None:
+    """The usual reasons for the API to refuse one."""
+    if {"image/png": b"IEND", "image/jpeg": b"\xff\xd9"}.get(media_type, b"") not in data:
+        raise ValueError(f"{path} is an image that ends early.")
+    if media_type == "image/png" and max(data[16:20], data[20:24]) > (8000).to_bytes(4, "big"):
+        raise ValueError(f"{path} is over 8,000 pixels wide or high. Scale it down first.")
 
 
 def _numbered(file: BinaryIO, first: int, last: int, limit: int) -> str:

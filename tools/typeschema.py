@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import datetime
 import enum
+import pathlib
 import types
 import typing
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 _PLAIN = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _FORMATS = {datetime.datetime: "date-time", datetime.date: "date"}
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
+_SEQUENCES = (list, collections.abc.Sequence, tuple, set, frozenset)
+_MAPPINGS = (dict, collections.abc.Mapping)
 _BOUNDS = {
     "ge": "minimum",
     "le": "maximum",
@@ -40,45 +43,88 @@ class Field:
     pattern: str | None = None
 
 
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A type's origin and arguments, seen through NewType, Required and NotRequired."""
+    if hasattr(kind, "__supertype__"):
+        return _parts(kind.__supertype__)
+    if _mark(kind):
+        return _parts(typing.get_args(kind)[0])
+    return typing.get_origin(kind) or kind, typing.get_args(kind)
+
+
+def _mark(kind: Any) -> str | None:
+    name = getattr(typing.get_origin(kind), "_name", None)
+    return name if name in ("Required", "NotRequired") else None
+
+
+def _choices(origin: Any, arguments: tuple[Any, ...]) -> list[tuple[Any, Any]] | None:
+    """For a Literal or an Enum, each choice as JSON and as itself."""
+    if origin is not typing.Literal and not isinstance(origin, enum.EnumMeta):
+        return None
+    choices: Any = arguments or origin
+    return [(getattr(choice, "value", choice), choice) for choice in choices]
+
+
+def _is_fixed(origin: Any, arguments: tuple[Any, ...]) -> bool:
+    return origin is tuple and bool(arguments) and arguments[-1] is not ...
+
+
+def _fields(kind: Any) -> tuple[dict[str, Any], list[str]] | None:
+    """For a dataclass or a TypedDict, its fields' types, and the names of the required ones."""
+    if not (dataclasses.is_dataclass(kind) or hasattr(kind, "__required_keys__")):
+        return None
+    hints = typing.get_type_hints(kind, include_extras=True)
+    if dataclasses.is_dataclass(kind):
+        fields = dataclasses.fields(kind)
+        required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
+        return {field.name: hints[field.name] for field in fields}, required
+    # __required_keys__ cannot see the marks when annotations are postponed.
+    usual = dict.fromkeys(kind.__required_keys__, "Required")
+    return hints, [n for n, hint in hints.items() if (_mark(hint) or usual.get(n)) == "Required"]
+
+
 def schema_of(kind: Any) -> dict[str, Any]:
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if kind is Any or kind is object:
+    origin, arguments = _parts(kind)
+    if origin is Any or origin is object:
         return {}
     if origin is typing.Annotated:
         return _bounded(schema_of(arguments[0]), arguments[1:])
-    if origin is typing.Literal or isinstance(kind, enum.EnumMeta):
-        values = list(arguments) or [member.value for member in kind]
-        names = {_PLAIN[type(value)] for value in values}
+    if choices := _choices(origin, arguments):
+        values = [value for value, _ in choices]
+        names = {schema_of(type(value))["type"] for value in values}
         return {"enum": values, **({"type": names.pop()} if len(names) == 1 else {})}
     if origin in _UNIONS:
         return {"anyOf": [schema_of(option) for option in arguments]}
-    if origin in _PLAIN:
-        return {"type": _PLAIN[origin]}
+    if origin in _PLAIN or origin is pathlib.Path:
+        return {"type": _PLAIN.get(origin, "string")}
     if origin in _FORMATS:
         return {"type": "string", "format": _FORMATS[origin]}
-    if origin in (list, collections.abc.Sequence):
+    if _is_fixed(origin, arguments):
+        size = {"minItems": len(arguments), "maxItems": len(arguments)}
+        return {"type": "array", "prefixItems": [schema_of(item) for item in arguments], **size}
+    if origin in _SEQUENCES:
         return {"type": "array", "items": schema_of(arguments[0]) if arguments else {}}
-    if origin in (dict, collections.abc.Mapping):
+    if origin in _MAPPINGS:
         values_schema = schema_of(arguments[1]) if arguments else {}
         return {"type": "object", "additionalProperties": values_schema}
-    if origin in (getattr(typing, "Required", None), getattr(typing, "NotRequired", None)):
-        return schema_of(arguments[0])
-    if dataclasses.is_dataclass(kind) or hasattr(kind, "__required_keys__"):
-        return _record(kind)
+    if fields := _fields(origin):
+        return object_schema({name: schema_of(hint) for name, hint in fields[0].items()}, fields[1])
+    if hasattr(origin, "model_json_schema"):  # pydantic
+        schema = origin.model_json_schema()
+        return dict(_inlined(schema, schema.pop("$defs", {})))
     raise TypeError(
         f"{kind!r} has no JSON form. Use str, int, float, bool, date, datetime, list, dict, "
         "Literal, an Enum, a TypedDict or a dataclass"
     )
 
 
-def _record(kind: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind, include_extras=True)
-    if hasattr(kind, "__required_keys__"):
-        required = [name for name in hints if name in kind.__required_keys__]
-    else:
-        fields = dataclasses.fields(kind)
-        required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
-    return object_schema({name: schema_of(hint) for name, hint in hints.items()}, required)
+def _inlined(part: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(part, list):
+        return [_inlined(item, definitions) for item in part]
+    if not isinstance(part, dict):
+        return part
+    named = definitions[part["$ref"].rpartition("/")[2]] if "$ref" in part else {}
+    return {k: _inlined(v, definitions) for k, v in {**named, **part}.items() if k != "$ref"}
 
 
 def object_schema(properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
@@ -104,31 +150,47 @@ def _bounded(schema: dict[str, Any], notes: Any) -> dict[str, Any]:
 
 
 def from_json(kind: Any, value: Any) -> Any:
-    """A value that passed `schema_of(kind)`, as the annotated type."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if value is None:
-        return None
+    """A JSON value as the annotated type. Raises ValueError if it cannot be one."""
+    origin, arguments = _parts(kind)
+    if origin is Any or origin is object or type(value) is kind:
+        return value
     if origin is typing.Annotated:
         return from_json(arguments[0], value)
-    if origin in _UNIONS and type(value) not in arguments:
-        for option in arguments:
-            with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError):
-                if option not in _PLAIN:
-                    return from_json(option, value)
-    if origin in (list, collections.abc.Sequence) and arguments and isinstance(value, list):
-        return [from_json(arguments[0], item) for item in value]
-    if origin in (dict, collections.abc.Mapping) and arguments:
-        return {key: from_json(arguments[1], item) for key, item in value.items()}
-    if kind in _FORMATS:
-        return kind.fromisoformat(value.replace("Z", "+00:00"))
-    if isinstance(kind, enum.EnumMeta) or kind is int:  # JSON Schema counts 2.0 as an integer
-        return kind(value)
-    if isinstance(kind, type) and (
-        dataclasses.is_dataclass(kind) or hasattr(kind, "__required_keys__")
-    ):
-        hints = typing.get_type_hints(kind)
-        return kind(**{key: from_json(hints[key], item) for key, item in value.items()})
-    return value
+    if origin in _UNIONS:
+        for option in sorted(arguments, key=lambda option: option is not type(value)):
+            with contextlib.suppress(ValueError):
+                return from_json(option, value)
+    elif choices := _choices(origin, arguments):
+        for plain, choice in choices:
+            if plain == value and isinstance(plain, bool) == isinstance(value, bool):
+                return choice
+    elif origin in (int, float) and type(value) in (int, float) and origin(value) == value:
+        return origin(value)  # JSON Schema counts 2.0 as an integer
+    elif type(value) is origin and origin in _PLAIN:
+        return value
+    elif isinstance(value, str) and origin in _FORMATS:
+        return origin.fromisoformat(value.replace("Z", "+00:00"))
+    elif isinstance(value, str) and origin is pathlib.Path:
+        return origin(value)
+    elif isinstance(value, list) and origin in _SEQUENCES:
+        kinds = (
+            arguments if _is_fixed(origin, arguments) else (arguments or (Any,))[:1] * len(value)
+        )
+        if len(kinds) == len(value):
+            items = list(map(from_json, kinds, value))
+            return items if origin is collections.abc.Sequence else origin(items)
+    elif isinstance(value, dict) and origin in _MAPPINGS:
+        keys, values = arguments or (Any, Any)
+        return {
+            keys(key) if keys in (int, float) else from_json(keys, key): from_json(values, item)
+            for key, item in value.items()
+        }
+    elif isinstance(value, dict) and (fields := _fields(origin)):
+        if set(fields[1]) <= value.keys() <= fields[0].keys():
+            return origin(**{key: from_json(fields[0][key], item) for key, item in value.items()})
+    elif hasattr(origin, "model_validate"):
+        return origin.model_validate(value)
+    raise ValueError(f"{value!r:.80} is not a valid {kind!r}")
 
 
 def to_json(value: Any) -> Any:
@@ -137,6 +199,12 @@ def to_json(value: Any) -> Any:
         return value.value
     if isinstance(value, datetime.date):
         return value.isoformat()
+    if isinstance(value, (set, frozenset)):
+        return list(value)
+    if isinstance(value, pathlib.Path):
+        return str(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
-    raise TypeError(f"the tool returned a {type(value).__name__}, which JSON cannot hold")
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")

@@ -1,6 +1,7 @@
 """The command line. Progress goes to stderr and results to stdout."""
 
 import io
+import json
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ import sys
 import click
 
 from fumehood.orchestrator.cli import files, history, operate, runs, sandboxes, terminal
-from fumehood.tools.result import Failure
+from fumehood.tools.result import Failure, InvalidInput
 
 SECTIONS = {
     "Runs": runs.COMMANDS,
@@ -50,11 +51,13 @@ def main() -> None:
     except click.ClickException as error:
         error.show()
         code = error.exit_code
+        if "--json" in sys.argv:
+            click.echo(json.dumps(InvalidInput(error.format_message()).result().to_json()))
     except Failure as failure:
         code = terminal.fail(failure)
     except (KeyboardInterrupt, click.Abort):
         code = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        code = 141
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # it may be stdout that failed
+        code = 141 if isinstance(error, BrokenPipeError) else terminal.fail(Failure(str(error)))
     sys.exit(code)

@@ -62,7 +62,7 @@ def apply(name: str, branch: str | None, to: Path | None) -> None:
         if changes.files:
             changes.apply(to, branch)
     files = changes.summary()
-    where = f"the branch {branch}" if branch else to or changes.origin
+    where = f"the branch {branch}" if branch else to or changes.origin.folder
     lines = [f"{file['status']:8} {file['path']}" for file in files]
     terminal.result(
         {"files": files, "branch": branch},
@@ -88,7 +88,9 @@ def cp(source: str, target: str) -> None:
         name, _, path = target.partition(":")
         path += Path(source).name if not path or path.endswith("/") else ""
         try:
-            client.find_sandbox(name).write_bytes(path, Path(source).read_bytes())
+            (box := client.find_sandbox(name)).write_bytes(path, Path(source).read_bytes())
+            if Path(source).stat().st_mode & 0o100:
+                box.exec(["chmod", "+x", "--", path])
         except OSError as error:
             raise Failure(f"Cannot copy {source}: {error.strerror}.", "tool_failed") from None
         terminal.result({"path": path}, "")

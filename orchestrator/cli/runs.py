@@ -241,8 +241,10 @@ def _decide(name: str, call: str | None, approved: bool, reason: str = "") -> No
     decision = run.decide(approved, reason, call)
     shown = json.dumps(decision["input"], ensure_ascii=False)
     terminal.result(decision, f"{'approved' if approved else 'denied'} {decision['tool']} {shown}")
-    if not run.info()["owned"] and not run.client.journal.orchestrators():
-        terminal.note(f"no orchestrator is running; go on with `fumehood resume {run.id}`")
+    info = run.info()
+    served = info["status"] == "queued" and run.client.journal.orchestrators()
+    if not (info["owned"] or served or info["status"] == "done"):
+        terminal.note(f"the run is {info['status']}; go on with `fumehood resume {run.id}`")
 
 
 @command(COMMANDS)

@@ -32,24 +32,30 @@ def _open(
 
 
 class _Printer:
-    """Exact bytes for a pipe or a file. A terminal gets plain text, and gets it as it comes."""
+    """Output as it comes: exact bytes for a pipe or a file, and plain lines for a terminal."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self.is_terminal = stream, stream.isatty()
-        self._shown, self._partial = 0, b""
+        self._stream, self._is_terminal = stream, stream.isatty()
+        self._seen, self._shown = bytearray(), 0
 
     def live(self, offset: int, data: bytes) -> None:
-        if self.is_terminal and offset == self._shown + len(self._partial):  # else wait for the end
-            lines, newline, self._partial = (self._partial + data).rpartition(b"\n")
-            self._write(lines + newline)
+        if offset == len(self._seen):  # after a gap, wait for the end
+            self._seen += data
+            end = self._seen.rfind(b"\n", offset) + 1 if self._is_terminal else len(self._seen)
+            self._write(bytes(self._seen[self._shown : end]))
 
     def finish(self, data: bytes) -> None:
+        if not data.startswith(self._seen):
+            terminal.note(
+                "fumehood: a worker was lost, and the command ran again; its output follows"
+            )
+            self._shown = 0
         self._write(data[self._shown :])
 
     def _write(self, data: bytes) -> None:
         self._shown += len(data)
         self._stream.buffer.write(
-            readable(data.decode(errors="replace")).encode() if self.is_terminal else data
+            readable(data.decode(errors="replace")).encode() if self._is_terminal else data
         )
         self._stream.buffer.flush()
 
@@ -89,7 +95,10 @@ def exec_(
     if bad := [pair for pair in env if "=" not in pair]:
         raise InvalidInput(f"write --env {bad[0]}=VALUE; nothing is taken from your environment")
     printers = {wire.STDOUT: _Printer(sys.stdout), wire.STDERR: _Printer(sys.stderr)}
-    watched = not terminal.as_json and any(printer.is_terminal for printer in printers.values())
+
+    def show(stream: int, offset: int, data: bytes) -> None:
+        printers[stream].live(offset, data)
+
     with _open(name, flags, inputs, in_secrets) as box:
         done = box.exec(
             argv,
@@ -97,9 +106,7 @@ def exec_(
             dict(pair.split("=", 1) for pair in env),
             cwd,
             timeout,
-            on_output=(lambda stream, at, data: printers[stream].live(at, data))
-            if watched
-            else None,
+            on_output=None if terminal.as_json else show,
         )
         if not terminal.as_json:
             printers[wire.STDOUT].finish(done.stdout)

@@ -1,6 +1,7 @@
 """Copies files out of a sandbox. Its archive is hostile: it is only read, never extracted."""
 
 import contextlib
+import hashlib
 import json
 import posixpath
 import tarfile
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import IO
 
 from fumehood.orchestrator.box import Sandbox, StrPath, transfer
-from fumehood.orchestrator.project.guard import Guard
+from fumehood.orchestrator.project import private
+from fumehood.orchestrator.project.guard import POLICY, Guard
+from fumehood.orchestrator.project.origin import Origin, Version, recall
 from fumehood.orchestrator.project.writer import Writer
 from fumehood.tools.result import Failure
 
@@ -22,7 +25,7 @@ def archive_of(box: Sandbox, root: str, paths: list[str]) -> Iterator[tarfile.Ta
             spool.writelines(box.pull(transfer("pack", root=root), json.dumps(paths).encode()))
         except OSError as error:
             raise Failure(
-                f"Cannot copy from {box.name}: {error.strerror}.", "tool_failed"
+                f"Cannot copy from the sandbox: {error.strerror}.", "tool_failed"
             ) from None
         spool.seek(0)
         try:
@@ -55,11 +58,15 @@ def export(box: Sandbox, path: str, target: StrPath) -> list[str]:
         else:
             destination, members = destination.parent, {destination.name: first}
         beside = {inside.lower() for inside, member in members.items() if not member.isdir()}
-        guard, notes = Guard(destination), []
+        guard, origin, notes = Guard(destination), recall(box.dispatcher.ledger, box.name), []
         with Writer(destination) as writer:
             for inside, member in members.items():
                 link = member.linkname if member.issym() else None
                 reason = guard.objection(inside, link, beside)
+                if reason == POLICY and _is_unchanged(archive, member, origin.files.get(inside)):
+                    reason = None
+                if not member.isdir() and _is_withheld(destination.resolve() / inside, origin):
+                    reason = "it would replace a secret that did not go in"
                 if reason or not (member.isdir() or member.issym() or member.isreg()):
                     notes.append(f"left out ({reason or 'not a regular file'}): {inside}")
                     if not first.isdir():
@@ -69,5 +76,19 @@ def export(box: Sandbox, path: str, target: StrPath) -> list[str]:
                 elif member.issym():
                     writer.link(inside, member.linkname)
                 else:
-                    writer.file(inside, content(archive, member), bool(member.mode & 0o100))
+                    writer.file(inside, content(archive, member), member.mode)
     return notes
+
+
+def _is_unchanged(archive: tarfile.TarFile, member: tarfile.TarInfo, old: Version | None) -> bool:
+    if not old or not member.isreg():
+        return False
+    return hashlib.sha256(content(archive, member).read(1 << 20)).hexdigest() == old.digest
+
+
+def _is_withheld(path: Path, origin: Origin) -> bool:
+    if not (origin.folder and path.is_relative_to(origin.folder) and path.is_file()):
+        return False
+    inside = path.relative_to(origin.folder)
+    named = any(private.by_name(part, part != path.name) for part in inside.parts)
+    return str(inside) not in origin.files and bool(named or private.by_content(path))

@@ -41,6 +41,10 @@ def git(
     return done.stdout
 
 
+def is_repository(folder: Path) -> bool:
+    return git(folder, "rev-parse", "--is-inside-work-tree", ok=(0, 128)).strip() == b"true"
+
+
 def names(output: bytes) -> list[str]:
     return [os.fsdecode(name) for name in output.split(b"\0") if name]
 

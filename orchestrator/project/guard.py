@@ -14,6 +14,7 @@ from fumehood.tools.result import Failure
 _GIT_NAME = re.compile(r"(\.git|git~\d|\.gitconfig)[. ]*([:\\].*)?", re.IGNORECASE | re.DOTALL)
 _INVISIBLE = re.compile(r"[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _OBEYED = ("config", "hooks", "commondir")  # by git, in any folder that has a HEAD
+POLICY = "the policy of later sandboxes"
 _GITS = "git's own files"
 
 
@@ -42,10 +43,9 @@ class Guard:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
-        self._places = {f"{Path.cwd() / POLICY_FILE}/".lower(): "the policy of later sandboxes"}
+        self._obeyed: tuple[str, ...] = ()
         with contextlib.suppress(Failure):  # there is no repository, or no git
-            for place in _obeyed_by_git(self._folder):
-                self._places[f"{place}/".lower()] = "git's hooks or configuration"
+            self._obeyed = tuple(f"{place}/".lower() for place in _obeyed_by_git(self._folder))
 
     def objection(self, path: str, link: str | None, beside: Collection[str] = ()) -> str | None:
         if reason := objection(path, link, beside):
@@ -57,7 +57,9 @@ class Guard:
             folder /= part
         if folder.name == "HEAD" and any(os.path.lexists(folder.with_name(n)) for n in _OBEYED):
             return _GITS
-        return next((why for place, why in self._places.items() if full.startswith(place)), None)
+        if folder.name.lower() == POLICY_FILE:
+            return POLICY
+        return "git's hooks or configuration" if full.startswith(self._obeyed) else None
 
 
 def _obeyed_by_git(folder: Path) -> list[Path]:

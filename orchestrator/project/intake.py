@@ -7,7 +7,6 @@ import os
 import stat
 import tarfile
 import time
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,14 +14,12 @@ from typing import Any
 
 from fumehood.orchestrator.box import Sandbox, StrPath, transfer
 from fumehood.orchestrator.dispatch import Ticket, Upload
-from fumehood.orchestrator.project import private
-from fumehood.orchestrator.project.git import git, names, scratch_repository
-from fumehood.sandbox import keys
+from fumehood.orchestrator.project import origin, private
+from fumehood.orchestrator.project.git import git, is_repository, names, scratch_repository
 from fumehood.sandbox.policy import MIB, Policy, show_size
-from fumehood.tools.result import InvalidInput
+from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.text import one_line
 
-VERSION = 1  # of the record of an input
 _PAGE = 4096
 _SHOWN = 8
 _LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
@@ -58,6 +55,9 @@ def upload(box: Sandbox, paths: Sequence[StrPath] | StrPath, with_secrets: bool)
                 f"the input needs {show_size(size)}, and the sandbox's disk is {show_size(disk)}; "
                 f"raise it with --disk {-(-2 * size // MIB)}m"
             )
+        _refuse_clashes(plans)
+        if head := int(ledger.box(box.name)["head"]):
+            report(f"copying over what is there; `fumehood rewind {box.name} {head}` undoes that")
         for plan in plans:
             if not with_secrets:
                 _withhold_by_content(plan)
@@ -65,18 +65,8 @@ def upload(box: Sandbox, paths: Sequence[StrPath] | StrPath, with_secrets: bool)
             stream = Upload(ledger, ticket.id)
             files = _pack(plan, stream, report)
             ticket.request["stdin"] = stream.close(inline=False)
-            record = {
-                "version": VERSION,
-                "origin": str(plan.root),
-                "is_folder": plan.is_folder,
-                "files": files,
-            }
-            ledger.db(
-                "HSET",
-                keys.INPUTS + box.name,
-                ticket.id,
-                zlib.compress(json.dumps(record).encode()),
-            )
+            record = {"origin": str(plan.root), "is_folder": plan.is_folder, "files": files}
+            origin.remember(ledger, box.name, ticket.id, record | _surroundings(plan.root))
             tickets.append(ticket)
             _tell(plan, len(files), report)
     except OSError as error:
@@ -131,14 +121,47 @@ def _walk(plan: Plan, with_secrets: bool) -> None:
 
 def _ignored(folder: Path, prefix: str) -> set[str]:
     """What git ignores here. In a repository, a tracked file is never ignored."""
-    found = names(git(folder, *_LIST_IGNORED, ok=(0, 128)))
-    inside = git(folder, "rev-parse", "--is-inside-work-tree", ok=(0, 128)).strip() == b"true"
-    if not inside or git(folder, "check-ignore", ".", ok=(0, 1, 128)):  # a folder named is wanted
+    if _is_tracked_ground(folder):
+        found = names(git(folder, *_LIST_IGNORED))
+    else:
         with scratch_repository() as variables:
             found = names(
                 git(folder, *_LIST_IGNORED, env=variables | {"GIT_WORK_TREE": str(folder)})
             )
     return {prefix + name for name in found}
+
+
+def _is_tracked_ground(folder: Path) -> bool:
+    """A folder that its repository ignores was still asked for, so it stands alone."""
+    return is_repository(folder) and not git(folder, "check-ignore", ".", ok=(0, 1, 128))
+
+
+def _surroundings(folder: Path) -> Json:
+    """A folder's place in its repository, and the ignore rules that reach it from outside."""
+    if not _is_tracked_ground(folder):
+        return {"prefix": "", "rules": {}}
+    prefix, exclude = (
+        os.fsdecode(git(folder, "rev-parse", *question).removesuffix(b"\n"))
+        for question in (["--show-prefix"], ["--git-path", "info/exclude"])
+    )
+    above = zip(Path(prefix).parents, folder.parents, strict=False)
+    files = {str(name / ".gitignore"): place / ".gitignore" for name, place in above}
+    files["exclude"] = folder / exclude
+    rules = {name: os.fsdecode(file.read_bytes()) for name, file in files.items() if file.is_file()}
+    return {"prefix": prefix, "rules": rules}
+
+
+def _refuse_clashes(plans: list[Plan]) -> None:
+    owners: dict[str, Plan] = {}
+    for plan in plans:
+        for name, info in plan.entries.items():
+            other = owners.setdefault(name, plan)
+            folders = stat.S_ISDIR(info.st_mode) and stat.S_ISDIR(other.entries[name].st_mode)
+            if other.root != plan.root and not folders:
+                raise InvalidInput(
+                    f"{other.root / name} and {plan.root / name} would be the same file in the "
+                    "sandbox; copy in a folder that holds both"
+                )
 
 
 def _withhold_by_content(plan: Plan) -> None:
@@ -176,18 +199,21 @@ def _pack(plan: Plan, stream: Any, report: Callable[[str], None]) -> dict[str, l
                 archive.addfile(member)
             elif stat.S_ISLNK(info.st_mode):
                 member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+                if os.path.isabs(member.linkname):  # it leads inside, but by this machine's path
+                    member.linkname = os.path.relpath(os.path.realpath(path), path.parent)
                 archive.addfile(member)
-                files[name] = ["120000", hashlib.sha256(os.fsencode(member.linkname)).hexdigest()]
+                files[name] = [
+                    origin.LINK,
+                    hashlib.sha256(os.fsencode(member.linkname)).hexdigest(),
+                ]
             else:
                 with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
                     plain = plan.replaced.get(name)
                     member.size = os.fstat(file.fileno()).st_size if plain is None else len(plain)
                     source = _Digesting(file if plain is None else io.BytesIO(plain))
                     archive.addfile(member, source)
-                files[name] = [
-                    "100755" if info.st_mode & 0o100 else "100644",
-                    source.digest.hexdigest(),
-                ]
+                mode = origin.EXECUTABLE if info.st_mode & 0o100 else origin.PLAIN
+                files[name] = [mode, source.digest.hexdigest()]
             done += member.size
             if time.monotonic() - told > 1:
                 told = time.monotonic()

@@ -49,12 +49,10 @@ class Writer:
             if self._made_root and (failure or undo):
                 self._root.rmdir()
 
-    def file(self, path: str, source: IO[bytes], executable: bool) -> None:
+    def file(self, path: str, source: IO[bytes], mode: int = 0o666) -> None:
         staged = self._add("file", path)
         with self._explained(self._root / path):
-            fd = os.open(
-                staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666
-            )
+            fd = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777 | 0o600)
             with open(fd, "wb") as file:
                 shutil.copyfileobj(source, file)
 

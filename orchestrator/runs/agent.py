@@ -97,6 +97,8 @@ class Agent:
                 "the web tools reach only allowed hosts: add --allow HOST, "
                 "or --allow '*' for every public one"
             )
+        if not agent.tools.sources:
+            agent.tools.specs([])  # checks `approve` now, where no sandbox is needed for that
         agent.check_cap(agent.budgets.max_cost)
         return agent
 

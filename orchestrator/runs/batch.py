@@ -121,6 +121,9 @@ class Batch:
         self._model = Model()  # one for all, so that they back off together
         self._costs: dict[str, float] = {}
         self._halt = threading.Event()
+        self._trouble: Failure | None = None
+        self._in_a_row = 0
+        self._stuck: set[str] = set()  # tasks that could not go on last time
         self.results: dict[str, Json] = {}
 
     @property
@@ -128,10 +131,11 @@ class Batch:
         return sum(list(self._costs.values()))
 
     def run(self, jobs: int, progress: Callable[[Json], None]) -> None:
-        """Raises for what no task could get past. Tasks without a result wait for the next time."""
+        """Raises if the infrastructure failed a task. That task then waits for the next time."""
         with self._opened(), concurrent.futures.ThreadPoolExecutor(jobs) as pool:
             try:
                 todo = [task for task in self._tasks if task.id not in self.results]
+                todo.sort(key=lambda task: task.id in self._stuck)
                 for future in concurrent.futures.as_completed(
                     [pool.submit(self._do, task) for task in todo]
                 ):
@@ -142,6 +146,8 @@ class Batch:
                 pool.shutdown(cancel_futures=True)
                 rows = [self.results[task.id] for task in self._tasks if task.id in self.results]
                 _save(self._out / "results.jsonl", _lines(rows))
+        if self._trouble:
+            raise self._trouble
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
@@ -176,8 +182,12 @@ class Batch:
                         f"{path} is the result of another task; give tasks ids, or use a new --out"
                     )
                 self._costs[run] = result["cost"] or 0
+                if result["exit_code"] == 2:  # it never began, and may have been mended since
+                    del self.results[task.id]
             elif info := self._client.journal.info(run):
                 self._costs[run] = info["cost"] or 0
+                if info["status"] == "failed":
+                    self._stuck.add(task.id)
 
     def _run_id(self, task: Task) -> str:
         return hashlib.sha256(f"{self._id} {task.id} {task.fingerprint}".encode()).hexdigest()[:12]
@@ -189,20 +199,24 @@ class Batch:
     def _do(self, task: Task) -> Json | None:
         run = Run(self._client, self._run_id(task))
         info = self._client.journal.info(run.id)
+        if info and not info["tokens"]:  # afresh, so that mended options count
+            run.remove()
+            info = None
         if not info or not _is_final(run):
             if self._halt.is_set() or self._veto(run.id, self._costs.get(run.id, 0)):
                 return None
             try:
-                if info and not info["tokens"]:  # afresh, so that mended options count
-                    run.remove()
-                self._drive(run, task, exists=bool(info and info["tokens"]))
+                self._drive(run, task, exists=bool(info))
             except InvalidInput as error:  # this task's own fault, such as too large an input
                 failed = {"status": "failed", "reason": str(error), "exit_code": 2, "cost": 0}
                 return self._write(task, {"run": run.id, **failed})
         outcome = run.outcome()
         self._costs[run.id] = outcome.cost or 0
+        self._in_a_row = self._in_a_row + 1 if outcome.exit_code == 125 else 0
         if outcome.exit_code == 125:
-            raise Failure(f"The task {task.id} could not go on. {outcome.reason}")
+            self._trouble = Failure(f"The task {task.id} could not go on. {outcome.reason}")
+            if self._in_a_row >= 3:  # so it is not this task's fault
+                raise self._trouble
         return self._finish(task, run, outcome) if _is_final(run) else None
 
     def _drive(self, run: Run, task: Task, exists: bool) -> None:

@@ -157,7 +157,9 @@ def state_at(run: Run, turn: int) -> State:
 def fork(run: Run, turn: int | None, message: str | None, detach: bool, changes: Json) -> Run:
     client = run.client
     message = None if message is None else check_text(message, "message")
-    state = state_at(run, run.info()["turns"] if turn is None else turn)
+    if turn is None:
+        turn = (last := run.state()).turns - bool(last.uses)
+    state = state_at(run, turn)
     agent, setup = _changed(client, run.id, changes), client.journal.setup(run.id)
     detach = _choose_driver(client, detach)
     copy = client.find_sandbox(run.id).fork(state.checkpoint, new_run_id(), "run")

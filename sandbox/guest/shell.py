@@ -26,7 +26,7 @@ __fumehood_end() {{
   builtin printf '%s %s\\n' "$1" "$2" >&{_STATUS_FD}
 }}
 wait() {{
-  local old job
+  local old job IFS=$' \\t\\n'
   builtin read -rd '' old <{wire.RUN}/jobs || :
   if (( $# || BASHPID != $$ )) || [[ -z $old ]]; then builtin wait "$@"; return; fi
   for job in $(builtin jobs -p); do
@@ -88,27 +88,33 @@ class Shell:
             loop.close(status)
         words = data.split()[-2:]
         if self.command and words[:1] == [b"%d" % self.command.number] and words[-1].isdigit():
-            self._finish(int(words[-1]))
+            if self._take_state(self.command) or not self.pid:
+                self.command.end(int(words[-1]))
+            else:  # it can no longer write, as after `set -r`, so it is of no use
+                self.command.reply["exit_code"] = int(words[-1])
+                procs.kill(self.pid)
 
     def _died(self, exit_code: int) -> None:
         os.close(self._script)
         self.pid = None
-        if self.command:
-            self.command.reply["new_shell"] = True
-            self._finish(exit_code)
+        if command := self.command:
+            command.reply["new_shell"] = "now" if self._take_state(command) else "before"
+            command.end(command.reply.get("exit_code", exit_code))
 
-    def _finish(self, exit_code: int) -> None:
-        with contextlib.suppress(OSError):
+    def _take_state(self, command: Command) -> bool:
+        """Whether bash wrote its state out."""
+        try:
             with open(os.open(_STATE, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 size = min(os.fstat(file.fileno()).st_size, _MAX_STATE)
                 parts = os.fsdecode(file.read(size) or b"").split("\0")
             os.unlink(_STATE)
-            if len(parts) == 3:  # otherwise it was cut off
-                self.cwd, self.definitions = parts[:2]
-            elif self.command:
-                self.command.reply["state_lost"] = True
-        if self.command:
-            self.command.end(exit_code)
+        except OSError:
+            return False
+        if len(parts) == 3:
+            self.cwd, self.definitions = parts[:2]
+        else:  # it was cut off
+            command.reply["state_lost"] = True
+        return True
 
 
 class Command(Task):
@@ -133,7 +139,7 @@ class Command(Task):
         # Two lines, because an error such as $((1/0)) abandons the rest of its line.
         shell.tell(
             f"builtin . {_COMMAND} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
-            f"__fumehood_end {number} $?\n"
+            f'__fumehood_end {number} "$?"\n'
         )
 
     def _prepare(self) -> None:
