@@ -102,12 +102,19 @@ class Engine:
             raise Broken(last_words or str(error)) from None
 
     def destroy(self, container: Container) -> None:
+        """It removes itself. Forcing that too can leave it half removed, on a busy engine."""
         container.session.end(Broken("it was closed"))
-        # Its guest now exits. Docker stalls for ten seconds if it kills one that is just doing so.
-        if not isinstance(container.session.broken, Overdue):
+        if isinstance(container.session.broken, Overdue) or not self._goes(container.id, 1.5):
             with contextlib.suppress(*ERRORS):
-                self.api.wait(container.id, timeout=1.5, condition="removed")
-        self.remove(container.id)
+                self.api.kill(container.id)
+            self._goes(container.id, 30)
+
+    def _goes(self, container_id: str, seconds: float) -> bool:
+        try:
+            self.api.wait(container_id, timeout=seconds, condition="removed")
+        except ERRORS as error:
+            return isinstance(error, docker.errors.NotFound)
+        return True
 
     def remove(self, container_id: str) -> None:
         """Return once the container is gone. If the engine fails, a later sweep removes it."""
@@ -116,12 +123,12 @@ class Engine:
                 self.api.remove_container(container_id, force=True, v=True)
             except docker.errors.APIError as error:
                 if error.status_code == 409:  # it is removing itself
-                    self.api.wait(container_id, timeout=10, condition="removed")
+                    self._goes(container_id, 10)
 
     def containers(self, stack: str) -> dict[str, str]:
         """Each container of a stack, with the worker that started it, unless it has ended."""
         found = self.api.containers(all=True, filters={"label": f"{STACK_LABEL}={stack}"})
-        ended = ("exited", "dead")
+        ended = ("exited", "removing", "dead")
         return {
             row["Id"]: "" if row["State"] in ended else row["Labels"].get(WORKER_LABEL, "")
             for row in found
