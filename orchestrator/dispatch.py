@@ -112,7 +112,7 @@ class Dispatcher:
             fields.append(ticket.request.get("timeout", 0))
         db, seen = self.ledger.db, drop + " ".join(self._take_seen())
         submit = self.ledger.op.command("submit", box, *fence, seen, *fields)
-        status, *replies = db.persist(lambda: db.together(submit, *then))
+        status, *replies = db.persist(lambda: db.together(submit, *then, probe=True))
         if status == b"deposed":
             raise Deposed
         if status == b"removed":

@@ -97,16 +97,20 @@ class Connection:
     def __call__(self, *command: Any) -> Any:
         return self.persist(lambda: self.redis.execute_command(*command))
 
-    def together(self, *commands: Command) -> list[Any]:
-        """One round trip, one try, and raw replies. For the path of every call."""
+    def together(self, *commands: Command, probe: bool = False) -> list[Any]:
+        """One round trip, one try, and raw replies. For the path of every call.
+
+        With `probe`, an outage tells whether the commands may have been sent.
+        """
         idle, pool, sent = self._idle[os.getpid()], self.redis.connection_pool, False
         try:
             link = idle.pop()
         except IndexError:  # not `make_connection`, which counts each one against a limit for good
             link = pool.connection_class(**pool.connection_kwargs)
         try:
-            link.can_read()  # connects, or finds that Redis has hung up
-            sent = True
+            if probe:
+                link.can_read()  # connects, or finds that Redis has hung up
+                sent = True
             link.send_packed_command(link.pack_commands(commands), check_health=False)
             replies = [link.read_response() for _ in commands]
         except BaseException as error:

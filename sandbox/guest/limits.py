@@ -34,7 +34,7 @@ class Limits:
         )
         self._anonymous = Counter(("memory.stat", "anon"), ("memory/memory.stat", "rss"))
         self._refused_forks = Counter(("pids.events", "max"), ("pids/pids.events", "max"))
-        self._tasks = Counter(("pids.current", ""), ("pids/pids.current", ""))
+        self.tasks = Counter(("pids.current", ""), ("pids/pids.current", ""))
         self.usage = Counter(("memory.current", ""), ("memory/memory.usage_in_bytes", ""))
 
     def events(self) -> tuple[int, int]:
@@ -52,7 +52,7 @@ class Limits:
         return hit
 
     def out_of_pids(self) -> bool:
-        return self._tasks.read() > self._pids - 3
+        return self.tasks.read() > self._pids - 3
 
     def hold_memory(self) -> None:
         """The cgroup's limit includes room for files. This keeps processes from taking that too."""

@@ -80,7 +80,8 @@ class Guest:
             self.tasks[number] = (task, events)
 
     def conclude(self, number: int, request: dict[str, Any], reply: dict[str, Any]) -> None:
-        running = procs.alive(but=self.shell.pid)
+        alone = self.shell.pid and self.limits.tasks.read() == 2  # the guest and its shell
+        running = [] if alone else procs.alive(but=self.shell.pid)
         self.background = bool(running)
         reply.update(background=self.background, memory=self.limits.usage.read())
         loop.send_json(wire.REPLY, number, reply)
