@@ -11,7 +11,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(speed.call, speed.start, speed.throughput, speed.cli, speed.checkpoints),
-        *(scale.density, scale.workers, scale.soak, scale.flood, scale.failover),
+        *(scale.density, scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),
     )
 }
 

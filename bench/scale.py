@@ -10,7 +10,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench.measure import bash, echo, figure, stack, timed
+from bench.measure import bash, cpu_milliseconds, echo, figure, stack, timed
+from tests import fake_api
+from tests.fleet import until
 
 
 def _engine_memory() -> float:
@@ -119,3 +121,26 @@ def failover() -> None:
                 holder.send_signal(fault)
                 seconds.append(timed(call.result) / 1000)
         print(f"{fault.name}: median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s")
+
+
+def redis() -> None:
+    """What Redis spends on 30 idle sandboxes, and on 30 runs that each make a call a second."""
+
+    def script(request: Any) -> Any:
+        return fake_api.DONE if fake_api.turn_of(request) == 40 else [fake_api.bash("sleep 1")]
+
+    def cost() -> float:
+        before = cpu_milliseconds(fleet.redis_process.pid)
+        time.sleep(10)
+        return (cpu_milliseconds(fleet.redis_process.pid) - before) / 10 / 30
+
+    with stack() as fleet, fake_api.FakeApi(script) as api:
+        fleet.worker()
+        with contextlib.ExitStack() as boxes:
+            for _ in range(30):
+                echo(boxes.enter_context(fleet.client.sandbox()))
+            idle = cost()
+        fleet.orchestrator(api)
+        runs = [fleet.client.submit("Sleep.") for _ in range(30)]
+        until(lambda: all(run.info()["calls"] for run in runs), 60)
+        print(f"ms of CPU a second: {idle:.2f} for an idle sandbox, {cost():.2f} for a run")
