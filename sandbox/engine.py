@@ -107,7 +107,9 @@ class Engine:
         if isinstance(container.session.broken, Overdue) or not self._goes(container.id, 1.5):
             with contextlib.suppress(*ERRORS):
                 self.api.kill(container.id)
-            self._goes(container.id, 30)
+            for _ in range(15):  # short waits, in case one begins just as the removal ends
+                if self._goes(container.id, 1):
+                    break
 
     def _goes(self, container_id: str, seconds: float) -> bool:
         try:

@@ -167,7 +167,7 @@ def test_a_full_store_gives_an_error_and_leaves_no_fragment(fleet):
     stored = fleet.objects()
     for size in ("2M", "20M"):
         assert "as they were before" in sh(box, f"head -c {size} /dev/urandom >f", "unavailable")
-    assert (sh(box, "cat f"), fleet.objects()) == ("1\n", stored)
+    assert (fleet.objects(), sh(box, "cat f")) == (stored, "1\n")
 
 
 def test_a_damaged_object_is_never_opened_as_a_partial_workspace(fleet):
