@@ -147,7 +147,7 @@ class Dispatcher:
         sent = False
         try:
             # A short call is sent and answered in one round trip.
-            (streams,) = self._enqueue(box, [ticket], ("", ""), False, _read(ticket, b"0", 0.1))
+            (streams,) = self._enqueue(box, [ticket], ("", ""), False, _xread(ticket, b"0", 0.1))
             sent = True
             result, cursor = _result_in(streams, b"0", on_output)
             result = result or self.wait(ticket, on_output, stop, report, cursor=cursor)
@@ -272,7 +272,7 @@ class Dispatcher:
         self, ticket: Ticket, cursor: bytes, on_output: Output | None, seconds: float
     ) -> tuple[Result | None, bytes]:
         db = self.ledger.db
-        (streams,) = db.persist(lambda: db.together(_read(ticket, cursor, seconds)))
+        (streams,) = db.persist(lambda: db.together(_xread(ticket, cursor, seconds)))
         return _result_in(streams, cursor, on_output)
 
     def download(self, flow: Json) -> Iterator[bytes]:
@@ -285,7 +285,7 @@ class Dispatcher:
                 self.ledger.db("UNLINK", keys.BLOB + flow["blob"])
 
 
-def _read(ticket: Ticket, cursor: bytes, seconds: float) -> Command:
+def _xread(ticket: Ticket, cursor: bytes, seconds: float) -> Command:
     return ("XREAD", "BLOCK", int(seconds * 1000), "STREAMS", keys.REPLY + ticket.id, cursor)
 
 

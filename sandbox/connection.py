@@ -30,6 +30,11 @@ _PRELUDE += (
 )
 
 
+def paired(reply: list[bytes]) -> dict[bytes, bytes]:
+    """A hash's fields, from the flat list that a script or a raw reply gives."""
+    return dict(zip(reply[::2], reply[1::2], strict=True))
+
+
 class Outage(Failure):
     """Redis stayed away for longer than the caller's patience."""
 

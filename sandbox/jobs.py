@@ -11,7 +11,7 @@ import rq
 from rq.serializers import JSONSerializer
 
 from fumehood.sandbox import keys
-from fumehood.sandbox.connection import Command, Connection
+from fumehood.sandbox.connection import Command, Connection, paired
 from fumehood.tools.result import Json
 
 log = logging.getLogger("fumehood")
@@ -76,7 +76,7 @@ class Line:
     ) -> None:
         try:
             job = OwnJob(job_id, self._db.redis, JSONSerializer)
-            job.restore(dict(zip(fields[::2], fields[1::2], strict=True)))
+            job.restore(paired(fields))
             if not job.is_call_to(self._function, self._argument):
                 raise ValueError("not one of fumehood's job functions")
         except Exception as error:

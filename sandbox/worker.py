@@ -15,7 +15,7 @@ import redis
 
 from fumehood.sandbox import jobs, keys, lockdown
 from fumehood.sandbox.config import WorkerConfig
-from fumehood.sandbox.connection import Connection
+from fumehood.sandbox.connection import Connection, paired
 from fumehood.sandbox.engine import STACK_LABEL, WORKER_LABEL, Engine
 from fumehood.sandbox.holder import Holder
 from fumehood.sandbox.host import Host
@@ -172,7 +172,7 @@ class Worker:
         token = secrets.token_hex(8)
         if not (claim := self._ledger.op("claim", name, self.id, token)):
             return
-        record = decoded(dict(zip(claim[0][::2], claim[0][1::2], strict=True)))
+        record = decoded(paired(claim[0]))
         box = LiveSandbox(self._host, name, record, claim[1])
         holder = self._holders[token] = Holder(box, token, int(record.get("opens", 0)))
         thread = threading.Thread(target=self._hold, args=(holder,), name=name, daemon=True)

@@ -7,7 +7,14 @@ from pathlib import Path
 from fumehood.orchestrator.project.branch import commit
 from fumehood.orchestrator.project.changes import Change, Changes
 from fumehood.orchestrator.project.guard import Guard
-from fumehood.orchestrator.project.origin import EXECUTABLE, LINK, Origin, Version, version_on_disk
+from fumehood.orchestrator.project.origin import (
+    EXECUTABLE,
+    LINK,
+    Origin,
+    Version,
+    is_on_disk,
+    version_on_disk,
+)
 from fumehood.orchestrator.project.writer import Writer
 from fumehood.tools.result import Failure, InvalidInput
 
@@ -38,7 +45,7 @@ def apply(changes: Changes, folder: Path | None, branch: str | None) -> None:
     with Writer(folder) as writer:
         for change in changes.files:
             if not change.new:
-                if version_on_disk(folder / change.path):
+                if is_on_disk(folder / change.path):
                     writer.delete(change.path)
             elif change.new.mode == LINK:
                 writer.link(change.path, _target(change.new))
@@ -66,7 +73,7 @@ def _obstacle(
     if old and old.source != origin.folder:
         return f"it came from {old.source}; use `fumehood cp`"
     parents = (parent for parent in Path(change.path).parents if str(parent) in deleted)
-    if any(version_on_disk(folder / parent) for parent in parents):
+    if any(is_on_disk(folder / parent) for parent in parents):
         return None  # a file or a link gives way to a folder
     try:
         now = version_on_disk(folder / change.path)

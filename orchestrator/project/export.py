@@ -58,14 +58,15 @@ def export(box: Sandbox, path: str, target: StrPath) -> list[str]:
         else:
             destination, members = destination.parent, {destination.name: first}
         beside = {inside.lower() for inside, member in members.items() if not member.isdir()}
-        guard, origin, notes = Guard(destination), recall(box.dispatcher.ledger, box.name), []
+        real, origin = destination.resolve(), recall(box.dispatcher.ledger, box.name)
+        guard, notes = Guard(real), []
         with Writer(destination) as writer:
             for inside, member in members.items():
                 link = member.linkname if member.issym() else None
                 reason = guard.objection(inside, link, beside)
                 if reason == POLICY and _is_unchanged(archive, member, origin.files.get(inside)):
                     reason = None
-                if not member.isdir() and _is_withheld(destination.resolve() / inside, origin):
+                if not member.isdir() and _is_withheld(real / inside, origin):
                     reason = "it would replace a secret that did not go in"
                 if reason or not (member.isdir() or member.issym() or member.isreg()):
                     notes.append(f"left out ({reason or 'not a regular file'}): {inside}")

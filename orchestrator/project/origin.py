@@ -29,11 +29,16 @@ class Version:
         return other is not None and (self.mode, self.digest) == (other.mode, other.digest)
 
 
+def is_on_disk(path: Path) -> bool:
+    """As a file or a link, which are all that git knows."""
+    return path.is_symlink() or path.is_file()
+
+
 def version_on_disk(path: Path) -> Version | None:
+    if not is_on_disk(path):
+        return None
     if path.is_symlink():
         return Version(LINK, hashlib.sha256(os.readlink(bytes(path))).hexdigest(), file=path)
-    if not path.is_file():
-        return None
     with open(path, "rb") as file:
         mode = EXECUTABLE if os.fstat(file.fileno()).st_mode & 0o100 else PLAIN
         return Version(mode, hashlib.file_digest(file, "sha256").hexdigest(), file=path)

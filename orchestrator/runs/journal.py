@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fumehood.orchestrator.dispatch import Deposed
 from fumehood.sandbox import keys
-from fumehood.sandbox.connection import Connection
+from fumehood.sandbox.connection import Connection, paired
 from fumehood.sandbox.ledger import check_version, decoded
 from fumehood.tools.result import Failure, InvalidInput, Json
 
@@ -72,7 +72,7 @@ class Journal:
 
     def info(self, run: str) -> Json | None:
         fields, owned, queued, length = self.op("info", run)
-        if not (record := decoded(dict(zip(fields[::2], fields[1::2], strict=True)))):
+        if not (record := decoded(paired(fields))):
             return None
         status = record["status"]
         if status == "running" and not owned:

@@ -150,16 +150,14 @@ def state_at(run: Run, turn: int) -> State:
         state.apply(event)
         if state.system is not None and state.turns == turn and not state.uses:
             return state
-    whole = state.turns - bool(state.uses)
+    whole = state.finished_turns
     raise InvalidInput(f"the run {run.id} has no finished turn {turn}; choose from 0 to {whole}")
 
 
 def fork(run: Run, turn: int | None, message: str | None, detach: bool, changes: Json) -> Run:
     client = run.client
     message = None if message is None else check_text(message, "message")
-    if turn is None:
-        turn = (last := run.state()).turns - bool(last.uses)
-    state = state_at(run, turn)
+    state = state_at(run, run.state().finished_turns if turn is None else turn)
     agent, setup = _changed(client, run.id, changes), client.journal.setup(run.id)
     detach = _choose_driver(client, detach)
     copy = client.find_sandbox(run.id).fork(state.checkpoint, new_run_id(), "run")

@@ -72,6 +72,10 @@ class State:
     def open_uses(self) -> list[Use]:
         return [use for use in self.uses if use.call not in self.results]
 
+    @property
+    def finished_turns(self) -> int:
+        return self.turns - bool(self.uses)
+
     def seconds(self) -> float:
         """Time at work. A wait for approval is not, nor is the time between two owners."""
         return self.spent.seconds + (
