@@ -1,7 +1,7 @@
 SHELL := bash
 DEV := source .dev/env &&
 
-.PHONY: setup demo test lint faults bench docs stop
+.PHONY: setup demo test unit lint faults bench docs stop
 
 setup:  ## The virtual environment, a Docker engine, the sandbox image and .dev/env
 	@scripts/setup.sh
@@ -16,8 +16,11 @@ test: lint  ## Lint, types and tests
 	@scripts/test-tools.sh
 	$(DEV) python -m pytest -n 3 --dist loadfile
 
+unit: setup  ## The quick tests, which need no Docker
+	$(DEV) python -m pytest tests/unit
+
 faults: setup  ## The long fault test; SEED=n picks the schedule
-	$(DEV) python -m tests.faults --calls 1200 --faults 110 --seed $(or $(SEED),1)
+	$(DEV) python -m tests.faults.storm --calls 1200 --faults 110 --seed $(or $(SEED),1)
 
 bench: setup  ## Beside docker exec, docker run, llm-sandbox and SWE-ReX; ONLY=name picks parts
 	@scripts/bench-tools.sh

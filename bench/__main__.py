@@ -5,7 +5,7 @@ import sys
 import docker
 
 from bench import scale, speed
-from tests.fleet import clear_environment
+from tests.support.fleet import clear_environment
 
 PARTS = {
     part.__name__: part

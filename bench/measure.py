@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fumehood.orchestrator import Sandbox
-from tests.fleet import Fleet
+from tests.support.fleet import Fleet
 
 ECHO = ["/bin/echo", "hi"]
 Action = Callable[[], object]

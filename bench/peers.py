@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bench.measure import ECHO, Action, expect_hi
-from tests.fleet import free_port, until
+from tests.support.fleet import free_port, until
 
 IMAGE = os.environ["FUMEHOOD_IMAGE"]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.measure import bash, cpu_milliseconds, echo, figure, stack, timed
-from tests import fake_api
-from tests.fleet import until
+from tests.support import fake_api
+from tests.support.fleet import until
 
 
 def _engine_memory() -> float:

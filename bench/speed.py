@@ -24,7 +24,7 @@ from bench.measure import (
     stack,
     timed,
 )
-from tests.fleet import fumehood, until
+from tests.support.fleet import fumehood, until
 
 
 def call() -> None:

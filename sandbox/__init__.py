@@ -1,1 +1,1 @@
-"""The worker and all that it holds: policy, containers, checkpoints and egress."""
+"""The worker's side. The files at this level are shared with callers."""

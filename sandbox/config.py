@@ -1,79 +1,115 @@
 """A worker's configuration: its policy ceiling, its capacity and its secrets."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from fumehood.sandbox import policy, settings
-from fumehood.sandbox.gate import Egress, Secret
-from fumehood.sandbox.hosts import Rule
-from fumehood.sandbox.policy import Policy, parse_number, parse_policy, parse_size
+from fumehood.sandbox import options, policy, settings, userfiles
+from fumehood.sandbox.allowlist import Rule
+from fumehood.sandbox.options import MIB, number, option, quoted, size, switch
+from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import InvalidInput, Json
 
-_OWN_KEYS = ["capacity", "idle", "warm", "max_connections", "max_bytes", "metrics", "secrets"]
 _BRAVE = {"host": "api.search.brave.com", "header": "X-Subscription-Token", "env": "BRAVE_API_KEY"}
+
+
+class Secret(NamedTuple):
+    """A header that the worker adds to requests for a host."""
+
+    rule: Rule
+    header: str
+    value: str
+    prefix: str = ""
+
+    def __repr__(self) -> str:
+        return f"Secret({self.rule}, {self.header})"
+
+
+def _address(value: Any, name: str) -> str:
+    if not re.fullmatch(r"(.*:)?\d{1,5}", spelled := quoted(value).strip("'")):
+        raise InvalidInput(f"{name} must be PORT or HOST:PORT, not {quoted(value)}")
+    return spelled
+
+
+def _bindings(value: Any, _: str) -> tuple[dict[str, str], ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
+        raise InvalidInput("write each secret as a [[secrets]] table")
+    bindings = tuple(map(userfiles.normal_keys, value))
+    for binding in bindings:
+        options.refuse_unknown(binding, ["host", "header", "prefix", "env", "file"])
+        if not all(isinstance(part, str) for part in binding.values()):
+            raise InvalidInput("every key of a secret must be a string")
+        if not {"host", "header"} <= binding.keys() or ("env" in binding) == ("file" in binding):
+            raise InvalidInput("a secret needs host, header, and either env or file")
+    return bindings
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """All that `fumehood worker` is told, by its flags and its file."""
+
     ceiling: Policy = field(default_factory=Policy)
     unlimited: bool = False  # on the local stack the user is the operator, so there is no ceiling
-    capacity: int = 256
-    idle: float = 300.0
-    warm: int = 4
-    metrics: str | None = None
-    egress: Egress = field(default_factory=Egress)
+    capacity: int = option(number(1, 10_000, whole=True), 256, "N", "Live sandboxes at most.")
+    idle: float = option(number(0.1, 10**7), 300.0, "SECONDS", "Park a sandbox after this long.")
+    warm: int = option(number(0, 100, whole=True), 4, "N", "Containers started ahead under load.")
+    max_connections: int = option(
+        number(1, 1000, whole=True), 64, "N", "Of a sandbox at once; more wait."
+    )
+    max_bytes: int = option(
+        size(), 4096 * MIB, "SIZE", "Over the network, for each call.", shown="4g"
+    )
+    metrics: str | None = option(
+        _address, None, "[HOST:]PORT", "Serve Prometheus metrics.", shown="off"
+    )
+    accept_data_loss: bool = option(
+        switch,
+        False,
+        "",
+        "Use a Redis that does not sync every write. When it crashes, results that were "
+        "already shown are lost, and their files with them.",
+    )
+    secrets: tuple[Secret, ...] = option(
+        _bindings, (), "TABLES", "Headers to add for a host.", in_file_only=True
+    )
+
+
+OPTIONS = {**options.declared(WorkerConfig), **policy.OPTIONS}
+
+
+def read(path: Path) -> Json:
+    """The keys of a worker's file, checked. Raises `InvalidInput` that names the file."""
+    table = userfiles.read_toml(path)
+    with userfiles.naming(path):
+        return options.parse(OPTIONS, table)
 
 
 def load(path: Path | None, flags: Json, unlimited: bool = False) -> WorkerConfig:
-    table = settings.read_toml(path) if path else {}
-    table |= {key: value for key, value in flags.items() if value not in (None, ())}
-    settings.refuse_unknown(table, [*policy.KEYS, *_OWN_KEYS])
-    own = {key: table.pop(key) for key in _OWN_KEYS if key in table}
-    ceiling = Policy(**parse_policy(table))
-    bindings = secret_bindings(own) + ([_BRAVE] if settings.get("BRAVE_API_KEY") else [])
-    egress = Egress(
-        ceiling.rules,
-        [_secret(binding, path) for binding in bindings],
-        parse_number(
-            own.get("max_connections", Egress.max_connections), "max_connections", 1, 1000, True
-        ),
-        parse_size(own.get("max_bytes", Egress.max_bytes), "max_bytes"),
-    )
-    return WorkerConfig(
-        ceiling,
-        unlimited,
-        parse_number(own.get("capacity", WorkerConfig.capacity), "capacity", 1, 10_000, True),
-        parse_number(own.get("idle", WorkerConfig.idle), "idle", 0.1, 10**7),
-        parse_number(own.get("warm", WorkerConfig.warm), "warm", 0, 100, True),
-        str(own["metrics"]) if "metrics" in own else None,
-        egress,
-    )
+    """The file's keys with the flags on top, and the secrets read. Raises `InvalidInput`."""
+    chosen = (read(path) if path else {}) | options.parse(OPTIONS, flags)
+    ceiling = Policy(**{key: chosen.pop(key) for key in policy.OPTIONS if key in chosen})
+    with userfiles.naming(path) if path else contextlib.nullcontext():
+        secrets = [_secret(binding, path) for binding in chosen.pop("secrets", ())]
+    if settings.get("BRAVE_API_KEY"):
+        secrets.append(_secret(_BRAVE, None))
+    return WorkerConfig(ceiling, unlimited, secrets=tuple(secrets), **chosen)
 
 
-def secret_bindings(table: Json) -> list[Json]:
-    bindings = table.get("secrets", [])
-    if not isinstance(bindings, list) or not all(isinstance(item, dict) for item in bindings):
-        raise InvalidInput("write each secret as a [[secrets]] table")
-    return [{key: str(v) for key, v in settings.normal_keys(item).items()} for item in bindings]
-
-
-def _secret(binding: Json, path: Path | None) -> Secret:
-    settings.refuse_unknown(binding, ["host", "header", "prefix", "env", "file"])
-    if not {"host", "header"} <= binding.keys() or ("env" in binding) == ("file" in binding):
-        raise InvalidInput("a secret needs host, header, and either env or file")
+def _secret(binding: dict[str, str], path: Path | None) -> Secret:
     if "env" in binding:
         value = os.environ.get(binding["env"], "").strip()
     else:
         folder = path.parent if path else Path()
-        value = settings.read_text(folder / Path(binding["file"]).expanduser()).strip()
-    rule, source = Rule.parse(binding["host"]), binding.get("env") or binding["file"]
+        value = userfiles.read_text(folder / os.path.expanduser(binding["file"])).strip()
+    rule, source = Rule.parse(binding["host"]), binding.get("env") or binding.get("file")
     if rule.host == "*":
         raise InvalidInput("a secret cannot be bound to every host")
     # Checked here, or an HTTP library's complaint would later quote the value.
     if not value or not re.fullmatch(r"[!-~][ -~]*", binding.get("prefix", "") + value):
         raise InvalidInput(f"the secret in {source} must be set, as one line of ASCII")
     if not re.fullmatch(r"[\w-]+", binding["header"], re.ASCII):
-        raise InvalidInput(f"{binding['header']!r} is not a header name")
+        raise InvalidInput(f"{quoted(binding['header'])} is not a header name")
     return Secret(rule, binding["header"], value, binding.get("prefix", ""))

@@ -2,145 +2,90 @@
 
 from __future__ import annotations
 
-import os
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fumehood.sandbox import settings
+from fumehood.sandbox import options, settings
+from fumehood.sandbox.allowlist import Rule, covered
 from fumehood.sandbox.guest import wire
-from fumehood.sandbox.hosts import Rule, covered
+from fumehood.sandbox.options import MIB, number, option, quoted, show_size, size, words
 from fumehood.tools.result import Failure, InvalidInput, Json
 
-MIB = 1024 * 1024
-_UNITS = {"": 1, "k": 1024, "m": MIB, "g": 1024 * MIB, "t": MIB * MIB}
-_LIMITS = ("memory", "disk", "cpus", "pids")
-_PACKAGE = re.compile(r"[a-z0-9][a-z0-9._-]*(\[[a-z0-9,._-]+\])?(,?[<>=!~]=?[a-z0-9.*+!]+)*|\*")
+LIMITS = ("memory", "disk", "cpus", "pids")
+_PACKAGE = r"[a-z0-9][a-z0-9._-]*(\[[a-z0-9,._-]+\])?(,?[<>=!~]=?[a-z0-9.*+!]++)*|\*"
 _SAFE_RUNTIMES = (None, "runc", "runsc")
 
 
-def parse_size(value: Any, name: str, least: int = 0) -> int:
-    parts = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", str(value).strip().lower())
-    if not parts:
-        raise InvalidInput(f"{name} must be a size such as 512m or 2g, not {value!r}")
-    size = int(float(parts[1]) * _UNITS[parts[2] or ""])
-    if size < least:
-        raise InvalidInput(f"{name} must be at least {show_size(least)}, not {value!r}")
-    return size
-
-
-def show_size(size: float) -> str:
-    unit = next((unit for unit in "tgmk" if size >= _UNITS[unit]), "")
-    return f"{round(size / _UNITS[unit], 1):g}{unit or 'b'}"
-
-
-def parse_number(value: Any, name: str, least: float, most: float, whole: bool = False) -> Any:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = float("nan")
-    if isinstance(value, bool) or not least <= number <= most or (whole and number % 1):
-        kind = "a whole number" if whole else "a number"
-        raise InvalidInput(f"{name} must be {kind} from {least:,} to {most:,}, not {value!r}")
-    return int(number) if whole else number
-
-
-def parse_list(value: Any, name: str) -> list[str]:
-    """Words from a list or a comma-separated string. Commas within a requirement stay."""
-    items = value if isinstance(value, list | tuple) else [value]
-    items = [str(item) if isinstance(item, os.PathLike) else item for item in items]
-    if not all(isinstance(item, str) for item in items):
-        raise InvalidInput(f"{name} must be a list of strings, not {value!r}")
-    words = (w for item in items for w in re.split(r",(?![^\[]*\]|\s*[<>=!~])", item))
-    return list(dict.fromkeys(word.strip() for word in words if word.strip()))
-
-
-def _name(value: Any, name: str) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.:/@-]*", value.strip(), re.ASCII):
-        raise InvalidInput(f"{value!r} is not a valid {name} name")
+def _docker_name(value: Any, name: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"(?a)\w[\w.:/@-]{0,999}", value.strip()):
+        raise InvalidInput(f"{quoted(value)} is not a valid {name} name")
     return value.strip()
 
 
-def _packages(value: Any) -> tuple[str, ...]:
-    packages = sorted(word.lower().replace(" ", "") for word in parse_list(value, "with"))
+def _hosts(value: Any, name: str) -> tuple[str, ...]:
+    return tuple(str(Rule.parse(rule)) for rule in words(value, name))
+
+
+def _packages(value: Any, name: str) -> tuple[str, ...]:
+    packages = sorted(word.lower().replace(" ", "") for word in words(value, name))
     for package in packages:
-        if not _PACKAGE.fullmatch(package) or package.endswith((".whl", ".zip", ".tar.gz")):
-            raise InvalidInput(f"{package!r} is not a package name, such as numpy or numpy==2.1")
+        if not re.fullmatch(_PACKAGE, package) or package.endswith((".whl", ".zip", ".tar.gz")):
+            raise InvalidInput(
+                f"{quoted(package)} is not a package name, such as numpy or numpy==2.1"
+            )
     return tuple(packages)
-
-
-_PARSERS: dict[str, Any] = {
-    "image": lambda value: _name(value, "image"),
-    "memory": lambda value: parse_size(value, "memory", 32 * MIB),
-    "disk": lambda value: parse_size(value, "disk", MIB),
-    "cpus": lambda value: parse_number(value, "cpus", 0.05, 1024),
-    "pids": lambda value: parse_number(value, "pids", 8, 1_000_000, whole=True),
-    "allow": lambda value: tuple(str(Rule.parse(rule)) for rule in parse_list(value, "allow")),
-    "runtime": lambda value: _name(value, "runtime"),
-    "packages": _packages,
-}
-KEYS = [*_PARSERS, "with"]
-
-
-def parse_policy(given: Json) -> Json:
-    """The keys that are set, checked and in their stored form. `with` is `packages`."""
-    settings.refuse_unknown(given, KEYS)
-    named = {key.replace("with", "packages"): v for key, v in given.items() if v is not None}
-    return {key: _PARSERS[key](value) for key, value in named.items()}
-
-
-def layered(base: Json, layer: Json) -> Json:
-    """Options on top of others. One that is unset changes nothing, and lists add up."""
-    layer = {"packages" if k == "with" else k: v for k, v in layer.items() if v not in (None, ())}
-    both = [
-        key for key in ("tools", "allow", "approve", "packages") if key in base and key in layer
-    ]
-    return (
-        base
-        | layer
-        | {key: parse_list(base[key], key) + parse_list(layer[key], key) for key in both}
-    )
 
 
 @dataclass(frozen=True)
 class Policy:
-    image: str | None = None
-    memory: int = 2048 * MIB
-    disk: int = 2048 * MIB
-    cpus: float = 2.0
-    pids: int = 512
-    allow: tuple[str, ...] = ()
-    runtime: str | None = None
-    packages: tuple[str, ...] = ()
+    """The image, the limits and the hosts of one sandbox, or the most that a worker grants."""
+
+    image: str | None = option(_docker_name, None, "NAME", "Any image with python3 and bash.")
+    memory: int = option(size(32 * MIB), 2048 * MIB, "SIZE", "For processes.", shown="2g")
+    disk: int = option(size(MIB), 2048 * MIB, "SIZE", "For /workspace.", shown="2g")
+    cpus: float = option(number(0.05, 1024), 2.0, "N", "Cores, at most the engine's.")
+    pids: int = option(number(8, 1_000_000, whole=True), 512, "N", "Processes and threads.")
+    allow: tuple[str, ...] = option(
+        _hosts, (), "HOST[:PORT]", "A host to reach; *.example.com and * work."
+    )
+    runtime: str | None = option(
+        _docker_name, None, "NAME", "A Docker runtime, such as runsc for gVisor."
+    )
+    packages: tuple[str, ...] = option(
+        _packages, (), "A,B", "Python wheels to add to the image.", alias="with"
+    )
 
     @property
     def rules(self) -> list[Rule]:
+        """The allowed hosts, parsed."""
         return [Rule.parse(rule) for rule in self.allow]
 
     @property
     def mounts(self) -> dict[str, int]:
-        side = max(self.disk // 2, 16 * MIB)
+        """The size of each writable folder."""
+        half = max(self.disk // 2, 16 * MIB)
         return {
             wire.WORKSPACE: self.disk,
-            wire.HOME: side,
-            "/tmp": side,
+            wire.HOME: half,
+            "/tmp": half,
             "/dev/shm": max(self.disk // 8, 128 * MIB),
             wire.RUN: 32 * MIB,
         }
 
     @property
     def total_memory(self) -> int:
-        """Files on a tmpfs count as memory."""
+        """The container's limit. Files on a tmpfs count as memory."""
         return self.memory + sum(self.mounts.values())
 
     def show(self, limit: str) -> str:
+        """One of the `LIMITS`, as its flag would give it."""
         value = getattr(self, limit)
         return show_size(value) if limit in ("memory", "disk") else f"{value:g}"
 
     def grant(self, asked: Json, unlimited: bool = False) -> Policy:
         """The policy for a job under this ceiling. Raises `denied` if it asks for more."""
-        defaults = Policy()
-        start = {limit: min(getattr(defaults, limit), getattr(self, limit)) for limit in _LIMITS}
+        start = {limit: min(OPTIONS[limit].default, getattr(self, limit)) for limit in LIMITS}
         base = Policy(image=self.image, runtime=self.runtime, **start)
         policy = replace(base, **parse_policy(asked))
         if not unlimited and (excess := self._excess(policy)):
@@ -153,7 +98,7 @@ class Policy:
         return policy
 
     def _excess(self, job: Policy) -> tuple[str, str] | None:
-        for limit in _LIMITS:
+        for limit in LIMITS:
             if getattr(job, limit) > getattr(self, limit):
                 wish = f"{limit} {job.show(limit)} (at most {self.show(limit)})"
                 return wish, f"--{limit} {job.show(limit)}"
@@ -170,4 +115,18 @@ class Policy:
         return None
 
     def to_json(self) -> Json:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        """Every key, in the form that `parse_policy` takes."""
+        return dict(vars(self))
+
+
+OPTIONS = options.declared(Policy)
+
+
+def parse_policy(given: Json) -> Json:
+    """The policy keys that are set, in their stored form. Raises `InvalidInput`."""
+    return options.parse(OPTIONS, given)
+
+
+def with_default_image(asked: Json) -> Json:
+    """The policy keys for a new sandbox, whose image is FUMEHOOD_IMAGE unless they name one."""
+    return {"image": image, **asked} if (image := settings.get("FUMEHOOD_IMAGE")) else asked

@@ -1,10 +1,9 @@
-"""Every environment variable that fumehood reads, and how it reads its TOML files."""
+"""Every environment variable that fumehood reads."""
 
 import os
-import tomllib
 from pathlib import Path
 
-from fumehood.tools.result import InvalidInput, Json
+from fumehood.sandbox.options import number
 
 POLICY_FILE = "fumehood.toml"  # in the current folder
 VARIABLES = {
@@ -31,62 +30,33 @@ VARIABLES = {
 
 
 def get(name: str) -> str | None:
+    """One of `VARIABLES`. An empty one counts as unset."""
     assert name in VARIABLES, name
     return os.environ.get(name, "").strip() or None
 
 
 def seconds(name: str) -> float | None:
-    try:
-        return float(value) if (value := get(name)) else None
-    except ValueError:
-        raise InvalidInput(f"{name} must be a number of seconds, not {get(name)!r}") from None
+    """A variable that is a time. Raises `InvalidInput` if it is not."""
+    return float(number(0, 10**9)(value, name)) if (value := get(name)) else None
 
 
 def home() -> Path:
+    """The folder for all local state. It may not exist yet."""
     if folder := get("FUMEHOOD_HOME"):
-        return Path(folder).expanduser().absolute()
+        return Path(os.path.expanduser(folder)).absolute()
     import platformdirs
 
     return platformdirs.user_data_path("fumehood")
 
 
 def store() -> str:
+    """The folder or the URL of the checkpoint store."""
     place = get("FUMEHOOD_STORE") or str(home() / "store")
-    return place if "://" in place else str(Path(place).expanduser().absolute())
+    return place if "://" in place else str(Path(os.path.expanduser(place)).absolute())
 
 
 def worker_config() -> Path | None:
+    """A worker's TOML file, if there is one."""
     if path := get("FUMEHOOD_WORKER_CONFIG"):
         return Path(path).absolute()
     return default if (default := home() / "worker.toml").exists() else None
-
-
-def read_text(path: Path, limit: int = 1_000_000) -> str:
-    try:
-        if path.stat().st_size > limit:
-            raise InvalidInput(f"{path} is larger than the limit of {limit:,} bytes")
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{path} is not UTF-8; save it in that encoding") from None
-
-
-def read_toml(path: Path) -> Json:
-    try:
-        return normal_keys(tomllib.loads(read_text(path)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InvalidInput(f"{path} is not valid TOML: {error}") from None
-
-
-def normal_keys(table: Json) -> Json:
-    """Keys as Python spells them, so that `Max-Turns` is `max_turns`."""
-    normal = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
-    if len(normal) < len(table):
-        raise InvalidInput(f"a key is given twice, in different spellings: {', '.join(table)}")
-    return normal
-
-
-def refuse_unknown(table: Json, known: list[str]) -> None:
-    if unknown := sorted(table.keys() - set(known)):
-        raise InvalidInput(f"unknown key '{unknown[0]}'; the keys are: {', '.join(known)}")

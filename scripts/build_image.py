@@ -2,8 +2,8 @@
 
 import sys
 
-from fumehood.sandbox import images
-from fumehood.sandbox.engine import Engine
+from fumehood.sandbox.container import images
+from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.policy import Policy
 from fumehood.tools import Failure
 

@@ -5,7 +5,7 @@ import inspect
 
 import click
 
-from fumehood.orchestrator.cli import SECTIONS
+from fumehood.orchestrator.cli.main import SECTIONS
 from fumehood.sandbox.settings import VARIABLES
 
 INTRO = """# Command line and settings

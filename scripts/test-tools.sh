@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# The programs that only the tests need: a browser, Compose, a Redis and an S3 server.
+# The programs that only the tests need: a C compiler, a browser, Compose, a Redis and an S3 server.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/apt.sh
 source .dev/env
 
 command -v valkey-server >/dev/null || need redis-server redis-server
+need cc gcc
 command -v google-chrome >/dev/null || need chromium chromium
 docker compose version >/dev/null 2>&1 || need docker-compose docker-compose
 

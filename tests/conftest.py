@@ -9,16 +9,16 @@ import pytest
 import trustme
 
 from fumehood.orchestrator import Client
-from tests.fake_api import FakeApi
-from tests.fleet import Fleet, clear_environment, fumehood
+from tests.support.fake_api import FakeApi
+from tests.support.fleet import Fleet, OwnStack, clear_environment, fumehood
 
 clear_environment()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # or a CI's children would ignore Ctrl-C
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def engine():
-    """Without an engine every test fails; none is skipped."""
+    """Without an engine every test that needs one fails; none is skipped."""
     client = docker.from_env()
     client.ping()
     return client
@@ -50,7 +50,7 @@ def authority(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def local(tmp_path_factory):
+def local(engine, tmp_path_factory):
     """The local default, as a user gets it. Most tests share it."""
     os.environ["FUMEHOOD_HOME"] = str(tmp_path_factory.mktemp("home"))
     yield
@@ -84,9 +84,16 @@ def cli(local, tmp_path):
 
 
 @pytest.fixture
-def fleet(tmp_path):
+def fleet(engine, tmp_path):
     with Fleet(tmp_path / "fleet") as fleet:
         yield fleet
+
+
+@pytest.fixture
+def own(cli, tmp_path):
+    """The command line on a local stack of its own, under a path too long for a socket."""
+    with OwnStack(cli, tmp_path / (" long" * 20)) as stack:
+        yield stack
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Tool schemas, validation, results, and the tools themselves."""
 
-from fumehood.tools.custom import ToolError, TransientError, tool
+from fumehood.tools.decorator import ToolError, TransientError, tool
 from fumehood.tools.result import Error, Failure, InvalidInput, Result
 from fumehood.tools.typeschema import Field
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -25,6 +26,8 @@ ErrorCode = Literal[
 
 @dataclass(frozen=True)
 class Error:
+    """Why a call failed: one of a closed set of codes, and the cause in words."""
+
     code: ErrorCode
     message: str
 
@@ -47,10 +50,12 @@ class Result:
 
     @property
     def success(self) -> bool:
+        """Whether there is no error."""
         return self.error is None
 
     @property
     def is_error(self) -> bool:
+        """Whether there is an error, under the name that the Messages API uses."""
         return self.error is not None
 
     @property
@@ -62,6 +67,7 @@ class Result:
 
     @classmethod
     def failed(cls, code: ErrorCode, message: str, data: Any = None) -> Result:
+        """An error result whose content is its message, made safe to print."""
         message = printable(message)
         return cls(message, data, Error(code, message))
 
@@ -73,11 +79,13 @@ class Result:
         return self
 
     def to_json(self) -> Json:
+        """Every field, with `success` and `is_error`."""
         error = vars(self.error) if self.error else None
         return {"success": self.success, "is_error": self.is_error, **vars(self), "error": error}
 
     @classmethod
-    def from_json(cls, fields: Json) -> Result:
+    def from_json(cls, fields: Mapping[str, Any]) -> Result:
+        """The result in what `to_json` gave, or in a run's "result" or "check" event."""
         known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
         known["error"] = Error(**fields["error"]) if fields["error"] else None
         return cls(**known)
@@ -91,6 +99,7 @@ class Failure(Exception):
         self.code = code
 
     def result(self) -> Result:
+        """This failure as an error result."""
         return Result.failed(self.code, str(self))
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from fumehood.tools.custom import TransientError
+from fumehood.tools.decorator import TransientError
 from fumehood.tools.result import Failure
 
 T = TypeVar("T")

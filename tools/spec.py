@@ -15,6 +15,8 @@ MAX_COMMAND = 1_000_000
 
 @dataclass(frozen=True)
 class Spec:
+    """What the model is told of a tool, and how its calls are handled."""
+
     name: str
     description: str
     input_schema: Json
@@ -26,6 +28,7 @@ class Spec:
     source: str | None = None  # the file that defines a user's tool
 
     def for_model(self) -> Json:
+        """The tool as the Messages API takes it."""
         return {
             "name": self.name,
             "description": self.description,

@@ -4,34 +4,73 @@ import dataclasses
 import select
 import signal
 import sys
+from typing import assert_never
 
 import click
 
+from fumehood.orchestrator import events
 from fumehood.orchestrator.cli import terminal
 from fumehood.orchestrator.cli.terminal import styled
-from fumehood.orchestrator.runs.handle import Outcome, Run
-from fumehood.orchestrator.runs.prices import dollars
-from fumehood.orchestrator.toolbox import summary
-from fumehood.tools.result import Json, Result
+from fumehood.orchestrator.client.run import Outcome, Run
+from fumehood.orchestrator.model.prices import dollars
+from fumehood.orchestrator.runs.toolbox import summary
+from fumehood.tools.result import Result
 from fumehood.tools.text import one_line, readable
 
 _HEAD, _TAIL, _LIVE_LINES = 2, 6, 200
 
 
 class Display:
+    """Prints events as they come. Without `err` it is a transcript, on stdout and uncut."""
+
     def __init__(self, run: Run, err: bool = True) -> None:
         self._run, self._err = run, err
         self._calls: list[tuple[str, str]] = []  # of this turn, still without a result
         self._announced, self._partial, self._live = False, "", 0
 
-    def show(self, event: Json) -> None:
-        if handler := getattr(self, f"_on_{event['type']}", None):
-            handler(event)
+    def show(self, event: events.Event | events.LiveEvent) -> None:
+        match event["type"]:
+            case "start":
+                self._on_start(event)
+            case "user":
+                if not self._err:
+                    self._say(styled(f"> {event['text']}", fg="magenta"))
+            case "progress":
+                self._say(styled(event["text"], dim=True))
+            case "spent":
+                if (why := event["why"]) not in ("summary", "stopped"):
+                    self._say(styled(f"the model gave no usable reply: {why}", fg="yellow"))
+            case "compact":
+                self._say(styled("the context was compacted", dim=True))
+            case "turn":
+                self._on_turn(event)
+            case "output":
+                self._on_output(event["text"])
+            case "result":
+                self._on_result(Result.from_json(event))
+            case "checking":
+                self.expect([("check", event["command"])])
+            case "check":
+                self.expect([("check", event["command"])])
+                self._on_result(Result.from_json(event))
+            case "approval":
+                self._on_approval(event)
+            case "decision":
+                self._say(styled("  approved" if event["approved"] else "  denied", dim=True))
+            case "resumed" | "end":
+                pass
+            case _:
+                assert_never(event)
+
+    def expect(self, calls: list[tuple[str, str]]) -> None:
+        """Name the calls whose results come next, each with its input in words."""
+        self._calls = calls
+        self._announce()
 
     def _say(self, *parts: str) -> None:
         terminal.say(*parts, err=self._err)
 
-    def _on_start(self, event: Json) -> None:
+    def _on_start(self, event: events.Start) -> None:
         allow = event["policy"]["allow"]
         network = f"network: {', '.join(allow)}" if allow else "no network"
         self._say(
@@ -39,40 +78,24 @@ class Display:
             styled(f" · {event['model']} · {network}", dim=True),
         )
 
-    def _on_user(self, event: Json) -> None:
-        if not self._err:
-            self._say(styled(f"> {event['text']}", fg="magenta"))
-
-    def _on_progress(self, event: Json) -> None:
-        self._say(styled(event["text"], dim=True))
-
-    def _on_spent(self, event: Json) -> None:
-        if event["why"] not in ("summary", "stopped"):
-            self._say(styled(f"the model gave no usable reply: {event['why']}", fg="yellow"))
-
-    def _on_compact(self, _: Json) -> None:
-        self._say(styled("the context was compacted", dim=True))
-
-    def _on_turn(self, event: Json) -> None:
+    def _on_turn(self, event: events.Turn) -> None:
         uses = [block for block in event["content"] if block["type"] == "tool_use"]
         words = "".join(block["text"] for block in event["content"] if block["type"] == "text")
         if words and (uses or not self._err):  # the last words are the result, and go to stdout
             self._say("\n", styled(words.strip()))
-        self._calls = [(use["name"], summary(use["input"], 100)) for use in uses]
-        self._announce()
+        self.expect([(use["name"], summary(use["input"], 100)) for use in uses])
 
     def _announce(self) -> None:
         if self._calls and not self._announced:
             name, text = self._calls[0]
-            self._say(styled(f"▸ {one_line(name, 64)}", fg="cyan", bold=True), styled(f" {text}"))
+            self._say(
+                styled(f"▸ {one_line(name, 64)}", fg="cyan", bold=True),
+                styled(f" {one_line(text, 100)}"),
+            )
             self._announced = True
 
-    def _on_checking(self, event: Json) -> None:
-        self._calls = [("check", one_line(event["command"], 100))]
-        self._announce()
-
-    def _on_output(self, event: Json) -> None:
-        *lines, partial = (self._partial + event["text"]).split("\n")
+    def _on_output(self, text: str) -> None:
+        *lines, partial = (self._partial + text).split("\n")
         self._partial = partial[-2000:]
         for line in lines:
             self._live += 1
@@ -82,12 +105,7 @@ class Display:
     def _line(self, text: str) -> None:
         self._say(styled(f"  │ {text[:300]}{'…' * (len(text) > 300)}", dim=True))
 
-    def _on_check(self, event: Json) -> None:
-        self._on_checking(event)
-        self._on_result(event)
-
-    def _on_result(self, event: Json) -> None:
-        result = Result.from_json(event)
+    def _on_result(self, result: Result) -> None:
         error = result.error
         if not self._live and not self._partial:
             body = (
@@ -112,15 +130,12 @@ class Display:
         self._calls, self._announced, self._partial, self._live = self._calls[1:], False, "", 0
         self._announce()
 
-    def _on_approval(self, event: Json) -> None:
+    def _on_approval(self, event: events.Approval) -> None:
         terminal.preview(event["tool"], event["input"])
-        if not self._run.client.journal.decision(self._run.id, event["call"]):
+        if not self._run.backend.runs.verdict(self._run.id, event["call"]):
             terminal.note(
                 f"waiting for `fumehood approve {self._run.id}` or `fumehood deny {self._run.id}`"
             )
-
-    def _on_decision(self, event: Json) -> None:
-        self._say(styled("  approved" if event["approved"] else "  denied", dim=True))
 
 
 def _ask(run: Run, call: str) -> None:
@@ -129,7 +144,7 @@ def _ask(run: Run, call: str) -> None:
 
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # nothing typed earlier counts as consent
     click.echo("Run it? [y/N] ", nl=False, err=True)
-    while run.info()["status"] == "waiting" and not run.client.journal.decision(run.id, call):
+    while run.info()["status"] == "waiting" and not run.backend.runs.verdict(run.id, call):
         if select.select([sys.stdin], [], [], 0.3)[0]:
             if answer := sys.stdin.readline():
                 run.decide(answer.strip().lower() in ("y", "yes"), call=call)
@@ -154,20 +169,16 @@ def follow(run: Run) -> Outcome:
 def _watch(run: Run, display: Display) -> None:
     state = run.state() if run.first_new > 1 else None
     if state and state.open_uses:  # a resumed turn
-        content = [
-            {"type": "tool_use", "name": use.name, "input": use.input} for use in state.open_uses
-        ]
-        display.show({"type": "turn", "content": content})
+        display.expect([(use.name, summary(use.input, 100)) for use in state.open_uses])
     index = 0
     for event in run.events():
         index += "live" not in event
-        waits = event["type"] == "approval" and not run.client.journal.decision(
-            run.id, event["call"]
-        )
-        if index > run.first_new or "live" in event or waits:
+        if event["type"] == "approval" and not run.backend.runs.verdict(run.id, event["call"]):
             display.show(event)
-        if waits and terminal.is_interactive():
-            _ask(run, event["call"])
+            if terminal.is_interactive():
+                _ask(run, event["call"])
+        elif index > run.first_new or "live" in event:
+            display.show(event)
 
 
 def conclude(outcome: Outcome) -> int:

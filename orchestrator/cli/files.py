@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from fumehood.orchestrator.box import Sandbox
 from fumehood.orchestrator.cli import terminal
 from fumehood.orchestrator.cli.options import command, connect
+from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.tools.result import Failure, InvalidInput
 
 COMMANDS: list[click.Command] = []
@@ -59,10 +59,10 @@ def apply(name: str, branch: str | None, to: Path | None) -> None:
     """Make those changes in your folder: all of them, or none."""
     with connect().find_sandbox(name).changes() as changes:
         _tell(changes.left_out)
-        if changes.files:
+        if changes.summary():
             changes.apply(to, branch)
     files = changes.summary()
-    where = f"the branch {branch}" if branch else to or changes.origin.folder
+    where = f"the branch {branch}" if branch else to or changes.folder
     lines = [f"{file['status']:8} {file['path']}" for file in files]
     terminal.result(
         {"files": files, "branch": branch},

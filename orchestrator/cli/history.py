@@ -9,7 +9,6 @@ import click
 from fumehood.orchestrator.cli import options, terminal
 from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.cli.runs import run_argument, see_through
-from fumehood.orchestrator.runs import memory as memories
 from fumehood.tools.result import Failure, InvalidInput
 
 COMMANDS: list[click.Command] = []
@@ -39,7 +38,7 @@ def rewind(name: str, checkpoint: int | None) -> None:
     client = connect()
     box = client.find_sandbox(name)
     if checkpoint is None:
-        head, points = int(client.ledger.box(box.name)["head"]), box.checkpoints()
+        head, points = client.backend.sandboxes.get(box.name).head, box.checkpoints()
         listed = [
             {"checkpoint": p.number, "current": p.number == head, "at": p.at, "after": p.label}
             for p in points
@@ -48,7 +47,7 @@ def rewind(name: str, checkpoint: int | None) -> None:
             (f"{p.number}{' *' * (p.number == head)}", terminal.age(p.at), p.label) for p in points
         ]
         terminal.result(listed, terminal.table(("CHECKPOINT", "TAKEN", "AFTER"), rows))
-    elif client.journal.info(box.name):
+    elif client.backend.runs.info(box.name):
         raise InvalidInput(f"{box.name} is a run, whose model would not know; use `fumehood fork`")
     else:
         box.rewind(checkpoint)
@@ -68,12 +67,12 @@ def shell(name: str, at: int | None) -> int:
 
     Each line is one bash call. There is no terminal inside, and the copy is thrown away.
     """
-    from fumehood.orchestrator.runs import launch
+    from fumehood.orchestrator.runs import lifecycle
 
     client = connect()
     box = client.find_sandbox(name)
-    if at is not None and client.journal.info(box.name):
-        at = launch.state_at(client.find_run(box.name), at).checkpoint
+    if at is not None and client.backend.runs.info(box.name):
+        at = lifecycle.state_at(client.backend, box.name, at).checkpoint
     prompt, code = "", 0
     if terminal.is_interactive():
         import readline  # noqa: F401  # gives input() editing and history
@@ -114,7 +113,7 @@ def shell(name: str, at: int | None) -> int:
 )
 def report(name: str, out: Path | None) -> None:
     """Write a run as one self-contained HTML page."""
-    from fumehood.orchestrator.runs.report import render
+    from fumehood.orchestrator.cli.report import render
 
     run = connect().find_run(name)
     out = out or Path(f"fumehood-{run.id}.html")
@@ -130,16 +129,16 @@ def report(name: str, out: Path | None) -> None:
 @click.option("--clear", is_flag=True, help="Forget all that NAME holds.")
 def memory(name: str | None, clear: bool) -> None:
     """List the names given to --remember, or show or clear one."""
-    db = connect().ledger.db
+    memories = connect().backend.memories
     if name is None:
         if clear:
             raise InvalidInput("name the memory to clear")
-        terminal.result(names := memories.names(db), "\n".join(names))
+        terminal.result(names := memories.names(), "\n".join(names))
     elif clear:
-        memories.clear(db, name)
+        memories.clear(name)
         terminal.result({"cleared": name}, f"cleared {name}")
     else:
-        entries = memories.entries(db, name)
+        entries = memories.notes(name)
         terminal.result(
             entries,
             "\n".join(f"{e['date']} {e['run']} {e['task']}\n  {e['summary']}" for e in entries),

@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
+from fumehood.orchestrator.backend.interface import Backend, Status
 from fumehood.orchestrator.cli import options, terminal
 from fumehood.orchestrator.cli.options import command, connect
-from fumehood.orchestrator.client import Client
-from fumehood.orchestrator.local import LocalStack, on_stop
-from fumehood.sandbox import settings
-from fumehood.sandbox.policy import show_size
-from fumehood.sandbox.telemetry import log_to_stderr
+from fumehood.orchestrator.local.stack import LocalStack
+from fumehood.orchestrator.runs.driver import CAPACITY
+from fumehood.sandbox import config, settings
+from fumehood.sandbox.logs import log_to_stderr
+from fumehood.sandbox.options import show_size
 
 COMMANDS: list[click.Command] = []
 
@@ -24,48 +25,40 @@ COMMANDS: list[click.Command] = []
     type=click.Path(path_type=Path),
     help="A TOML file with these keys, and secrets.",
 )
-@click.option("--capacity", metavar="N", help="Live sandboxes at most. Default: 256.")
-@click.option("--idle", metavar="SECONDS", help="Park a sandbox after this long. Default: 300.")
-@click.option("--warm", metavar="N", help="Containers started ahead under load. Default: 4.")
-@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics. Default: off.")
-@options.limits
+@options.flags(config.OPTIONS)
 def worker(path: Path | None, **flags: Any) -> None:
     """Run a worker. Its policy options are the most that a job may ask.
 
     SIGTERM drains it. A second signal cancels the calls that still run.
     """
-    from fumehood.sandbox import config
-    from fumehood.sandbox.worker import Worker
+    from fumehood.sandbox.worker import process
 
     chosen = config.load(path or settings.worker_config(), flags)
     log_to_stderr()
-    process = Worker(settings.get("FUMEHOOD_REDIS_URL") or LocalStack().start_redis(), chosen)
-    on_stop(process.on_signal)
-    process.run()
+    process.serve(settings.get("FUMEHOOD_REDIS_URL") or LocalStack().start_redis(), chosen)
 
 
 @command(COMMANDS)
-@click.option("--capacity", type=click.IntRange(1), default=64, help="Runs at once. Default: 64.")
-def orchestrator(capacity: int) -> None:
+@options.flags({"capacity": CAPACITY})
+def orchestrator(capacity: str | None) -> None:
     """Drive submitted runs. Only this needs the model key."""
-    from fumehood.orchestrator.runs.server import Orchestrator
+    from fumehood.orchestrator.runs import server
 
+    runs = CAPACITY.parse(capacity or CAPACITY.default, "capacity")
     log_to_stderr()
-    process = Orchestrator(Client(), capacity)
-    on_stop(process.on_signal)
-    process.run()
+    server.serve(Backend(), runs)
 
 
 @command(COMMANDS)
 @click.option(
     "--healthy",
     type=click.Choice(["worker", "orchestrator"]),
-    help="Exit 1 unless one runs on this host.",
+    help="Exit 1 unless one is fit for work on this host.",
 )
 def status(healthy: str | None) -> int:
     """Show workers, their load and memory, and the queue."""
     if not settings.get("FUMEHOOD_REDIS_URL") and not LocalStack().running("redis"):
-        idle: dict[str, Any] = {
+        idle: Status = {
             "redis": None,
             "workers": [],
             "orchestrators": [],
@@ -81,7 +74,7 @@ def status(healthy: str | None) -> int:
     rows = [
         (
             w["id"],
-            "draining" if w["draining"] else "ready",
+            "unfit" if w.get("problem") else "draining" if w["draining"] else "ready",
             f"{w['sandboxes']}/{w['capacity']}",
             w["busy"],
             w["warm"],
@@ -97,9 +90,11 @@ def status(healthy: str | None) -> int:
         terminal.table(("WORKER", "STATE", "SANDBOXES", "BUSY", "WARM", "MEMORY"), rows)
         if rows
         else "workers: none",
+        *(f"{w['id']}: {w['problem']}" for w in state["workers"] if w.get("problem")),
     ]
     terminal.result(state, "\n".join(lines))
-    names = [w["id"] for w in state["workers"]] if healthy == "worker" else state["orchestrators"]
+    fit = [w["id"] for w in state["workers"] if not w.get("problem")]
+    names = fit if healthy == "worker" else state["orchestrators"]
     here = socket.gethostname().partition(".")[0]
     return int(bool(healthy) and all(name.rpartition("-")[0] != here for name in names))
 
@@ -108,7 +103,7 @@ def status(healthy: str | None) -> int:
 @options.image
 def doctor(**flags: Any) -> int:
     """Prove each limit in a live sandbox."""
-    from fumehood.orchestrator.doctor import examine
+    from fumehood.orchestrator.cli.doctor import examine
 
     checks = []
     for check in examine(connect(), {key: value for key, value in flags.items() if value}):

@@ -1,5 +1,6 @@
 """Commands that start runs and steer them."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -7,10 +8,11 @@ from typing import Any
 
 import click
 
-from fumehood.orchestrator.cli import display, files, options, terminal
+from fumehood.orchestrator.cli import display, files, options, terminal, trust
 from fumehood.orchestrator.cli.options import command, connect
-from fumehood.orchestrator.runs.handle import Run
-from fumehood.orchestrator.runs.prices import dollars
+from fumehood.orchestrator.client.run import Run
+from fumehood.orchestrator.model.prices import dollars
+from fumehood.orchestrator.runs import agent
 from fumehood.tools.result import Failure
 
 COMMANDS: list[click.Command] = []
@@ -42,7 +44,7 @@ def see_through(run: Run, detach: bool = False, out: Path | None = None) -> int:
 @options.image
 def demo(**flags: Any) -> int:
     """Watch a scripted model fix a bug. Needs no API key."""
-    from fumehood.orchestrator import demo
+    from fumehood.orchestrator.cli import demo
 
     terminal.say(
         terminal.styled(
@@ -50,7 +52,7 @@ def demo(**flags: Any) -> int:
             fg="yellow",
         )
     )
-    with demo.started(connect(), options.with_project_policy(flags)) as run:
+    with demo.started(connect(), trust.with_project_policy(flags)) as run:
         code = see_through(run)
     terminal.note("next: `fumehood diff last`, `fumehood report last`, `fumehood doctor`")
     return code
@@ -67,7 +69,7 @@ def run(task: str, out: Path | None, **flags: Any) -> int:
     A TASK of - is read from stdin.
     """
     return see_through(
-        connect().start(_text(task), defaults=options.project_policy(), **flags), out=out
+        connect().start(_text(task), defaults=trust.project_policy(flags), **flags), out=out
     )
 
 
@@ -78,7 +80,7 @@ def run(task: str, out: Path | None, **flags: Any) -> int:
 def submit(task: str, **flags: Any) -> int:
     """Queue a task for an orchestrator, and print the run's id."""
     return see_through(
-        connect().submit(_text(task), defaults=options.project_policy(), **flags), True
+        connect().submit(_text(task), defaults=trust.project_policy(flags), **flags), True
     )
 
 
@@ -96,21 +98,21 @@ def submit(task: str, **flags: Any) -> int:
 @options.inputs
 @options.agent
 def batch(
-    tasks: Path, out: Path, jobs: int, max_cost: str | None, in_secrets: bool, **flags: Any
+    tasks: Path, out: Path, jobs: int, max_cost: str | None, in_secrets: bool | None, **flags: Any
 ) -> int:
     """Run a JSON Lines file of tasks. Run it again to go on.
 
     Here --max-cost caps the whole batch; the key max_cost in a line caps that task.
     """
-    from fumehood.orchestrator.runs.agent import parse_cost
-    from fumehood.orchestrator.runs.batch import Batch, read_tasks
+    from fumehood.orchestrator.batch.runner import Batch
+    from fumehood.orchestrator.batch.tasks import read_items
 
-    todo = read_tasks(tasks, flags, options.project_policy())
+    flags = {name: value for name, value in flags.items() if value is not None}
+    cap = None if max_cost is None else agent.OPTIONS["max_cost"].parse(max_cost, "max_cost")
+    todo = read_items(tasks, flags, trust.project_policy(flags))
     client = connect()
-    client.dispatcher.report = lambda text: (
-        None if text.startswith("copied") else terminal.note(text)
-    )
-    work = Batch(client, todo, out, parse_cost(max_cost) if max_cost else None, in_secrets)
+    client.backend.report = lambda text: None if text.startswith("copied") else terminal.note(text)
+    work = Batch(client, todo, out, cap, bool(in_secrets))
 
     def progress(result: dict[str, Any]) -> None:
         count = f"[{len(work.results)}/{len(todo)}] {result['id']} "
@@ -242,7 +244,7 @@ def _decide(name: str, call: str | None, approved: bool, reason: str = "") -> No
     shown = json.dumps(decision["input"], ensure_ascii=False)
     terminal.result(decision, f"{'approved' if approved else 'denied'} {decision['tool']} {shown}")
     info = run.info()
-    served = info["status"] == "queued" and run.client.journal.orchestrators()
+    served = info["status"] == "queued" and run.backend.runs.orchestrators()
     if not (info["owned"] or served or info["status"] == "done"):
         terminal.note(f"the run is {info['status']}; go on with `fumehood resume {run.id}`")
 
@@ -280,8 +282,10 @@ def rm(names: tuple[str, ...]) -> None:
     client = connect()
     found = list(dict.fromkeys(client.resolve(name) for name in names))
     for name in found:
-        if client.journal.info(name):
-            Run(client, name).remove()
+        if client.backend.runs.info(name):
+            client.find_run(name).remove()
         else:
-            client.ledger.remove(name)
+            client.backend.sandboxes.remove(name)
+    with contextlib.suppress(Failure):  # a worker deletes the files, whenever one next runs
+        client.backend.need_worker()
     terminal.result({"removed": found}, "\n".join(found))

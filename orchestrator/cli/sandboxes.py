@@ -1,7 +1,6 @@
 """Commands that use a sandbox directly, with no model."""
 
 import base64
-import json
 import os
 import select
 import stat
@@ -11,23 +10,25 @@ from typing import Any
 
 import click
 
-from fumehood.orchestrator.box import Sandbox
-from fumehood.orchestrator.cli import files, options, terminal
+from fumehood.orchestrator.cli import files, options, terminal, trust
 from fumehood.orchestrator.cli.options import command, connect
-from fumehood.orchestrator.toolbox import ToolChoice
-from fumehood.sandbox.guest import wire
+from fumehood.orchestrator.client.sandbox import Sandbox
+from fumehood.orchestrator.runs import toolbox
+from fumehood.sandbox import protocol, userfiles
+from fumehood.sandbox.options import pick
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.text import readable
 
 COMMANDS: list[click.Command] = []
 
 
-def _open(
-    name: str | None, flags: Json, inputs: tuple[str, ...] = (), in_secrets: bool = False
-) -> Sandbox:
-    box = connect().sandbox(name, **options.with_project_policy(flags))
+def _open(name: str | None, flags: Json) -> Sandbox:
+    inputs, in_secrets = flags.pop("inputs", None), flags.pop("in_secrets", None)
+    client = connect()
+    existing = client.backend.sandboxes.find(name) if name else None
+    box = client.sandbox(name, **trust.with_project_policy(flags, existing and existing.policy))
     if inputs:
-        box.copy_in(*inputs, secrets=in_secrets)
+        box.copy_in(*inputs, secrets=bool(in_secrets))
     return box
 
 
@@ -75,7 +76,7 @@ def _piped_input() -> bytes:
 @click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Repeatable.")
 @click.option("--cwd", metavar="PATH", help="Default: /workspace.")
 @click.option("-n", "--no-stdin", is_flag=True, help="Do not pass on a piped stdin.")
-@click.option("--timeout", metavar="SECONDS", help="Default: 120.")
+@options.flags(toolbox.OPTIONS, "timeout")
 @options.inputs
 @options.out
 @options.limits
@@ -86,20 +87,18 @@ def exec_(
     cwd: str | None,
     no_stdin: bool,
     timeout: Any,
-    inputs: tuple[str, ...],
-    in_secrets: bool,
     out: Path | None,
     **flags: Any,
 ) -> int:
     """Run one program in a sandbox, and exit with its code."""
     if bad := [pair for pair in env if "=" not in pair]:
         raise InvalidInput(f"write --env {bad[0]}=VALUE; nothing is taken from your environment")
-    printers = {wire.STDOUT: _Printer(sys.stdout), wire.STDERR: _Printer(sys.stderr)}
+    printers = {protocol.STDOUT: _Printer(sys.stdout), protocol.STDERR: _Printer(sys.stderr)}
 
     def show(stream: int, offset: int, data: bytes) -> None:
         printers[stream].live(offset, data)
 
-    with _open(name, flags, inputs, in_secrets) as box:
+    with _open(name, flags) as box:
         done = box.exec(
             argv,
             b"" if no_stdin else _piped_input(),
@@ -109,8 +108,8 @@ def exec_(
             on_output=None if terminal.as_json else show,
         )
         if not terminal.as_json:
-            printers[wire.STDOUT].finish(done.stdout)
-            printers[wire.STDERR].finish(done.stderr)
+            printers[protocol.STDOUT].finish(done.stdout)
+            printers[protocol.STDERR].finish(done.stderr)
         terminal.show_refusals(done.network)
         if done.error and done.error.code != "exit_status":
             terminal.note(f"fumehood: {done.error.message}")
@@ -138,10 +137,8 @@ def exec_(
 @options.limits
 def call(tool: str, text: str, name: str | None, yes: bool, **flags: Any) -> int:
     """Call one tool, and print what the model would get."""
-    try:
-        arguments = json.loads(sys.stdin.buffer.read() if text == "-" else text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"--input is not valid JSON: {error}") from None
+    with userfiles.naming("--input"):
+        arguments = userfiles.parse_json(sys.stdin.buffer.read() if text == "-" else text)
     with _open(name, flags) as box:
         if (
             tool in box.tools
@@ -162,12 +159,12 @@ def call(tool: str, text: str, name: str | None, yes: bool, **flags: Any) -> int
 @options.limits
 def tools(**flags: Any) -> None:
     """List the tools; --json gives their schemas."""
-    choice = ToolChoice.parse(flags)
+    choice = toolbox.ToolChoice.parse(pick(toolbox.OPTIONS, flags))
     if choice.sources:
         with _open(None, flags) as box:
             specs = box.tools
     else:
-        specs = choice.specs([])
+        specs = choice.specs()
     lines = [
         f"{s.name}({', '.join(s.input_schema.get('properties', {}))})\n"
         + click.wrap_text(s.description, 96, "    ", "    ")
@@ -181,11 +178,11 @@ def tools(**flags: Any) -> None:
 @options.inputs
 @options.tools
 @options.limits
-def mcp(name: str | None, inputs: tuple[str, ...], in_secrets: bool, **flags: Any) -> None:
+def mcp(name: str | None, **flags: Any) -> None:
     """Serve a sandbox's tools over MCP on stdio."""
     try:
-        from fumehood.orchestrator import mcp_server
+        from fumehood.orchestrator.integrations import mcp_server
     except ModuleNotFoundError:
         raise Failure("This needs fumehood's `mcp` extra. Install it.") from None
-    with _open(name, flags, inputs, in_secrets) as box:
+    with _open(name, flags) as box:
         mcp_server.serve(box)

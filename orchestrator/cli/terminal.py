@@ -61,9 +61,14 @@ def result(value: Any, text: str) -> None:
         click.echo(printable(text).removesuffix("\n"))
 
 
+def error_json(failure: Failure) -> Json:
+    """The one shape of an error under --json."""
+    return {"success": False, "error": {"code": failure.code, "message": str(failure)}}
+
+
 def fail(failure: Failure) -> int:
     say(styled("fumehood: ", fg="red"), styled(one_line(str(failure), 2000)))
-    result({"success": False, "error": {"code": failure.code, "message": str(failure)}}, "")
+    result(error_json(failure), "")
     return exit_code(failure)
 
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from fumehood.orchestrator.project.branch import commit
-from fumehood.orchestrator.project.changes import Change, Changes
+from fumehood.orchestrator.project.changes import Change, Comparison
 from fumehood.orchestrator.project.guard import Guard
 from fumehood.orchestrator.project.origin import (
     EXECUTABLE,
@@ -19,7 +19,7 @@ from fumehood.orchestrator.project.writer import Writer
 from fumehood.tools.result import Failure, InvalidInput
 
 
-def apply(changes: Changes, folder: Path | None, branch: str | None) -> None:
+def apply(changes: Comparison, folder: Path | None, branch: str | None) -> None:
     if not (folder := folder or changes.origin.folder):
         raise InvalidInput(
             "nothing was copied in, so name the folder with --to, or use `fumehood cp`"

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from fumehood.orchestrator.project.changes import Changes
+from fumehood.orchestrator.project.changes import Comparison
 from fumehood.orchestrator.project.git import git, is_repository, names
 from fumehood.orchestrator.project.origin import LINK, Version, version_on_disk
 from fumehood.tools.result import Failure, InvalidInput
@@ -12,7 +12,7 @@ from fumehood.tools.result import Failure, InvalidInput
 Tree = dict[str, Version | None]  # None deletes
 
 
-def commit(folder: Path, changes: Changes, branch: str) -> None:
+def commit(folder: Path, changes: Comparison, branch: str) -> None:
     if not is_repository(folder):
         raise InvalidInput(f"--branch needs a git repository, and {folder} is not in one")
     if not git(folder, "check-ref-format", "--branch", branch, ok=(0, 128)):
@@ -67,7 +67,7 @@ def commit(folder: Path, changes: Changes, branch: str) -> None:
         run("branch", "--", branch, head)
 
 
-def _as_it_went_in(folder: Path, changes: Changes, uncommitted: list[str]) -> Tree:
+def _as_it_went_in(folder: Path, changes: Comparison, uncommitted: list[str]) -> Tree:
     found: Tree = {}
     for path in uncommitted:
         if went_in := changes.origin.files.get(path):

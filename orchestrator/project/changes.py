@@ -12,24 +12,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fumehood.orchestrator.box import Sandbox, transfer
+from fumehood.orchestrator.backend.interface import Backend
+from fumehood.orchestrator.backend.sandboxes import temporary_name
+from fumehood.orchestrator.project import transfer
 from fumehood.orchestrator.project.export import archive_of, content
 from fumehood.orchestrator.project.git import git, names, scratch_repository
 from fumehood.orchestrator.project.guard import objection
 from fumehood.orchestrator.project.origin import EXECUTABLE, LINK, PLAIN, Origin, Version, recall
 from fumehood.orchestrator.project.writer import Writer
+from fumehood.sandbox.protocol import Manifest
 from fumehood.tools.result import Failure, Json
 
 
 @dataclass
 class Change:
+    """One file. None stands for its absence."""
+
     path: str
     old: Version | None
     new: Version | None
 
 
 @dataclass
-class Changes:
+class Comparison:
+    """The files that differ, each with local copies of its two versions."""
+
     origin: Origin
     files: list[Change] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
@@ -56,25 +63,20 @@ class Changes:
             form = ["--stat=100", "--summary"] if stat else ["--binary"]
             return run("diff", "--no-renames", "--no-ext-diff", *form, "old", "new", "--")
 
-    def apply(self, folder: Path | None = None, branch: str | None = None) -> None:
-        from fumehood.orchestrator.project import apply
-
-        apply.apply(self, folder, branch)
-
 
 def _quoted(path: str) -> bytes:
     return b"".join(b"\\%03o" % byte for byte in os.fsencode(path))
 
 
 @contextlib.contextmanager
-def compare(box: Sandbox) -> Iterator[Changes]:
+def compare(backend: Backend, sandbox: str) -> Iterator[Comparison]:
     """Works on a copy, so that a sandbox at work is neither held up nor caught mid-call."""
-    with tempfile.TemporaryDirectory() as folder, box.fork() as copy:
-        head = int(box.dispatcher.ledger.box(copy.name)["head"])
-        origin = recall(box.dispatcher.ledger, copy.name)
-        before, after = origin.files, _listing(copy, head)
-        changes, beside = Changes(origin), {path.lower() for path in after}
-        ignored = _ignored(copy, origin, after)
+    with tempfile.TemporaryDirectory() as folder, _copy_of(backend, sandbox) as copy:
+        head = backend.sandboxes.get(copy).head
+        origin = recall(backend, copy)
+        before, after = origin.files, _listing(backend, copy, head)
+        changes, beside = Comparison(origin), {path.lower() for path in after}
+        ignored = _ignored(backend, copy, origin, after)
         for path in sorted((before.keys() | after.keys()) - ignored):
             old, new = before.get(path), after.get(path)
             if old and old.matches(new):
@@ -90,16 +92,27 @@ def compare(box: Sandbox) -> Iterator[Changes]:
             with (
                 contextlib.nullcontext(copy)
                 if checkpoint == head
-                else copy.fork(checkpoint) as source
+                else _copy_of(backend, copy, checkpoint) as source
             ):
-                _fetch(source, {path: v for path, v in wanted if v.checkpoint == checkpoint})
-        copy.close()
+                _fetch(
+                    backend, source, {path: v for path, v in wanted if v.checkpoint == checkpoint}
+                )
+        backend.sandboxes.remove(copy)
         yield changes
 
 
-def _listing(box: Sandbox, head: int) -> dict[str, Version]:
+@contextlib.contextmanager
+def _copy_of(backend: Backend, sandbox: str, checkpoint: int | None = None) -> Iterator[str]:
+    backend.sandboxes.fork(sandbox, copy := temporary_name(), "temporary", checkpoint)
     try:
-        listing = json.loads(b"".join(box.pull(transfer("manifest"))))
+        yield copy
+    finally:
+        backend.sandboxes.remove(copy)
+
+
+def _listing(backend: Backend, sandbox: str, head: int) -> dict[str, Version]:
+    try:
+        listing = json.loads(b"".join(transfer.pull(backend, sandbox, Manifest())))
         found = {path: Version(mode, str(digest), head) for path, (mode, digest) in listing.items()}
         if all(v.mode in (LINK, EXECUTABLE, PLAIN) and os.fsencode(p) for p, v in found.items()):
             return found
@@ -110,7 +123,9 @@ def _listing(box: Sandbox, head: int) -> dict[str, Version]:
     raise Failure("The sandbox sent a damaged list of its files.", "tool_failed")
 
 
-def _ignored(box: Sandbox, origin: Origin, present: dict[str, Version]) -> set[str]:
+def _ignored(
+    backend: Backend, sandbox: str, origin: Origin, present: dict[str, Version]
+) -> set[str]:
     """The new files that git would ignore, and Python's own litter."""
     if not (new := [path for path in present if path not in origin.files and not objection(path)]):
         return set()
@@ -126,7 +141,7 @@ def _ignored(box: Sandbox, origin: Origin, present: dict[str, Version]) -> set[s
         exclude = f"__pycache__/\n{outer.pop('exclude', '')}"
         Path(variables["GIT_DIR"], "info/exclude").write_bytes(os.fsencode(exclude))
         outer |= {f"{origin.prefix}{folder}/.gitignore": "*" for folder in environments}
-        with archive_of(box, ".", rules) as archive, Writer(Path(tree)) as writer:
+        with archive_of(backend, sandbox, ".", rules) as archive, Writer(Path(tree)) as writer:
             for member in archive:
                 writer.file(origin.prefix + member.name, content(archive, member))
             for path, text in outer.items():
@@ -138,8 +153,8 @@ def _ignored(box: Sandbox, origin: Origin, present: dict[str, Version]) -> set[s
     return {path.removeprefix(start) for path in names(found)}
 
 
-def _fetch(box: Sandbox, versions: dict[str, Version]) -> None:
-    with archive_of(box, ".", list(versions)) as archive:
+def _fetch(backend: Backend, sandbox: str, versions: dict[str, Version]) -> None:
+    with archive_of(backend, sandbox, ".", list(versions)) as archive:
         members = {member.name: member for member in archive}
         for path, version in versions.items():
             if not (member := members.get(path)):

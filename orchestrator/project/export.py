@@ -10,19 +10,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from fumehood.orchestrator.box import Sandbox, StrPath, transfer
-from fumehood.orchestrator.project import private
+from fumehood.orchestrator.backend.interface import Backend
+from fumehood.orchestrator.project import private, transfer
 from fumehood.orchestrator.project.guard import POLICY, Guard
 from fumehood.orchestrator.project.origin import Origin, Version, recall
 from fumehood.orchestrator.project.writer import Writer
+from fumehood.sandbox.protocol import Pack
 from fumehood.tools.result import Failure
 
 
 @contextlib.contextmanager
-def archive_of(box: Sandbox, root: str, paths: list[str]) -> Iterator[tarfile.TarFile]:
+def archive_of(
+    backend: Backend, sandbox: str, root: str, paths: list[str]
+) -> Iterator[tarfile.TarFile]:
     with tempfile.TemporaryFile() as spool:
         try:
-            spool.writelines(box.pull(transfer("pack", root=root), json.dumps(paths).encode()))
+            spool.writelines(
+                transfer.pull(backend, sandbox, Pack(root=root), json.dumps(paths).encode())
+            )
         except OSError as error:
             raise Failure(
                 f"Cannot copy from the sandbox: {error.strerror}.", "tool_failed"
@@ -43,11 +48,11 @@ def content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
     return file
 
 
-def export(box: Sandbox, path: str, target: StrPath) -> list[str]:
+def export(backend: Backend, sandbox: str, path: str, target: str) -> list[str]:
     """A folder's content goes into `target`. A file goes to it, or into it if it is a folder."""
     root, name = posixpath.split(posixpath.normpath(path))
     destination = Path(target).expanduser()
-    with archive_of(box, root or ".", [name or "."]) as archive:
+    with archive_of(backend, sandbox, root or ".", [name or "."]) as archive:
         first, *rest = archive.getmembers() or [tarfile.TarInfo()]
         if first.isdir():
             members = {member.name.removeprefix(f"{first.name}/"): member for member in rest}
@@ -58,7 +63,7 @@ def export(box: Sandbox, path: str, target: StrPath) -> list[str]:
         else:
             destination, members = destination.parent, {destination.name: first}
         beside = {inside.lower() for inside, member in members.items() if not member.isdir()}
-        real, origin = destination.resolve(), recall(box.dispatcher.ledger, box.name)
+        real, origin = destination.resolve(), recall(backend, sandbox)
         guard, notes = Guard(real), []
         with Writer(destination) as writer:
             for inside, member in members.items():

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import os
 import stat
 import tarfile
@@ -12,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fumehood.orchestrator.box import Sandbox, StrPath, transfer
-from fumehood.orchestrator.dispatch import Ticket, Upload
+from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.project import origin, private
 from fumehood.orchestrator.project.git import git, is_repository, names, scratch_repository
-from fumehood.sandbox.policy import MIB, Policy, show_size
+from fumehood.sandbox.options import MIB, show_size
+from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.protocol import Call, Unpack
 from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.text import one_line
 
@@ -27,6 +27,8 @@ _LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard"
 
 @dataclass
 class Plan:
+    """What of one path is to go in."""
+
     root: Path
     is_folder: bool
     entries: dict[str, os.stat_result] = field(default_factory=dict)
@@ -43,37 +45,42 @@ class Plan:
         self.entries.pop(name, None)
 
 
-def upload(box: Sandbox, paths: Sequence[StrPath] | StrPath, with_secrets: bool) -> list[Ticket]:
-    """Send each path's archive to Redis, and return the calls that will unpack them."""
-    ledger, report = box.dispatcher.ledger, box.dispatcher.report
-    disk = json.loads(ledger.box(box.name)["policy"]).get("disk", Policy.disk)
-    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+def calls(chunks: dict[str, int]) -> list[Call]:
+    """The calls that unpack what `upload` sent."""
+    return [Call(Unpack(stdin=count), call) for call, count in chunks.items()]
+
+
+def upload(
+    backend: Backend, sandbox: str, paths: Sequence[str], with_secrets: bool
+) -> dict[str, int]:
+    """Send each path's archive. Returns the id of the call for each, with its number of chunks."""
+    report, state, chunks = backend.report, backend.sandboxes.get(sandbox), {}
+    disk = state.policy.get("disk", Policy.disk)
     try:
-        plans, tickets = [_plan(Path(path).expanduser(), with_secrets) for path in paths], []
+        plans = [_plan(Path(os.path.expanduser(path)), with_secrets) for path in paths]
         if (size := sum(plan.size for plan in plans)) > disk:
             raise InvalidInput(
                 f"the input needs {show_size(size)}, and the sandbox's disk is {show_size(disk)}; "
                 f"raise it with --disk {-(-2 * size // MIB)}m"
             )
         _refuse_clashes(plans)
-        if head := int(ledger.box(box.name)["head"]):
-            report(f"copying over what is there; `fumehood rewind {box.name} {head}` undoes that")
+        if head := state.head:
+            report(f"copying over what is there; `fumehood rewind {sandbox} {head}` undoes that")
         for plan in plans:
             if not with_secrets:
                 _withhold_by_content(plan)
-            ticket = transfer("unpack")
-            stream = Upload(ledger, ticket.id)
+            call = Call(Unpack()).id
+            stream = backend.calls.upload(call)
             files = _pack(plan, stream, report)
-            ticket.request["stdin"] = stream.close(inline=False)
+            chunks[call] = int(stream.as_stdin(inline=False))
             record = {"origin": str(plan.root), "is_folder": plan.is_folder, "files": files}
-            origin.remember(ledger, box.name, ticket.id, record | _surroundings(plan.root))
-            tickets.append(ticket)
+            origin.remember(backend, sandbox, call, record | _surroundings(plan.root))
             _tell(plan, len(files), report)
     except OSError as error:
         raise InvalidInput(
             f"cannot copy in {error.filename or 'the input'}: {error.strerror or error}"
         ) from None
-    return tickets
+    return chunks
 
 
 def _plan(path: Path, with_secrets: bool) -> Plan:

@@ -7,8 +7,8 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fumehood.sandbox import keys
-from fumehood.sandbox.ledger import Ledger, check_version
+from fumehood.orchestrator.backend.interface import Backend
+from fumehood.sandbox.records import check_version
 from fumehood.tools.result import Json
 
 VERSION = 1
@@ -46,6 +46,8 @@ def version_on_disk(path: Path) -> Version | None:
 
 @dataclass
 class Origin:
+    """All that went in."""
+
     folder: Path | None = None  # the first that went in
     is_whole: bool = False  # rather than single files from it
     prefix: str = ""  # its place in a larger repository
@@ -53,16 +55,16 @@ class Origin:
     files: dict[str, Version] = field(default_factory=dict)
 
 
-def remember(ledger: Ledger, box: str, call: str, record: Json) -> None:
+def remember(backend: Backend, sandbox: str, call: str, record: Json) -> None:
     packed = zlib.compress(json.dumps({"version": VERSION, **record}).encode())
-    ledger.db("HSET", keys.INPUTS + box, call, packed)
+    backend.sandboxes.add_input(sandbox, call, packed)
 
 
-def recall(ledger: Ledger, box: str) -> Origin:
-    stored, points = ledger.db("HGETALL", keys.INPUTS + box), ledger.points(box)
-    head, inputs = int(ledger.box(box).get("head", 0)), []
+def recall(backend: Backend, sandbox: str) -> Origin:
+    stored, points = backend.sandboxes.inputs(sandbox), backend.sandboxes.checkpoints(sandbox)
+    head, inputs = backend.sandboxes.get(sandbox).head, []
     while point := points.get(head):  # an input that was rewound past no longer counts
-        if packed := stored.get(point.call.encode()):
+        if packed := stored.get(point.call):
             inputs.append((point.number, record := json.loads(zlib.decompress(packed))))
             check_version(record["version"], VERSION, "The record of the input")
         head = point.previous

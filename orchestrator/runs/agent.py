@@ -1,96 +1,89 @@
 """An agent: its prompt, model, tools, policy and budgets, from a TOML file and from options."""
 
-import re
-from dataclasses import asdict, dataclass, field, fields
+import os
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fumehood.orchestrator import toolbox
-from fumehood.orchestrator.runs import prices
-from fumehood.orchestrator.toolbox import ToolChoice
-from fumehood.sandbox import policy, settings
-from fumehood.sandbox.policy import parse_list, parse_number, parse_policy
+from fumehood.orchestrator.model import prices
+from fumehood.orchestrator.runs import toolbox
+from fumehood.orchestrator.runs.toolbox import ToolChoice
+from fumehood.sandbox import options, policy, settings, userfiles
+from fumehood.sandbox.options import Option, duration, number, option, quoted, text
 from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.spec import WEB_TOOLS
+from fumehood.tools.text import one_line
 
-DEFAULT_MODEL = "claude-sonnet-5-6"
 _SHIPPED = Path(__file__).parent
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+
+def _dollars(value: Any, name: str) -> float:
+    amount = value.removeprefix("$") if isinstance(value, str) else value
+    return float(number(0.000001, 10**6)(amount, name))
+
+
+def _model(value: Any, name: str) -> str:
+    return text(value, name).strip()
+
+
+def _file(value: Any, name: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidInput(f"{name} must be a name or a file's path, not {quoted(value)}")
+    return str(value)
 
 
 @dataclass(frozen=True)
 class Budgets:
-    max_turns: int = 500
-    max_tokens: int | None = None
-    max_time: float | None = None
-    max_cost: float | None = None
+    """What a run may use before it stops."""
 
-    def changed(self, given: Json) -> "Budgets":
-        parsers: dict[str, Any] = {
-            "max_turns": lambda value: parse_number(value, "max_turns", 1, 10**6, True),
-            "max_tokens": lambda value: parse_number(value, "max_tokens", 1, 10**12, True),
-            "max_time": _duration,
-            "max_cost": parse_cost,
-        }
-        settings.refuse_unknown(given, list(parsers))
-        return Budgets(**vars(self) | {k: parsers[k](v) for k, v in given.items() if v is not None})
-
-
-def parse_cost(value: Any) -> float:
-    return float(parse_number(str(value).removeprefix("$"), "max_cost", 0.000001, 10**6))
-
-
-def _duration(value: Any) -> float:
-    parts = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh]?)", str(value).strip().lower())
-    if not parts or not float(parts[1]):
-        raise InvalidInput(f"max_time must be a duration such as 90s, 30m or 2h, not {value!r}")
-    return float(parts[1]) * _SECONDS[parts[2]]
-
-
-BUDGET_KEYS = [budget.name for budget in fields(Budgets)]
-_TEXT_KEYS = ["system", "model", "remember", "check"]
-KEYS = [*_TEXT_KEYS, "context_window", "max_reply", *toolbox.KEYS, *policy.KEYS, *BUDGET_KEYS]
+    max_turns: int = option(number(1, 10**6, whole=True), 500, "N", "Replies of the model.")
+    max_tokens: int | None = option(
+        number(1, 10**12, whole=True), None, "N", "All tokens of the run, cached ones too."
+    )
+    max_time: float | None = option(duration, None, "TIME", "Such as 90s, 30m or 2h.")
+    max_cost: float | None = option(
+        _dollars, None, "DOLLARS", "Refused if the model's price is not known."
+    )
 
 
 @dataclass(frozen=True)
 class Agent:
-    model: str
-    system: str | None = None
-    remember: str | None = None
-    check: str | None = None
-    context_window: int = 200_000
-    max_reply: int = 32_000
+    """All that decides how a run behaves. It is stored with the run."""
+
+    model: str = option(_model, "claude-sonnet-5-6", "NAME", "The model to ask.")
+    system: str | None = option(text, None, "TEXT", "The agent's role, in place of the default.")
+    remember: str | None = option(
+        text, None, "NAME", "Share summaries with other runs of this name."
+    )
+    check: str | None = option(
+        text, None, "COMMAND", "Run after the model ends, for up to 30 min; sets the exit code."
+    )
+    context_window: int = option(
+        number(1000, 10**8, whole=True), 200_000, "TOKENS", "Compact at 75% of this."
+    )
+    max_reply: int = option(number(1, 10**6, whole=True), 32_000, "TOKENS", "Of one model turn.")
     prices: list[float] | None = None  # from settings; otherwise the library's
     tools: ToolChoice = field(default_factory=ToolChoice)
     policy: Json = field(default_factory=dict)
     budgets: Budgets = field(default_factory=Budgets)
 
     @classmethod
-    def parse(cls, options: Json, defaults: Json | None = None) -> "Agent":
-        """Options win over the file named by `agent`, and that over `defaults`. Lists add up."""
-        options, given = dict(options), dict(defaults or {})
-        file = options.pop("agent", None)
-        for layer in (_read(file) if file else {}, options):
-            settings.refuse_unknown(layer, KEYS)
-            given = policy.layered(given, layer)
-        for key in _TEXT_KEYS:
-            if not isinstance(given.get(key, ""), str):
-                raise InvalidInput(f"{key} must be a string")
-        model = (given.get("model") or settings.get("FUMEHOOD_MODEL") or DEFAULT_MODEL).strip()
-        window = given.get("context_window", cls.context_window)
+    def parse(cls, given: Json, defaults: Json | None = None) -> "Agent":
+        """Options win over the file named by `agent`, and that over `defaults`. Lists add up.
+
+        Raises `InvalidInput`, which names the file if the fault is there.
+        """
+        given, merged = dict(given), defaults or {}
+        if (file := given.pop("agent", None)) is not None:
+            merged = options.layered(_FILE_OPTIONS, merged, _read(_file(file, "agent")))
+        merged = options.layered(_FILE_OPTIONS, merged, given)
+        merged["model"] = merged.get("model") or settings.get("FUMEHOOD_MODEL")
         agent = cls(
-            model,
-            system=given.get("system"),
-            remember=given.get("remember"),
-            check=given.get("check"),
-            context_window=parse_number(window, "context_window", 1000, 10**8, True),
-            max_reply=parse_number(
-                given.get("max_reply", cls.max_reply), "max_reply", 1, 10**6, True
-            ),
+            **options.parse(_OWN, options.pick(_OWN, merged)),
             prices=prices.from_settings(),
-            tools=ToolChoice.parse(given),
-            policy=parse_policy({key: given[key] for key in policy.KEYS if key in given}),
-            budgets=Budgets().changed({key: given[key] for key in BUDGET_KEYS if key in given}),
+            tools=ToolChoice.parse(options.pick(toolbox.OPTIONS, merged)),
+            policy=policy.parse_policy(options.pick(policy.OPTIONS, merged)),
+            budgets=Budgets(**options.parse(_BUDGETS, options.pick(_BUDGETS, merged))),
         )
         if set(WEB_TOOLS) & set(agent.tools.builtin) and not agent.policy.get("allow"):
             raise InvalidInput(
@@ -98,11 +91,20 @@ class Agent:
                 "or --allow '*' for every public one"
             )
         if not agent.tools.sources:
-            agent.tools.specs([])  # checks `approve` now, where no sandbox is needed for that
+            agent.tools.specs()  # checks `approve` now, where no sandbox is needed for that
+        agent.check_cap(agent.budgets.max_cost)
+        return agent
+
+    def changed(self, given: Json) -> "Agent":
+        """With other values for the keys of `CHANGEABLE`. Raises `InvalidInput`."""
+        chosen = options.parse(CHANGEABLE, given)
+        model = chosen.pop("model", self.model)
+        agent = replace(self, model=model, budgets=replace(self.budgets, **chosen))
         agent.check_cap(agent.budgets.max_cost)
         return agent
 
     def check_cap(self, cap: float | None) -> None:
+        """Raises `InvalidInput` if there is a cap on cost, and the model's price is unknown."""
         if cap and prices.cost(self.model, {}, self.prices) is None:
             raise InvalidInput(
                 f"the price of {self.model} is not known, so --max-cost cannot be kept; set "
@@ -121,22 +123,32 @@ class Agent:
         return cls(**stored | parts)
 
 
-def _read(name: str | Path) -> Json:
+_OWN, _BUDGETS = options.declared(Agent), options.declared(Budgets)
+_FILE_OPTIONS = {**_OWN, **_BUDGETS, **toolbox.OPTIONS, **policy.OPTIONS}
+CHANGEABLE = {"model": _OWN["model"], **_BUDGETS}  # when a run is resumed or forked
+OPTIONS = {
+    "agent": Option(_file, None, "NAME|FILE", "`research`, or an agent's TOML file."),
+    **_FILE_OPTIONS,
+}
+
+
+def relative_to(folder: Path, keys: Json) -> Json:
+    """The keys of a file in `folder`, checked, and with their paths made to start there."""
+    keys = options.parse(OPTIONS, keys)
+    if "tools" in keys:
+        keys["tools"] = [str(folder / w) if toolbox.is_file(w) else w for w in keys["tools"]]
+    if keys.get("agent", "").lower().endswith(".toml"):
+        keys["agent"] = str(folder / keys["agent"])
+    return keys
+
+
+def _read(name: str) -> Json:
     shipped = {path.stem: path for path in _SHIPPED.glob("*.toml")}
-    path = shipped.get(str(name).lower()) or Path(name).expanduser()
-    if not path.exists():
-        raise InvalidInput(f"the agent {name} is neither a file nor one of: {', '.join(shipped)}")
-    table = settings.read_toml(path)
-    try:
-        for section in ("policy", "budgets"):
-            if isinstance(table.get(section), dict):
-                table |= settings.normal_keys(table.pop(section))
-        settings.refuse_unknown(table, KEYS)
-        if "tools" in table:
-            words = parse_list(table["tools"], "tools")
-            table["tools"] = [
-                str(path.parent / w) if w.lower().endswith(".py") else w for w in words
-            ]
-    except InvalidInput as error:
-        raise InvalidInput(f"{path}: {error}") from None
-    return table
+    path = shipped.get(name.lower()) or Path(os.path.expanduser(name))
+    if not os.path.exists(path):
+        raise InvalidInput(
+            f"the agent {one_line(name, 300)} is neither a file nor one of: {', '.join(shipped)}"
+        )
+    table = userfiles.read_toml(path, "policy", "budgets")
+    with userfiles.naming(path):
+        return relative_to(path.parent, options.named(_FILE_OPTIONS, table))

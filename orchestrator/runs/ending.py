@@ -2,44 +2,52 @@
 
 import threading
 
-from fumehood.orchestrator.box import Sandbox
-from fumehood.orchestrator.dispatch import Ticket
-from fumehood.orchestrator.runs.record import Record
+from fumehood.orchestrator.events import End, EndStatus
+from fumehood.orchestrator.runs.owned import OwnedRun
 
 _PARK_SECONDS = 20
 
 
 class Ending(Exception):
-    def __init__(self, status: str, reason: str, exit_code: int) -> None:
+    """Why a run ends. Raised from anywhere in the loop."""
+
+    def __init__(self, status: EndStatus, reason: str, exit_code: int) -> None:
         self.status, self.reason, self.exit_code = status, reason, exit_code
 
 
-def stopped(record: Record) -> Ending | None:
+def stopped(run: OwnedRun) -> Ending | None:
     """The ending for a stop that was asked for, or None if another owner goes on."""
-    reason = record.stop.reason
-    if reason == "time":
-        return Ending(
-            "stopped", f"The budget ran out: --max-time {record.agent.budgets.max_time:g}s.", 3
-        )
-    if reason in ("interrupted", "cancelled"):
-        return Ending(reason, f"The run was {reason}.", 130)
-    record.lease.op("hand_over")
+    match run.stop.reason:
+        case "time":
+            limit = run.agent.budgets.max_time
+            return Ending("stopped", f"The budget ran out: --max-time {limit:g}s.", 3)
+        case "interrupted" | "cancelled" as reason:
+            return Ending(reason, f"The run was {reason}.", 130)
+    run.lease.hand_over()
     return None
 
 
-def end(record: Record, box: Sandbox, ending: Ending) -> None:
+def end(run: OwnedRun, ending: Ending) -> None:
+    """End every call of the run, park its sandbox, and journal the end. Raises `Deposed`."""
+    calls = run.backend.calls
     # An earlier owner may have sent calls that this one never waited for.
-    sent = [use for use in record.state.open_uses if box.dispatcher.ledger.knows(use.call)]
-    results = box.dispatcher.cancel([Ticket({}, use.call) for use in sent])
-    for use, result in zip(sent, results, strict=True):
-        record.write_result("result", use.call, result, tool=use.name)
+    uses = [use for use in run.state.open_uses if calls.knows(use.call)]
+    check = [run.check_call] if calls.knows(run.check_call) else []
+    ids = list(dict.fromkeys([*calls.unanswered(run.id), *(use.call for use in uses), *check]))
+    results = dict(zip(ids, calls.cancel(ids), strict=True))
+    for use in uses:
+        run.write_result(use.call, use.name, results[use.call])
+    if check:
+        run.write_check(results[run.check_call])
     # Parking is a courtesy: an idle sandbox is parked anyway, so it must not hold up the end.
     impatient = threading.Event()
     timer = threading.Timer(_PARK_SECONDS, impatient.set)
     timer.start()
     try:
-        box.park(impatient)
+        run.backend.sandboxes.park(run.id, impatient)
     finally:
         timer.cancel()
-    box.dispatcher.forget()
-    record.write("end", status=ending.status, reason=ending.reason, exit_code=ending.exit_code)
+    calls.forget()
+    run.write(
+        End(type="end", status=ending.status, reason=ending.reason, exit_code=ending.exit_code)
+    )

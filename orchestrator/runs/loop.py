@@ -2,18 +2,20 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
-from typing import Any
 
-from fumehood.orchestrator.box import Sandbox, transfer
-from fumehood.orchestrator.dispatch import Deposed, Dispatcher, Ticket
-from fumehood.orchestrator.runs import compact, memory, prices, prompt
-from fumehood.orchestrator.runs.calls import Calls, Paused
+from fumehood.orchestrator import events
+from fumehood.orchestrator.backend.calls import Deposed
+from fumehood.orchestrator.model import compaction, prices
+from fumehood.orchestrator.model.api import Model, Response, Stopped, TooLong, Unsendable
+from fumehood.orchestrator.project import intake
+from fumehood.orchestrator.runs import memory, prompt, toolbox
 from fumehood.orchestrator.runs.ending import Ending, end, stopped
-from fumehood.orchestrator.runs.model import Model, Reply, Stopped, TooLong, Unsendable
-from fumehood.orchestrator.runs.record import Record
+from fumehood.orchestrator.runs.owned import OwnedRun, Veto
 from fumehood.orchestrator.runs.state import FINAL_STOPS
+from fumehood.orchestrator.runs.turn import Paused, TurnCalls
+from fumehood.sandbox import protocol
 from fumehood.sandbox.policy import Policy, parse_policy
+from fumehood.sandbox.protocol import Call
 from fumehood.tools.result import Failure, InvalidInput, Json, Result
 
 _PATIENCE = 3  # with anything that should not keep happening
@@ -23,39 +25,32 @@ log = logging.getLogger("fumehood")
 
 
 class Loop:
-    def __init__(
-        self,
-        record: Record,
-        dispatcher: Dispatcher,
-        model: Model,
-        may_leave: bool = False,
-        veto: Callable[[str, float], str | None] = lambda run, cost: None,
-    ) -> None:
-        """With `may_leave`, a wait for approval ends this loop. `veto` is a shared budget."""
-        self._record, self._model, self._veto = record, model, veto
-        self._state, self._agent = record.state, record.agent
-        self._box = Sandbox(dispatcher, record.id)
-        self._calls = Calls(record, self._box, may_leave)
+    """With `may_leave`, a wait for approval ends this loop. `veto` is a shared budget."""
+
+    def __init__(self, run: OwnedRun, model: Model, may_leave: bool, veto: Veto) -> None:
+        self._run, self._model, self._veto = run, model, veto
+        self._backend, self._state, self._agent = run.backend, run.state, run.agent
+        self._calls = TurnCalls(run, may_leave)
         self._setbacks = self._outages = 0
 
     def run(self) -> None:
         with contextlib.suppress(Deposed, Paused):
             if ending := self._attempt():
-                end(self._record, self._box, ending)
+                end(self._run, ending)
 
     def _attempt(self) -> Ending | None:
         try:
             return self._converse()
         except (Stopped, Failure) as error:
-            if self._record.stop.is_set():
-                return stopped(self._record)
+            if self._run.stop.is_set():
+                return stopped(self._run)
             return Ending("failed", str(error), 2 if isinstance(error, InvalidInput) else 125)
         except Ending as ending:
             return ending
         except (Deposed, Paused):
             raise
         except Exception as error:  # or each orchestrator in turn would take the run and die of it
-            log.exception("loop failed", extra={"run": self._record.id})
+            log.exception("loop failed", extra={"run": self._run.id})
             return Ending("failed", f"fumehood failed with {error!r}.", 125)
 
     def _converse(self) -> Ending:
@@ -68,7 +63,7 @@ class Loop:
             if state.finished:
                 return self._finish()
             self._check_budgets()
-            if state.context > self._window * compact.THRESHOLD and self._can_compact:
+            if state.context > self._window * compaction.THRESHOLD and self._can_compact:
                 self._compact(self._window)
                 continue
             try:
@@ -82,30 +77,26 @@ class Loop:
 
     def _prepare(self) -> None:
         """Open the sandbox before anything is paid for. What the model is told is then fixed."""
-        record, box = self._record, self._box
-        for call, chunks in record.setup["inputs"].items():
-            ticket = Ticket(transfer("unpack").request | {"stdin": chunks}, call)
-            if self._unpacked(ticket).error:  # perhaps before a resume, of a fault since mended
-                box.dispatcher.submit_again(box.name, ticket, record.id, record.lease.token)
-                self._unpacked(ticket).checked()
-        survey = box.dispatcher.call(
-            box.name, transfer("survey"), None, record.stop, record.report
-        ).checked()
-        box.equip(self._agent.tools, record.stop)
-        policy = Policy(**parse_policy(survey.data["policy"]))
-        record.write(
-            "start",
-            list(record.setup["inputs"]),
+        run, calls = self._run, self._backend.calls
+        for call in intake.calls(run.setup["inputs"]):
+            if self._unpacked(call).error:  # perhaps before a resume, of a fault since mended
+                calls.submit_again(run.id, call, run.lease.token)
+                self._unpacked(call).checked()
+        survey = calls.call(run.id, Call(protocol.Survey(run=run.id)), None, run.stop, run.report)
+        policy = Policy(**parse_policy(survey.checked().data["policy"]))
+        tools = toolbox.load(self._backend, run.id, self._agent.tools, run.id, run.stop)
+        start = events.Start(
+            type="start",
             model=self._agent.model,
             policy=policy.to_json(),
             system=prompt.system(self._agent, policy, survey.text),
-            tools=[vars(spec) for spec in box.tools.values()],
-            checkpoint=survey.checkpoint,
+            tools=[vars(spec) for spec in tools.specs.values()],
+            checkpoint=survey.checkpoint or 0,
         )
+        run.write(start, answered=list(run.setup["inputs"]))
 
-    def _unpacked(self, ticket: Ticket) -> Result:
-        record = self._record
-        if result := self._box.dispatcher.wait(ticket, None, record.stop, record.report, keep=True):
+    def _unpacked(self, call: Call) -> Result:
+        if result := self._backend.calls.wait(call, None, self._run.stop, self._run.report):
             return result
         raise Stopped
 
@@ -117,7 +108,7 @@ class Loop:
             raise Failure(errors[-1].message)  # more turns would only cost money
 
     def _check_budgets(self) -> None:
-        if self._record.stop.is_set():
+        if self._run.stop.is_set():
             raise Stopped
         spent, budgets = self._state.spent, self._agent.budgets
         for flag, used, limit in (
@@ -127,7 +118,7 @@ class Loop:
         ):
             if limit and used >= limit:
                 raise Ending("stopped", f"The budget ran out: {flag} {limit:.12g}.", 3)
-        if reason := self._veto(self._record.id, self._state.cost or 0):
+        if reason := self._veto(self._run.id, self._state.cost or 0):
             raise Ending("stopped", reason, 3)
 
     def _take_turn(self) -> None:
@@ -145,16 +136,16 @@ class Loop:
             self._discard(reply)
             return
         uses = sum(block["type"] == "tool_use" for block in reply.content)
-        self._record.write(
-            "turn",
+        turn = events.Turn(
+            type="turn",
             content=reply.content,
             stop_reason=reason,
-            calls=[
-                f"{self._record.id}-{state.turns + 1}-{position}" for position in range(1, uses + 1)
-            ],
+            calls=[f"{self._run.id}-{state.turns + 1}-{place}" for place in range(1, uses + 1)],
             then=prompt.GO_ON if reason == "max_tokens" and not uses else None,
-            **self._priced(reply.usage),
+            usage=reply.usage,
+            cost=self._cost(reply.usage),
         )
+        self._run.write(turn)
         if reason == "max_tokens":
             self._setback(
                 "its replies keep hitting the length limit (max_tokens); raise --max-reply"
@@ -162,7 +153,7 @@ class Loop:
         else:
             self._setbacks = 0
 
-    def _discard(self, reply: Reply) -> None:
+    def _discard(self, reply: Response) -> None:
         self._spend(reply.usage, reply.stop_reason)
         if reply.stop_reason == "model_context_window_exceeded":
             self._state.context = max(self._state.context, sum(reply.usage.values()))
@@ -180,16 +171,14 @@ class Loop:
         if self._setbacks > _PATIENCE:
             raise Ending("failed", f"The model cannot go on: {why}.", 1)
 
-    def _ask(self, request: Json) -> Reply:
-        return self._model.ask(
-            {"model": self._agent.model, **request}, self._record.stop, self._spend
-        )
+    def _ask(self, request: Json) -> Response:
+        return self._model.ask({"model": self._agent.model, **request}, self._run.stop, self._spend)
 
-    def _priced(self, usage: Json) -> dict[str, Any]:
-        return {"usage": usage, "cost": prices.cost(self._agent.model, usage, self._agent.prices)}
+    def _cost(self, usage: events.Usage) -> float | None:
+        return prices.cost(self._agent.model, usage, self._agent.prices)
 
-    def _spend(self, usage: Json, why: str) -> None:
-        self._record.write("spent", why=why, **self._priced(usage))
+    def _spend(self, usage: events.Usage, why: str) -> None:
+        self._run.write(events.Spent(type="spent", why=why, usage=usage, cost=self._cost(usage)))
 
     @property
     def _window(self) -> int:
@@ -200,7 +189,7 @@ class Loop:
         return any(message["role"] == "assistant" for message in self._state.messages)
 
     def _compact(self, window: int, why: str = "Your context was full") -> None:
-        def summarise(request: Json) -> Reply:
+        def summarise(request: Json) -> Response:
             reply = self._ask(request)
             self._spend(reply.usage, "summary")
             return reply
@@ -208,36 +197,25 @@ class Loop:
         too_long = Ending("failed", "The task does not fit the model's context window.", 1)
         if not self._state.turns:
             raise too_long
+        state = self._state
         try:
-            self._record.write(
-                "compact", text=compact.opening(self._state, window, why, summarise), window=window
-            )
+            text = compaction.opening(state.messages, state.requests, window, why, summarise)
         except Unsendable:
             raise too_long from None
+        self._run.write(events.Compact(type="compact", text=text, window=window))
 
     def _finish(self) -> Ending:
-        record, state, agent = self._record, self._state, self._agent
+        run, state, agent = self._run, self._state, self._agent
         if agent.check and not state.check:
-            request = {
-                "op": "check",
-                "command": agent.check,
-                "timeout": agent.tools.timeout or _CHECK_SECONDS,
-            }
-            ticket = Ticket(request, f"{record.id}-check-{state.turns}")
-            record.announce("checking", command=agent.check)
-            self._calls.submit([ticket])
-            result = self._calls.wait(ticket, [ticket])
-            record.write_result("check", ticket.id, result, command=agent.check)
-        if record.stop.is_set() and state.check and state.check["error"]:
+            call = Call(protocol.Check(command=agent.check, timeout=_CHECK_SECONDS), run.check_call)
+            run.announce(events.Checking(type="checking", command=agent.check))
+            self._calls.submit([call])
+            run.write_check(self._calls.wait(call, [call]))
+        if run.stop.is_set() and state.check and state.check["error"]:
             raise Stopped
         if agent.remember:
-            memory.remember(
-                record.lease.journal.db,
-                agent.remember,
-                record.id,
-                record.setup["task"],
-                state.answer,
-            )
+            note = memory.note(run.id, run.setup["task"], state.answer)
+            self._backend.memories.add(agent.remember, note)
         if state.check and (error := state.check["error"]):
             code = {"timeout": 124, "unavailable": 125}.get(error["code"], 1)
             return Ending("failed", f"The check failed. {error['message']}", code)

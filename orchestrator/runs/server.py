@@ -3,64 +3,74 @@
 import contextlib
 import logging
 import secrets
+import signal
 import socket
 import threading
 import time
 from collections.abc import Callable
 
-from fumehood.orchestrator.client import Client
-from fumehood.orchestrator.dispatch import Deposed
-from fumehood.orchestrator.local import has_model_key
-from fumehood.orchestrator.runs import launch
-from fumehood.orchestrator.runs.handle import Run
-from fumehood.orchestrator.runs.model import Model
+from fumehood.orchestrator.backend.calls import Deposed
+from fumehood.orchestrator.backend.interface import Backend
+from fumehood.orchestrator.model.api import Model
+from fumehood.orchestrator.model.key import NO_KEY, has_model_key
+from fumehood.orchestrator.runs import lifecycle
+from fumehood.orchestrator.runs.driver import CAPACITY, Driver, stop_all
 from fumehood.tools.result import Failure
 
 log = logging.getLogger("fumehood")
 
 
-class Orchestrator:
-    def __init__(self, client: Client, capacity: int = 64) -> None:
-        if not has_model_key():
-            raise Failure(launch.NO_KEY)
-        self.id = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(3)}"
-        self._client, self._capacity, self._model = client, capacity, Model()
-        self._stopping = threading.Event()
+def serve(
+    backend: Backend, capacity: int = CAPACITY.default, ready: Callable[[], None] = lambda: None
+) -> None:
+    """Be an orchestrator until SIGTERM or SIGINT. Raises `Failure` if there is no model key.
 
-    def on_signal(self, *_: object) -> None:
-        self._stopping.set()
+    Runs then go back to the queue, and their calls go on meanwhile.
+    """
+    if not has_model_key():
+        raise Failure(NO_KEY)
+    orchestrator = _Orchestrator(backend, capacity)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: orchestrator.stopping.set())
+    orchestrator.run(ready)
 
-    def run(self, ready: Callable[[], None] = lambda: None) -> None:
-        """Serve until a signal. Runs then go back to the queue, and their calls go on meanwhile."""
-        client = self._client
-        client.journal.op("orchestrators", self.id, 1)
-        client.ledger.db.patience = float("inf")
-        log.info("orchestrator ready", extra={"orchestrator": self.id})
+
+class _Orchestrator:
+    def __init__(self, backend: Backend, capacity: int) -> None:
+        self._id = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(3)}"
+        self._backend, self._capacity, self._model = backend, capacity, Model()
+        self._drivers: set[Driver] = set()
+        self.stopping = threading.Event()
+
+    def run(self, ready: Callable[[], None]) -> None:
+        backend = self._backend
+        backend.runs.orchestrators(alive=self._id)
+        backend.be_patient(float("inf"))
+        log.info("orchestrator ready", extra={"orchestrator": self._id})
         ready()
-        threading.Thread(target=self._serve, daemon=True).start()
-        self._stopping.wait()
-        client.ledger.db.patience = 5
-        for wait in (False, True):
-            for run in list(client.driven):
-                run.interrupt("handover", wait)
-        client.journal.op("orchestrators", self.id, 0)
-        client.close()
+        threading.Thread(target=self._poll, daemon=True).start()
+        self.stopping.wait()
+        backend.be_patient(5)
+        stop_all(self._drivers, "handover")
+        backend.runs.orchestrators(gone=self._id)
+        backend.close()
 
-    def _serve(self) -> None:
-        journal, beaten = self._client.journal, 0.0
-        while not self._stopping.wait(0.1):
+    def _poll(self) -> None:
+        runs, beaten = self._backend.runs, 0.0
+        while not self.stopping.wait(0.1):
             try:
                 if time.monotonic() - beaten > 1:
                     beaten = time.monotonic()
-                    journal.op("orchestrators", self.id, 1)
-                room = self._capacity - len(self._client.driven)
-                for run in journal.op("unowned", room) if room > 0 else ():
-                    self._take(run.decode())
+                    runs.orchestrators(alive=self._id)
+                room = self._capacity - len(self._drivers)
+                for run in runs.unowned(room) if room > 0 else ():
+                    self._take(run)
             except Exception as error:
                 log.warning("poll failed", extra={"error": repr(error)})
-                self._stopping.wait(1)
+                self.stopping.wait(1)
 
     def _take(self, run: str) -> None:
-        if lease := self._client.journal.claim(run, queued_only=True):
+        if lease := self._backend.runs.claim(run, as_orchestrator=True):
             with contextlib.suppress(Deposed):  # this process was frozen for longer than the lease
-                Run(self._client, run).drive(launch.reopen(lease), self._model, may_leave=True)
+                owned = lifecycle.reopen(self._backend, lease)
+                Driver(owned, self._drivers, self._model, may_leave=True)

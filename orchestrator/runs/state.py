@@ -1,20 +1,14 @@
-"""A run's state, which is nothing but its events applied in order.
-
-start     system, tools, checkpoint      turn      content, stop_reason, calls, then, usage, cost
-user      text                           spent     usage, cost, why (a reply that was thrown away)
-resumed   fresh (budgets count anew)     result    call, and the fields of a Result
-approval  call                           decision  call, approved, reason
-compact   text, window                   check     call, command, and the fields of a Result
-end       status, reason, exit_code
-"""
+"""A run's state, which is nothing but its events applied in order."""
 
 import collections
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, assert_never
 
-from fumehood.orchestrator.runs.prices import KINDS
+from fumehood.orchestrator import events
+from fumehood.orchestrator.backend.journal import Totals
+from fumehood.orchestrator.events import Event
+from fumehood.orchestrator.model.prices import KINDS
 from fumehood.tools.result import Json
 from fumehood.tools.spec import Spec
 
@@ -22,8 +16,7 @@ FINAL_STOPS = ("end_turn", "stop_sequence", "tool_use")  # if the turn has no ca
 _IMAGE_TOKENS = 2000
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """One tool_use of a turn."""
 
     call: str
@@ -35,6 +28,8 @@ class Use:
 
 @dataclass
 class Spending:
+    """What counts against the budgets. Waits for approval or for an owner are not time."""
+
     turns: int = 0
     tokens: int = 0
     cost: float = 0.0
@@ -42,20 +37,22 @@ class Spending:
 
 
 class State:
-    def __init__(self, events: Iterable[Json] = ()) -> None:
+    """What the loop needs to go on from any event."""
+
+    def __init__(self, journal: Iterable[Event] = ()) -> None:
         self.count = 0
         self.system: str | None = None
         self.specs: dict[str, Spec] = {}
         self.messages: list[Json] = []
         self.requests: list[str] = []  # all that the user said
         self.uses: list[Use] = []  # of the last turn, until all have results
-        self.results: dict[str, Json] = {}
+        self.results: dict[str, events.CallResult] = {}
         self.awaiting: Use | None = None  # an approval
         self.decided: set[str] = set()
         self.answer = ""
         self.finished = False
-        self.check: Json | None = None
-        self.end: Json | None = None
+        self.check: events.CheckResult | None = None
+        self.end: events.End | None = None
         self.turns = self.calls = self.context = 0
         self.window: int | None = None  # learned from the API
         self.checkpoint = 0
@@ -65,7 +62,7 @@ class State:
         self._joins = False  # the next turn carries on a reply that was cut off
         self._later: list[str] = []
         self._at: float | None = None
-        for event in events:
+        for event in journal:
             self.apply(event)
 
     @property
@@ -76,29 +73,48 @@ class State:
     def finished_turns(self) -> int:
         return self.turns - bool(self.uses)
 
-    def seconds(self) -> float:
-        """Time at work. A wait for approval is not, nor is the time between two owners."""
-        return self.spent.seconds + (
-            time.time() - self._at if self._at and not self.awaiting else 0
-        )
-
-    def totals(self) -> Json:
+    def totals(self) -> Totals:
         tokens = sum(self.usage.values())
         return {"turns": self.turns, "calls": self.calls, "tokens": tokens, "cost": self.cost}
 
-    def apply(self, event: Json) -> None:
+    def apply(self, event: Event) -> None:
         if self._at and not self.awaiting and event["type"] != "resumed":
-            self.spent.seconds += max(0, event["at"] - self._at)
+            self.spent.seconds += event.get("worked", max(0, event["at"] - self._at))
         self._at, self.end = event["at"], None
         self.count += 1
-        getattr(self, f"_on_{event['type']}")(event)
+        match event["type"]:
+            case "start":
+                self._on_start(event)
+            case "user":
+                self._on_user(event)
+            case "turn":
+                self._on_turn(event)
+            case "spent":
+                self._on_spent(event)
+            case "result":
+                self._on_result(event)
+            case "approval":
+                self.awaiting = next(use for use in self.uses if use.call == event["call"])
+            case "decision":
+                self.awaiting = None
+                self.decided.add(event["call"])
+            case "compact":
+                self._on_compact(event)
+            case "check":
+                self.check = event
+            case "resumed":
+                self._on_resumed(event)
+            case "end":
+                self.end, self._at = event, None
+            case _:
+                assert_never(event)
 
-    def _on_start(self, event: Json) -> None:
+    def _on_start(self, event: events.Start) -> None:
         self.system, self.checkpoint = event["system"], event["checkpoint"]
         self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
         self.context += tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
 
-    def _on_user(self, event: Json) -> None:
+    def _on_user(self, event: events.User) -> None:
         self.requests.append(event["text"])
         self.finished, self.check = False, None
         self._say(event["text"])
@@ -113,14 +129,15 @@ class State:
         self.messages.append({"role": role, "content": content})
         self.context += tokens_of(content)
 
-    def _on_spent(self, event: Json) -> None:
+    def _on_spent(self, event: events.Spent | events.Turn) -> None:
         used = {kind: event["usage"].get(kind, 0) for kind in KINDS}
         self.usage.update(used)
         self.spent.tokens += sum(used.values())
         self.spent.cost += event["cost"] or 0
-        self.cost = None if None in (self.cost, event["cost"]) else self.cost + event["cost"]
+        cost = event["cost"]
+        self.cost = None if self.cost is None or cost is None else self.cost + cost
 
-    def _on_turn(self, event: Json) -> None:
+    def _on_turn(self, event: events.Turn) -> None:
         self._on_spent(event)
         content, reason = event["content"], event["stop_reason"]
         text = "".join(block["text"] for block in content if block["type"] == "text")
@@ -137,10 +154,10 @@ class State:
         ]
         self.finished = reason in FINAL_STOPS and not self.uses
         self._joins = bool(event.get("then"))
-        if self._joins:
-            self._say(event["then"])
+        if then := event.get("then"):
+            self._say(then)
 
-    def _on_result(self, event: Json) -> None:
+    def _on_result(self, event: events.CallResult) -> None:
         self.calls += 1
         self.results[event["call"]] = event
         if event["checkpoint"] is not None:
@@ -151,32 +168,19 @@ class State:
             for text in later:
                 self._say(text)
 
-    def _on_approval(self, event: Json) -> None:
-        self.awaiting = next(use for use in self.uses if use.call == event["call"])
-
-    def _on_decision(self, event: Json) -> None:
-        self.awaiting = None
-        self.decided.add(event["call"])
-
-    def _on_compact(self, event: Json) -> None:
+    def _on_compact(self, event: events.Compact) -> None:
         self.messages, self.window = [], event["window"]
         self.context = tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
         self._say(event["text"])
 
-    def _on_check(self, event: Json) -> None:
-        self.check = event
-
-    def _on_resumed(self, event: Json) -> None:
+    def _on_resumed(self, event: events.Resumed) -> None:
         if event["fresh"]:
             self.spent = Spending()
         if self.check and self.check["error"]:
             self.check = None
 
-    def _on_end(self, event: Json) -> None:
-        self.end, self._at = event, None
 
-
-def _result_block(use: Use, result: Json) -> Json:
+def _result_block(use: Use, result: events.CallResult) -> Json:
     block = {"type": "tool_result", "tool_use_id": use.block_id, "content": result["content"]}
     return block | ({"is_error": True} if result["error"] else {})
 

@@ -6,23 +6,29 @@ import errno
 import functools
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fumehood.sandbox.guest import loop, procs, wire
-from fumehood.sandbox.guest.task import Task
+from fumehood.sandbox.guest.task import RunningTask
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.guest.messages import ChildTask, FileTool, Program, Transfer
 
 
-class Child(Task):
-    def __init__(self, number: int, request: dict[str, Any], cwd: str) -> None:
-        super().__init__(number, request)
-        if request["op"] == "exec":
-            body = self._execute
+class Child(RunningTask):
+    """Its input is asked for one chunk at a time."""
+
+    def __init__(self, number: int, task: ChildTask, cwd: str) -> None:
+        super().__init__(number, task)
+        if task["op"] == "program":
+            body, answers = functools.partial(self._execute, task), task.get("answers")
         else:
-            body = functools.partial(self._answer, _function(request["op"]), cwd)
+            body = functools.partial(self._answer, _function(task), task["arguments"], cwd)
+            answers = True
         theirs = {}
         theirs[0], self._stdin = os.pipe()
         for fd, kind in ((1, wire.STDOUT), (2, wire.STDERR), (3, wire.ANSWER)):
-            if fd < 3 or request.get("answers", True):
+            if fd < 3 or answers:
                 ours, theirs[fd] = os.pipe()
                 self.collect(ours, kind)
         try:
@@ -32,7 +38,7 @@ class Child(Task):
                 os.close(fd)
         os.set_blocking(self._stdin, False)
         self._unwritten = memoryview(b"")
-        if request.get("stdin"):
+        if task["stdin"]:
             loop.send(wire.WANT, number)
         else:
             self._close_stdin()
@@ -63,26 +69,26 @@ class Child(Task):
         self._close_stdin()
         super().end(exit_code)
 
-    def _execute(self) -> int:
+    def _execute(self, task: Program) -> int:
         procs.tag(0, self.number)
-        argv = self.request["argv"]
+        argv = task["argv"]
         try:
             os.chdir(wire.WORKSPACE)
-            os.chdir(self.request.get("cwd") or ".")
+            os.chdir(task.get("cwd") or ".")
         except OSError as error:
             os.write(2, os.fsencode(f"cannot enter {error.filename}: {error.strerror}\n"))
             return 126
         try:
-            os.execvpe(argv[0], argv, {**os.environ, **self.request.get("env", {})})
+            os.execvpe(argv[0], argv, {**os.environ, **task.get("env", {})})
         except OSError as error:
             os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
             return 127 if isinstance(error, FileNotFoundError) else 126
 
-    def _answer(self, function: Any, cwd: str) -> int:
+    def _answer(self, function: Any, arguments: dict[str, Any], cwd: str) -> int:
         procs.tag(0, self.number)
         try:
             os.chdir(cwd if os.path.isdir(cwd) else wire.WORKSPACE)
-            answer = function(**self.request["arguments"])
+            answer = function(**arguments)
         except OSError as error:
             name = errno.errorcode.get(error.errno or 0)  # numbers differ between systems
             place = f": {error.filename}" if error.filename else ""
@@ -94,13 +100,12 @@ class Child(Task):
         return 0
 
 
-def _function(op: str) -> Any:
+def _function(task: FileTool | Transfer) -> Any:
     """Imported on first use, as most sandboxes never need them, and in the guest, so only once."""
-    module, _, name = op.partition(".")
-    if module == "files":
-        from fumehood.tools import files
+    if task["op"] == "file_tool":
+        from fumehood.tools.in_sandbox import files
 
-        return getattr(files, name)
+        return getattr(files, task["name"])
     from fumehood.sandbox.guest import transfer
 
-    return getattr(transfer, name)
+    return getattr(transfer, task["name"])

@@ -48,6 +48,8 @@ def extents(fd: int) -> Iterator[tuple[int, bytes]]:
 
 
 class Unpacker:
+    """Makes the files of one delta after another."""
+
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read = read
         self._folders: dict[str, tuple[int, int]] = {}

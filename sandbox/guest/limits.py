@@ -26,6 +26,8 @@ class Counter:
 
 
 class Limits:
+    """Notices which limits a task ran into."""
+
     def __init__(self, memory: int, pids: int) -> None:
         self._memory, self._pids = memory, pids
         self._killed = 0

@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Bundle:
+    """An importer."""
+
     def __init__(self, sources: dict[str, str]) -> None:
         self.sources = sources
 

@@ -1,4 +1,4 @@
-"""PID 1: starts tasks, watches their deadlines, and answers with a reply and a checkpoint."""
+"""PID 1: starts tasks, watches their deadlines, and says how each ended."""
 
 from __future__ import annotations
 
@@ -6,27 +6,32 @@ import json
 import os
 import signal
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fumehood.sandbox.guest import delta, loop, net, procs, wire
 from fumehood.sandbox.guest.child import Child
 from fumehood.sandbox.guest.limits import Limits
 from fumehood.sandbox.guest.shell import Command, Shell, find_program
-from fumehood.sandbox.guest.task import Task
+from fumehood.sandbox.guest.task import RunningTask
 from fumehood.sandbox.guest.tracker import Tracker
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.guest.messages import Bash, ChildTask, GuestTask, Hello, TaskEnd
 
 _TICK = 0.05
 
 
 class Guest:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    """Serves the channel until the worker hangs up."""
+
+    def __init__(self, hello: Hello) -> None:
         self.shell = Shell()
         self.tracker = Tracker()
-        self.proxy = net.Proxy(settings["connections"])
-        self.limits = Limits(settings["memory"], settings["pids"])
-        self.tasks: dict[int, tuple[Task, tuple[int, int]]] = {}
+        self.proxy = net.Proxy(hello["connections"])
+        self.limits = Limits(hello["memory"], hello["pids"])
+        self.tasks: dict[int, tuple[RunningTask, tuple[int, int]]] = {}
         self.background = False
-        self.tracker.adopt(None, 0, [self.shell.cwd, self.shell.definitions])
+        self.tracker.adopt(None, 0, self.shell.state)
 
     def serve(self) -> None:
         loop.readers[0] = self.take_frame
@@ -42,8 +47,10 @@ class Guest:
                     task.stop("timeout")
                 if task.done:
                     del self.tasks[task.number]
-                    task.reply["hit"] = self.limits.hit_since(events, task.reply["exit_code"] != 0)
-                    self.conclude(task.number, task.request, task.reply)
+                    self.proxy.stop_listening(task.number)
+                    failed = task.ending["exit_code"] != 0
+                    task.ending["hit"] = self.limits.hit_since(events, failed)
+                    self.conclude(task.number, task.ending)
                 else:
                     task.tick()
 
@@ -60,34 +67,38 @@ class Guest:
             else:
                 task.feed(payload)
 
-    def start(self, number: int, request: dict[str, Any]) -> None:
-        if request["op"] == "save":
-            self.conclude(number, request, {})
-        elif request["op"] == "restore":
-            self.conclude(number, request, self.restore(number, request["depth"]))
-        else:
+    def start(self, number: int, task: GuestTask) -> None:
+        if task["op"] == "save":
+            self.conclude(number, self.save(number, task["level"]))
+        elif task["op"] == "restore":
+            self.conclude(number, self.restore(number, task["depth"]))
+        elif task["op"] != "hello":
             crowded = self.background and self.limits.out_of_pids()
             if crowded:
                 procs.kill_task(None)
             events = self.limits.events()
-            task: Task
-            if request["op"] == "bash":
-                task = Command(number, request, self.shell)
-            else:
-                is_tool = request["op"].startswith("files.")
-                task = Child(number, request, self.shell.cwd if is_tool else wire.WORKSPACE)
-            task.reply["crowded"] = crowded
-            self.tasks[number] = (task, events)
+            self.tasks[number] = (self.launch(number, task), events)
+            self.tasks[number][0].ending["crowded"] = crowded
 
-    def conclude(self, number: int, request: dict[str, Any], reply: dict[str, Any]) -> None:
+    def launch(self, number: int, task: Bash | ChildTask) -> RunningTask:
+        if task["op"] == "bash":
+            return Command(number, task, self.shell)
+        if task["op"] == "program" and task.get("own_proxy"):
+            proxy = f"http://127.0.0.1:{self.proxy.listen(number)}"
+            task["env"] = dict.fromkeys(wire.PROXY_VARIABLES, proxy)
+        return Child(number, task, self.shell.cwd if task["op"] == "file_tool" else wire.WORKSPACE)
+
+    def running(self) -> list[int]:
         alone = self.shell.pid and self.limits.tasks.read() == 2  # the guest and its shell
-        running = [] if alone else procs.alive(but=self.shell.pid)
-        self.background = bool(running)
-        reply.update(background=self.background, memory=self.limits.usage.read())
-        loop.send_json(wire.REPLY, number, reply)
-        if request.get("level") is None:
-            return
+        return [] if alone else procs.alive(but=self.shell.pid)
 
+    def conclude(self, number: int, ending: TaskEnd) -> None:
+        self.background = ending["background"] = bool(self.running())
+        ending["unsaved"] = self.background or not self.tracker.is_clean(self.shell.state)
+        ending["memory"] = self.limits.usage.read()
+        loop.send_json(wire.END, number, ending)
+
+    def save(self, number: int, level: int) -> TaskEnd:
         def emit(data: bytes) -> None:
             for start in range(0, len(data), wire.CHUNK):
                 loop.send(wire.DELTA, number, data[start : start + wire.CHUNK])
@@ -96,17 +107,15 @@ class Guest:
         used = sum(
             (s.f_blocks - s.f_bfree) * s.f_frsize + (s.f_files - s.f_ffree) * 200 for s in space
         )
-        if used > wire.CHUNK:
-            loop.flush()  # the call's deadline must not count a long scan
+        running = self.running()
         try:
             with procs.stopped(running):
-                state = [self.shell.cwd, self.shell.definitions]
-                saved = self.tracker.save(request["level"], state, running, emit)
+                changes = self.tracker.save(level, self.shell.state, running, emit)
         except OSError as error:
-            saved = {"error": str(error)}
-        loop.send_json(wire.SAVED, number, {**saved, "used": used})
+            return {"error": str(error)}
+        return {"changes": changes, "used": used}
 
-    def restore(self, number: int, depth: int) -> dict[str, Any]:
+    def restore(self, number: int, depth: int) -> TaskEnd:
         buffer = bytearray()
 
         def read(size: int) -> bytes:
@@ -158,5 +167,5 @@ def main() -> None:
     guest, facts = Guest(json.loads(payload)), _facts()
     if facts["bash"]:
         guest.shell.start()
-    loop.send_json(wire.REPLY, number, {"facts": facts})
+    loop.send_json(wire.END, number, {"facts": facts})
     guest.serve()

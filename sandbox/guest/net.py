@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import socket
@@ -11,11 +12,13 @@ from fumehood.sandbox.guest import loop, wire
 
 
 class Connection:
-    def __init__(self, fd: int, number: int) -> None:
+    """One chunk is in flight each way."""
+
+    def __init__(self, fd: int, number: int, task: int) -> None:
         os.set_blocking(fd, False)
         self.fd, self.number = fd, number
         self.unwritten = memoryview(b"")
-        loop.send(wire.NET_OPEN, number)
+        loop.send(wire.NET_OPEN, number, task.to_bytes(4, "big"))
         loop.readers[fd] = self.read
 
     def read(self) -> None:
@@ -43,16 +46,31 @@ class Proxy:
         self._limit = limit
         self._connections: dict[int, Connection] = {}
         self._numbers = itertools.count(1)
-        self._server = socket.create_server(("127.0.0.1", wire.PROXY_PORT), backlog=1024)
-        self._server.setblocking(False)
-        loop.readers[self._server.fileno()] = self._accept
+        self._servers: dict[int, socket.socket] = {}  # by task; 0 is the port that all share
+        self.listen(0, wire.PROXY_PORT)
 
-    def _accept(self) -> None:
+    def listen(self, task: int, port: int = 0) -> int:
+        server = self._servers[task] = socket.create_server(("127.0.0.1", port), backlog=1024)
+        server.setblocking(False)
+        self._accept_while_there_is_room()
+        return int(server.getsockname()[1])
+
+    def stop_listening(self, task: int) -> None:
+        if task in self._servers:
+            loop.close(self._servers.pop(task).detach())
+
+    def _accept_while_there_is_room(self) -> None:
+        for task, server in self._servers.items():
+            if len(self._connections) < self._limit:
+                loop.readers[server.fileno()] = functools.partial(self._accept, task)
+            else:
+                loop.readers.pop(server.fileno(), None)
+
+    def _accept(self, task: int) -> None:
         with contextlib.suppress(ConnectionError):
-            number = next(self._numbers)
-            self._connections[number] = Connection(self._server.accept()[0].detach(), number)
-        if len(self._connections) >= self._limit:
-            del loop.readers[self._server.fileno()]
+            fd, number = self._servers[task].accept()[0].detach(), next(self._numbers)
+            self._connections[number] = Connection(fd, number, task)
+        self._accept_while_there_is_room()
 
     def handle(self, kind: int, number: int, payload: bytes) -> None:
         connection = self._connections.get(number)
@@ -65,4 +83,4 @@ class Proxy:
             loop.writers[connection.fd] = connection.write
         else:
             loop.close(self._connections.pop(number).fd)
-            loop.readers[self._server.fileno()] = self._accept
+            self._accept_while_there_is_room()

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fumehood.sandbox.guest import wire
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.guest.messages import TaskEnd
 
 _HEAD = 3 * 1024 * 1024
 _TAIL = 1024 * 1024
@@ -16,6 +19,8 @@ _copies: list[str] = []
 
 
 class Output:
+    """Keeps the first 3 MiB and the last 1 MiB."""
+
     def __init__(self) -> None:
         self._head, self._tail = bytearray(), bytearray()
         self._total = self._shown = 0
@@ -35,13 +40,13 @@ class Output:
         size, self._shown = self._total - self._shown, self._total
         return (b"\n[...]\n" if size > _LIVE else b"") + self._last(min(size, _LIVE))
 
-    def summary(self, number: int, limit: int) -> dict[str, Any]:
+    def summary(self, number: int, limit: int) -> TaskEnd:
         """Enough of each end to fill `limit` characters, and a copy if some may be cut."""
         head = self._head[: 2 * limit]
         tail = self._last(min(self._total - len(head), 2 * limit))
         if len(head) + len(tail) == self._total:
             head, tail = head + tail, b""
-        summary = {
+        summary: TaskEnd = {
             "head": head.decode(errors="replace"),
             "tail": tail.decode(errors="replace"),
             "bytes": self._total,

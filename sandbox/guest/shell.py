@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fumehood.sandbox.guest import loop, procs, wire
-from fumehood.sandbox.guest.task import Task
+from fumehood.sandbox.guest.task import RunningTask
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.guest.messages import Bash
 
 _STATUS_FD = 231
 _COMMAND = f"{wire.RUN}/command"
@@ -47,6 +50,10 @@ class Shell:
         self.pid: int | None = None
         self.command: Command | None = None
         self._script = -1
+
+    @property
+    def state(self) -> list[str]:
+        return [self.cwd, self.definitions]
 
     def start(self) -> None:
         script, self._script = os.pipe()
@@ -91,15 +98,15 @@ class Shell:
             if self._take_state(self.command) or not self.pid:
                 self.command.end(int(words[-1]))
             else:  # it can no longer write, as after `set -r`, so it is of no use
-                self.command.reply["exit_code"] = int(words[-1])
+                self.command.ending["exit_code"] = int(words[-1])
                 procs.kill(self.pid)
 
     def _died(self, exit_code: int) -> None:
         os.close(self._script)
         self.pid = None
         if command := self.command:
-            command.reply["new_shell"] = "now" if self._take_state(command) else "before"
-            command.end(command.reply.get("exit_code", exit_code))
+            command.ending["new_shell"] = "now" if self._take_state(command) else "before"
+            command.end(command.ending.get("exit_code", exit_code))
 
     def _take_state(self, command: Command) -> bool:
         """Whether bash wrote its state out."""
@@ -113,16 +120,18 @@ class Shell:
         if len(parts) == 3:
             self.cwd, self.definitions = parts[:2]
         else:  # it was cut off
-            command.reply["state_lost"] = True
+            command.ending["state_lost"] = True
         return True
 
 
-class Command(Task):
-    def __init__(self, number: int, request: dict[str, Any], shell: Shell) -> None:
-        super().__init__(number, request)
-        self._shell = shell
+class Command(RunningTask):
+    """One call's command, in the shell."""
+
+    def __init__(self, number: int, task: Bash, shell: Shell) -> None:
+        super().__init__(number, task)
+        self._shell, self._text = shell, task["command"]
         self._fifo = f"{wire.RUN}/{number}"
-        if request.get("restart"):
+        if task["restart"]:
             shell.reset()
         try:
             self._prepare()
@@ -146,7 +155,7 @@ class Command(Task):
         space = os.statvfs(wire.RUN)
         if space.f_bavail * space.f_frsize < 2 * _MAX_STATE or space.f_favail < 16:
             raise OSError("no room for the shell's state")
-        _write(_COMMAND, self.request["command"])
+        _write(_COMMAND, self._text)
         os.mkfifo(self._fifo)
 
     def end(self, exit_code: int) -> None:

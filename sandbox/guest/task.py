@@ -8,20 +8,24 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fumehood.sandbox.guest import loop, procs, wire
 from fumehood.sandbox.guest.output import Output
 
+if TYPE_CHECKING:
+    from fumehood.sandbox.guest.messages import Bash, ChildTask, TaskEnd
 
-class Task:
-    def __init__(self, number: int, request: dict[str, Any]) -> None:
-        self.number, self.request = number, request
-        self.deadline: float = time.monotonic() + request["timeout"]
-        self.reply: dict[str, Any] = {}
+
+class RunningTask:
+    """A task that has started. Its `ending` is sent once it is `done`."""
+
+    def __init__(self, number: int, task: Bash | ChildTask) -> None:
+        self.number, self._limit, self._live = number, task.get("limit", 0), task.get("live")
+        self.deadline = time.monotonic() + task["timeout"]
+        self.ending: TaskEnd = {}
         self.done = False
-        # With a limit, the output is summed up in the reply rather than sent whole.
-        self.output = Output() if "limit" in request else None
+        self.output = Output() if self._limit else None
         self._next_live = time.monotonic() + 0.1
         self._showing = False
         self._outputs: dict[int, Callable[[bytes], None]] = {}
@@ -52,13 +56,13 @@ class Task:
         if self.output:
             if self._showing:
                 self._show(self.output)
-            self.reply.update(self.output.summary(self.number, self.request["limit"]))
-        self.reply["exit_code"] = exit_code
+            self.ending.update(self.output.summary(self.number, self._limit))
+        self.ending["exit_code"] = exit_code
         self.done = True
 
     def stop(self, why: str) -> None:
         if not self.done:
-            self.reply["stopped"] = why
+            self.ending["stopped"] = why
             procs.kill_task(self.number)
             self.end(137)
 
@@ -66,7 +70,7 @@ class Task:
         """Take an INPUT frame."""
 
     def tick(self) -> None:
-        if self.output and self.request.get("live") and time.monotonic() >= self._next_live:
+        if self.output and self._live and time.monotonic() >= self._next_live:
             self._show(self.output)
 
     def _show(self, output: Output) -> None:

@@ -49,23 +49,39 @@ class Tracker:
                 self._remember(path, info, *known.get(path, (0, 0)))
         self._gone = unpacked.gone if unpacked else {}
 
+    def is_clean(self, shell: list[str]) -> bool:
+        """True only if nothing has changed. A large tree is left to the scan of `save`."""
+        if self._doubted or shell != self._shell or len(self._known) > 200:
+            return False
+        count = 0
+        with contextlib.suppress(OSError), contextlib.ExitStack() as relock:
+            for path, info in _walk(relock):
+                known, count = self._known.get(path), count + 1
+                was_read = (
+                    known and stat.S_ISREG(info.st_mode) and known[_ATIME] != info.st_atime_ns
+                )
+                if not known or known[_STAMP] != _stamp(info) or was_read:
+                    return False
+            return count == len(self._known)
+        return False
+
     def save(
         self, level: int, shell: list[str], running: list[int], emit: Callable[[bytes], None]
-    ) -> dict[str, Any]:
-        """Emit a delta to follow the first `level` ones, unless nothing changed."""
+    ) -> list[list[str]]:
+        """Emit a delta to follow the first `level` ones, unless nothing changed. Lists it."""
         with contextlib.ExitStack() as relock:
             mapped = _mapped_files(running)
             changed, gone = self._scan(relock, mapped)
             if not (changed or gone or shell != self._shell):
                 self._doubted |= mapped
-                return {"changed": False}
+                return []
             listed = self._listed(changed, gone)
             for path in gone:
                 del self._known[path]
                 self._gone[path] = level
             self._pack(level, shell, changed, emit)
             self._doubted |= mapped
-        return {"changed": True, "changes": listed}
+        return listed
 
     def _scan(self, relock: contextlib.ExitStack, mapped: set[str]) -> tuple[set[str], list[str]]:
         doubted, self._doubted = self._doubted | mapped, set()

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from fumehood.sandbox.guest import wire
-from fumehood.tools import files
+from fumehood.tools.in_sandbox import files
 
 _PROGRAMS = "python3 pip pytest git curl rg jq make patch gcc g++ node npm go cargo java tar zip"
 

@@ -7,7 +7,7 @@ MAX_FRAME = 4 * 1024 * 1024  # from the guest
 CHUNK = 1024 * 1024
 
 # To the guest. The number is the task's.
-START = 1  # JSON: what to do
+START = 1  # JSON: a task of messages.py
 INPUT = 2  # the answer to WANT; empty at the end
 CANCEL = 3
 
@@ -16,12 +16,11 @@ WANT = 10  # asks for one INPUT, so that a slow reader never fills the guest's m
 STDOUT = 11
 STDERR = 12
 ANSWER = 13  # what a child wrote to descriptor 3
-REPLY = 14  # JSON: how the task ended
-DELTA = 15  # checkpoint bytes, after REPLY
-SAVED = 16  # JSON: the end of the checkpoint
+END = 14  # JSON: how the task ended
+DELTA = 15  # checkpoint bytes
 
 # Proxy connections, in both directions. The number is the connection's.
-NET_OPEN = 20
+NET_OPEN = 20  # holds the number of the task whose port it came to, or 0
 NET_DATA = 21  # empty at the end; the next waits for NET_ACK
 NET_ACK = 22
 NET_CLOSE = 23
@@ -31,3 +30,4 @@ WORKSPACE = "/workspace"
 HOME = "/home/sandbox"
 RUN = "/run/fumehood"  # FIFOs, the command, and copies of long output
 PROXY_PORT = 61080
+PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")

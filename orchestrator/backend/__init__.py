@@ -1,0 +1,1 @@
+"""The client's one interface to the back end. Nothing above it touches Redis."""

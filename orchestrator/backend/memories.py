@@ -1,0 +1,52 @@
+"""Named memories. Each has one entry for each run, so writers never clash."""
+
+import json
+from typing import TypedDict
+
+from fumehood.sandbox.queue import keys
+from fumehood.sandbox.queue.connection import Connection
+from fumehood.sandbox.records import check_version
+
+VERSION = 1
+_KEPT = 100
+
+
+class Note(TypedDict):
+    """What one run left in a memory."""
+
+    version: int
+    run: str
+    at: float
+    date: str
+    task: str
+    summary: str
+
+
+class Memories:
+    """The `memories` of a `Backend`."""
+
+    def __init__(self, db: Connection) -> None:
+        self._db = db
+
+    def names(self) -> list[str]:
+        """Of the memories that hold something."""
+        db = self._db
+        found = db.persist(lambda: set(db.redis.scan_iter(keys.MEMORY + "*", 10_000)))
+        return sorted(key.decode().removeprefix(keys.MEMORY) for key in found)
+
+    def notes(self, name: str) -> list[Note]:
+        """Oldest first. Raises `Failure` if a later release wrote one."""
+        found = [json.loads(text) for text in self._db("HVALS", keys.MEMORY + name)]
+        for note in found:
+            check_version(note["version"], VERSION, f"The memory {name}")
+        return sorted(found, key=lambda note: note["at"])
+
+    def add(self, name: str, note: Note) -> None:
+        """Replace the run's earlier note, if it has one. The newest 100 are kept."""
+        self._db("HSET", keys.MEMORY + name, note["run"], json.dumps(note))
+        if old := self.notes(name)[:-_KEPT]:
+            self._db("HDEL", keys.MEMORY + name, *(note["run"] for note in old))
+
+    def clear(self, name: str) -> None:
+        """Forget all that a memory holds."""
+        self._db("DEL", keys.MEMORY + name)

@@ -1,0 +1,114 @@
+"""Sandboxes, as records: made, listed, forked, rewound, parked and removed."""
+
+import json
+import secrets
+import threading
+
+from fumehood.orchestrator.backend.calls import Calls
+from fumehood.sandbox import protocol, records
+from fumehood.sandbox.protocol import Call
+from fumehood.sandbox.queue.ledger import LANE_SUFFIXES, Ledger
+from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord
+from fumehood.tools.result import Failure, InvalidInput, Json
+
+
+def temporary_name() -> str:
+    """A name for a sandbox that the user gave none."""
+    return f"tmp-{secrets.token_hex(6)}"
+
+
+class Sandboxes:
+    """The `sandboxes` of a `Backend`. Those of the kind "temporary" end when that is closed."""
+
+    def __init__(self, ledger: Ledger, calls: Calls) -> None:
+        self._ledger, self._calls = ledger, calls
+        self._temporary: set[str] = set()
+
+    def open(self, name: str, kind: Kind, policy: Json) -> SandboxRecord:
+        """Make a sandbox unless it exists. Raises `Failure` if a later release made it."""
+        if kind == "temporary":
+            self._temporary.add(name)
+        record = self._ledger.create(name, kind=kind, policy=policy)
+        records.check_version(record.version, records.VERSION, f"The sandbox {name}")
+        return record
+
+    def find(self, name: str) -> SandboxRecord | None:
+        """A sandbox's record, if it exists."""
+        return self._ledger.record(name)
+
+    def get(self, name: str) -> SandboxRecord:
+        """A sandbox's record. Raises `Failure` if it was removed."""
+        if not (record := self.find(name)):
+            raise Failure(f"The sandbox {name} was removed.")
+        return record
+
+    def all(self) -> list[SandboxRecord]:
+        """Every sandbox, by name."""
+        return [record for record in self._ledger.records() if "/" not in record.name]
+
+    def change_policy(self, record: SandboxRecord, changes: Json) -> None:
+        """Give a sandbox other policy keys. If it cannot open with them, it keeps its old ones."""
+        policy = json.loads(json.dumps(record.policy | changes))  # as it would be stored
+        if policy != record.policy:
+            self._set_policy(record.name, policy)
+            if (trial := self._calls.call(record.name, Call(protocol.Survey()))).error:
+                self._set_policy(record.name, record.policy)
+                trial.checked()
+
+    def _set_policy(self, name: str, policy: Json) -> None:
+        self.park(name)
+        self._ledger.set_policy(name, policy=policy)
+
+    def park(self, name: str, stop: threading.Event | None = None) -> None:
+        """Take a last checkpoint, and return once the sandbox has no container."""
+        lanes: tuple[protocol.Lane, ...] = ("workspace", "stateless")
+        for lane in lanes:
+            if (record := self.find(name + LANE_SUFFIXES[lane])) and record.token:
+                self._calls.call(name, Call(protocol.Park(timeout=0), lane=lane), stop=stop)
+
+    def checkpoints(self, name: str) -> dict[int, Checkpoint]:
+        """All that a sandbox keeps, by number and in that order."""
+        return self._ledger.checkpoints(name)
+
+    def rewind(self, name: str, checkpoint: int) -> None:
+        """Go back to a checkpoint, or to 0. Raises `InvalidInput` if there is no such one."""
+        self._check_exists(name, checkpoint)
+        self.park(name)
+        self._ledger.set_head(name, checkpoint=checkpoint)
+
+    def fork(self, source: str, name: str, kind: Kind, checkpoint: int | None = None) -> None:
+        """Make a copy that shares stored data. Raises `InvalidInput` if the name is taken."""
+        if checkpoint is not None:
+            self._check_exists(source, checkpoint)
+        match self._ledger.fork(name, source=source, kind=kind, checkpoint=checkpoint):
+            case "removed":
+                raise Failure(f"The sandbox {source} was removed.")
+            case "taken":
+                raise InvalidInput(f"{name} exists already; remove it, or choose another name")
+            case "forked" if kind == "temporary":
+                self._temporary.add(name)
+
+    def _check_exists(self, name: str, checkpoint: int) -> None:
+        if type(checkpoint) is not int or checkpoint not in (0, *self.checkpoints(name)):
+            raise InvalidInput(
+                f"there is no checkpoint {checkpoint!r}; `fumehood rewind {name}` lists them"
+            )
+
+    def add_input(self, name: str, call: str, record: bytes) -> None:
+        """Keep the record of what a call copies in."""
+        self._ledger.add_input(name, call=call, record=record)
+
+    def inputs(self, name: str) -> dict[str, bytes]:
+        """Those records, by call."""
+        return self._ledger.inputs(name)
+
+    def remove(self, name: str) -> None:
+        """Delete a sandbox and its files. Its calls end as `cancelled`. A missing one is fine."""
+        self._ledger.remove(name)
+        self._temporary.discard(name)
+
+    def remove_temporary(self, name: str | None = None) -> None:
+        """Remove a sandbox if this client made it as a temporary one, or with None all such."""
+        for temporary in list(self._temporary):
+            if name in (None, temporary):
+                self.remove(temporary)

@@ -1,0 +1,1 @@
+"""Runs in the command line: a file of tasks, some at a time."""

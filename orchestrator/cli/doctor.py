@@ -1,0 +1,104 @@
+"""Proves each limit by trying to break it in a small live sandbox."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fumehood.orchestrator.client.client import Client
+from fumehood.tools.result import Json
+
+POLICY: Json = {"memory": "128m", "disk": "32m", "pids": 48, "cpus": 0.5}
+
+_FORKS = """
+import os, time
+count = 0
+try:
+    while count < 200:
+        if not os.fork():
+            time.sleep(0.5)
+            os._exit(0)
+        count += 1
+except OSError:
+    print("refused")
+for _ in range(count):
+    os.wait()
+"""
+_SPIN = """
+import time
+start = time.monotonic()
+while time.monotonic() - start < 1.5:
+    pass
+print("held" if time.process_time() < 1.0 else time.process_time())
+"""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A command, and how it must end if the claim holds."""
+
+    claim: str
+    command: str
+    expected: str = ""  # in the output
+    code: str | None = None
+    timeout: float = 30
+
+
+def _python(code: str) -> str:
+    return f"python3 - <<'END'\n{code}\nEND"
+
+
+def _status(field: str, value: str) -> str:
+    return f'[[ $(</proc/self/status) == *"{field}:"?"{value}"* ]]'
+
+
+PROBES = [
+    Probe("ordinary work succeeds", "echo kept >f; python3 -c 'print(6 * 7)'", "42"),
+    Probe("not root", "(( UID != 0 ))"),
+    Probe("no capabilities", _status("CapBnd", "0" * 16)),
+    Probe("no new privileges", _status("NoNewPrivs", "1")),
+    Probe("system calls are filtered", _status("Seccomp", "2")),
+    Probe("read-only root", _python("open('/var/tmp/probe', 'w')"), "Read-only", "exit_status"),
+    Probe(
+        "no network interface but loopback",
+        _python("import socket; print([n for _, n in socket.if_nameindex() if n[0] in 'le'])"),
+        "['lo']",
+    ),
+    Probe(
+        "hosts outside the allow-list are blocked",
+        _python("import urllib.request as u; u.urlopen('http://example.com')"),
+        "policy blocked",
+        "exit_status",
+    ),
+    Probe("no Docker socket", "[[ ! -e /var/run/docker.sock && ! -e /run/docker.sock ]]"),
+    Probe("the guest is out of reach", "echo forged >/proc/1/fd/1", "denied", "exit_status"),
+    Probe("memory limit", _python("x = b'x' * (900 << 20)"), code="out_of_memory"),
+    Probe(
+        "disk limit", _python("open('big', 'wb').write(bytes(40 << 20))") + "\nrm big", "No space"
+    ),
+    Probe("process limit", _python(_FORKS), "refused"),
+    Probe("CPU limit", _python(_SPIN), "held"),
+    Probe("timeout", "echo partial; sleep 30", "partial", "timeout", timeout=0.5),
+]
+
+
+def examine(client: Client, policy: Json) -> Iterator[Json]:
+    problem = client.backend.problem()
+    yield {"check": "Redis keeps every write", "ok": not problem, "detail": problem}
+    if problem and not any(not worker["problem"] for worker in client.status()["workers"]):
+        return  # no worker takes sandboxes on such a Redis
+    with client.sandbox(**policy | POLICY) as box:
+        for probe in PROBES:
+            result = box.call("bash", {"command": probe.command}, probe.timeout)
+            if result.error and result.error.code in ("unavailable", "denied"):
+                result.checked()
+            held = (
+                result.error and result.error.code
+            ) == probe.code and probe.expected in result.text
+            yield {"check": probe.claim, "ok": held, "detail": "" if held else result.text}
+        box.park()
+        result = box.call("bash", {"command": "echo $(<f)"})
+        held = result.text.startswith("kept")
+        yield {
+            "check": "files outlive the container",
+            "ok": held,
+            "detail": "" if held else result.text,
+        }

@@ -1,0 +1,1 @@
+"""Runs in the user's program: the public `Client`, `Sandbox` and `Run`."""

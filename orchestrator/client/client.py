@@ -1,0 +1,145 @@
+"""The entry point for programs: sandboxes and runs, on the local stack or a fleet."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from fumehood.orchestrator.backend.interface import Backend, Status
+from fumehood.orchestrator.backend.journal import RunInfo
+from fumehood.orchestrator.backend.sandboxes import temporary_name
+from fumehood.orchestrator.client.run import Run
+from fumehood.orchestrator.client.sandbox import Sandbox
+from fumehood.orchestrator.project.options import INPUTS
+from fumehood.orchestrator.runs import toolbox
+from fumehood.orchestrator.runs.driver import Driver, stop_all
+from fumehood.sandbox import options, policy, protocol, records
+from fumehood.tools.result import Json
+
+
+class Client:
+    """Uses the Redis at `url` or FUMEHOOD_REDIS_URL, or else starts the local stack.
+
+    Threads may share a client. `report` gets lines of progress, such as why a call waits. Any
+    method raises `InvalidInput` for a wrong argument, and `Failure` if Redis stays away for 30 s
+    or the local stack does not start.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, report: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self.backend = Backend(url, report)
+        self.drivers: set[Driver] = set()  # of the runs whose loop is in this process
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Interrupt the runs that this client drives, and remove its unnamed sandboxes."""
+        stop_all(self.drivers, "interrupted")
+        self.backend.close()
+
+    def sandbox(self, name: str | None = None, **given: Any) -> Sandbox:
+        """A sandbox that lasts until it is closed, or with a `name`, until it is removed.
+
+        The keywords are a policy and a choice of tools. Policy keys that are given change an
+        existing sandbox, and the rest stay as they were. If it cannot open with them, this raises
+        `Failure` and changes nothing. A new sandbox gets its container with its first call.
+        """
+        given = options.named({**toolbox.OPTIONS, **policy.OPTIONS}, given)
+        choice = toolbox.ToolChoice.parse(options.pick(toolbox.OPTIONS, given))
+        asked = policy.parse_policy(options.pick(policy.OPTIONS, given))
+        kind: records.Kind = "temporary" if name is None else "named"
+        name = temporary_name() if name is None else records.check_name(name)
+        backend = self.backend
+        backend.need_space()
+        backend.need_worker()
+        record = backend.sandboxes.open(name, kind, policy.with_default_image(asked))
+        try:
+            backend.sandboxes.change_policy(record, asked)
+            return Sandbox(backend, name, toolbox.load(backend, name, choice))
+        except BaseException:
+            backend.sandboxes.remove_temporary(name)
+            raise
+
+    def resolve(self, name: str) -> str:
+        """The full name of a sandbox or a run, which shares its id with its sandbox.
+
+        Raises `InvalidInput` if there is none, or if `name` starts the ids of several runs.
+        """
+        is_sandbox = "/" not in name and self.backend.sandboxes.find(name)
+        return name if is_sandbox else self.backend.runs.resolve(name, "run or sandbox")
+
+    def find_sandbox(self, name: str) -> Sandbox:
+        """A named sandbox that exists, or the sandbox of a run. Raises as `resolve` does."""
+        name = self.resolve(name)
+        self.backend.need_worker()
+        return Sandbox(self.backend, name)
+
+    def sandboxes(self) -> list[Json]:
+        """The named sandboxes, each with its `name`, `worker`, `checkpoint` and when `used`."""
+        return [
+            {
+                "name": found.name,
+                "worker": found.worker,
+                "checkpoint": found.head,
+                "used": found.used,
+            }
+            for found in self.backend.sandboxes.all()
+            if found.kind == "named"
+        ]
+
+    def start(self, task: str, **given: Any) -> Run:
+        """Begin a run whose loop is a thread of this process, with the options of `fumehood run`.
+
+        Without a model key it is left to an orchestrator, and raises `Failure` if there is none.
+        What goes wrong later is in the run's `Outcome`.
+        """
+        return self._begin(task, given, detach=False)
+
+    def submit(self, task: str, **given: Any) -> Run:
+        """As `start`, but for an orchestrator to drive, so it goes on when this process ends."""
+        return self._begin(task, given, detach=True)
+
+    def _begin(self, task: str, given: Json, detach: bool) -> Run:
+        from fumehood.orchestrator.runs import lifecycle
+        from fumehood.orchestrator.runs.agent import Agent
+
+        asked = options.pick(INPUTS, given)
+        rest = {key: value for key, value in given.items() if key not in asked}
+        defaults, asked = rest.pop("defaults", None), options.parse(INPUTS, asked)
+        task, agent = lifecycle.check_text(task, "task"), Agent.parse(rest, defaults)
+        detach = lifecycle.needs_orchestrator(self.backend, detach)
+        inputs, with_secrets = asked.get("inputs", ()), asked.get("in_secrets", False)
+        owned = lifecycle.create(
+            self.backend, lifecycle.new_run_id(), task, agent, inputs, with_secrets
+        )
+        return Run.launch(owned, self.drivers, detach)
+
+    def find_run(self, name: str) -> Run:
+        """A run by its id, a unique start of it, or "last". Raises `InvalidInput` if none is."""
+        return Run(self.backend, self.drivers, self.backend.runs.resolve(name))
+
+    def runs(self, limit: int | None = None) -> list[RunInfo]:
+        """What `fumehood ps` lists, the newest first."""
+        journal = self.backend.runs
+        return [info for run in journal.ids(limit) if (info := journal.info(run))]
+
+    def status(self) -> Status:
+        """The workers with their load, the orchestrators, and the queue."""
+        return self.backend.status()
+
+    def gc(self) -> Json:
+        """Have a worker delete the stored objects that nothing refers to, and say what it freed.
+
+        It is safe beside running work. Raises `Failure` if no worker or no store answers.
+        """
+        backend, name = self.backend, temporary_name()
+        backend.need_worker()
+        backend.sandboxes.open(name, "temporary", {})
+        try:
+            call = protocol.Call(protocol.CollectGarbage(timeout=3600))
+            return dict(backend.calls.call(name, call).checked().data)
+        finally:
+            backend.sandboxes.remove(name)

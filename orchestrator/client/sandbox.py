@@ -1,0 +1,235 @@
+"""A sandbox, as a program sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from fumehood.orchestrator.backend.calls import OnOutput
+from fumehood.orchestrator.backend.interface import Backend
+from fumehood.orchestrator.backend.sandboxes import temporary_name
+from fumehood.orchestrator.client.aio import in_thread
+from fumehood.orchestrator.project import transfer
+from fumehood.orchestrator.runs.toolbox import Toolbox, ToolChoice, parse_timeout
+from fumehood.sandbox import options, protocol, records
+from fumehood.sandbox.options import quoted
+from fumehood.sandbox.protocol import Call
+from fumehood.sandbox.records import Checkpoint
+from fumehood.tools.result import Error, Failure, InvalidInput, Json, Result
+from fumehood.tools.spec import DEFAULT_TIMEOUT, Spec
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.changes import Changes
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Completed:
+    """How a program of `Sandbox.exec` ended."""
+
+    exit_code: int  # 128 + n after signal n; 127 for a missing program, 126 for one that cannot run
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool
+    error: Error | None
+    network: list[Json]
+
+
+class Sandbox:
+    """A workspace with a policy, from `Client.sandbox`. Threads may share it.
+
+    Its calls run in order. Other than `call` and `acall`, methods raise `InvalidInput` for a wrong
+    argument, and `Failure` when the request could not be carried out.
+    """
+
+    def __init__(self, backend: Backend, name: str, toolbox: Toolbox | None = None) -> None:
+        self._backend, self.name = backend, name
+        self._toolbox = toolbox or Toolbox(ToolChoice(), ToolChoice().specs())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self.park()  # unlike a removal, this waits until the container is gone
+        self.close()
+
+    def close(self) -> None:
+        """Remove the sandbox, unless it has a name."""
+        self._backend.sandboxes.remove_temporary(self.name)
+
+    def remove(self) -> None:
+        """Delete the sandbox and its files. Calls that still run end as `cancelled`."""
+        self._backend.sandboxes.remove(self.name)
+
+    @property
+    def tools(self) -> Mapping[str, Spec]:
+        """The tools that `call` takes, by name."""
+        return self._toolbox.specs
+
+    def call(
+        self,
+        tool: str,
+        input: Any,
+        timeout: float | None = None,
+        *,
+        approved: bool = False,
+        on_output: Callable[[bytes], None] | None = None,
+        stop: threading.Event | None = None,
+    ) -> Result:
+        """Run a tool. Every outcome is a result, never an exception.
+
+        An irreversible tool is `denied` unless it is `approved`. `on_output` gets samples of a
+        command's output as it comes. Setting `stop`, like Ctrl-C, kills the call.
+        """
+        try:
+            request = self._toolbox.request(tool, input, timeout)
+            if request.once and not approved:
+                raise Failure(
+                    f"{tool} needs approval, and none was given. It did not run.", "denied"
+                )
+            show = (lambda _, __, data: on_output(data)) if on_output else None
+            return self._backend.calls.call(self.name, Call(request), show, stop)
+        except Failure as failure:
+            return failure.result()
+
+    async def acall(
+        self, tool: str, input: Any, timeout: float | None = None, *, approved: bool = False
+    ) -> Result:
+        """`call` for asyncio. Cancelling the task kills the call."""
+        return await in_thread(
+            lambda stop: self.call(tool, input, timeout, approved=approved, stop=stop)
+        )
+
+    def exec(
+        self,
+        argv: Sequence[StrPath],
+        stdin: bytes | None = b"",
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        timeout: float | None = None,
+        *,
+        on_output: OnOutput | None = None,
+    ) -> Completed:
+        """Run a program in /workspace, apart from the shell, with exact bytes in and out.
+
+        However the program ends, that is in the `Completed`. This raises `Failure` if the sandbox
+        was lost or could not open, or if stdout or stderr passes 256 MiB. `on_output` gets the
+        stream, the offset and the bytes of output as it comes.
+        """
+        is_list = isinstance(argv, Sequence) and not isinstance(argv, str | bytes)
+        if not is_list or not (words := options.strings(list(argv), "argv")) or not words[0]:
+            raise InvalidInput(
+                'argv must be a list that starts with a program, such as ["ls", "-l"]'
+            )
+        request = protocol.Exec(
+            argv=list(words),
+            env=_variables({} if env is None else env),
+            cwd=None if cwd is None else _path(cwd, "cwd"),
+            timeout=DEFAULT_TIMEOUT if timeout is None else parse_timeout(timeout),
+            label=f"exec {' '.join(words)[:60]}",
+        )
+        stdin = _bytes(b"" if stdin is None else stdin, "stdin")
+        result = transfer.send(self._backend, self.name, request, stdin, on_output)
+        data, download = (
+            (result if result.data else result.checked()).data,
+            self._backend.calls.download,
+        )
+        stdout, stderr = (b"".join(download(data[stream])) for stream in ("stdout", "stderr"))
+        timed_out = bool(result.error and result.error.code == "timeout")
+        if (data["stdout"]["cut"] or data["stderr"]["cut"]) and not timed_out:
+            raise Failure(
+                "The output is over exec's limit of 256 MiB. Write it to a file.", "tool_failed"
+            )
+        return Completed(data["exit_code"], stdout, stderr, timed_out, result.error, result.network)
+
+    def write_bytes(self, path: StrPath, data: bytes) -> None:
+        """Write a file, relative to /workspace, and make its folders. Also raises `OSError`."""
+        data = _bytes(data, "data")
+        request = protocol.WriteFile(path=_path(path, "path"), size=len(data))
+        transfer.pull(self._backend, self.name, request, data)
+
+    def read_bytes(self, path: StrPath) -> bytes:
+        """A regular file, relative to /workspace. Also raises the built-in `OSError`s."""
+        request = protocol.ReadFile(path=_path(path, "path"))
+        return b"".join(transfer.pull(self._backend, self.name, request))
+
+    def park(self, stop: threading.Event | None = None) -> None:
+        """Take a last checkpoint and end the container. The next call starts a new one."""
+        self._backend.sandboxes.park(self.name, stop)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first. Only a named sandbox or a run keeps them all."""
+        return list(self._backend.sandboxes.checkpoints(self.name).values())
+
+    def rewind(self, checkpoint: int) -> None:
+        """Go back to a checkpoint; 0 is the empty sandbox. Later ones stay, so it can be undone."""
+        self._backend.sandboxes.rewind(self.name, checkpoint)
+
+    def fork(self, checkpoint: int | None = None, name: str | None = None) -> Sandbox:
+        """A copy with the same policy and tools, which shares stored data.
+
+        It lasts until it is closed, or with a `name`, until it is removed. A name that is taken
+        raises `InvalidInput`.
+        """
+        kind: records.Kind = "temporary" if name is None else "named"
+        name = temporary_name() if name is None else records.check_name(name)
+        self._backend.sandboxes.fork(self.name, name, kind, checkpoint)
+        return Sandbox(self._backend, name, self._toolbox)
+
+    def copy_in(self, *paths: StrPath, secrets: bool = False) -> None:
+        """Copy folders or files into the workspace, as the state that `changes` compares with.
+
+        Ignored files stay out, and so do secrets unless `secrets` is set.
+        """
+        from fumehood.orchestrator.project import intake
+
+        backend, inputs = self._backend, options.strings(paths, "paths")
+        for call in intake.calls(intake.upload(backend, self.name, inputs, secrets)):
+            backend.calls.call(self.name, call).checked()
+
+    def export(self, target: StrPath, path: str = ".") -> list[str]:
+        """Copy a file, or a folder's content, out: all of it or none.
+
+        Returns notes on what was left out as unsafe.
+        """
+        from fumehood.orchestrator.project import export
+
+        return export.export(self._backend, self.name, _path(path, "path"), _path(target, "target"))
+
+    @contextlib.contextmanager
+    def changes(self) -> Iterator[Changes]:
+        """How the workspace differs from what went in. Use it within the block."""
+        from fumehood.orchestrator.client.changes import Changes
+        from fumehood.orchestrator.project import changes
+
+        with changes.compare(self._backend, self.name) as found:
+            yield Changes(found)
+
+
+def _path(value: Any, name: str) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or "\0" in path:
+        raise InvalidInput(f"{name} must be a path, not {quoted(value)}")
+    return path
+
+
+def _bytes(value: Any, name: str) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        hint = "; use its .encode()" * isinstance(value, str)
+        raise InvalidInput(f"{name} must be bytes, not {type(value).__name__}{hint}")
+    return bytes(value)
+
+
+def _variables(env: Any) -> dict[str, str]:
+    texts = (*env, *env.values()) if isinstance(env, Mapping) else (None,)
+    if not all(isinstance(text, str) and "\0" not in text for text in texts):
+        raise InvalidInput("env must map strings to strings, without NUL characters")
+    if any(not name or "=" in name for name in env):
+        raise InvalidInput("a variable's name cannot be empty or hold '='")
+    return dict(env)

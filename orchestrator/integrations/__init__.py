@@ -1,0 +1,1 @@
+"""Runs in the user's program: a sandbox's tools, for other agents' loops."""

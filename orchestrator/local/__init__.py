@@ -1,0 +1,1 @@
+"""The stack that starts by itself: a private Redis, a worker and an orchestrator."""

@@ -1,0 +1,82 @@
+"""What the local stack's processes inherit, and which changes call for a new one."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Literal
+
+from fumehood.sandbox import settings
+
+Role = Literal["redis", "worker", "orchestrator"]
+
+# The model key is not here: only the orchestrator gets it.
+_INHERITED = (
+    *("PATH", "HOME", "USER", "LANG", "LC_", "TMPDIR", "XDG_", "PYTHONPATH", "LD_LIBRARY_PATH"),
+    *("DOCKER_", "AWS_", "SSL_CERT_", "REQUESTS_CA_BUNDLE", "PIP_", "BRAVE_API_KEY"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
+    *("FUMEHOOD_BASE_IMAGE", "FUMEHOOD_REDIS_IMAGE", "FUMEHOOD_IDLE", "FUMEHOOD_WAIT"),
+)
+_WORKER_READS = (
+    *("DOCKER_HOST", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH", "DOCKER_CONTEXT"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "BRAVE_API_KEY", "FUMEHOOD_BASE_IMAGE"),
+)
+
+
+def inherited(role: Role, home: Path) -> dict[str, str]:
+    """The variables for a new process."""
+    names = _INHERITED + ("ANTHROPIC_",) * (role == "orchestrator")
+    chosen = {"FUMEHOOD_HOME": str(home), "FUMEHOOD_STORE": settings.store()}
+    if role != "redis" and (config := settings.worker_config()):
+        chosen["FUMEHOOD_WORKER_CONFIG"] = str(config)
+        chosen |= {name: os.environ[name] for name in _secret_names(config) if name in os.environ}
+    return {k: v for k, v in os.environ.items() if k.startswith(names)} | chosen
+
+
+def wishes(role: Role, home: Path) -> dict[str, str]:
+    """Hashes of the settings that this caller asks of a process. An empty one stands for none.
+
+    A variable that the caller lacks asks nothing of a worker, since an editor or an MCP client
+    starts commands with a bare environment.
+    """
+    if role == "orchestrator":  # all of them, or a key could go to an address set for another
+        model = sorted(pair for pair in os.environ.items() if pair[0].startswith("ANTHROPIC_"))
+        return {"model": _digest(repr(model))}
+    names, config = list(_WORKER_READS), settings.worker_config()
+    if settings.store().startswith("s3://"):
+        names += [name for name in os.environ if name.startswith("AWS_")]
+    found = {f"file {config or home / 'worker.toml'}": ""}
+    if config:
+        from fumehood.sandbox import config as worker_config
+
+        names += _secret_names(config)
+        found[f"file {config}"] = _digest(repr(sorted(worker_config.read(config).items())))
+    if settings.get("FUMEHOOD_STORE"):
+        found["store"] = _digest(settings.store())
+    return found | {name: _digest(value) for name in names if (value := os.environ.get(name))}
+
+
+def granted(role: Role, home: Path) -> dict[str, str]:
+    """The `wishes` that a process started now would fulfil."""
+    return wishes(role, home) | {"store": _digest(settings.store())}
+
+
+def code_version() -> str:
+    """A hash of this installation's source."""
+    digest, here = hashlib.sha256(), Path(__file__).parents[2]
+    for package in ("orchestrator", "sandbox", "tools"):
+        for folder, _, names in sorted(os.walk(here / package)):
+            for name in sorted(name for name in names if name.endswith((".py", ".lua"))):
+                with open(f"{folder}/{name}", "rb") as file:
+                    digest.update(file.read())
+    return digest.hexdigest()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def _secret_names(config: Path) -> list[str]:
+    from fumehood.sandbox import config as worker_config
+
+    bindings = worker_config.read(config).get("secrets", ())
+    return [binding["env"] for binding in bindings if "env" in binding]

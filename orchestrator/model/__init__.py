@@ -1,0 +1,1 @@
+"""Runs where the model key is: the Messages API, its prices, and compaction."""

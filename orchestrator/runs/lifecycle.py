@@ -1,0 +1,161 @@
+"""Begins, resumes, forks and cancels runs. Each step gives a run that the caller then owns."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from fumehood.orchestrator import events
+from fumehood.orchestrator.backend.interface import Backend
+from fumehood.orchestrator.backend.journal import ACTIVE, LEASE_SECONDS, RunLease, Setup
+from fumehood.orchestrator.model.key import NO_KEY, has_model_key
+from fumehood.orchestrator.project import intake
+from fumehood.orchestrator.runs import memory
+from fumehood.orchestrator.runs.agent import Agent
+from fumehood.orchestrator.runs.ending import Ending, end
+from fumehood.orchestrator.runs.owned import OwnedRun
+from fumehood.orchestrator.runs.state import State
+from fumehood.sandbox import policy
+from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.tools.text import encodable
+
+MAX_TASK = 1_000_000
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(5)
+
+
+def check_text(text: Any, what: str) -> str:
+    """A task or a message, as the API takes it. Raises `InvalidInput`."""
+    if not isinstance(text, str) or not text.strip():
+        raise InvalidInput(f"the {what} must be text that is not empty")
+    if len(text) > MAX_TASK:
+        raise InvalidInput(
+            f"the {what} is over the limit of {MAX_TASK:,} characters; pass data with --in"
+        )
+    return encodable(text)
+
+
+def needs_orchestrator(backend: Backend, detach: bool) -> bool:
+    """Whether an orchestrator is to drive a run. One must, if this process has no key."""
+    if has_model_key():
+        if detach:
+            backend.need_orchestrator()
+        return detach
+    if backend.runs.orchestrators() or (detach and not backend.is_local):
+        return True
+    raise Failure(NO_KEY)
+
+
+def wake_orchestrator(backend: Backend) -> bool:
+    """Whether some orchestrator will take a queued run."""
+    if has_model_key():
+        backend.need_orchestrator(renew=False)
+    return bool(backend.runs.orchestrators())
+
+
+def create(
+    backend: Backend,
+    run: str,
+    task: str,
+    agent: Agent,
+    inputs: Sequence[str] = (),
+    with_secrets: bool = False,
+) -> OwnedRun:
+    """A new run. Its inputs wait in the queue for a worker."""
+    backend.need_space()
+    backend.need_worker()
+    backend.sandboxes.open(run, "run", policy.with_default_image(agent.policy))
+    try:
+        chunks = intake.upload(backend, run, inputs, with_secrets)
+        notes = backend.memories.notes(agent.remember) if agent.remember else []
+        backend.calls.submit(run, intake.calls(chunks))
+        first = events.User(type="user", at=time.time(), text=memory.preamble(notes) + task)
+        setup = Setup(task=task, agent=agent.to_json(), inputs=chunks)
+        return OwnedRun(backend, backend.runs.create(run, setup, first=first))
+    except BaseException:
+        backend.sandboxes.remove(run)
+        raise
+
+
+def claim(backend: Backend, run: str) -> RunLease:
+    """A run's lease, once a dead owner's has lapsed. Raises `InvalidInput` if its owner lives."""
+    backend.need_space()
+    backend.need_worker()
+    deadline = time.monotonic() + LEASE_SECONDS + 1
+    while not (lease := backend.runs.claim(run)):
+        if time.monotonic() > deadline:
+            raise InvalidInput(
+                f"the run {run} is running, and has one owner at a time; follow it with "
+                f"`fumehood logs -f {run}`, or cancel it"
+            )
+        time.sleep(0.1)
+    return lease
+
+
+def reopen(
+    backend: Backend,
+    lease: RunLease,
+    message: str | None = None,
+    agent: Agent | None = None,
+    fresh: bool | None = None,
+) -> OwnedRun:
+    """Take up a run again. Its budgets count anew, unless it only crashed or was interrupted."""
+    if agent:
+        lease.set_setup({**backend.runs.setup(lease.run), "agent": agent.to_json()})
+    run = OwnedRun(backend, lease)
+    if fresh is None:
+        fresh = bool(message or (run.state.end and run.state.end["status"] == "stopped"))
+    run.write(events.Resumed(type="resumed", fresh=fresh))
+    if message:
+        run.write(events.User(type="user", text=message))
+    return run
+
+
+def changed_agent(backend: Backend, run: str, changes: Json) -> Agent | None:
+    """A run's agent with other budgets or another model, or None if nothing is to change."""
+    if all(value is None for value in changes.values()):
+        return None
+    return Agent.from_json(backend.runs.setup(run)["agent"]).changed(changes)
+
+
+def state_at(backend: Backend, run: str, turn: int | None) -> State:
+    """A run's state once a turn's calls were answered. Turn 0 is its start, and None its last."""
+    journal, state = backend.runs.events(run), State()
+    whole = State(journal).finished_turns
+    for event in journal:
+        state.apply(event)
+        if (
+            state.system is not None
+            and not state.uses
+            and state.turns == (whole if turn is None else turn)
+        ):
+            return state
+    raise InvalidInput(f"the run {run} has no finished turn {turn or 0}; choose from 0 to {whole}")
+
+
+def fork(
+    backend: Backend, source: str, state: State, message: str | None, agent: Agent | None
+) -> OwnedRun:
+    """A new run with the conversation and the files that `source` had in that state."""
+    run, setup = new_run_id(), backend.runs.setup(source)
+    backend.need_space()
+    backend.need_worker()
+    backend.sandboxes.fork(source, run, "run", state.checkpoint)
+    lease = backend.runs.fork(run, setup, source=source, count=state.count)
+    return reopen(backend, lease, message, agent, fresh=True)
+
+
+def cancel(backend: Backend, run: str) -> None:
+    """Ask the owner to stop, and wait for the end. A run without one is ended from here."""
+    while (info := backend.runs.info(run)) and info["status"] in (*ACTIVE, "crashed"):
+        backend.runs.cancel(run)
+        if not info["owned"] and (lease := backend.runs.claim(run)):
+            owned = OwnedRun(backend, lease)
+            owned.keep_alive()
+            try:
+                end(owned, Ending("cancelled", "The run was cancelled.", 130))
+            finally:
+                owned.let_go()
+        time.sleep(0.05)

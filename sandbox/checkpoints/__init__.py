@@ -1,0 +1,1 @@
+"""Runs in the worker: checkpoints, and the store that keeps them."""

@@ -1,0 +1,205 @@
+"""The Docker engine: locked-down containers, each with a guest that is ready for tasks."""
+
+import contextlib
+import logging
+import socket
+import threading
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+import docker
+
+from fumehood.sandbox.container import bundle, lockdown
+from fumehood.sandbox.container.channel import Broken, Channel, Exited
+from fumehood.sandbox.container.session import Overdue, Session
+from fumehood.sandbox.guest.messages import Hello
+from fumehood.sandbox.options import show_size
+from fumehood.sandbox.policy import Policy
+from fumehood.tools.result import Failure, Json
+from fumehood.tools.text import one_line
+
+ERRORS = (docker.errors.DockerException, OSError)  # requests' errors are OSErrors
+STACK_LABEL, WORKER_LABEL = "fumehood.stack", "fumehood.worker"
+_NEEDS = "A sandbox needs python3 (3.9 or later) and bash."
+log = logging.getLogger("fumehood")
+
+
+@dataclass
+class Container:
+    """A running container, and the conversation with its guest."""
+
+    id: str
+    session: Session
+
+
+def explain(error: Exception) -> str:
+    """Docker's own words for an error."""
+    return one_line(str(getattr(error, "explanation", None) or error), 400)
+
+
+def _unreachable(error: Exception) -> str:
+    reason = "permission denied" if "PermissionError" in str(error) else "no answer"
+    return (
+        f"Cannot reach a Docker engine ({reason}). Start Docker, or set DOCKER_HOST to an engine "
+        "that you may use."
+    )
+
+
+class Engine:
+    """Raises `Failure` if no engine answers, or if it cannot enforce the lockdown."""
+
+    def __init__(self, connections: int = 1) -> None:
+        self._connections = connections  # through each guest's proxy at once
+        try:
+            self.api: Any = docker.from_env(timeout=60, max_pool_size=32).api
+            self._probe: Any = docker.from_env(timeout=5, version=self.api.api_version).api
+            self.info: Json = self.api.info()
+        except ERRORS as error:
+            raise Failure(_unreachable(error)) from None
+        lockdown.check_engine(self.info)
+        self.labels: dict[str, str] = {}
+        self._starting = threading.Semaphore(8)  # more at once only slows each of them down
+
+    def problem(self) -> str:
+        """Why the engine cannot be used just now, or nothing."""
+        try:
+            self._probe.ping()
+        except ERRORS as error:
+            return _unreachable(error)
+        return ""
+
+    def failure(self, what: str, error: Exception) -> Failure:
+        """The failure of a step. If the engine is down, that is the cause, whatever the step."""
+        return Failure(self.problem() or f"{what}: {explain(error)}")
+
+    def fit(self, policy: Policy) -> Policy:
+        """The policy as this engine can give it. What can never fit is refused."""
+        for limit in ("memory", "disk"):
+            if getattr(policy, limit) > self.info["MemTotal"]:
+                raise Failure(
+                    f"{limit} {policy.show(limit)} can never fit: the Docker engine has "
+                    f"{show_size(self.info['MemTotal'])} of memory, and files live there too. "
+                    f"Lower --{limit}.",
+                    "denied",
+                )
+        return replace(policy, cpus=min(policy.cpus, self.info["NCPU"]))
+
+    def start(self, policy: Policy, image: Json) -> Container:
+        """A container whose lockdown has been checked. Raises `Failure`, and leaves nothing."""
+        options, host = lockdown.container_options(policy, image, self.info)
+        with self._starting, contextlib.ExitStack() as undo:
+            try:
+                container_id = self.api.create_container(
+                    **options,
+                    entrypoint=["python3", "-I", "-S", "-X", "utf8", "-c", bundle.BOOT],
+                    command=["fumehood-guest"],
+                    labels=self.labels,
+                    host_config=self.api.create_host_config(**host),
+                )["Id"]
+                undo.callback(self.remove, container_id)
+                session = Session(self._attach(container_id), self._connections)
+            except ERRORS as error:
+                raise self.failure("Docker could not create the sandbox", error) from None
+            undo.callback(session.end, Broken("it did not start"))
+            container = Container(container_id, session)
+            self._launch(container, policy)
+            lockdown.check_guest(self._greet(container, policy), self.info, policy)
+            undo.pop_all()
+        return container
+
+    def _attach(self, container_id: str) -> Channel:
+        streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+        attached = self.api.attach_socket(container_id, streams)
+        connection = getattr(attached, "_sock", attached)  # wrapped, except under TLS
+        if not isinstance(connection, socket.socket):
+            raise Failure("A worker needs a unix:// or tcp:// DOCKER_HOST. Run it on that host.")
+        return Channel(connection, attached._response.close)
+
+    def _launch(self, container: Container, policy: Policy) -> None:
+        try:
+            self.api.start(container.id)
+        except ERRORS as error:
+            runtime = policy.runtime or self.info.get("DefaultRuntime")
+            what = f"The runtime {runtime} could not start the sandbox"
+            if '"python3"' in explain(error):  # it got as far as looking for the program
+                what = f"The image {policy.image} did not start. {_NEEDS} The cause"
+            raise self.failure(what, error) from None
+
+    def _greet(self, container: Container, policy: Policy) -> Json:
+        hello = Hello(
+            op="hello", memory=policy.memory, pids=policy.pids, connections=self._connections
+        )
+        try:
+            with contextlib.suppress(Exited):  # the reading end hears why
+                container.session.channel.send_raw(bundle.guest_program())
+            return container.session.run(hello, 30)["facts"]
+        except Broken as error:
+            cause = self.post_mortem(container, error)
+            raise Failure(f"The sandbox ended as it started, because {cause}. {_NEEDS}") from None
+
+    def post_mortem(self, container: Container, error: Broken) -> str:
+        """End a broken container, and say why it broke. Its guest's last words go to the log."""
+        self.destroy(container)
+        last_words = container.session.channel.stderr.decode(errors="replace").strip()
+        cause = str(error)
+        if isinstance(error, Exited):
+            cause = self._how_it_died(container.id)
+            if last_words:
+                cause = f"its guest crashed with {one_line(last_words.splitlines()[-1], 300)}"
+        facts = {"container": container.id[:12], "cause": cause, "last_words": last_words or None}
+        log.warning("container lost", extra=facts)
+        return cause
+
+    def _how_it_died(self, container_id: str) -> str:
+        """From the engine's recent events, as the container has removed itself."""
+        try:
+            until = datetime.fromisoformat(self._probe.info()["SystemTime"]).timestamp()
+            wanted = {"container": container_id, "event": ["die", "oom"]}
+            events = list(self._probe.events(1, f"{until:.6f}", wanted, decode=True))
+        except ERRORS:
+            return "the Docker engine stopped answering"
+        deaths = [event for event in events if event["Action"] == "die"]
+        if not deaths:
+            return "the Docker engine was restarted"
+        status = deaths[0]["Actor"]["Attributes"].get("exitCode")
+        if status != "137":
+            return f"its guest exited with status {status}"
+        last = deaths[0]["time"]
+        starved = any(event["Action"] == "oom" and last - event["time"] < 3 for event in events)
+        return "it ran out of memory" if starved else "it was killed from outside"
+
+    def destroy(self, container: Container) -> None:
+        """It removes itself. Forcing that too can leave it half removed, on a busy engine."""
+        container.session.end(Broken("it was closed"))
+        if isinstance(container.session.broken, Overdue) or not self._goes(container.id, 1.5):
+            with contextlib.suppress(*ERRORS):
+                self.api.kill(container.id)
+            for _ in range(15):  # short waits, in case one begins just as the removal ends
+                if self._goes(container.id, 1):
+                    break
+
+    def _goes(self, container_id: str, seconds: float) -> bool:
+        try:
+            self.api.wait(container_id, timeout=seconds, condition="removed")
+        except ERRORS as error:
+            return isinstance(error, docker.errors.NotFound)
+        return True
+
+    def remove(self, container_id: str) -> None:
+        """Return once the container is gone. If the engine fails, a later sweep removes it."""
+        with contextlib.suppress(*ERRORS):
+            try:
+                self.api.remove_container(container_id, force=True, v=True)
+            except docker.errors.APIError as error:
+                if error.status_code == 409:  # it is removing itself
+                    self._goes(container_id, 10)
+
+    def containers(self, stack: str) -> dict[str, str]:
+        """Each container of a stack, with the worker that started it, unless it has ended."""
+        found = self.api.containers(all=True, filters={"label": f"{STACK_LABEL}={stack}"})
+        ended = ("exited", "removing", "dead")
+        return {
+            row["Id"]: "" if row["State"] in ended else row["Labels"].get(WORKER_LABEL, "")
+            for row in found
+        }

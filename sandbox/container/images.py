@@ -1,0 +1,172 @@
+"""Finds, pulls or builds a sandbox's image."""
+
+import collections
+import hashlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import docker
+
+from fumehood.sandbox import settings
+from fumehood.sandbox.container.channel import Broken
+from fumehood.sandbox.container.engine import ERRORS, Engine
+from fumehood.sandbox.guest.messages import Program
+from fumehood.sandbox.policy import Policy
+from fumehood.tools.result import Failure, Json
+from fumehood.tools.text import one_line, readable
+
+Progress = Callable[[str], object]
+
+_DOCKERFILE = Path(__file__).with_name("Dockerfile.sandbox")
+_building: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+
+# --only-binary still builds a source archive that a wheel names by URL. A build needs a child
+# process, so pip is denied those. And pip would judge markers by its own Python, not the image's.
+_PIP = """
+import json, runpy, sys
+from pip._vendor.packaging import markers
+environment = markers.default_environment() | json.loads(sys.argv.pop(1))
+markers.default_environment = environment.copy
+def refuse(event, _):
+    if event == "subprocess.Popen":
+        raise PermissionError("a package wants to be built from source, and only wheels are used")
+sys.addaudithook(refuse)
+runpy.run_module("pip", run_name="__main__")
+"""
+_PROBE = "import platform as p; print(p.python_version(), p.machine(), *p.libc_ver())"
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
+
+
+def _base() -> str:
+    return settings.get("FUMEHOOD_BASE_IMAGE") or "debian:bookworm-slim"
+
+
+def default_tag() -> str:
+    return f"fumehood-sandbox:{_digest(_DOCKERFILE.read_text(), _base())}"
+
+
+def prepare(engine: Engine, policy: Policy, progress: Progress) -> Json:
+    """Docker's description of the image for a policy, made first if need be."""
+    if name := policy.image:
+        image = _ensure(engine, name, lambda: _pull(engine, name, progress))
+    else:
+        image = _ensure(engine, default_tag(), lambda: _build_default(engine, progress))
+    if not policy.packages:
+        return image
+    extended = f"fumehood-with:{_digest(image['Id'], *policy.packages)}"
+    return _ensure(
+        engine, extended, lambda: _build_with(engine, extended, image, policy.packages, progress)
+    )
+
+
+def _ensure(engine: Engine, name: str, make: Callable[[], None]) -> Json:
+    try:
+        with _building[name]:
+            try:
+                return dict(engine.api.inspect_image(name))
+            except docker.errors.ImageNotFound:
+                make()
+                return dict(engine.api.inspect_image(name))
+    except ERRORS as error:
+        raise engine.failure(f"Docker could not provide the image {name}", error) from None
+
+
+def _pull(engine: Engine, name: str, progress: Progress) -> None:
+    progress(f"pulling the image {name}")
+    try:
+        _follow(engine.api.pull(name, stream=True, decode=True), lambda _: None)
+    except ERRORS as error:
+        what = (
+            f"The image {name} is not on the Docker engine and could not be pulled. Check --image "
+            "and FUMEHOOD_IMAGE. The cause"
+        )
+        raise engine.failure(what, error) from None
+
+
+def _follow(steps: Iterable[Json], progress: Progress) -> None:
+    recent: collections.deque[str] = collections.deque(maxlen=2)
+    for step in steps:
+        if "error" in step:
+            raise docker.errors.DockerException(" ".join([*recent, step["error"]]))
+        line = one_line(readable(step.get("stream", "")), 120)
+        if line and not line.startswith(("--->", "Removing intermediate")):
+            recent.append(line)
+            if line.startswith(("Step", "Fetched", "Installing", "Processing triggers")):
+                progress(line)
+
+
+def _build(engine: Engine, folder: str, tag: str, progress: Progress, **options: object) -> None:
+    steps = engine.api.build(folder, tag=tag, decode=True, rm=True, forcerm=True, **options)
+    _follow(steps, lambda line: progress(f"building the image {tag}: {line}"))
+
+
+def _has_bridge(engine: Engine) -> bool:
+    return any(network["Name"] == "bridge" for network in engine.api.networks())
+
+
+def _build_default(engine: Engine, progress: Progress) -> None:
+    tag, base = default_tag(), _base()
+    progress(f"building the image {tag}; this happens once")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(_DOCKERFILE, f"{folder}/Dockerfile")
+        network = None if _has_bridge(engine) else "host"
+        _build(engine, folder, tag, progress, buildargs={"BASE_IMAGE": base}, network_mode=network)
+
+
+def _build_with(
+    engine: Engine, tag: str, image: Json, packages: tuple[str, ...], progress: Progress
+) -> None:
+    """Wheels are fetched with the worker's own pip settings, and unpacked with no network."""
+    progress(f"fetching wheels for {', '.join(packages)}; this happens once")
+    with tempfile.TemporaryDirectory() as folder:
+        markers, options = _platform(engine, image)
+        command = [sys.executable, "-I", "-c", _PIP, json.dumps(markers), "download", "--no-input"]
+        command += ["--only-binary=:all:", "--dest=wheels", *options, *packages]
+        fetched = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if fetched.returncode:
+            reason = one_line(fetched.stderr.strip().rpartition("\n")[2], 300)
+            raise Failure(f"No wheels for --with {','.join(packages)}: {reason}", "invalid_input")
+        Path(folder, "Dockerfile").write_text(
+            f"FROM {image['Id']}\nUSER 0\nCOPY wheels /wheels\n"
+            "RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-index --no-deps "
+            "--ignore-installed --no-cache-dir /wheels/*.whl && rm -r /wheels\n"
+            f"USER {image['Config'].get('User') or 0}\n"
+        )
+        _build(engine, folder, tag, progress, network_mode="none")
+
+
+def _platform(engine: Engine, image: Json) -> tuple[Json, list[str]]:
+    """The markers and pip's options for wheels that suit the image, not the worker."""
+    container = engine.start(Policy(cpus=1), image)
+    try:
+        task = Program(op="program", argv=["python3", "-c", _PROBE], limit=200)
+        answer = container.session.run(task, 30)["head"]
+    except Broken:
+        answer = ""
+    finally:
+        engine.destroy(container)
+    found = re.match(r"((\d+\.\d+)\.\d+)\S* (\w+) (?:glibc 2\.(\d\d))?", answer)
+    if not found:
+        raise Failure("The image's python3 did not say its version, so --with cannot be used.")
+    version, short, machine, glibc = found.groups()
+    tags = ["musllinux_1_2", "musllinux_1_1"]
+    if glibc:
+        tags = [*(f"manylinux_2_{n}" for n in range(int(glibc), 4, -1)), "manylinux2014"]
+    markers = {
+        "python_version": short,
+        "python_full_version": version,
+        "platform_machine": machine,
+        "platform_system": "Linux",
+        "sys_platform": "linux",
+    }
+    return markers, [f"--python-version={version}", *(f"--platform={t}_{machine}" for t in tags)]

@@ -1,0 +1,1 @@
+"""Runs in the worker: every connection that leaves a sandbox."""

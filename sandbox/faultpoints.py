@@ -1,0 +1,26 @@
+"""The named moments at which a crash test can stop a process. They do nothing unless armed."""
+
+from collections.abc import Callable
+from typing import Literal
+
+Name = Literal[
+    "worker.before_execute",
+    "worker.before_store",
+    "worker.before_commit",
+    "worker.after_commit",
+    "run.before_event",
+    "run.after_event",
+    "run.after_enqueue",
+]
+_armed: dict[Name, Callable[[str], None]] = {}
+
+
+def arm(name: Name, action: Callable[[str], None]) -> None:
+    """Have this process call `action` with the point's detail, each time it gets there."""
+    _armed[name] = action
+
+
+def reach(name: Name, detail: str) -> None:
+    """Mark the moment. `detail` is a call's id and label, or an event's type."""
+    if action := _armed.get(name):
+        action(detail)

@@ -1,0 +1,97 @@
+"""The JSON that crosses the channel: every task for the guest, and how one ended.
+
+These are types only. The guest is checked against them, but they are not sent to it.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class _Task(TypedDict, total=False):
+    timeout: float
+    stdin: bool  # the guest may ask for input
+    limit: int  # sum the output up in so many characters, rather than send it whole
+    live: bool  # with `limit`: also send samples of it as it comes
+
+
+class Hello(_Task):
+    """The first task. Its end has the `facts` by which the worker judges the lockdown."""
+
+    op: Literal["hello"]
+    memory: int
+    pids: int
+    connections: int
+
+
+class Bash(_Task):
+    """A command in the lasting shell."""
+
+    op: Literal["bash"]
+    command: str
+    restart: bool
+
+
+class Program(_Task):
+    """A program in a new process."""
+
+    op: Literal["program"]
+    argv: list[str]
+    env: NotRequired[dict[str, str]]
+    cwd: NotRequired[str | None]
+    answers: NotRequired[bool]  # it writes JSON to descriptor 3
+    own_proxy: NotRequired[bool]  # it gets a port of its own, which tells its connections apart
+
+
+class FileTool(_Task):
+    """A function of `tools.in_sandbox.files`, in the shell's directory."""
+
+    op: Literal["file_tool"]
+    name: str
+    arguments: dict[str, Any]
+
+
+class Transfer(_Task):
+    """A function of `guest.transfer`, in the workspace."""
+
+    op: Literal["transfer"]
+    name: Literal["write_bytes", "read_bytes", "unpack", "pack", "manifest", "survey"]
+    arguments: dict[str, Any]
+
+
+class Save(_Task):
+    """Send what changed, as a delta that follows the first `level` ones."""
+
+    op: Literal["save"]
+    level: int
+
+
+class Restore(_Task):
+    """Unpack `depth` deltas from the input."""
+
+    op: Literal["restore"]
+    depth: int
+
+
+ChildTask = Program | FileTool | Transfer
+GuestTask = Hello | Bash | ChildTask | Save | Restore
+
+
+class TaskEnd(TypedDict, total=False):
+    """How a task ended. The worker checks each type, and gives a missing key its zero."""
+
+    exit_code: int
+    stopped: str  # "timeout" or "cancelled"
+    hit: list[str]  # limits: "memory", "pids", "disk"
+    head: str
+    tail: str
+    bytes: int
+    copy: str  # the path of a longer part of the output
+    new_shell: str  # the shell ended, and the next has the state of "now" or of "before" the call
+    state_lost: bool
+    crowded: bool  # no pid was free, so every process was killed first
+    background: bool  # processes are still running
+    unsaved: bool  # something may have changed since the last save
+    memory: int
+    error: str
+    facts: dict[str, Any]
+    changes: list[list[str]]  # of a save: [added | changed | deleted, path]
+    used: int  # of a save: bytes of live files

@@ -1,0 +1,203 @@
+"""The connection to Redis. Every command sent through it is safe to send twice."""
+
+import collections
+import contextlib
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import redis
+
+from fumehood.sandbox.queue import keys
+from fumehood.tools.result import Failure, InvalidInput
+
+T = TypeVar("T")
+Command = tuple[Any, ...]
+Argument = str | bytes | float | None  # None and False reach Lua as nil
+LOST = (redis.ConnectionError, redis.TimeoutError)
+# Refusals that end when Redis has memory, disk or its role back.
+_PASSING = re.compile(
+    r"OutOfMemoryError|ReadOnlyError|MasterDown|OOM|READONLY|NOREPLICAS|MISCONF|BUSY"
+)
+
+_PRELUDE = "".join(f"local {name}='{v}' " for name, v in vars(keys).items() if name.isupper())
+_PRELUDE += """
+local call, ops, clock = redis.call, {}, nil
+local function now()  -- in milliseconds, and the same for a whole op
+  clock = clock or call('TIME')
+  return clock[1] * 1000 + math.floor(clock[2] / 1000)
+end
+"""
+_DISPATCH = """
+local arguments = {}
+for i = 2, #ARGV, 2 do arguments[ARGV[i]] = ARGV[i + 1] end
+return ops[ARGV[1]](arguments)
+"""
+
+
+def decoded(reply: dict[bytes, bytes] | list[bytes]) -> dict[str, str]:
+    """A hash's fields, also from the flat list that a script or a raw reply gives."""
+    pairs = reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
+    return {key.decode(): value.decode() for key, value in pairs}
+
+
+class Outage(Failure):
+    """Redis stayed away for longer than the caller's patience."""
+
+
+class _ReplyLost(redis.ConnectionError):
+    """The command was sent, so it may have run."""
+
+
+class Connection:
+    """Sits out an outage for `patience` seconds. Raises `InvalidInput` for a malformed URL.
+
+    Meanwhile it calls `revive`, which may restart what has stopped, or raise the true cause.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        patience: float = 30,
+        revive: Callable[[], object] | None = None,
+        advice: str = "Start it, or check FUMEHOOD_REDIS_URL.",
+    ) -> None:
+        self.where = re.sub(r"//.*@|\?.*", lambda m: "//" if m[0][0] == "/" else "", url)
+        try:
+            # from_url does not retry by itself, so retries happen here and nowhere else.
+            self.redis: Any = redis.Redis.from_url(
+                url,
+                protocol=2,
+                socket_timeout=10,
+                socket_connect_timeout=3,
+                max_connections=100_000,
+            )
+        except ValueError:
+            raise InvalidInput(
+                "FUMEHOOD_REDIS_URL must look like redis://:password@host:6379/0, rediss://... "
+                "or unix:///path, with special characters in the password percent-encoded"
+            ) from None
+        self.patience = patience
+        self._revive, self._advice = revive, advice
+        self._reached = False
+        self._sources: list[str] = []
+        self._idle: dict[int, list[Any]] = collections.defaultdict(list)  # by pid, for a fork
+
+    def persist(self, action: Callable[[], T]) -> T:
+        """Try until Redis answers. Raises `Outage` after the patience, or `Failure` if refused."""
+        since, in_doubt = None, False
+        while True:
+            try:
+                value = action()
+            except redis.AuthenticationError:
+                raise Failure(
+                    f"Redis at {self.where} refused the password. Check FUMEHOOD_REDIS_URL."
+                ) from None
+            except redis.exceptions.NoScriptError:  # Redis is new, or has restarted
+                for source in self._sources:
+                    self("SCRIPT LOAD", source)
+            except redis.RedisError as error:
+                if not isinstance(error, LOST) and not _PASSING.search(repr(error) + str(error)):
+                    raise Failure(f"Redis at {self.where} refused a command: {error}") from None
+                since = since or time.monotonic()
+                in_doubt |= isinstance(error, _ReplyLost)
+                # An address that has never answered is more likely wrong than down.
+                if time.monotonic() - since > (self.patience if self._reached else 3):
+                    raise Outage(
+                        f"Cannot use Redis at {self.where}. {self._advice} ({error})",
+                        "outcome_unknown" if in_doubt else "unavailable",
+                    ) from None
+                try:
+                    if self._revive:
+                        self._revive()
+                except Failure as cause:
+                    raise Outage(
+                        str(cause), "outcome_unknown" if in_doubt else cause.code
+                    ) from None
+                time.sleep(0.1)
+            else:
+                self._reached = True
+                return value
+
+    def __call__(self, *command: Any) -> Any:
+        """One command, with `persist`."""
+        return self.persist(lambda: self.redis.execute_command(*command))
+
+    def each(self, commands: Iterable[Command]) -> list[Any]:
+        """`together`, with `persist`."""
+        listed = list(commands)
+        return self.persist(lambda: self.together(*listed)) if listed else []
+
+    def together(self, *commands: Command, probe: bool = False) -> list[Any]:
+        """One round trip, one try, and raw replies. For the path of every call.
+
+        With `probe`, an outage tells whether the commands may have been sent.
+        """
+        idle, pool, sent = self._idle[os.getpid()], self.redis.connection_pool, False
+        try:
+            link = idle.pop()
+        except IndexError:  # not `make_connection`, which counts each one against a limit for good
+            link = pool.connection_class(**pool.connection_kwargs)
+        try:
+            if probe:
+                link.can_read()  # connects, or finds that Redis has hung up
+                sent = True
+            link.send_packed_command(link.pack_commands(commands), check_health=False)
+            replies = [link.read_response() for _ in commands]
+        except BaseException as error:
+            link.disconnect()
+            if not isinstance(error, LOST):
+                raise
+            self._drop_idle()
+            raise _ReplyLost(error) if sent else error from None
+        idle.append(link)
+        return replies
+
+    @contextlib.contextmanager
+    def link(self) -> Iterator[Any]:
+        """A connection of the caller's own, which is closed afterwards."""
+        pool = self.redis.connection_pool
+        link = pool.connection_class(**pool.connection_kwargs)
+        try:
+            yield link
+        finally:
+            link.disconnect()
+
+    def script(self, *paths: Path) -> "Script":
+        """Lua files as one script. It is loaded whenever Redis lacks it."""
+        source = _PRELUDE + "".join(path.read_text() for path in paths) + _DISPATCH
+        self._sources.append(source)
+        return Script(self, hashlib.sha1(source.encode()).hexdigest())
+
+    def _drop_idle(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle[os.getpid()].pop().disconnect()
+
+    def close(self) -> None:
+        """Close idle connections. A later command opens a new one."""
+        self._drop_idle()
+        self.redis.close()
+
+
+class Script:
+    """A Lua file of `ops`, as a function that takes an op's name and its named arguments."""
+
+    def __init__(self, db: Connection, digest: str) -> None:
+        self._db, self._digest = db, digest
+
+    def command(self, op: str, /, **arguments: Argument) -> Command:
+        """The op as a command, to be sent with others."""
+        flat: list[Argument] = []
+        for name, value in arguments.items():
+            if value is not None and value is not False:
+                flat += (name, 1 if value is True else value)
+        return ("EVALSHA", self._digest, 0, op, *flat)
+
+    def __call__(self, op: str, /, **arguments: Argument) -> Any:
+        """Run the op, with `persist`."""
+        return self._db.each([self.command(op, **arguments)])[0]

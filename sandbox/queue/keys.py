@@ -1,0 +1,58 @@
+"""Every Redis key. Those that end in a colon take an id. The Lua scripts get the same names."""
+
+_ = "fumehood:"
+
+STACK = _ + "stack"  # hash: id (names this Redis's folder in the store), opens, forks
+
+# Sandboxes. Each lane has the first, the second and the fifth of these.
+SANDBOXES = _ + "boxes"  # set of names
+SANDBOX = _ + "box:"  # hash: version, kind, policy, store, head, last, token, worker, ...
+CHECKPOINTS = _ + "points:"  # hash: number -> JSON
+INPUTS = _ + "inputs:"  # hash: call id -> the record of what that call copied in
+PENDING = _ + "pending:"  # list of unanswered call ids, in order
+WAITING = _ + "waiting"  # sorted set: sandboxes that wait for a container, by time
+TRASH = _ + "trash:"  # per store, a set of objects to delete
+
+# Calls
+CALL = _ + "call:"  # hash, until answered: box, run, attempts, token, ...
+RESULT = _ + "reply:"  # stream: live output, then the one result; the caller deletes it
+UNREAD = _ + "unread:"  # per sandbox, the set of calls whose result is still there
+BLOB = _ + "blob:"  # hash of numbered chunks: bulk bytes in or out
+
+# Workers
+WORKERS = _ + "workers"  # set of ids
+WORKER = _ + "worker:"  # JSON that expires: the heartbeat that keeps all its leases
+LAPSED = _ + "lapsed"  # hash: worker -> when its heartbeat was first missed
+HELD = _ + "held:"  # set of sandbox names
+INBOX = _ + "inbox:"  # list of cancellations and revoked tokens
+
+# The names of RQ queues. Each lane of a sandbox has the queue CALL_QUEUE + its name.
+CALL_QUEUE = "fumehood:"
+OPEN_QUEUE = "fumehood-open"  # sandboxes that need a worker with room for a container
+OPEN_BARE_QUEUE = "fumehood-open-containerless"  # those that any worker can take
+RESTING_QUEUES = _ + "resting"  # sorted set: queues without a worker, by when to unlist them
+
+# RQ's own keys, as RQ 3 lays them out
+RQ_QUEUES = "rq:queues"
+RQ_QUEUE = "rq:queue:"
+RQ_JOB = "rq:job:"
+RQ_RESULTS = "rq:results:"
+RQ_STARTED = "rq:wip:"
+RQ_FINISHED = "rq:finished:"
+RQ_FAILED = "rq:failed:"
+RQ_CANCELED = "rq:canceled:"
+RQ_EXECUTION = "rq:execution:"
+RQ_EXECUTIONS = "rq:executions:"
+RQ_WORKERS = "rq:workers"
+RQ_WORKER = "rq:worker:"
+
+# Runs
+RUNS = _ + "runs"  # sorted set of ids, by time
+RUN = _ + "run:"  # hash: version, status, task, setup, token, cancel, ...
+JOURNAL = _ + "journal:"  # list of JSON events, never expires
+OWNER = _ + "owner:"  # expires: the lease of the process whose token is in the run's hash
+DECISIONS = _ + "decisions:"  # hash: call id -> approval or denial
+QUEUED = _ + "queued"  # sorted set: runs that an orchestrator should be driving
+NEWS = _ + "news:"  # pub/sub channel: live output, and word of new events
+ORCHESTRATORS = _ + "orchestrators"  # sorted set of ids, by last heartbeat
+MEMORY = _ + "memory:"  # hash: run id -> JSON summary

@@ -1,0 +1,432 @@
+"""The ledger: what Redis holds about sandboxes, calls and workers, with one method for each op.
+
+Each change is one atomic step of `ledger.lua`. Unless its docstring says otherwise, a method sits
+out an outage for the connection's patience, then raises `Outage`, and raises `Failure` if Redis
+refuses it.
+"""
+
+import base64
+import contextlib
+import json
+import secrets
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
+
+import redis
+
+from fumehood.sandbox import protocol, records
+from fumehood.sandbox.protocol import Call, Lane
+from fumehood.sandbox.queue import keys
+from fumehood.sandbox.queue.connection import Command, Connection, decoded
+from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord, WorkerState
+from fumehood.tools.result import Json, Result
+
+LANE_SUFFIXES: dict[Lane, str] = {"workspace": "", "stateless": "/side", "containerless": "/bare"}
+
+
+class CallStatus(NamedTuple):
+    """How a call stands. "withdrawn" means that its job was removed with RQ's own tools."""
+
+    state: Literal["unowned", "opening", "running", "answered", "withdrawn", "gone"]
+    workers: int = 0  # that are fit to take a sandbox
+    problem: str = ""  # of a worker that is not
+    note: str = ""  # what the opening worker is doing
+    may_have_acted: bool = False  # it was tried, in a sandbox with a network
+    current: str = ""  # the running call: this one, or one ahead of it
+    token: str = ""  # of the lease that `current` runs under
+    timeout: float = 0  # of `current`
+
+
+class Progress(NamedTuple):
+    """What a call has sent since a cursor."""
+
+    output: list[tuple[int, int, bytes]]  # stream, offset, bytes
+    result: Result | None
+    cursor: bytes
+
+
+class Claim(NamedTuple):
+    """A sandbox as a new lease finds it."""
+
+    record: SandboxRecord
+    chain: list[Json]  # the checkpoints to restore, still in the record's format version
+
+
+class Began(NamedTuple):
+    """A call's attempt, once it is counted."""
+
+    attempts: int
+    waited: float  # seconds since it was submitted
+
+
+class Taken(NamedTuple):
+    """An RQ job that has left its queue."""
+
+    id: str
+    data: bytes
+    began: Began | None = None
+
+
+class Notice(NamedTuple):
+    """Word to a worker: stop a call, or drop a sandbox."""
+
+    what: Literal["cancel", "revoke"]
+    token: str
+    call: str
+
+
+class LeaseLost(Exception):
+    """The token no longer holds its sandbox."""
+
+
+class Ledger:
+    """Safe to share between threads."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._db = connection
+        here = Path(__file__).parent
+        self._op = connection.script(here / "rq.lua", here / "ledger.lua")
+
+    # Sandboxes
+
+    def stack_id(self) -> str:
+        """The id of this Redis's data, made on first use. It names a folder in the store."""
+        self._db("HSETNX", keys.STACK, "id", secrets.token_hex(6))
+        return str(self._db("HGET", keys.STACK, "id").decode())
+
+    def create(self, sandbox: str, *, kind: Kind, policy: Json) -> SandboxRecord:
+        """The sandbox's record. One that exists is left as it is."""
+        fields = self._op(
+            "create", sandbox=sandbox, version=records.VERSION, kind=kind, policy=json.dumps(policy)
+        )
+        return _record(sandbox, fields)
+
+    def record(self, sandbox: str) -> SandboxRecord | None:
+        """A sandbox's record, or with a lane's suffix that lane's."""
+        fields = self._db("HGETALL", keys.SANDBOX + sandbox)
+        return _record(sandbox, fields) if fields else None
+
+    def records(self) -> list[SandboxRecord]:
+        """Of every sandbox and lane, by name."""
+        names = sorted(name.decode() for name in self._db("SMEMBERS", keys.SANDBOXES))
+        found = self._db.each(("HGETALL", keys.SANDBOX + name) for name in names)
+        return [_record(name, fields) for name, fields in zip(names, found, strict=True) if fields]
+
+    def checkpoints(self, sandbox: str) -> dict[int, Checkpoint]:
+        """All that a sandbox keeps, by number and in that order."""
+        stored = map(json.loads, self._db("HVALS", keys.CHECKPOINTS + sandbox))
+        return {c["number"]: Checkpoint(**c) for c in sorted(stored, key=lambda c: c["number"])}
+
+    def set_policy(self, sandbox: str, *, policy: Json) -> None:
+        """Change the policy of every lane, and end their leases."""
+        self._op("set_policy", sandbox=sandbox, policy=json.dumps(policy))
+
+    def set_head(self, sandbox: str, *, checkpoint: int) -> None:
+        """Make a checkpoint the current one, and end the lease."""
+        self._op("set_head", sandbox=sandbox, checkpoint=checkpoint)
+
+    def fork(
+        self, sandbox: str, *, source: str, kind: Kind, checkpoint: int | None
+    ) -> Literal["forked", "taken", "removed"]:
+        """Make a sandbox that shares the source's checkpoints, unless its name is taken."""
+        outcome = self._op(
+            "fork",
+            sandbox=sandbox,
+            source=source,
+            kind=kind,
+            checkpoint=checkpoint,
+            nonce=secrets.token_hex(8),
+        )
+        return cast(Literal["forked", "taken", "removed"], outcome.decode())
+
+    def forks(self) -> int:
+        """A count that rises with every fork."""
+        return int(self._db("HGET", keys.STACK, "forks") or 0)
+
+    def remove(self, sandbox: str) -> None:
+        """Delete a sandbox with its lanes. Its unanswered calls end as `cancelled`."""
+        result = Result.failed("cancelled", "The sandbox was removed.")
+        self._op("remove", sandbox=sandbox, **_ending(result))
+
+    def add_input(self, sandbox: str, *, call: str, record: bytes) -> None:
+        """Keep the record of what a call copies in."""
+        self._db("HSET", keys.INPUTS + sandbox, call, record)
+
+    def inputs(self, sandbox: str) -> dict[str, bytes]:
+        """Those records, by call."""
+        stored = self._db("HGETALL", keys.INPUTS + sandbox)
+        return {call.decode(): record for call, record in stored.items()}
+
+    def trash(self, store: str) -> list[str]:
+        """Some of the objects of a store that wait to be deleted."""
+        return [name.decode() for name in self._db("SRANDMEMBER", keys.TRASH + store, 500)]
+
+    def clear_trash(self, store: str, *, objects: Sequence[str]) -> None:
+        """Note that these objects are deleted."""
+        self._db("SREM", keys.TRASH + store, *objects)
+
+    # Calls, for their callers
+
+    def submit(
+        self,
+        sandbox: str,
+        calls: Sequence[Call],
+        *,
+        owner: str | None = None,
+        durable: bool = False,
+        read: Iterable[tuple[str, str]] = (),
+        wait: float = 0,
+    ) -> tuple[Literal["queued", "deposed", "removed"], Progress]:
+        """Record calls and enqueue their RQ jobs, in one step. A known id is left as it is.
+
+        With `owner`, that must be the token of the sandbox's run. A `durable` call's result stays
+        until the run journals it. The results in `read` are forgotten first. With `wait`, the same
+        round trip waits so long for the first call's progress.
+
+        An `Outage` has the code `outcome_unknown` if the calls may have been sent.
+        """
+        headers = [
+            {
+                "id": call.id,
+                "suffix": LANE_SUFFIXES[call.lane or protocol.traits(call.request).lane],
+                "run": call.request.run,
+                "description": protocol.name_of(call.request),
+                "timeout": call.request.timeout,
+            }
+            for call in calls
+        ]
+        requests = {
+            f"request{index}": json.dumps(protocol.encode(call.request))
+            for index, call in enumerate(calls, 1)
+        }
+        submit = self._op.command(
+            "submit",
+            sandbox=sandbox,
+            owner=owner,
+            durable=durable,
+            read=_pairs(read),
+            calls=json.dumps(headers),
+            **requests,
+        )
+        commands = [submit, _read(calls[0].id, b"0", wait)] if wait else [submit]
+        outcome, *streams = self._db.persist(lambda: self._db.together(*commands, probe=True))
+        return outcome.decode(), _progress(streams and streams[0], b"0")
+
+    def progress(self, call: str, *, cursor: bytes = b"0", wait: float) -> Progress:
+        """A call's live output and result after `cursor`, waiting so long for there to be some."""
+        (streams,) = self._db.persist(lambda: self._db.together(_read(call, cursor, wait)))
+        return _progress(streams, cursor)
+
+    def poll(self, call: str) -> CallStatus:
+        """How a call stands. If its worker is dead, its sandbox is offered to the others."""
+        return CallStatus(**json.loads(self._op("poll", call=call)))
+
+    def answer(self, call: str, *, result: Result, force: bool) -> None:
+        """Give a result in the worker's place. Without `force` a running call is only told to stop.
+
+        Forcing a call that runs in the workspace also ends the lease, so its changes never count.
+        """
+        self._op("answer", call=call, force=force, **_ending(result))
+
+    def knows(self, call: str) -> bool:
+        """Whether a call is unanswered, or has a result that is not yet forgotten."""
+        return bool(self._db("EXISTS", keys.CALL + call, keys.RESULT + call))
+
+    def unanswered(self, run: str) -> list[str]:
+        """The ids of a run's calls that have no result, in every lane."""
+        return [call.decode() for call in self._op("unanswered", run=run)]
+
+    def forget(self, read: Iterable[tuple[str, str]]) -> None:
+        """Delete results that were read. Each is named by its sandbox and its call."""
+        if pairs := _pairs(read):
+            self._op("forget", read=pairs)
+
+    # Workers
+
+    def beat(self, state: WorkerState, *, identity: dict[str, str], stack: str) -> None:
+        """Renew all of a worker's leases for 4 s. `identity` is what RQ shows of the worker."""
+        self._op(
+            "beat",
+            worker=state["id"],
+            state=json.dumps(state),
+            identity=json.dumps(identity),
+            stack=stack,
+        )
+
+    def leave(self, worker: str) -> None:
+        """End a worker's leases, and unlist it."""
+        self._op("leave", worker=worker)
+
+    def sweep(self) -> None:
+        """Do that for dead workers, and enqueue again the "open" jobs that died with them."""
+        self._op("sweep")
+
+    def worker_ids(self) -> set[str]:
+        """Of the workers that are alive, or have not yet been found dead."""
+        return {worker.decode() for worker in self._db("SMEMBERS", keys.WORKERS)}
+
+    def workers(self) -> list[WorkerState]:
+        """The last heartbeat of each worker that is alive."""
+        states = self._db.each(("GET", keys.WORKER + name) for name in sorted(self.worker_ids()))
+        return [json.loads(state) for state in states if state]
+
+    def waiting(self) -> tuple[int, float]:
+        """How many sandboxes wait for a container, and for how many seconds the first has."""
+        count, milliseconds = self._op("waiting")
+        return count, milliseconds / 1000
+
+    def activity(self) -> int | None:
+        """None while any sandbox is held or waits. Otherwise a count that rises with each lease."""
+        held = [keys.HELD + worker for worker in self.worker_ids()]
+        if self._db("EXISTS", keys.WAITING, *held):
+            return None
+        return int(self._db("HGET", keys.STACK, "opens") or 0)
+
+    def next_notice(self, worker: str) -> Notice | None:
+        """Waits a second at most."""
+        message = self._db("BLPOP", keys.INBOX + worker, 1)
+        return Notice(*json.loads(message[1])) if message else None
+
+    # Leases
+
+    def take_open_job(self, queue: str) -> Taken | None:
+        """RQ's reliable dequeue, for a second at most. One try: raises `redis.RedisError`."""
+        key = keys.RQ_QUEUE + queue
+        (job,) = self._db.together(("BLMOVE", key, f"{key}:intermediate", "LEFT", "RIGHT", 1))
+        if job is None:
+            return None
+        job = job.decode(errors="replace")
+        return Taken(job, self._db("HGET", keys.RQ_JOB + job, "data") or b"")
+
+    def discard_job(self, job: str, *, queue: str) -> None:
+        """Delete a job that is not one of ours."""
+        self._op("discard_job", job=job, queue=queue)
+
+    def decline(self, sandbox: str) -> None:
+        """Put a sandbox's "open" job back for another worker."""
+        self._op("decline", sandbox=sandbox)
+
+    def claim(self, sandbox: str, *, worker: str, token: str) -> Claim | None:
+        """Take the lease under a new token. None if it is held, or no call waits any more."""
+        found = self._op("claim", sandbox=sandbox, worker=worker, token=token)
+        return found and Claim(_record(sandbox, found[0]), [json.loads(c) for c in found[1]])
+
+    def take(self, sandbox: str, *, token: str, begin: bool, wait: float = 1) -> Taken | None:
+        """The next call's job, waiting so long for one. With `begin`, its attempt is counted too.
+
+        Raises `LeaseLost`. It gets one try, and after a `redis.RedisError` needs a `resync`.
+        """
+        # Moving the first job onto itself waits for one without taking it, so a worker that has
+        # lost the lease can steal nothing. Redis runs the script as the job arrives, so the two
+        # share one synced write.
+        key = keys.RQ_QUEUE + keys.CALL_QUEUE + sandbox
+        peek = [("BLMOVE", key, key, "LEFT", "LEFT", wait)] if wait else []
+        take = self._op.command("take", sandbox=sandbox, token=token, begin=begin)
+        if (job := self._db.together(*peek, take)[-1]) is None:
+            raise LeaseLost
+        return Taken(job[0].decode(), job[1], _began(job[2] if begin else None)) if job else None
+
+    def resync(self, sandbox: str, *, token: str, running: Iterable[str]) -> bool:
+        """Queue again the calls that were taken but never arrived. False if the lease is lost."""
+        kept = json.dumps(dict.fromkeys(running, True))
+        return bool(self._op("resync", sandbox=sandbox, token=token, running=kept))
+
+    def note(self, sandbox: str, *, token: str, text: str) -> None:
+        """Tell waiting callers what the opening of a sandbox is busy with."""
+        self._op("note", sandbox=sandbox, token=token, text=text)
+
+    def begin(self, sandbox: str, *, token: str, call: str) -> Began | None:
+        """Count an attempt, once for each lease. None if the call is answered or the lease lost."""
+        return _began(self._op("begin", sandbox=sandbox, token=token, call=call))
+
+    def show(self, call: str, *, token: str, stream: int, offset: int, data: bytes) -> None:
+        """Pass live output to a caller who watches. It gets one try, and never raises."""
+        with contextlib.suppress(redis.RedisError):
+            self._db.together(
+                self._op.command(
+                    "show", call=call, token=token, stream=stream, offset=offset, data=data
+                )
+            )
+
+    def commit(
+        self,
+        sandbox: str,
+        *,
+        token: str,
+        call: str | None,
+        result: Result,
+        had_processes: bool = False,
+        checkpoint: Checkpoint | None = None,
+        store: str | None = None,
+        replaces: Sequence[int] = (),
+    ) -> bool:
+        """Write a call's result and its checkpoint together. `replaces` are dropped for good.
+
+        False, with nothing written, if the lease is lost or the call has another result.
+        """
+        return bool(
+            self._op(
+                "commit",
+                sandbox=sandbox,
+                token=token,
+                call=call,
+                had_processes=had_processes,
+                checkpoint=json.dumps(vars(checkpoint)) if checkpoint else None,
+                store=store,
+                replaces=json.dumps(list(replaces)),
+                **_ending(result),
+            )
+        )
+
+    def release(self, sandbox: str, *, token: str) -> None:
+        """Give the lease up. Unanswered calls go to the next worker."""
+        self._op("release", sandbox=sandbox, token=token)
+
+
+def _record(name: str, reply: Any) -> SandboxRecord:
+    fields = decoded(reply)
+    return SandboxRecord(
+        name=name,
+        version=int(fields["version"]),
+        kind=cast(Kind, fields["kind"]),
+        policy=json.loads(fields["policy"]),
+        head=int(fields["head"]),
+        last=int(fields["last"]),
+        used=int(fields["used"]) / 1000,
+        store=fields.get("store"),
+        worker=fields.get("worker"),
+        token=fields.get("token"),
+        had_processes=fields.get("background") == "1",
+        opens=int(fields.get("opens", 0)),
+    )
+
+
+def _ending(result: Result) -> dict[str, str | bytes | None]:
+    """RQ is given the error's code alone, since its message may quote a secret."""
+    failure = base64.b64encode(zlib.compress(result.error.code.encode())) if result.error else None
+    return {"result": json.dumps(result.to_json()), "failure": failure}
+
+
+def _began(reply: Any) -> Began | None:
+    return Began(reply[0], reply[1] / 1000) if reply else None
+
+
+def _pairs(read: Iterable[tuple[str, str]]) -> str | None:
+    return " ".join(f"{sandbox} {call}" for sandbox, call in read) or None
+
+
+def _read(call: str, cursor: bytes, seconds: float) -> Command:
+    return ("XREAD", "BLOCK", max(int(seconds * 1000), 1), "STREAMS", keys.RESULT + call, cursor)
+
+
+def _progress(streams: Any, cursor: bytes) -> Progress:
+    output, result = [], None
+    for cursor, (first, *fields) in streams[0][1] if streams else ():  # noqa: B007
+        if first == b"result":
+            result = Result.from_json(json.loads(fields[0]))
+        else:
+            stream, offset, data = fields[::2]
+            output.append((int(stream), int(offset), data))
+    return Progress(output, result, cursor)

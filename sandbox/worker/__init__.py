@@ -1,0 +1,1 @@
+"""Runs in the worker: it takes sandboxes under leases, and answers their calls."""

@@ -1,0 +1,62 @@
+"""One try of a call: all that an operation may use."""
+
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.container.session import Sink
+from fumehood.sandbox.guest.messages import GuestTask, TaskEnd
+from fumehood.sandbox.options import MIB
+from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.protocol import Request
+from fumehood.sandbox.worker.live import Network
+from fumehood.sandbox.worker.services import Services
+
+_LIVE_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """It keeps to one container, since a new one would not hold its earlier steps' work."""
+
+    id: str
+    request: Request
+    token: str
+    policy: Policy
+    network: Network
+    container: Container | None
+    cancel: threading.Event
+    services: Services
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def deadline(self) -> float:
+        return self.began + self.request.timeout
+
+    def run(
+        self,
+        task: GuestTask,
+        sinks: Mapping[int, Sink] | None = None,
+        stdin: Iterable[bytes] | None = None,
+    ) -> TaskEnd:
+        """Run a task in the guest, within the call's deadline. Raises `Broken`."""
+        assert self.container, "the request's traits say that it needs no container"
+        seconds = max(self.deadline - time.monotonic(), 0.001)
+        session = self.container.session
+        return session.run(task, seconds, sinks, stdin, self.cancel, self.network.own_port)
+
+    def live_output(self, stream: int) -> Sink:
+        """A sink that shows the start of a stream to a caller who watches."""
+        offset = 0
+
+        def show(data: bytes) -> None:
+            nonlocal offset
+            if self.request.live and data and offset < _LIVE_BYTES:
+                self.services.ledger.show(
+                    self.id, token=self.token, stream=stream, offset=offset, data=data
+                )
+            offset += len(data)
+
+        return show

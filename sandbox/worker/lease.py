@@ -1,0 +1,154 @@
+"""A worker's lease on one lane of a sandbox: it takes the lane's RQ jobs, until it parks."""
+
+import functools
+import logging
+import threading
+import time
+
+import redis
+
+from fumehood.sandbox import jobs, protocol
+from fumehood.sandbox.container.channel import Broken
+from fumehood.sandbox.queue import keys
+from fumehood.sandbox.queue.ledger import Began, Claim, LeaseLost, Taken
+from fumehood.sandbox.worker import path
+from fumehood.sandbox.worker.live import LiveSandbox
+from fumehood.sandbox.worker.services import Services
+from fumehood.sandbox.worker.stateless import Stateless
+from fumehood.sandbox.worker.workspace import Workspace
+from fumehood.tools.result import Failure, Json, Result
+from fumehood.tools.spec import BUILTIN
+
+_CONTAINERLESS_IDLE_SECONDS = 5  # such a lane has nothing that is worth keeping warm
+log = logging.getLogger("fumehood")
+
+
+class Lease:
+    """`serve` runs in a thread of its own. The other methods are for the worker's threads."""
+
+    def __init__(self, services: Services, claim: Claim, token: str) -> None:
+        kind = claim.record.kind
+        lane = Stateless if kind in ("side", "bare") else Workspace
+        self.sandbox: LiveSandbox = lane(services, claim, token)
+        self.token, self.takes_slot = token, kind != "bare"
+        self.calls: dict[str, threading.Event] = {}  # those that run; setting one cancels it
+        self.idle_since = time.monotonic()
+        self.evicted = False  # asked to park, to make room
+        self._services, self._ledger = services, services.ledger
+        self._idle_limit = services.config.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
+        self._room = threading.Semaphore(self.sandbox.parallel)
+        self._over = False
+
+    def serve(self) -> None:
+        """Answer calls until it is time to park or the lease is lost, then give it up."""
+        try:
+            while not self._over and not self._should_park():
+                self._take_job()
+            for _ in range(self.sandbox.parallel):
+                self._room.acquire()
+            if not self._over and self.sandbox.is_open:
+                self._park()
+        finally:
+            self.sandbox.close()
+            self._ledger.release(self.sandbox.name, token=self.token)
+
+    def cancel_calls(self) -> None:
+        for cancel in list(self.calls.values()):
+            cancel.set()
+
+    def revoke(self) -> None:
+        """Drop the sandbox at once, since the ledger has ended this lease."""
+        self._over = True
+        self.cancel_calls()
+        self.sandbox.close()
+
+    def idle_for(self) -> float:
+        return 0 if self.calls else time.monotonic() - self.idle_since
+
+    def _should_park(self) -> bool:
+        services = self._services
+        if services.retiring.is_set() and not self.sandbox.has_processes:
+            return True
+        leaving = self.evicted or services.draining.is_set() or bool(services.redis_problem)
+        return leaving or self.idle_for() > self._idle_limit
+
+    def _take_job(self) -> None:
+        sandbox, in_order = self.sandbox, self.sandbox.parallel == 1
+        # A call that begins as it is taken counts as tried, even if this worker is frozen by then.
+        # With a network that would make its outcome unknown, so there it begins in a second step.
+        begin = in_order and sandbox.is_open and not sandbox.policy.allow
+        with self._room:  # a job stays in its queue until it can start
+            try:
+                taken = self._ledger.take(sandbox.name, token=self.token, begin=begin)
+            except LeaseLost:
+                taken, self._over = None, True
+            except redis.RedisError:
+                time.sleep(0.1)
+                held = self._ledger.resync(sandbox.name, token=self.token, running=list(self.calls))
+                taken, self._over = None, self._over or not held
+        if not taken or taken.id in self.calls:
+            return
+        self.idle_since = time.monotonic()
+        if not taken.began and self._should_park():
+            self.evicted = True  # releasing the lease queues the job again
+            return
+        self._room.acquire()
+        self.calls[taken.id] = threading.Event()
+        if in_order:
+            self._perform(taken)
+        else:
+            threading.Thread(target=self._perform, args=(taken,), daemon=True).start()
+
+    def _perform(self, taken: Taken) -> None:
+        handler = functools.partial(self._answer, taken.id, taken.began)
+        try:
+            job = jobs.OwnJob(taken.id, taken.data, self._services.db.redis, jobs.run_call, handler)
+            if job.is_genuine():
+                job.perform()
+            else:
+                log.warning("job refused", extra={"call": taken.id})
+                self._ledger.discard_job(taken.id, queue=keys.CALL_QUEUE + self.sandbox.name)
+        except Exception:
+            self._over = True  # the lease goes back, and the next one counts the attempt
+            log.exception("call abandoned", extra={"sandbox": self.sandbox.name, "call": taken.id})
+        finally:
+            self.idle_since = time.monotonic()
+            del self.calls[taken.id]
+            self._room.release()
+
+    def _answer(self, call: str, began: Began | None, fields: Json) -> None:
+        sandbox = self.sandbox
+        try:
+            request = protocol.decode(fields)
+        except Failure as failure:
+            if began or self._ledger.begin(sandbox.name, token=self.token, call=call):
+                path.commit(sandbox, call, failure.result(), None)
+            return
+        if isinstance(request, protocol.Park):
+            self._over = True
+            while len(self.calls) > 1:  # stateless calls that are still using the container
+                time.sleep(0.02)
+        if outcome := path.answer(sandbox, call, request, self.calls[call], began):
+            self._report(call, request, outcome)
+        self._over |= sandbox.record.opens > path.MAX_OPENS
+
+    def _park(self) -> None:
+        """Save what background jobs have written."""
+        try:
+            saved = self.sandbox.save("", protocol.Park.label)
+        except (Failure, Broken) as error:
+            log.warning("not saved", extra={"sandbox": self.sandbox.name, "error": str(error)})
+        else:
+            self.sandbox.close()
+            path.commit(self.sandbox, None, Result(""), saved)
+
+    def _report(self, call: str, request: protocol.Request, outcome: path.Outcome) -> None:
+        result, name = outcome.result, protocol.name_of(request)
+        code = result.error.code if result.error else "ok"
+        is_custom = isinstance(request, protocol.UseTool) and name not in BUILTIN
+        tool = "custom" if is_custom else name  # users' names would make the labels endless
+        self._services.metrics.call(tool, code, outcome.waited, result.seconds)
+        ids = {"run": request.run or None, "sandbox": self.sandbox.name, "call": call}
+        facts = {"tool": name, "code": code, "seconds": result.seconds, "waited": outcome.waited}
+        event = "call" if outcome.committed else "call dropped"
+        log.info(event, extra={**ids, **facts, "network": result.network or None})

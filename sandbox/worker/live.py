@@ -1,0 +1,137 @@
+"""A sandbox that a worker holds: its policy and its container, which is started on demand."""
+
+import abc
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+from fumehood.sandbox import records, settings
+from fumehood.sandbox.container import images
+from fumehood.sandbox.container.channel import Broken
+from fumehood.sandbox.container.connections import Serve
+from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.egress.gate import Gate
+from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.queue.ledger import Claim
+from fumehood.sandbox.records import Checkpoint
+from fumehood.sandbox.worker.services import Services
+
+
+class Network(NamedTuple):
+    """A call's way out. With `own_port`, its programs get a proxy port that no other call has."""
+
+    gate: Gate
+    own_port: Serve | None = None
+
+
+class Saved(NamedTuple):
+    """A checkpoint that is in the store, and counts once it is committed."""
+
+    checkpoint: Checkpoint
+    store: str
+    replaces: list[int]  # checkpoints that are not kept beside it
+    changes: list[list[str]]
+
+
+class LiveSandbox(abc.ABC):
+    """One lane of a sandbox. `Workspace` keeps files, and `Stateless` keeps nothing."""
+
+    parallel: ClassVar[int]  # calls at once
+
+    def __init__(self, services: Services, claim: Claim, token: str) -> None:
+        self.services, self.record, self.token = services, claim.record, token
+        self.name = claim.record.name
+        self._container: Container | None = None
+        self._opening = threading.Lock()
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        """Worked out on first use, so that a refusal becomes the result of the call."""
+        records.check_version(self.record.version, records.VERSION, f"The sandbox {self.name}")
+        config = self.services.config
+        policy = config.ceiling.grant(self.record.policy, config.unlimited)
+        image = policy.image or settings.get("FUMEHOOD_IMAGE")
+        return self.services.engine.fit(replace(policy, image=image))
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has a container that works."""
+        return (container := self._container) is not None and not container.session.broken
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether any were left running by the last task."""
+        return (container := self._container) is not None and container.session.latest["background"]
+
+    @property
+    def memory(self) -> int:
+        """Its use as of the last task. A guest can claim no more than its limit."""
+        container = self._container
+        return min(container.session.latest["memory"], self.policy.total_memory) if container else 0
+
+    def open(self, progress: Callable[[str], object]) -> Container:
+        """The container, which is a new one if the old one is gone. Raises `Failure`."""
+        with self._opening:
+            if (container := self._container) and container.session.broken:
+                self.lose(container, container.session.broken)
+            elif container:
+                return container
+            services, policy = self.services, self.policy
+            container = services.pool.take(
+                policy, images.prepare(services.engine, policy, progress)
+            )
+            try:
+                self._fill(container)
+            except BaseException:  # a half-filled container must never be taken for the sandbox
+                services.engine.destroy(container)
+                raise
+            self._container = container
+            return container
+
+    def lose(self, container: Container, error: Broken) -> str:
+        """Drop a container that broke, and say why it did."""
+        cause = self.services.engine.post_mortem(container, error)
+        if self._container is container:
+            self.close()
+        return cause
+
+    def close(self) -> None:
+        """Drop the container, and with it all that no checkpoint holds."""
+        container, self._container = self._container, None
+        if container:
+            self.services.engine.destroy(container)
+
+    @abc.abstractmethod
+    def _fill(self, container: Container) -> None:
+        """Make a new container this sandbox's."""
+
+    @abc.abstractmethod
+    def network(self) -> Network:
+        """For one call."""
+
+    @abc.abstractmethod
+    def save(self, call: str, label: str) -> Saved | None:
+        """Store what has changed, if anything has. Raises `Failure` or `Broken`."""
+
+    @abc.abstractmethod
+    def checkpoint_after(self, saved: Saved | None) -> int | None:
+        """The number that a result carries."""
+
+    @abc.abstractmethod
+    def committed(self, saved: Saved) -> None:
+        """Hear that a checkpoint counts."""
+
+    @abc.abstractmethod
+    def roll_back(self) -> None:
+        """Undo all that is not committed."""
+
+    @abc.abstractmethod
+    def take_news(self) -> list[str]:
+        """What the model has yet to hear about earlier containers. It is told once."""
+
+    @property
+    @abc.abstractmethod
+    def owes_news(self) -> bool:
+        """Whether the next container would have news, if this one were lost now."""

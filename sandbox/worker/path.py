@@ -1,0 +1,187 @@
+"""The path of a call through a worker. `answer` is all of it."""
+
+import logging
+import threading
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+from fumehood.sandbox import faultpoints, protocol
+from fumehood.sandbox.container.channel import Broken
+from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.container.session import Overdue
+from fumehood.sandbox.egress.gate import blocked
+from fumehood.sandbox.protocol import Request, UseTool
+from fumehood.sandbox.queue.ledger import Began
+from fumehood.sandbox.worker import operations, wording
+from fumehood.sandbox.worker.attempt import Attempt
+from fumehood.sandbox.worker.live import LiveSandbox, Saved
+from fumehood.sandbox.worker.wording import Executed
+from fumehood.tools.result import Failure, Json, Result
+from fumehood.tools.spec import MAX_OUTPUT
+
+MAX_OPENS = 5  # leases in a row that never got as far as a call
+log = logging.getLogger("fumehood")
+
+
+class Outcome(NamedTuple):
+    """How a call ended on this worker."""
+
+    result: Result
+    committed: bool  # if not, the lease was lost or the caller answered first
+    waited: float  # seconds in the queue
+
+
+def answer(
+    sandbox: LiveSandbox,
+    call: str,
+    request: Request,
+    cancel: threading.Event,
+    began: Began | None = None,
+) -> Outcome | None:
+    """Begin, execute, save and commit a call. None if it needs no answer from this worker.
+
+    `began` is given if the attempt was counted as its job was taken.
+    """
+    ledger, detail = sandbox.services.ledger, f"{call} {request.label}"
+
+    # Begin. The container starts before the call's clock does.
+    container = _prepare(sandbox, request)
+    began = began or ledger.begin(sandbox.name, token=sandbox.token, call=call)
+    if not began:
+        return None
+    started, saved, network = time.monotonic(), None, []
+
+    if isinstance(container, Failure):
+        executed = Executed(container.result())
+    else:
+        attempt = Attempt(
+            call,
+            request,
+            sandbox.token,
+            sandbox.policy,
+            sandbox.network(),
+            container,
+            cancel,
+            sandbox.services,
+        )
+        try:
+            # Execute.
+            executed = _execute(attempt, began.attempts, detail)
+            # Save.
+            if protocol.traits(request).saves:
+                saved = sandbox.save(call, request.label or request.op)
+        except Exception as error:
+            executed = Executed(_roll_back(sandbox, attempt, error))
+        network = attempt.network.gate.take_attempts()
+
+    # Commit.
+    if isinstance(request, protocol.Park):
+        sandbox.close()  # first, so that the caller who hears of it finds no container
+    result = replace(
+        _finished(sandbox, request, executed, network),
+        changes=saved.changes if saved else [],
+        checkpoint=sandbox.checkpoint_after(saved),
+        seconds=round(time.monotonic() - started, 4),
+    )
+    faultpoints.reach("worker.before_commit", detail)
+    committed = commit(sandbox, call, result, saved)
+    faultpoints.reach("worker.after_commit", detail)
+    return Outcome(result, committed, began.waited)
+
+
+def commit(sandbox: LiveSandbox, call: str | None, result: Result, saved: Saved | None) -> bool:
+    """Make a result and its checkpoint count, or else undo what the call did."""
+    committed = sandbox.services.ledger.commit(
+        sandbox.name,
+        token=sandbox.token,
+        call=call,
+        result=result,
+        had_processes=sandbox.owes_news,
+        checkpoint=saved.checkpoint if saved else None,
+        store=saved.store if saved else None,
+        replaces=saved.replaces if saved else (),
+    )
+    if not committed:
+        sandbox.roll_back()
+    elif saved:
+        sandbox.committed(saved)
+    return committed
+
+
+def _prepare(sandbox: LiveSandbox, request: Request) -> Container | Failure | None:
+    """The container if the request needs one, or why the request cannot run."""
+
+    def progress(text: str) -> None:
+        sandbox.services.ledger.note(sandbox.name, token=sandbox.token, text=text)
+
+    try:
+        if sandbox.record.opens > MAX_OPENS:
+            raise Failure(f"{MAX_OPENS} workers in a row were lost while opening the sandbox.")
+        sandbox.policy  # noqa: B018  # raises if it is refused
+        return sandbox.open(progress) if protocol.traits(request).needs_container else None
+    except Failure as failure:
+        return failure
+
+
+def _execute(attempt: Attempt, attempts: int, detail: str) -> Executed:
+    """Run the request, unless an earlier attempt forbids it. Raises only if the container broke."""
+    request, notes = attempt.request, []
+    if attempts > 1:
+        may_have_acted = attempt.policy.allow and not protocol.traits(request).repeatable
+        if may_have_acted or (isinstance(request, UseTool) and request.once):
+            return Executed(Result.failed("outcome_unknown", wording.UNKNOWN))
+        if attempts > 2:
+            return Executed(Result.failed("unavailable", wording.TWICE_LOST))
+        notes.append(wording.RAN_AGAIN)
+    faultpoints.reach("worker.before_execute", detail)
+    try:
+        executed = operations.execute(attempt)
+    except Failure as failure:
+        if attempt.container and attempt.container.session.broken:
+            raise
+        executed = Executed(failure.result())
+    return Executed(executed.result, [*notes, *executed.notes])
+
+
+def _roll_back(sandbox: LiveSandbox, attempt: Attempt, error: Exception) -> Result:
+    """Go back to the last checkpoint after a failure that leaves the files in doubt."""
+    has_network = bool(attempt.policy.allow)
+    if isinstance(error, Broken):
+        cause = sandbox.lose(attempt.container, error) if attempt.container else str(error)
+        failure = Failure(
+            f"The sandbox's container ended during the call, because {cause}.",
+            "outcome_unknown" if has_network else "unavailable",
+        )
+        if isinstance(error, Overdue):
+            seconds = attempt.request.timeout
+            failure = Failure(
+                f"Timed out after {seconds:g} s, and the sandbox stopped answering.", "timeout"
+            )
+    elif isinstance(error, Failure):
+        failure = error
+    else:
+        log.error(
+            "call failed", exc_info=error, extra={"sandbox": sandbox.name, "call": attempt.id}
+        )
+        failure = Failure(f"The worker failed with {error!r}.")
+    sandbox.roll_back()
+    outside = " What it did on the network stands." * has_network
+    return Result.failed(failure.code, f"{failure} {wording.ROLLED_BACK}{outside}")
+
+
+def _finished(
+    sandbox: LiveSandbox, request: Request, executed: Executed, network: list[Json]
+) -> Result:
+    """The result as its reader gets it: within its limit, and with its notes."""
+    result, notes = executed.result, list(executed.notes)
+    if isinstance(request, UseTool):
+        news = sandbox.take_news()
+        if not any(wording.PROCESSES_LOST in text for text in (result.text, *notes)):
+            notes += news
+    refusals = [blocked(attempt) for attempt in network if not attempt["allowed"]]
+    notes += [refusal for refusal in refusals[:3] if refusal not in result.text]
+    limit, as_json = MAX_OUTPUT, False
+    if isinstance(request, UseTool):
+        limit, as_json = request.limit, bool(request.spec)
+    return replace(wording.finished(result, notes, limit, as_json), network=network)

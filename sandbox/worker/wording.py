@@ -1,0 +1,121 @@
+"""What the model is told about a task that the guest ran."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fumehood.sandbox.guest.messages import TaskEnd
+from fumehood.sandbox.policy import Policy
+from fumehood.tools.result import Error, Failure, Result
+from fumehood.tools.text import clip, clip_json, one_line, printable, readable
+
+NOTES_ROOM = 1700  # of the output limit, kept for the error and the notes
+
+PROCESSES_LOST = "background processes were lost"
+LOST_PROCESSES = (
+    "The sandbox was restored from its last checkpoint. Files, the directory and exported "
+    "variables are intact, but background processes were lost; start them again if needed."
+)
+RAN_AGAIN = (
+    "A worker was lost during this call, so it ran again from the last checkpoint. The first try "
+    "left no trace, and background processes were lost."
+)
+ROLLED_BACK = "The files are as they were before this call, and background processes were lost."
+TWICE_LOST = f"Two workers were lost during this call. {ROLLED_BACK}"
+UNKNOWN = (
+    "The call was cut off and was not run again, because it may have had effects outside the "
+    f"sandbox. Check before repeating it. {ROLLED_BACK}"
+)
+_IMAGE_TYPES = {b"\x89PN": "png", b"\xff\xd8\xff": "jpeg", b"GIF": "gif", b"RIF": "webp"}
+
+
+class Executed(NamedTuple):
+    """What a request gave, and the notes that go below it."""
+
+    result: Result
+    notes: Sequence[str] = ()
+
+
+def error_of(end: TaskEnd, timeout: float, policy: Policy) -> Error | None:
+    if end["stopped"] == "cancelled":
+        return Error("cancelled", "The call was cancelled, and all that it started was killed.")
+    if end["stopped"]:
+        return Error(
+            "timeout", f"Timed out after {timeout:g} s. All that the call started was killed."
+        )
+    if end["exit_code"] and "memory" in end["hit"]:
+        return Error("out_of_memory", f"Out of memory: the limit is {policy.show('memory')}.")
+    return Error("exit_status", f"Exit status {end['exit_code']}.") if end["exit_code"] else None
+
+
+def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
+    pids, disk = policy.show("pids"), policy.show("disk")
+    state = "the same directory, exports and functions"
+    if end["new_shell"] == "before":
+        state = "the directory, exports and functions from before this call"
+    notes = {
+        f"A process was killed at the memory limit of {policy.show('memory')}.": (
+            "memory" in end["hit"] and not end["exit_code"]
+        ),
+        f"The limit of {pids} processes and threads was hit.": "pids" in end["hit"],
+        f"A disk is full. /workspace holds {disk}; HOME and /tmp half as much.": "disk"
+        in end["hit"],
+        f"All {pids} process slots were taken, so every process was killed first.": end["crowded"],
+        f"The shell ended. The next has {state}.": bool(end["new_shell"]),
+        "Exports and functions were not saved; their limit is 2 MiB.": end["state_lost"],
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def output_of(end: TaskEnd, limit: int) -> str:
+    room = limit - NOTES_ROOM
+    head, tail = readable(end["head"]), readable(end["tail"])
+    if not end["tail"] and len(head) <= room:
+        return head
+    half = room // 2 - 150
+    head, tail = head[:half], (tail or head)[-half:]
+    left_out = max(0, end["bytes"] - len((head + tail).encode()))
+    ends = " (its first 3 MiB and last 1 MiB)" * (end["bytes"] > 4 * 1024 * 1024)
+    copy = f" Page through the copy in {one_line(end['copy'], 80)}{ends}." if end["copy"] else ""
+    return f"{head}\n[{left_out:,} of {end['bytes']:,} bytes left out.{copy}]\n{tail}"
+
+
+def command_result(end: TaskEnd, timeout: float, policy: Policy, limit: int) -> Result:
+    output, error = output_of(end, limit), error_of(end, timeout, policy)
+    content = output if output.strip() else "(no output)"
+    if error:
+        content = f"{content.rstrip()}\n[{error.message}]"
+    return Result(content, {"exit_code": end["exit_code"], "output": output}, error)
+
+
+def file_result(answer: dict[str, Any], limit: int) -> Result:
+    text = clip(printable(str(answer.get("text"))), limit - NOTES_ROOM)
+    if "image" not in answer:
+        return Result(text, {"text": text})
+    # Decoded and labelled here: one bad image in the history would fail every later request.
+    try:
+        image = base64.b64decode(answer["image"], validate=True)
+    except (ValueError, TypeError):
+        image = b""
+    encoded = base64.b64encode(image).decode()
+    if len(encoded) > 5 * 1024 * 1024 or image[:3] not in _IMAGE_TYPES:
+        raise Failure("The sandbox sent an image that is not valid.", "tool_failed")
+    source = {"type": "base64", "media_type": f"image/{_IMAGE_TYPES[image[:3]]}", "data": encoded}
+    return Result(
+        [{"type": "text", "text": text}, {"type": "image", "source": source}], {"text": text}
+    )
+
+
+def finished(result: Result, notes: list[str], limit: int, as_json: bool) -> Result:
+    """The result within its limit and with its notes. Users' tools answer in a JSON envelope."""
+    error = result.error and Error(result.error.code, clip(result.error.message, limit // 4))
+    if as_json:
+        envelope = {"success": not error, "data": result.data, "error": error and vars(error)}
+        content = clip_json(envelope | ({"notes": notes} if notes else {}), limit)
+        return replace(result, content=content, error=error)
+    ending = clip("".join(f"\n[{note}]" for note in notes), NOTES_ROOM - 200)
+    text = clip(result.text.rstrip("\n") if ending else result.text, limit - len(ending)) + ending
+    if isinstance(result.content, str):
+        return replace(result, content=text, error=error)
+    return replace(result, content=[{"type": "text", "text": text}, *result.content[1:]])

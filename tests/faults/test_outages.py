@@ -1,0 +1,70 @@
+"""Redis or the store fails for a while, and comes back."""
+
+import signal
+import time
+
+import pytest
+
+from fumehood.orchestrator.backend import calls
+from fumehood.sandbox.protocol import Call, UseTool
+from tests.support.fake_api import DONE, bash, results
+from tests.support.fleet import until
+from tests.support.helpers import sh
+
+
+@pytest.mark.parametrize("setting", ["maxmemory", "min-replicas-to-write"])
+def test_a_redis_that_refuses_writes_for_a_while_costs_nothing(fleet, setting):
+    fleet.worker()
+    box = fleet.client.sandbox()
+    sh(box, "unexported=alive")
+    fleet.redis.config_set(setting, 1)
+    time.sleep(2)
+    fleet.redis.config_set(setting, 0)
+    assert sh(box, "echo $unexported") == "alive\n"
+
+
+def test_a_frozen_redis_is_not_taken_for_a_stuck_sandbox(fleet, background):
+    fleet.worker()
+    command = {"command": "for i in {1..15}; do echo $i; sleep .1; done"}
+    call = background(fleet.client.sandbox().call, "bash", command, 4, on_output=len)
+    fleet.await_call()
+    fleet.redis_process.send_signal(signal.SIGSTOP)
+    time.sleep(8)
+    fleet.redis_process.send_signal(signal.SIGCONT)
+    assert call.result(30).content.endswith("14\n15\n")
+
+
+def test_a_client_that_gives_up_says_whether_its_call_may_run(fleet, background):
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    fleet.client.backend.be_patient(1)
+    call = background(sh, box, "sleep 1; echo 1 >>log", "outcome_unknown")
+    fleet.await_call()
+    fleet.redis_process.kill()
+    call.result(30)
+    sh(box, "echo 2 >>log", "unavailable")
+    fleet.start_redis()
+    assert sh(box, "cat log") == "1\n"
+
+
+def test_a_call_does_not_hang_behind_a_stuck_one_whose_caller_is_gone(fleet, monkeypatch):
+    monkeypatch.setattr(calls, "OVERDUE_SECONDS", 1)
+    fleet.worker(fault=("worker.before_store", "hang", ""))
+    box = fleet.client.sandbox()
+    fleet.ledger.submit(
+        box.name, [Call(UseTool(name="bash", input={"command": "touch f"}, timeout=1))]
+    )
+    assert box.exec(["ls"]).stdout == b""
+
+
+def test_an_input_that_could_not_be_stored_goes_in_on_resume(fleet, model, tmp_path):
+    api = model([[bash("cat given")], DONE])
+    (tmp_path / "given").write_text("input")
+    fleet.store.touch()
+    fleet.worker()
+    run = fleet.client.start("Go.", inputs=[tmp_path / "given"])
+    assert (run.wait().exit_code, api.requests) == (125, [])
+    fleet.store.unlink()
+    assert run.resume().wait().status == "done"
+    assert results(api.requests[1])[0]["content"] == "input"
+    until(lambda: not fleet.redis.keys("fumehood:blob:*"))

@@ -1,0 +1,60 @@
+"""A second Docker engine, for tests that restart or misconfigure one. It needs root."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import docker
+
+from tests.support.fleet import until
+
+
+class OwnEngine:
+    """It has the sandbox image and no network."""
+
+    def __init__(self, logs, settings=None):
+        self._folder = Path(tempfile.mkdtemp(prefix="fumehood-", dir="/var/tmp"))  # a short path
+        self._log, self.env = Path(logs, "dockerd.log"), {"DOCKER_HOST": f"unix://{self._folder}/s"}
+        self.api = docker.APIClient(self.env["DOCKER_HOST"], version="1.41")
+        own = {name: f"{self._folder}/{name}" for name in ("data-root", "exec-root", "pidfile")}
+        quiet = dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False) | {"bridge": "none"}
+        (self._folder / "daemon.json").write_text(json.dumps(own | quiet | (settings or {})))
+
+    def __enter__(self):
+        self.start()
+        image = os.environ["FUMEHOOD_IMAGE"]
+        self.api.load_image(docker.from_env().api.get_image(image))
+        until(lambda: self.api.images(image))
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        subprocess.run(
+            ["umount", "--lazy", self._folder / "exec-root/netns/default"], capture_output=True
+        )
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def start(self):
+        command = [
+            "dockerd",
+            "--config-file",
+            self._folder / "daemon.json",
+            "-H",
+            self.env["DOCKER_HOST"],
+        ]
+        with open(self._log, "ab") as log:
+            self._process = subprocess.Popen(command, stdout=log, stderr=log)
+        until(self._answers, 60)
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait(90)
+
+    def _answers(self):
+        with contextlib.suppress(OSError, docker.errors.DockerException):
+            return self.api.ping()
+        return False

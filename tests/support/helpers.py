@@ -1,0 +1,91 @@
+import base64
+import contextlib
+import io
+import os
+import pty
+import subprocess
+import zipfile
+from pathlib import Path
+
+from tests.support.fleet import FUMEHOOD
+
+ROOT = Path(__file__).parents[2]
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+)
+
+
+def sh(box, command, code=None, timeout=None):
+    """Run a command, check its error code, and return what the model would get."""
+    result = box.call("bash", {"command": command}, timeout)
+    assert (result.error and result.error.code) == code, result.content
+    return result.content
+
+
+def host(command, cwd):
+    identity = "export GIT_AUTHOR_NAME=t GIT_COMMITTER_NAME=t EMAIL=t@example.com"
+    done = subprocess.run(
+        ["bash", "-ec", f"{identity}\n{command}"], cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def tree(folder):
+    """All that a folder holds, outside .git."""
+    return {
+        str(path.relative_to(folder)): str(path.readlink())
+        if path.is_symlink()
+        else (path.read_bytes(), bool(path.stat().st_mode & 0o100))
+        for path in folder.rglob("*")
+        if ".git" not in path.parts and (path.is_symlink() or path.is_file())
+    }
+
+
+class Terminal:
+    """A command on a pseudo-terminal."""
+
+    def __init__(self, *arguments, cwd=None):
+        self._fd, theirs = pty.openpty()
+        command = [FUMEHOOD, *map(str, arguments)]
+        self.process = subprocess.Popen(
+            command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=cwd
+        )
+        os.close(theirs)
+        self.screen = b""
+
+    def expect(self, words):
+        while words not in self.screen:
+            self.screen += os.read(self._fd, 65536)
+
+    def type(self, keys):
+        os.write(self._fd, keys)
+
+    def finish(self):
+        with contextlib.suppress(OSError):  # the terminal's way of saying that it has closed
+            while data := os.read(self._fd, 65536):
+                self.screen += data
+        os.close(self._fd)
+        return self.process.wait()
+
+
+def wheel(folder, name, code, metadata=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as archive:
+        info = f"{name}-1.0.dist-info"
+        archive.writestr(f"{name}.py", code)
+        archive.writestr(
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{metadata}"
+        )
+        archive.writestr(
+            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        archive.writestr(f"{info}/RECORD", "")
+
+
+def derived(engine, tag, steps):
+    dockerfile = f"FROM {os.environ['FUMEHOOD_IMAGE']}\nUSER 0\n{steps}\n"
+    engine.images.build(
+        fileobj=io.BytesIO(dockerfile.encode()), tag=tag, network_mode="none", rm=True
+    )
+    return tag
