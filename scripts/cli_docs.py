@@ -6,6 +6,7 @@ import inspect
 import click
 
 from fumehood.orchestrator.cli.main import SECTIONS
+from fumehood.sandbox import policy
 from fumehood.sandbox.settings import VARIABLES
 
 INTRO = """# Command line and settings
@@ -32,10 +33,12 @@ sandbox.
 PROJECT_FILE = """
 ## fumehood.toml
 
-A `fumehood.toml` in the current folder gives the commands a default policy. Its keys are `image`,
-`memory`, `disk`, `cpus`, `pids`, `allow`, `runtime` and `with`. Flags win over it, and lists add
-up. The hosts that it allows are shown, because the folder may be someone else's. A sandbox
-cannot change this file through `apply` or an export.
+A `fumehood.toml` in the current folder gives the commands a default policy. Its keys are {keys}.
+Flags win over it, and lists add up.
+
+The folder may be someone else's, so the file can only lower limits. Other keys are ignored, with a
+warning, until you run `fumehood trust` there. That consent ends when the file changes or moves. A
+sandbox cannot change this file through `apply` or an export.
 
 ```toml
 memory = "4g"
@@ -73,7 +76,8 @@ def main() -> None:
     print("\n## Environment variables\n\n| variable | meaning |\n|---|---|")
     for name, meaning in VARIABLES.items():
         print(f"| `{name}` | {meaning} |")
-    print(PROJECT_FILE)
+    keys = ", ".join(f"`{option.alias or name}`" for name, option in policy.OPTIONS.items())
+    print(PROJECT_FILE.format(keys=keys))
 
 
 if __name__ == "__main__":
