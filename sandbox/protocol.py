@@ -216,8 +216,8 @@ def decode(fields: Json) -> Request:
         traits(found)
     except (KeyError, TypeError):
         raise Failure(
-            "The worker does not understand this call, so it did not run. Give callers and "
-            "workers the same release of fumehood."
+            "This call was sent by another release of fumehood, so it did not run. Send it again, "
+            "with the same release as the worker."
         ) from None
     return found
 

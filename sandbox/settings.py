@@ -6,6 +6,7 @@ from pathlib import Path
 from fumehood.sandbox.options import number
 
 POLICY_FILE = "fumehood.toml"  # in the current folder
+NO_KEY = "There is no model key. Set ANTHROPIC_API_KEY, or try `fumehood demo`, which needs none."
 VARIABLES = {
     "FUMEHOOD_HOME": "The folder for all local state. Default: the user's data folder.",
     "FUMEHOOD_REDIS_URL": "A fleet's Redis, such as `rediss://:password@redis.example.com`. "
@@ -38,6 +39,11 @@ def get(name: str) -> str | None:
 def seconds(name: str) -> float | None:
     """A variable that is a time. Raises `InvalidInput` if it is not."""
     return float(number(0, 10**9)(value, name)) if (value := get(name)) else None
+
+
+def has_model_key() -> bool:
+    """Whether this process can ask the model."""
+    return bool(get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN"))
 
 
 def home() -> Path:

@@ -36,9 +36,10 @@ PROJECT_FILE = """
 A `fumehood.toml` in the current folder gives the commands a default policy. Its keys are {keys}.
 Flags win over it, and lists add up.
 
-The folder may be someone else's, so the file can only lower limits. Other keys are ignored, with a
-warning, until you run `fumehood trust` there. That consent ends when the file changes or moves. A
-sandbox cannot change this file through `apply` or an export.
+The folder may be someone else's, so the file can only lower the limits of a new sandbox. The
+rest is ignored, with a warning, until you run `fumehood trust` there; `runtime = "runsc"` stops the
+command instead. That consent ends when the file changes or moves. A sandbox cannot change
+this file through `apply` or an export.
 
 ```toml
 memory = "4g"

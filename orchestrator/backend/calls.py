@@ -172,10 +172,11 @@ class Calls:
 
     def _poll(self, call: str) -> CallStatus:
         status = self._ledger.poll(call)
-        if status.workers:
+        if status.workers or (status.draining and not status.problem):
             self._deserted_since = None
         elif status.state == "unowned":
             self._deserted_since = self._deserted_since or time.monotonic()
+        if status.state == "unowned" and not status.workers:
             self._revive_worker()
         return status
 
@@ -185,8 +186,6 @@ class Calls:
             return Result.failed(
                 "outcome_unknown", "Redis no longer has this call. Was it flushed?"
             )
-        if status.state == "withdrawn":
-            return Result.failed("cancelled", "The call's job was cancelled or deleted in RQ.")
         if status.state in ("running", "answered"):
             return None
         since, limit = self._deserted_since, self._wait_limit or 600
@@ -206,9 +205,10 @@ class Calls:
     def _why_no_worker(self) -> str:
         from fumehood.sandbox.queue import fitness
 
-        if problem := fitness.examine(self._db).problem(accept_data_loss=False):
-            return f"No worker is running, and none would start. {problem}"
-        return "No worker is running. Start one with `fumehood worker`."
+        found = fitness.examine(self._db)
+        if found.unusable:
+            return f"No worker is running, and none would start. {found.unusable}"
+        return f"No worker is running. Start one with `fumehood worker`. {found.lossy}".strip()
 
     def _force(self, call: str, result: Result) -> Result:
         """Answer in the worker's place, unless its own result came first."""
@@ -242,5 +242,6 @@ def _why_waiting(status: CallStatus, waited: float) -> str:
     if status.state != "unowned" or waited < 1:
         return ""
     if not status.workers:
-        return f"waiting: {status.problem or 'no worker is running'}"
+        absence = "every worker is draining" if status.draining else "no worker is running"
+        return f"waiting: {status.problem or absence}"
     return f"waiting for room: all workers are full ({status.workers} running)"

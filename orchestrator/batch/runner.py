@@ -17,11 +17,11 @@ from fumehood.orchestrator.batch.tasks import Item
 from fumehood.orchestrator.client.client import Client
 from fumehood.orchestrator.client.run import Outcome, Run
 from fumehood.orchestrator.model.api import Model
-from fumehood.orchestrator.model.key import NO_KEY, has_model_key
 from fumehood.orchestrator.runs import lifecycle
 from fumehood.sandbox import userfiles
 from fumehood.sandbox.options import MIB
 from fumehood.sandbox.records import check_version
+from fumehood.sandbox.settings import NO_KEY, has_model_key
 from fumehood.tools.result import Failure, InvalidInput, Json
 
 VERSION = 1  # of batch.json and result.json

@@ -26,7 +26,9 @@ def _open(name: str | None, flags: Json) -> Sandbox:
     inputs, in_secrets = flags.pop("inputs", None), flags.pop("in_secrets", None)
     client = connect()
     existing = client.backend.sandboxes.find(name) if name else None
-    box = client.sandbox(name, **trust.with_project_policy(flags, existing and existing.policy))
+    box = client.sandbox(
+        name, **trust.with_project_policy(flags, existing.policy if existing else None)
+    )
     if inputs:
         box.copy_in(*inputs, secrets=bool(in_secrets))
     return box

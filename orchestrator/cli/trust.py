@@ -60,18 +60,24 @@ def project_policy(flags: Json, existing: Json | None = None) -> Json:
         if allow := file.keys.get("allow"):
             terminal.note(f"{_PATH} allows {', '.join(allow)}")
         return file.keys
-    now = Policy(**(existing or {}))
-    tighter = {k: v for k, v in file.keys.items() if k in policy.LIMITS and v <= getattr(now, k)}
+    if file.keys.get("runtime") == "runsc" and not flags.get("runtime"):
+        # Going on without it would give less isolation than the file's author counts on.
+        raise InvalidInput(f"{_PATH} asks for the runtime runsc; read it, and run `fumehood trust`")
+    # A sandbox that exists is left alone, since a change would end its processes and stay for good.
+    now, limits = Policy(**policy.parse_policy(existing or {})), policy.LIMITS * (existing is None)
+    tighter = {k: v for k, v in file.keys.items() if k in limits and v < getattr(now, k)}
     ignored = {
         name: value
         for name, value in file.keys.items()
-        if name not in tighter and value and (flags.get(name) is None or isinstance(value, tuple))
+        if name not in tighter
+        and value != getattr(now, name)
+        and (flags.get(name) is None or isinstance(value, tuple))
     }
     if ignored:
         why = "has changed since you trusted it" if consent else "is not trusted"
         warning = f"{_PATH} {why}, so this is ignored: {_shown(ignored)}"
         terminal.say(terminal.styled(f"{warning}. To allow it: fumehood trust", fg="yellow"))
-    return {name: value for name, value in tighter.items() if value != getattr(now, name)}
+    return tighter
 
 
 def with_project_policy(flags: Json, existing: Json | None = None) -> Json:

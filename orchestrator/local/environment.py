@@ -50,14 +50,8 @@ def wishes(role: Role, home: Path) -> dict[str, str]:
 
         names += _secret_names(config)
         found[f"file {config}"] = _digest(repr(sorted(worker_config.read(config).items())))
-    if settings.get("FUMEHOOD_STORE"):
-        found["store"] = _digest(settings.store())
+    found["store"] = _digest(settings.store())  # also by default, or files would go astray
     return found | {name: _digest(value) for name in names if (value := os.environ.get(name))}
-
-
-def granted(role: Role, home: Path) -> dict[str, str]:
-    """The `wishes` that a process started now would fulfil."""
-    return wishes(role, home) | {"store": _digest(settings.store())}
 
 
 def code_version() -> str:

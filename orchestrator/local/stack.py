@@ -79,15 +79,31 @@ class LocalStack:
         """Make sure that a worker or an orchestrator runs."""
         with self._locked():
             self._ensure_redis()
+            renew &= self._renew
+            had_orchestrator = renew and self._stop_other_releases()
             if not (process := self.running(role)):
                 self._spawn(role)
-            elif renew and self._renew:
-                has, wishes = process.get("settings", {}), environment.wishes(role, self.home)
-                same_code = process.get("code") == environment.code_version()
-                if not same_code or any(has.get(key, "") != wishes[key] for key in wishes):
-                    self._replace(role, process["pid"], retire=same_code and role == "worker")
+            elif renew:
+                wishes = environment.wishes(role, self.home)
+                if any(process["settings"].get(key, "") != wishes[key] for key in wishes):
+                    self._replace(role, process["pid"])
+            if had_orchestrator and settings.has_model_key() and not self.running("orchestrator"):
+                self._spawn("orchestrator")
 
-    def _replace(self, role: Role, pid: int, retire: bool) -> None:
+    def _stop_other_releases(self) -> bool:
+        """Their scripts and ours do not mix. True if an orchestrator was among them."""
+        code, had_orchestrator = environment.code_version(), False
+        for lock in sorted(self.folder.glob("[ow]*.lock")):  # orchestrators hand over first
+            if (process := self.running(lock.stem)) and process.get("code") != code:
+                if lock.stem.startswith("orchestrator"):
+                    had_orchestrator = self._stop(lock.stem)
+                elif not lock.stem.endswith("-draining"):  # a second signal would cancel its calls
+                    lock.rename(self.folder / f"worker-{process['pid']}-draining.lock")
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(process["pid"], signal.SIGTERM)
+        return had_orchestrator
+
+    def _replace(self, role: Role, pid: int) -> None:
         """The successor starts first, so that a wrong setting costs nothing that is running."""
         lock, former = self.folder / f"{role}.lock", self.folder / f"{role}-{pid}.lock"
         lock.rename(former)
@@ -97,7 +113,7 @@ class LocalStack:
             former.replace(lock)
             raise
         with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGUSR1 if retire else signal.SIGTERM)
+            os.kill(pid, signal.SIGUSR1 if role == "worker" else signal.SIGTERM)
 
     def stop(self) -> list[str]:
         """Stop what runs, and return the roles that did."""
@@ -216,7 +232,7 @@ class LocalStack:
             stale.unlink(missing_ok=True)
         variables = environment.inherited(role, self.home)
         facts = {"code": environment.code_version()}
-        granted = {} if role == "redis" else environment.granted(role, self.home)
+        granted = {} if role == "redis" else environment.wishes(role, self.home)
         with open(self.folder / f"{role}.lock", "w") as lock, open(log_path, "ab") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
             logged = log.tell()

@@ -8,7 +8,6 @@ from typing import Any
 from fumehood.orchestrator import events
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.backend.journal import ACTIVE, LEASE_SECONDS, RunLease, Setup
-from fumehood.orchestrator.model.key import NO_KEY, has_model_key
 from fumehood.orchestrator.project import intake
 from fumehood.orchestrator.runs import memory
 from fumehood.orchestrator.runs.agent import Agent
@@ -16,6 +15,7 @@ from fumehood.orchestrator.runs.ending import Ending, end
 from fumehood.orchestrator.runs.owned import OwnedRun
 from fumehood.orchestrator.runs.state import State
 from fumehood.sandbox import policy
+from fumehood.sandbox.settings import NO_KEY, has_model_key
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.text import encodable
 

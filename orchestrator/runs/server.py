@@ -12,9 +12,9 @@ from collections.abc import Callable
 from fumehood.orchestrator.backend.calls import Deposed
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.model.api import Model
-from fumehood.orchestrator.model.key import NO_KEY, has_model_key
 from fumehood.orchestrator.runs import lifecycle
 from fumehood.orchestrator.runs.driver import CAPACITY, Driver, stop_all
+from fumehood.sandbox.settings import NO_KEY, has_model_key
 from fumehood.tools.result import Failure
 
 log = logging.getLogger("fumehood")

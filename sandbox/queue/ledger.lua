@@ -26,11 +26,38 @@ local function sync_open_job(name)
   end
 end
 
+-- The only place where a call gets its result. It ends the call, so the first result wins.
+local function finish(name, id, result, failure)
+  call('XADD', RESULT .. id, '*', 'result', result)
+  call('SADD', UNREAD .. name:match('[^/]*'), id)
+  if call('HGET', CALL .. id, 'durable') ~= '1' then  -- a run's call keeps both until it is journaled
+    call('EXPIRE', RESULT .. id, DAY)
+    call('DEL', BLOB .. id)
+  end
+  call('DEL', CALL .. id)
+  call('LREM', PENDING .. name, 1, id)
+  rq.finish(queue_of(name), id, 'run_call', failure)
+  if call('HEXISTS', SANDBOX .. name, 'token') == 0 then
+    rq.rest(queue_of(name))
+    sync_open_job(name)
+  end
+end
+
+-- A call whose job was cancelled or deleted with RQ's own tools ends as cancelled.
+local function withdraw(name, id)
+  local status = call('HGET', RQ_JOB .. id, 'status')
+  if status and status ~= 'canceled' then return false end
+  local error = {code = 'cancelled', message = "The call's job was cancelled or deleted in RQ."}
+  finish(name, id, cjson.encode({content = error.message, error = error}), '')
+  if not status then rq.delete(queue_of(name), id) end
+  return true
+end
+
 -- Queue the unanswered calls afresh and in order, less those in the set `running`.
 local function requeue(name, running)
   call('DEL', RQ_QUEUE .. queue_of(name))
   for _, id in ipairs(call('LRANGE', PENDING .. name, 0, -1)) do
-    if not running[id] then rq.requeue(queue_of(name), id) end
+    if not running[id] and not withdraw(name, id) then rq.requeue(queue_of(name), id) end
   end
 end
 
@@ -61,23 +88,6 @@ local function is_dead(worker)
   local since = tonumber(call('HGET', LAPSED, worker))
   if not since or since > now() then call('HSET', LAPSED, worker, now()) return false end
   return now() - since >= GRACE
-end
-
--- The only place where a call gets its result. It ends the call, so the first result wins.
-local function finish(name, id, result, failure)
-  call('XADD', RESULT .. id, '*', 'result', result)
-  call('SADD', UNREAD .. name:match('[^/]*'), id)
-  if call('HGET', CALL .. id, 'durable') ~= '1' then  -- a run's call keeps both until it is journaled
-    call('EXPIRE', RESULT .. id, DAY)
-    call('DEL', BLOB .. id)
-  end
-  call('DEL', CALL .. id)
-  call('LREM', PENDING .. name, 1, id)
-  rq.finish(queue_of(name), id, 'run_call', failure)
-  if call('HEXISTS', SANDBOX .. name, 'token') == 0 then
-    rq.rest(queue_of(name))
-    sync_open_job(name)
-  end
 end
 
 -- Objects that a fork may share are left to gc.
@@ -204,8 +214,7 @@ function ops.poll(a)
   if not name then return cjson.encode({state = call('EXISTS', RESULT .. a.call) == 1 and 'answered' or 'gone'}) end
   local worker = call('HGET', SANDBOX .. name, 'worker')
   if not worker or is_dead(worker) then end_lease(name) end
-  local status = call('HGET', RQ_JOB .. a.call, 'status')
-  if not status or status == 'canceled' then return cjson.encode({state = 'withdrawn'}) end
+  if call('EXISTS', CALL .. a.call) == 0 or withdraw(name, a.call) then return cjson.encode({state = 'answered'}) end
   local token, note, policy = unpack(call('HMGET', SANDBOX .. name, 'token', 'note', 'policy'))
   local found = {state = token and 'opening' or 'unowned', note = note or '', workers = 0,
     may_have_acted = attempts and next(cjson.decode(policy).allow or {}) ~= nil}
@@ -216,10 +225,12 @@ function ops.poll(a)
     found.state, found.current, found.token, found.timeout = 'running', current, token, tonumber(timeout)
   end
   for _, id in ipairs(call('SMEMBERS', WORKERS)) do
-    local state = cjson.decode(call('GET', WORKER .. id) or '{"draining": true}')
+    local state = cjson.decode(call('GET', WORKER .. id) or '{}')
     if (state.problem or '') ~= '' then
       found.problem = state.problem
-    elseif not state.draining then
+    elseif state.draining then
+      found.draining = true
+    elseif state.id then
       found.workers = found.workers + 1
     end
   end

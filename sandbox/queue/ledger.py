@@ -27,10 +27,11 @@ LANE_SUFFIXES: dict[Lane, str] = {"workspace": "", "stateless": "/side", "contai
 
 
 class CallStatus(NamedTuple):
-    """How a call stands. "withdrawn" means that its job was removed with RQ's own tools."""
+    """How a call stands."""
 
-    state: Literal["unowned", "opening", "running", "answered", "withdrawn", "gone"]
+    state: Literal["unowned", "opening", "running", "answered", "gone"]
     workers: int = 0  # that are fit to take a sandbox
+    draining: bool = False  # a worker is finishing its calls, as before a restart
     problem: str = ""  # of a worker that is not
     note: str = ""  # what the opening worker is doing
     may_have_acted: bool = False  # it was tried, in a sandbox with a network

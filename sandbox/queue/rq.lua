@@ -62,10 +62,7 @@ function rq.enqueue(queue, id, func, argument, description, timeout)
   call('RPUSH', RQ_QUEUE .. queue, id)
 end
 
--- Put a job at the end of its queue again, unless someone took it away with RQ's own tools.
 function rq.requeue(queue, id)
-  local status = call('HGET', RQ_JOB .. id, 'status')
-  if not status or status == 'canceled' then return end
   rq.stop(queue, id)
   call('HSET', RQ_JOB .. id, 'status', 'queued', 'origin', queue)
   call('HDEL', RQ_JOB .. id, 'started_at', 'ended_at', 'worker_name')

@@ -37,6 +37,7 @@ class Lease:
         self._services, self._ledger = services, services.ledger
         self._idle_limit = services.config.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
         self._room = threading.Semaphore(self.sandbox.parallel)
+        self._parking: set[str] = set()  # those of the calls that ask for that
         self._over = False
 
     def serve(self) -> None:
@@ -89,7 +90,7 @@ class Lease:
         if not taken or taken.id in self.calls:
             return
         self.idle_since = time.monotonic()
-        if not taken.began and self._should_park():
+        if not taken.began and (self._over or self._should_park()):
             self.evicted = True  # releasing the lease queues the job again
             return
         self._room.acquire()
@@ -126,7 +127,8 @@ class Lease:
             return
         if isinstance(request, protocol.Park):
             self._over = True
-            while len(self.calls) > 1:  # stateless calls that are still using the container
+            self._parking.add(call)
+            while not self._parking.issuperset(list(self.calls)):  # they still use the container
                 time.sleep(0.02)
         if outcome := path.answer(sandbox, call, request, self.calls[call], began):
             self._report(call, request, outcome)

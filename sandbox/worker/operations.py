@@ -1,6 +1,7 @@
 """What each kind of request does. A request that fails gives an error result or a `Failure`."""
 
 import concurrent.futures
+import contextlib
 import functools
 import json
 import threading
@@ -196,7 +197,7 @@ def _web(attempt: Attempt, request: UseTool) -> Result:
 
     # In a thread, because neither DNS nor a server that drips its headers heeds a deadline.
     threading.Thread(target=work, daemon=True).start()
-    with client:
+    with contextlib.closing(client):
         while not concurrent.futures.wait([outcome], 0.1).done:
             if attempt.cancel.is_set():
                 raise Failure("The call was cancelled.", "cancelled")

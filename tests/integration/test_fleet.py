@@ -211,3 +211,15 @@ def test_work_without_a_container_takes_no_slot(fleet):
         assert box.call("web_fetch", {"url": site.url}).content.endswith("fetched")
     assert fleet.client.gc()["objects"] == 0
     assert (fleet.containers(), sh(box, "echo $unexported")) == (containers, "alive\n")
+
+
+def test_a_call_waits_while_the_only_worker_drains_for_a_restart(fleet, background):
+    worker = fleet.worker()
+    busy = background(sh, fleet.client.sandbox(), "sleep 24")
+    fleet.await_call()
+    worker.send_signal(signal.SIGTERM)
+    until(lambda: fleet.client.status()["workers"][0]["draining"])
+    waiting = background(fleet.cli, "exec", "true")
+    assert (busy.result(), worker.wait(30)) == ("(no output)", 0)
+    fleet.worker()
+    assert "draining" in waiting.result().stderr

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.support.fake_api import DONE, bash, turn_of
 from tests.support.fleet import FUMEHOOD, REDIS_SERVER, OwnStack, until
 
 SERVER = ("sh", "-c", "sleep 999 &>/dev/null &")
@@ -126,3 +127,22 @@ def test_a_full_disk_is_named_at_once_and_rm_and_gc_free_it(small, is_down):
     small("rm", "big")
     assert json.loads(small("gc", "--json").stdout)["kept_bytes"] < 1 << 20
     assert small("exec", "-s", "kept", "ls").stdout == "f\n"
+
+
+def test_a_store_that_one_command_named_does_not_stick(own, tmp_path):
+    own("exec", "true", env={"FUMEHOOD_STORE": str(tmp_path / "elsewhere")})
+    own("exec", "-s", "x", "touch", "kept")
+    own("down")
+    assert own("exec", "-s", "x", "ls").stdout == "kept\n"
+
+
+def test_processes_of_another_release_are_replaced_and_their_runs_go_on(own, model):
+    model(lambda request: DONE if turn_of(request) == 8 else [bash("echo . >>log; sleep .5")])
+    run, old = own("submit", "Go.").stdout.strip(), {}
+    for role in ("worker", "orchestrator"):
+        old[role] = own.pid(role)
+        (own.home / f"local/{role}.lock").write_text(json.dumps({"pid": old[role]}))
+    own("exec", "true")
+    assert all(own.pid(role) != pid for role, pid in old.items())
+    own("wait", run)
+    assert own("exec", "-s", run, "cat", "log").stdout == ".\n" * 8

@@ -51,10 +51,10 @@ def test_trust_is_bound_to_the_folder_and_the_content(cli, site, tmp_path):
     assert "no fumehood.toml" in cli("trust", code=2).stderr
 
 
-def test_a_strangers_file_does_not_loosen_a_named_sandbox(cli, client, site, tmp_path):
+def test_a_strangers_file_does_not_change_a_named_sandbox(cli, client, site, tmp_path):
     cli("exec", "-s", "mine", "--disk", "8m", "true")
     before = client.backend.sandboxes.get("mine").policy
-    (tmp_path / "fumehood.toml").write_text(f'allow = "{site.address}"\ndisk = "64m"')
+    (tmp_path / "fumehood.toml").write_text(f'allow = "{site.address}"\ndisk = "64m"\npids = 8')
     assert "disk 64m" in cli("exec", "-s", "mine", "true").stderr
     assert client.backend.sandboxes.get("mine").policy == before
     cli("rm", "mine")
@@ -71,3 +71,8 @@ def test_a_run_gets_no_network_from_a_strangers_file(cli, model, tmp_path):
 def test_a_file_that_never_ends_is_refused_by_name(cli, tmp_path):
     (tmp_path / "fumehood.toml").symlink_to("/dev/zero")
     assert "fumehood.toml: it is not a regular file" in cli("exec", "true", code=2).stderr
+
+
+def test_a_file_that_asks_for_gvisor_never_gets_less(cli, tmp_path):
+    (tmp_path / "fumehood.toml").write_text('runtime = "runsc"')
+    assert "fumehood trust" in cli("exec", "true", code=2).stderr

@@ -1,5 +1,6 @@
 import json
 import os
+import time
 
 import pytest
 
@@ -185,3 +186,12 @@ def test_a_wrong_file_is_named_with_the_cause(client, tmp_path, source, hint):
     (tmp_path / "bad.py").write_text(f"from fumehood.tools import tool\n{source}\n")
     with pytest.raises(InvalidInput, match=f"bad.py.*{hint}"):
         client.sandbox(tools=tmp_path / "bad.py")
+
+
+def test_parking_twice_at_once_waits_for_a_stateless_call(box, background):
+    box.call("nap", {})
+    nap = background(box.call, "nap", {})
+    time.sleep(0.3)
+    for park in [background(box.park), background(box.park)]:
+        park.result(30)
+    assert nap.result().success
