@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fumehood.sandbox import options, policy, settings, userfiles
 from fumehood.sandbox.allowlist import Rule
-from fumehood.sandbox.options import MIB, number, option, quoted, size, switch
+from fumehood.sandbox.options import MIB, duration, number, option, quoted, size, switch
 from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import InvalidInput, Json
 
@@ -61,6 +61,9 @@ class WorkerConfig:
     )
     max_bytes: int = option(
         size(), 4096 * MIB, "SIZE", "Over the network, for each call.", shown="4g"
+    )
+    expire_runs: float | None = option(
+        duration, None, "AGE", "Delete runs that ended this long ago, such as 30d.", shown="never"
     )
     metrics: str | None = option(
         _address, None, "[HOST:]PORT", "Serve Prometheus metrics.", shown="off"

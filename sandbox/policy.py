@@ -69,9 +69,20 @@ class Policy:
             wire.WORKSPACE: self.disk,
             wire.HOME: half,
             "/tmp": half,
-            "/dev/shm": max(self.disk // 8, 128 * MIB),
+            wire.SHARED_MEMORY: max(self.disk // 8, 128 * MIB),
             wire.RUN: 32 * MIB,
         }
+
+    @property
+    def room(self) -> int:
+        """The size of all that a checkpoint covers."""
+        mounts = self.mounts
+        return sum(mounts[folder] for folder in wire.SAVED)
+
+    @property
+    def max_files(self) -> int:
+        """How many files fit there: one for each page, and 4,096 in the smallest folder."""
+        return self.room // 4096 + 4096 * len(wire.SAVED)
 
     @property
     def total_memory(self) -> int:

@@ -6,17 +6,24 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, dataclass_transform, get_args
 
 from fumehood.sandbox.guest import wire
+from fumehood.sandbox.records import Source
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.spec import BUILTIN, MAX_OUTPUT, Spec
 
-STDOUT, STDERR, CHUNK = wire.STDOUT, wire.STDERR, wire.CHUNK
+STDOUT, STDERR, WORKSPACE = wire.STDOUT, wire.STDERR, wire.WORKSPACE
 
 # A sandbox has three queues of calls. "workspace" calls run in order, in its container.
 # "stateless" calls run side by side in a second container, and "containerless" ones in the worker.
 Lane = Literal["workspace", "stateless", "containerless"]
 
-# A request's input: a few bytes as base64, or the number of chunks that wait in Redis.
-Stdin = str | int
+# A request's input: a few bytes as base64, or True if the caller streams it.
+Stdin = str | Literal[True]
+INLINE = 64 * 1024  # more bytes than this do not travel inside a request or a result
+TRANSFER_SECONDS = 6 * 3600.0  # a transfer that stalls is ended long before, by its stream
+
+# The first byte of a streamed message or path, where a request says so.
+OFFER, FILES, NOW, BASE = b"o", b"f", b"n", b"b"
+LINK, EXECUTABLE, PLAIN, FOLDER = "120000", "100755", "100644", "040000"  # git's modes
 
 T = TypeVar("T")
 
@@ -55,13 +62,17 @@ class UseTool(_Request):
 
 @_request
 class Exec(_Request):
-    """A program, apart from the shell, with exact bytes in and out."""
+    """A program, apart from the shell, with exact bytes in and out.
+
+    Output that is watched or long is streamed, and each message starts with STDOUT or STDERR.
+    """
 
     op = "exec"
     argv: list[str]
     env: dict[str, str]
     cwd: str | None
-    stdin: Stdin = 0
+    stdin: Stdin = ""
+    limit: int | None = None  # bytes of each output
 
 
 @_request
@@ -94,39 +105,97 @@ class WriteFile(_Request):
     op = "write_bytes"
     path: str
     size: int
-    stdin: Stdin = 0
+    stdin: Stdin = ""
 
 
 @_request
 class ReadFile(_Request):
-    """Send a file's bytes."""
+    """Send a file's bytes, as `Exec` sends stdout."""
 
     op = "read_bytes"
     path: str
 
 
 @_request
-class Unpack(_Request):
-    """Extract the user's archive into the workspace."""
+class ReadTree(_Request):
+    """Stream a path and all below it from the container, as a `filestream`. Git's folders stay."""
 
-    op = "unpack"
-    stdin: Stdin = 0
-
-
-@_request
-class Pack(_Request):
-    """Send an archive of the paths that the input lists, relative to `root`."""
-
-    op = "pack"
-    root: str
-    stdin: Stdin = 0
+    op = "read_tree"
+    path: str
 
 
 @_request
-class Manifest(_Request):
-    """Send the mode and the hash of every file in the workspace."""
+class StoreInput(_Request):
+    """Store the files that the caller streams, and say what their tree is called.
 
-    op = "manifest"
+    Before it sends blocks, the caller sends OFFER and their hashes. The answer has a byte for
+    each, which is 1 if it is wanted. Then come FILES and a part of a `filestream`.
+    """
+
+    op = "store_input"
+    folder: str  # uploads of the same one take turns, so that only the first sends its blocks
+    timeout: float = TRANSFER_SECONDS
+
+
+@_request
+class LayInput(_Request):
+    """Lay a stored tree over the workspace."""
+
+    op = "copy_in"
+    tree: str = ""
+    source: Source | None = None
+    archive: int = 0  # in place of those: 0.1.0 left a tar in Redis, in so many chunks
+
+
+@_request
+class ListChanges(_Request):
+    """Stream lists of `Changed` as JSON. Like the next two, it gives the `Source` of each input.
+
+    The caller streams paths of new folders, parted by NULs, to hear of all that is in them. With
+    none, it hears how the workspace differs from what went in, without what is in new folders.
+    """
+
+    op = "list_changes"
+    state: str
+
+
+@_request
+class ReadFiles(_Request):
+    """Stream stored files as a `filestream`. Those that are missing are left out.
+
+    The caller streams their paths, parted by NULs. Each starts with NOW or BASE.
+    """
+
+    op = "read_files"
+    state: str
+    content: bool = True
+    timeout: float = TRANSFER_SECONDS
+
+
+@_request
+class ExportFiles(_Request):
+    """As `ReadTree`, from the store. It streams nothing if only a container can find the path."""
+
+    op = "export"
+    state: str
+    path: str
+    timeout: float = TRANSFER_SECONDS
+
+
+@_request
+class Save(_Request):
+    """Take a checkpoint of what background jobs have written."""
+
+    op = "save"
+    label: str = "background jobs"
+
+
+@_request
+class Rewind(_Request):
+    """Take such a checkpoint, then make another the current one."""
+
+    op = "rewind"
+    checkpoint: int
 
 
 @_request
@@ -139,13 +208,24 @@ class Park(_Request):
 
 @_request
 class CollectGarbage(_Request):
-    """Delete the stored objects that no sandbox refers to."""
+    """Delete the stored blocks that no sandbox needs."""
 
     op = "gc"
 
 
-Transfer = WriteFile | ReadFile | Unpack | Pack | Manifest
-Request = UseTool | Exec | Check | DescribeTools | Survey | Transfer | Park | CollectGarbage
+class Changed(NamedTuple):
+    """A path of the workspace, with what it was and is: one of git's modes, FOLDER or nothing."""
+
+    path: str
+    old: str
+    new: str
+    input: int  # the one that the old file came with
+
+
+_InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
+OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | CollectGarbage
+OnHistory = LayInput | Save | Rewind | Park
+Request = _InContainer | OnStore | OnHistory
 
 
 class Traits(NamedTuple):
@@ -153,14 +233,13 @@ class Traits(NamedTuple):
 
     lane: Lane = "workspace"
     needs_container: bool = True
-    saves: bool = True  # a checkpoint follows it
     # It has no effect outside the sandbox, so it may run again after its worker is lost. Any other
     # runs again only where the sandbox has no network, as the first try then left no trace.
     repeatable: bool = False
 
 
-_READS = Traits(saves=False, repeatable=True)
-_IN_THE_WORKER = Traits("containerless", needs_container=False, saves=False, repeatable=True)
+_READS = Traits(repeatable=True)
+_IN_THE_WORKER = Traits("containerless", needs_container=False, repeatable=True)
 
 # By kind of request, and for `UseTool` by the name of the built-in tool.
 TRAITS: dict[type[Request] | str, Traits] = {
@@ -176,15 +255,14 @@ TRAITS: dict[type[Request] | str, Traits] = {
     UseTool: Traits(),  # a user's tool, unless it is marked stateless or repeatable
     Exec: Traits(),
     Check: Traits(),
-    DescribeTools: Traits("stateless", saves=False, repeatable=True),
+    DescribeTools: Traits("stateless", repeatable=True),
     Survey: _READS,
     WriteFile: Traits(repeatable=True),
-    Unpack: Traits(repeatable=True),
     ReadFile: _READS,
-    Pack: _READS,
-    Manifest: _READS,
-    Park: Traits(needs_container=False, repeatable=True),
-    CollectGarbage: _IN_THE_WORKER,
+    ReadTree: _READS,
+    LayInput: Traits(repeatable=True),
+    **dict.fromkeys((Save, Rewind, Park), Traits(needs_container=False, repeatable=True)),
+    **dict.fromkeys(get_args(OnStore), _IN_THE_WORKER),
 }
 _KINDS: dict[str, type[Request]] = {kind.op: kind for kind in get_args(Request)}
 
@@ -196,7 +274,7 @@ def traits(request: Request) -> Traits:
     if not request.spec:
         return TRAITS[request.name]
     found = TRAITS[UseTool]._replace(repeatable=request.tool.repeatable)
-    return found._replace(lane="stateless", saves=False) if request.tool.stateless else found
+    return found._replace(lane="stateless") if request.tool.stateless else found
 
 
 def name_of(request: Request) -> str:

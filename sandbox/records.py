@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from fumehood.sandbox.options import quoted
 from fumehood.tools.result import Failure, InvalidInput, Json
 
-VERSION = 1  # of a sandbox's record and its list of checkpoints
+VERSION = 2  # of a sandbox's record and its list of checkpoints
 
-# A temporary sandbox keeps no history. The last two are the other lanes of a sandbox, each with a
+# A temporary sandbox keeps little history. The last two are a sandbox's other lanes, each with a
 # record and a lease of its own: "side" is the stateless lane, and "bare" the containerless one.
 Kind = Literal["named", "run", "temporary", "side", "bare"]
 
@@ -28,6 +28,10 @@ class SandboxRecord(NamedTuple):
     worker: str | None  # that holds it now
     token: str | None  # of that worker's lease
     had_processes: bool  # at the last commit
+    news: dict[str, list[str]]  # by reader: what a new container would lack, and was not yet told
+    size: int  # bytes of the stored objects that it uses, shared ones included
+    identity: str  # tells it from an earlier sandbox of the same name
+    leases: int  # how many it has had
     opens: int  # leases in a row that never got as far as a call
 
 
@@ -36,13 +40,20 @@ class Checkpoint:
     """A sandbox's state after a call. `rewind` and `fork` take its `number`."""
 
     number: int
-    parent: int  # the checkpoint whose stored object comes before this one's
-    previous: int  # the checkpoint before it in time
-    object: str  # its name in the store
-    size: int  # of that object, before compression
+    state: str  # the hash of the block that says what it holds; empty until 0.1.0's is converted
+    size: int  # bytes that it added to the store
     call: str
     label: str
     at: float
+
+
+class Source(TypedDict):
+    """Where an input came from."""
+
+    folder: str
+    is_whole: bool  # rather than single files from it
+    prefix: str  # its place in a larger repository
+    rules: dict[str, str]  # that repository's ignore files above it
 
 
 class WorkerState(TypedDict):

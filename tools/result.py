@@ -47,6 +47,7 @@ class Result:
     changes: list[list[str]] = field(default_factory=list)  # [added|changed|deleted, path]
     checkpoint: int | None = None  # the sandbox's checkpoint after the call
     seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)  # such as what a new container lacks
 
     @property
     def success(self) -> bool:

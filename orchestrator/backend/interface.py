@@ -8,6 +8,7 @@ from fumehood.orchestrator.backend.calls import Calls
 from fumehood.orchestrator.backend.journal import Journal
 from fumehood.orchestrator.backend.memories import Memories
 from fumehood.orchestrator.backend.sandboxes import Sandboxes
+from fumehood.orchestrator.backend.transfers import Transfers
 from fumehood.orchestrator.local import space
 from fumehood.orchestrator.local.stack import LocalStack
 from fumehood.sandbox import settings
@@ -31,8 +32,8 @@ class Status(TypedDict):
 class Backend:
     """The Redis at `url` or FUMEHOOD_REDIS_URL with its workers, or else the local stack.
 
-    Its parts are `sandboxes`, `calls`, `runs` and `memories`. Their methods sit out an outage of
-    30 s, then raise `Failure`. Threads may share it. `report` gets lines of progress.
+    Its parts are `sandboxes`, `calls`, `transfers`, `runs` and `memories`. Their methods sit out an
+    outage of 30 s, then raise `Failure`. Threads may share it. `report` gets lines of progress.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Backend:
         self._has_worker = False
         self.calls = Calls(self._db, self._ledger, self._revive_worker, self._tell)
         self.sandboxes = Sandboxes(self._ledger, self.calls)
+        self.transfers = Transfers(self.calls, self._tell)
         self.runs = Journal(self._db)
         self.memories = Memories(self._db)
 

@@ -61,7 +61,7 @@ function ops.append(a)
   if call('LINDEX', JOURNAL .. a.run, a.index) == a.event then return 1 end
   if not owns(a) or call('LLEN', JOURNAL .. a.run) ~= tonumber(a.index) then return 0 end
   push(a.run, a.event)
-  call('HSET', RUN .. a.run, 'totals', a.totals, 'status', a.status)
+  call('HSET', RUN .. a.run, 'totals', a.totals, 'status', a.status, 'updated', now())
   for _, id in ipairs(cjson.decode(a.answered)) do
     call('DEL', RESULT .. id, BLOB .. id)
     call('SREM', UNREAD .. a.run, id)
@@ -109,8 +109,13 @@ function ops.unowned(a)
 end
 
 function ops.info(a)
+  local used, bytes = unpack(call('HMGET', SANDBOX .. a.run, 'used', 'bytes'))
+  for _, at in ipairs(call('HMGET', RUN .. a.run, 'created', 'updated')) do used = math.max(used or 0, at or 0) end
+  if not bytes and call('HGET', SANDBOX .. a.run, 'version') == '1' then
+    for _, checkpoint in ipairs(call('HVALS', CHECKPOINTS .. a.run)) do bytes = (bytes or 0) + cjson.decode(checkpoint).size end
+  end
   return {call('HMGET', RUN .. a.run, 'status', 'task', 'created', 'totals'), call('EXISTS', OWNER .. a.run),
-    call('ZSCORE', QUEUED, a.run) and 1 or 0, call('LLEN', JOURNAL .. a.run)}
+    call('ZSCORE', QUEUED, a.run) and 1 or 0, call('LLEN', JOURNAL .. a.run), used, tonumber(bytes or 0)}
 end
 
 function ops.remove(a)

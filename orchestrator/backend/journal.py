@@ -14,7 +14,7 @@ from fumehood.sandbox.queue.connection import LOST, Connection, Script
 from fumehood.sandbox.records import check_version
 from fumehood.tools.result import InvalidInput, Json
 
-VERSION = 1  # of a run's record and its events
+VERSION = 2  # of a run's record and its events
 LEASE_SECONDS = 4
 _LEASE = LEASE_SECONDS * 1000
 
@@ -38,6 +38,8 @@ class RunInfo(Totals):
     status: RunStatus
     task: str
     created: float
+    used: float  # when it last had an event, or its sandbox a call
+    bytes: int  # that its checkpoints use in the store, shared ones included
     owned: bool  # some process drives it now
     detached: bool  # that is, or will be, an orchestrator
     events: int
@@ -48,7 +50,7 @@ class Setup(TypedDict):
 
     task: str
     agent: Json
-    inputs: dict[str, int]  # the calls that copy its inputs in, each with its number of chunks
+    inputs: dict[str, Json | int]  # `LayInput`'s fields by call; in version 1, only its `archive`
 
 
 class Verdict(TypedDict):
@@ -177,7 +179,9 @@ class Journal:
 
     def info(self, run: str) -> RunInfo | None:
         """None if there is no such run."""
-        (status, task, created, totals), owned, queued, length = self._op("info", run=run)
+        (status, task, created, totals), owned, queued, length, last_use, size = self._op(
+            "info", run=run
+        )
         if status is None:
             return None
         if status == b"running" and not owned:
@@ -190,6 +194,8 @@ class Journal:
             "status": status.decode(),
             "task": task.decode(),
             "created": int(created) / 1000,
+            "used": last_use / 1000,
+            "bytes": size,
             "owned": bool(owned),
             "detached": bool(queued),
             "events": length,

@@ -9,7 +9,9 @@ from fumehood.sandbox import protocol, records
 from fumehood.sandbox.protocol import Call
 from fumehood.sandbox.queue.ledger import LANE_SUFFIXES, Ledger
 from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord
-from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.tools.result import Failure, InvalidInput, Json, Result
+
+_WITH_CONTAINERS: tuple[protocol.Lane, ...] = ("workspace", "stateless")
 
 
 def temporary_name() -> str:
@@ -59,12 +61,41 @@ class Sandboxes:
         self.park(name)
         self._ledger.set_policy(name, policy=policy)
 
-    def park(self, name: str, stop: threading.Event | None = None) -> None:
-        """Take a last checkpoint, and return once the sandbox has no container."""
-        lanes: tuple[protocol.Lane, ...] = ("workspace", "stateless")
-        for lane in lanes:
+    def park(self, name: str, stop: threading.Event | None = None) -> Result:
+        """Take a last checkpoint, and return once the sandbox has no container.
+
+        The result says whether that worked. Its data lists what the next container will lack.
+        """
+        results = []
+        for lane in _WITH_CONTAINERS:
             if (record := self.find(name + LANE_SUFFIXES[lane])) and record.token:
-                self._calls.call(name, Call(protocol.Park(timeout=0), lane=lane), stop=stop)
+                call = Call(protocol.Park(timeout=0), lane=lane)
+                results.append(self._calls.call(name, call, stop=stop))
+        return results[0] if results else Result("Parked.", [])
+
+    def settled(self, name: str) -> SandboxRecord:
+        """A sandbox's record, once its checkpoint is fit to be read. Raises `Failure`.
+
+        Background jobs' files are saved first, unless that would mean waiting for a call.
+        """
+        record = self.get(name)
+        is_unsaved = record.token and record.had_processes and not self._ledger.is_busy(name)
+        if not is_unsaved and record.version >= records.VERSION:
+            return record
+        self._calls.call(name, Call(protocol.Save())).checked()
+        return self.get(name)
+
+    def state_of(self, record: SandboxRecord) -> str:
+        """The name of what a `settled` record's checkpoint holds."""
+        records.check_version(record.version, records.VERSION, f"The sandbox {record.name}")
+        checkpoint = self._ledger.checkpoint(record.name, number=record.head)
+        return checkpoint.state if checkpoint else ""
+
+    def size(self, record: SandboxRecord) -> int:
+        """The bytes that a sandbox uses in the store. Shared ones count for each that uses them."""
+        if record.version < records.VERSION:
+            return sum(checkpoint.size for checkpoint in self.checkpoints(record.name).values())
+        return record.size
 
     def checkpoints(self, name: str) -> dict[int, Checkpoint]:
         """All that a sandbox keeps, by number and in that order."""
@@ -73,34 +104,30 @@ class Sandboxes:
     def rewind(self, name: str, checkpoint: int) -> None:
         """Go back to a checkpoint, or to 0. Raises `InvalidInput` if there is no such one."""
         self._check_exists(name, checkpoint)
-        self.park(name)
-        self._ledger.set_head(name, checkpoint=checkpoint)
+        if not self._ledger.set_head(name, checkpoint=checkpoint):
+            self._calls.call(name, Call(protocol.Rewind(checkpoint=checkpoint))).checked()
 
     def fork(self, source: str, name: str, kind: Kind, checkpoint: int | None = None) -> None:
         """Make a copy that shares stored data. Raises `InvalidInput` if the name is taken."""
         if checkpoint is not None:
             self._check_exists(source, checkpoint)
+        elif self.get(source).token:
+            self.settled(source)
         match self._ledger.fork(name, source=source, kind=kind, checkpoint=checkpoint):
             case "removed":
                 raise Failure(f"The sandbox {source} was removed.")
+            case "unknown":
+                raise _no_checkpoint(source, checkpoint)
             case "taken":
                 raise InvalidInput(f"{name} exists already; remove it, or choose another name")
             case "forked" if kind == "temporary":
                 self._temporary.add(name)
 
     def _check_exists(self, name: str, checkpoint: int) -> None:
-        if type(checkpoint) is not int or checkpoint not in (0, *self.checkpoints(name)):
-            raise InvalidInput(
-                f"there is no checkpoint {checkpoint!r}; `fumehood rewind {name}` lists them"
-            )
-
-    def add_input(self, name: str, call: str, record: bytes) -> None:
-        """Keep the record of what a call copies in."""
-        self._ledger.add_input(name, call=call, record=record)
-
-    def inputs(self, name: str) -> dict[str, bytes]:
-        """Those records, by call."""
-        return self._ledger.inputs(name)
+        if type(checkpoint) is not int or (
+            checkpoint and not self._ledger.checkpoint(name, number=checkpoint)
+        ):
+            raise _no_checkpoint(name, checkpoint)
 
     def remove(self, name: str) -> None:
         """Delete a sandbox and its files. Its calls end as `cancelled`. A missing one is fine."""
@@ -112,3 +139,9 @@ class Sandboxes:
         for temporary in list(self._temporary):
             if name in (None, temporary):
                 self.remove(temporary)
+
+
+def _no_checkpoint(name: str, checkpoint: object) -> InvalidInput:
+    return InvalidInput(
+        f"there is no checkpoint {checkpoint!r}; `fumehood rewind {name}` lists them"
+    )

@@ -81,14 +81,15 @@ def cp(source: str, target: str) -> None:
     client = connect()
     if ":" in source and not Path(source).exists():
         name, _, path = source.partition(":")
-        with client.find_sandbox(name).fork() as copy:
-            notes = export(copy, target, path or ".")
+        notes = export(client.find_sandbox(name), target, path or ".")
         terminal.result({"path": target, "left_out": notes}, "")
     elif ":" in target:
         name, _, path = target.partition(":")
         path += Path(source).name if not path or path.endswith("/") else ""
         try:
-            (box := client.find_sandbox(name)).write_bytes(path, Path(source).read_bytes())
+            with open(source, "rb") as file:
+                box = client.find_sandbox(name)
+                box.write_bytes(path, file if file.seekable() else file.read())
             if Path(source).stat().st_mode & 0o100:
                 box.exec(["chmod", "+x", "--", path])
         except OSError as error:

@@ -7,11 +7,20 @@ import sys
 
 import click
 
-from fumehood.orchestrator.cli import files, history, operate, runs, sandboxes, terminal, trust
+from fumehood.orchestrator.cli import (
+    files,
+    history,
+    keeping,
+    operate,
+    runs,
+    sandboxes,
+    terminal,
+    trust,
+)
 from fumehood.tools.result import Failure, InvalidInput
 
 SECTIONS = {
-    "Runs": runs.COMMANDS,
+    "Runs": [*runs.COMMANDS, *keeping.COMMANDS],
     "History": history.COMMANDS,
     "Files": files.COMMANDS,
     "Sandboxes": sandboxes.COMMANDS,

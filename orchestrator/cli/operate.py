@@ -124,10 +124,12 @@ def doctor(**flags: Any) -> int:
 
 @command(COMMANDS)
 def gc() -> None:
-    """Delete stored checkpoints that nothing refers to."""
+    """Delete the stored blocks that no checkpoint needs."""
     done = connect().gc()
     freed, kept = show_size(done["bytes"]), show_size(done["kept_bytes"])
     terminal.result(done, f"removed {done['objects']} objects ({freed}); {kept} are in use")
+    for name in done["damaged_sandboxes"]:
+        terminal.note(f"{name} has a damaged checkpoint, so all that it may need was kept")
 
 
 @command(COMMANDS)

@@ -1,6 +1,5 @@
 """Commands that start runs and steer them."""
 
-import contextlib
 import json
 import sys
 from pathlib import Path
@@ -30,8 +29,7 @@ def see_through(run: Run, detach: bool = False, out: Path | None = None) -> int:
     outcome = display.follow(run)
     if out and outcome.exit_code != 130 and run.state().system is not None:
         try:
-            with run.sandbox.fork() as copy:
-                files.export(copy, out)
+            files.export(run.sandbox, out)
         except BaseException:
             terminal.note(
                 f"the run {run.id} ended as {outcome.status}; export it with `fumehood cp`"
@@ -146,43 +144,6 @@ def batch(
 
 
 @command(COMMANDS)
-@click.option(
-    "-n",
-    "--limit",
-    type=click.IntRange(0),
-    default=50,
-    help="The newest N runs; 0 for all. Default: 50.",
-)
-@click.option("-s", "--sandboxes", is_flag=True, help="List named sandboxes in place of runs.")
-def ps(limit: int, sandboxes: bool) -> None:
-    """List runs, or named sandboxes."""
-    client = connect()
-    if sandboxes:
-        boxes = client.sandboxes()
-        rows: Any = [
-            (b["name"], b["worker"] or "parked", b["checkpoint"], terminal.age(b["used"]))
-            for b in boxes
-        ]
-        terminal.result(boxes, terminal.table(("SANDBOX", "WORKER", "CHECKPOINT", "USED"), rows))
-        return
-    runs = client.runs(limit)
-    rows = [
-        (
-            r["id"],
-            r["status"],
-            terminal.age(r["created"]),
-            r["turns"],
-            dollars(r["cost"]) if r["turns"] and r["cost"] is not None else "-",
-            r["task"],
-        )
-        for r in runs
-    ]
-    terminal.result(
-        runs, terminal.table(("RUN", "STATUS", "STARTED", "TURNS", "COST", "TASK"), rows)
-    )
-
-
-@command(COMMANDS)
 @run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 def logs(name: str, follow: bool) -> None:
@@ -273,19 +234,3 @@ def cancel(name: str) -> None:
     run = connect().find_run(name)
     run.cancel()
     terminal.result(info := run.info(), f"{run.id} {info['status']}")
-
-
-@command(COMMANDS)
-@click.argument("names", metavar="ID...", nargs=-1, required=True)
-def rm(names: tuple[str, ...]) -> None:
-    """Delete runs or named sandboxes, with their files."""
-    client = connect()
-    found = list(dict.fromkeys(client.resolve(name) for name in names))
-    for name in found:
-        if client.backend.runs.info(name):
-            client.find_run(name).remove()
-        else:
-            client.backend.sandboxes.remove(name)
-    with contextlib.suppress(Failure):  # a worker deletes the files, whenever one next runs
-        client.backend.need_worker()
-    terminal.result({"removed": found}, "\n".join(found))

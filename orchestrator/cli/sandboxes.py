@@ -1,23 +1,23 @@
 """Commands that use a sandbox directly, with no model."""
 
 import base64
+import io
 import os
-import select
 import stat
 import sys
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import click
 
 from fumehood.orchestrator.cli import files, options, terminal, trust
 from fumehood.orchestrator.cli.options import command, connect
+from fumehood.orchestrator.cli.printer import Printer
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.runs import toolbox
 from fumehood.sandbox import protocol, userfiles
 from fumehood.sandbox.options import pick
 from fumehood.tools.result import Failure, InvalidInput, Json
-from fumehood.tools.text import readable
 
 COMMANDS: list[click.Command] = []
 
@@ -34,42 +34,10 @@ def _open(name: str | None, flags: Json) -> Sandbox:
     return box
 
 
-class _Printer:
-    """Output as it comes: exact bytes for a pipe or a file, and plain lines for a terminal."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._is_terminal = stream, stream.isatty()
-        self._seen, self._shown = bytearray(), 0
-
-    def live(self, offset: int, data: bytes) -> None:
-        if offset == len(self._seen):  # after a gap, wait for the end
-            self._seen += data
-            end = self._seen.rfind(b"\n", offset) + 1 if self._is_terminal else len(self._seen)
-            self._write(bytes(self._seen[self._shown : end]))
-
-    def finish(self, data: bytes) -> None:
-        if not data.startswith(self._seen):
-            terminal.note(
-                "fumehood: a worker was lost, and the command ran again; its output follows"
-            )
-            self._shown = 0
-        self._write(data[self._shown :])
-
-    def _write(self, data: bytes) -> None:
-        self._shown += len(data)
-        self._stream.buffer.write(
-            readable(data.decode(errors="replace")).encode() if self._is_terminal else data
-        )
-        self._stream.buffer.flush()
-
-
-def _piped_input() -> bytes:
+def _piped_input() -> bytes | IO[bytes]:
+    """Unbuffered, so that a thread that still waits for it does not hold up the exit."""
     mode = os.fstat(0).st_mode if sys.stdin else 0
-    if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
-        return b""
-    if not select.select([0], [], [], 3)[0]:
-        terminal.note("reading stdin until it ends; pass -n to give the command none")
-    return sys.stdin.buffer.read()
+    return io.FileIO(0, closefd=False) if stat.S_ISFIFO(mode) or stat.S_ISREG(mode) else b""
 
 
 @command(COMMANDS, "exec", context_settings={"allow_interspersed_args": False})
@@ -95,10 +63,10 @@ def exec_(
     """Run one program in a sandbox, and exit with its code."""
     if bad := [pair for pair in env if "=" not in pair]:
         raise InvalidInput(f"write --env {bad[0]}=VALUE; nothing is taken from your environment")
-    printers = {protocol.STDOUT: _Printer(sys.stdout), protocol.STDERR: _Printer(sys.stderr)}
+    printers = {protocol.STDOUT: Printer(sys.stdout), protocol.STDERR: Printer(sys.stderr)}
 
     def show(stream: int, offset: int, data: bytes) -> None:
-        printers[stream].live(offset, data)
+        printers[stream].add(offset, data)
 
     with _open(name, flags) as box:
         done = box.exec(
@@ -108,10 +76,12 @@ def exec_(
             cwd,
             timeout,
             on_output=None if terminal.as_json else show,
+            capture=terminal.as_json,
         )
-        if not terminal.as_json:
-            printers[protocol.STDOUT].finish(done.stdout)
-            printers[protocol.STDERR].finish(done.stderr)
+        for printer in printers.values():
+            printer.finish()
+        for note in done.notes:
+            terminal.note(f"fumehood: {note}")
         terminal.show_refusals(done.network)
         if done.error and done.error.code != "exit_status":
             terminal.note(f"fumehood: {done.error.message}")

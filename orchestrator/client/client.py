@@ -78,13 +78,14 @@ class Client:
         return Sandbox(self.backend, name)
 
     def sandboxes(self) -> list[Json]:
-        """The named sandboxes, each with its `name`, `worker`, `checkpoint` and when `used`."""
+        """The named sandboxes, with `name`, `worker`, `checkpoint`, `bytes` and when `used`."""
         return [
             {
                 "name": found.name,
                 "worker": found.worker,
                 "checkpoint": found.head,
                 "used": found.used,
+                "bytes": self.backend.sandboxes.size(found),
             }
             for found in self.backend.sandboxes.all()
             if found.kind == "named"
@@ -131,7 +132,7 @@ class Client:
         return self.backend.status()
 
     def gc(self) -> Json:
-        """Have a worker delete the stored objects that nothing refers to, and say what it freed.
+        """Have a worker delete the stored blocks that nothing needs, and say what it freed.
 
         It is safe beside running work. Raises `Failure` if no worker or no store answers.
         """

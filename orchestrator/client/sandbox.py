@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import io
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO, TYPE_CHECKING, Any, Self
 
 from fumehood.orchestrator.backend.calls import OnOutput
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.backend.sandboxes import temporary_name
+from fumehood.orchestrator.backend.transfers import Piece
 from fumehood.orchestrator.client.aio import in_thread
-from fumehood.orchestrator.project import transfer
 from fumehood.orchestrator.runs.toolbox import Toolbox, ToolChoice, parse_timeout
 from fumehood.sandbox import options, protocol, records
 from fumehood.sandbox.options import quoted
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from fumehood.orchestrator.client.changes import Changes
 
 StrPath = str | os.PathLike[str]
+_MAX_OUTPUT = 256 * options.MIB  # of exec's stdout and stderr, each
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Completed:
     timed_out: bool
     error: Error | None
     network: list[Json]
+    notes: list[str] = field(default_factory=list)  # such as what a new container lacks
 
 
 class Sandbox:
@@ -56,7 +60,7 @@ class Sandbox:
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is KeyboardInterrupt:
-            self.park()  # unlike a removal, this waits until the container is gone
+            self._backend.sandboxes.park(self.name)  # unlike a removal, it waits for the container
         self.close()
 
     def close(self) -> None:
@@ -109,18 +113,20 @@ class Sandbox:
     def exec(
         self,
         argv: Sequence[StrPath],
-        stdin: bytes | None = b"",
+        stdin: bytes | IO[bytes] | None = b"",
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         timeout: float | None = None,
         *,
         on_output: OnOutput | None = None,
+        capture: bool = True,
     ) -> Completed:
         """Run a program in /workspace, apart from the shell, with exact bytes in and out.
 
         However the program ends, that is in the `Completed`. This raises `Failure` if the sandbox
         was lost or could not open, or if stdout or stderr passes 256 MiB. `on_output` gets the
-        stream, the offset and the bytes of output as it comes.
+        stream, the offset and the bytes of output as it comes. Without `capture` it alone gets
+        them, and there is no limit. `stdin` may be a binary file, which is read as it is needed.
         """
         is_list = isinstance(argv, Sequence) and not isinstance(argv, str | bytes)
         if not is_list or not (words := options.strings(list(argv), "argv")) or not words[0]:
@@ -132,39 +138,69 @@ class Sandbox:
             env=_variables({} if env is None else env),
             cwd=None if cwd is None else _path(cwd, "cwd"),
             timeout=DEFAULT_TIMEOUT if timeout is None else parse_timeout(timeout),
+            live=bool(on_output),
+            limit=_MAX_OUTPUT if capture else None,
             label=f"exec {' '.join(words)[:60]}",
         )
-        stdin = _bytes(b"" if stdin is None else stdin, "stdin")
-        result = transfer.send(self._backend, self.name, request, stdin, on_output)
-        data, download = (
-            (result if result.data else result.checked()).data,
-            self._backend.calls.download,
-        )
-        stdout, stderr = (b"".join(download(data[stream])) for stream in ("stdout", "stderr"))
+        if not isinstance(stdin, io.IOBase):
+            stdin = _bytes(b"" if stdin is None else stdin, "stdin")
+
+        def take(pieces: Iterable[Piece]) -> dict[int, io.BytesIO]:
+            kept = {protocol.STDOUT: io.BytesIO(), protocol.STDERR: io.BytesIO()}
+            offsets = dict.fromkeys(kept, 0)
+            for kind, data in pieces:
+                if on_output:
+                    on_output(kind, offsets[kind], data)
+                offsets[kind] += len(data)
+                kept[kind].write(data if capture else b"")
+            return kept
+
+        result, kept = self._backend.transfers.pipe(self.name, request, take, stdin)
+        data = (result if kept else result.checked()).data
+        stdout, stderr = (output.getvalue() for output in (kept or {}).values())
         timed_out = bool(result.error and result.error.code == "timeout")
-        if (data["stdout"]["cut"] or data["stderr"]["cut"]) and not timed_out:
+        if data["cut"] and not timed_out:
             raise Failure(
                 "The output is over exec's limit of 256 MiB. Write it to a file.", "tool_failed"
             )
-        return Completed(data["exit_code"], stdout, stderr, timed_out, result.error, result.network)
+        return Completed(
+            data["exit_code"], stdout, stderr, timed_out, result.error, result.network, result.notes
+        )
 
-    def write_bytes(self, path: StrPath, data: bytes) -> None:
-        """Write a file, relative to /workspace, and make its folders. Also raises `OSError`."""
-        data = _bytes(data, "data")
-        request = protocol.WriteFile(path=_path(path, "path"), size=len(data))
-        transfer.pull(self._backend, self.name, request, data)
+    def write_bytes(self, path: StrPath, data: bytes | IO[bytes]) -> None:
+        """Write a file, relative to /workspace, and make its folders. Also raises `OSError`.
+
+        `data` may be a file that is open for reading and can seek.
+        """
+        if not isinstance(data, io.IOBase) or not data.seekable():
+            data = _bytes(data, "data")
+        _check_file_result(self._backend.transfers.write_file(self.name, _path(path, "path"), data))
 
     def read_bytes(self, path: StrPath) -> bytes:
         """A regular file, relative to /workspace. Also raises the built-in `OSError`s."""
-        request = protocol.ReadFile(path=_path(path, "path"))
-        return b"".join(transfer.pull(self._backend, self.name, request))
 
-    def park(self, stop: threading.Event | None = None) -> None:
-        """Take a last checkpoint and end the container. The next call starts a new one."""
-        self._backend.sandboxes.park(self.name, stop)
+        def take(pieces: Iterable[Piece]) -> bytes:
+            content = io.BytesIO()  # unlike a join, it never holds the bytes twice
+            content.writelines(data for _, data in pieces)
+            return content.getvalue()
+
+        request = protocol.ReadFile(path=_path(path, "path"))
+        result, content = self._backend.transfers.pipe(self.name, request, take)
+        _check_file_result(result)
+        if result.data["cut"]:
+            raise Failure("The sandbox sent more bytes than it can hold.", "tool_failed")
+        return content or b""
+
+    def park(self, stop: threading.Event | None = None) -> list[str]:
+        """Take a last checkpoint and end the container. The next call starts a new one.
+
+        Returns notes on what that one will lack, such as background processes.
+        """
+        result = self._backend.sandboxes.park(self.name, stop)
+        return [] if stop and stop.is_set() else list(result.checked().data)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first. Only a named sandbox or a run keeps them all."""
+        """Oldest first. A named sandbox or a run keeps them all, and any other its last 32."""
         return list(self._backend.sandboxes.checkpoints(self.name).values())
 
     def rewind(self, checkpoint: int) -> None:
@@ -210,6 +246,12 @@ class Sandbox:
 
         with changes.compare(self._backend, self.name) as found:
             yield Changes(found)
+
+
+def _check_file_result(result: Result) -> None:
+    if result.error and result.data:
+        raise OSError(getattr(errno, result.data["errno"], errno.EIO), result.error.message)
+    result.checked()
 
 
 def _path(value: Any, name: str) -> str:

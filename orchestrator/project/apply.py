@@ -8,14 +8,13 @@ from fumehood.orchestrator.project.branch import commit
 from fumehood.orchestrator.project.changes import Change, Comparison
 from fumehood.orchestrator.project.guard import Guard
 from fumehood.orchestrator.project.origin import (
-    EXECUTABLE,
-    LINK,
     Origin,
     Version,
     is_on_disk,
     version_on_disk,
 )
 from fumehood.orchestrator.project.writer import Writer
+from fumehood.sandbox.protocol import EXECUTABLE, LINK
 from fumehood.tools.result import Failure, InvalidInput
 
 
@@ -70,8 +69,8 @@ def _obstacle(
     old, new = change.old, change.new
     if reason := guard.objection(change.path, _target(new) if new and new.mode == LINK else None):
         return reason
-    if old and old.source != origin.folder:
-        return f"it came from {old.source}; use `fumehood cp`"
+    if old and change.source != origin.folder:
+        return f"it came from {change.source}; use `fumehood cp`"
     parents = (parent for parent in Path(change.path).parents if str(parent) in deleted)
     if any(is_on_disk(folder / parent) for parent in parents):
         return None  # a file or a link gives way to a folder

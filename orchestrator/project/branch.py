@@ -6,7 +6,8 @@ from pathlib import Path
 
 from fumehood.orchestrator.project.changes import Comparison
 from fumehood.orchestrator.project.git import git, is_repository, names
-from fumehood.orchestrator.project.origin import LINK, Version, version_on_disk
+from fumehood.orchestrator.project.origin import Version, version_on_disk
+from fumehood.sandbox.protocol import LINK
 from fumehood.tools.result import Failure, InvalidInput
 
 Tree = dict[str, Version | None]  # None deletes
@@ -69,8 +70,9 @@ def commit(folder: Path, changes: Comparison, branch: str) -> None:
 
 def _as_it_went_in(folder: Path, changes: Comparison, uncommitted: list[str]) -> Tree:
     found: Tree = {}
+    versions = changes.went_in(uncommitted)
     for path in uncommitted:
-        if went_in := changes.origin.files.get(path):
+        if went_in := versions.get(path):
             if went_in.matches(now := version_on_disk(folder / path)):
                 found[path] = now
         elif changes.origin.is_whole and not os.path.lexists(folder / path):

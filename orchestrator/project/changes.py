@@ -2,26 +2,19 @@
 
 import contextlib
 import functools
-import io
-import json
 import os
-import posixpath
-import shutil
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.backend.sandboxes import temporary_name
-from fumehood.orchestrator.project import transfer
-from fumehood.orchestrator.project.export import archive_of, content
-from fumehood.orchestrator.project.git import git, names, scratch_repository
-from fumehood.orchestrator.project.guard import objection
-from fumehood.orchestrator.project.origin import EXECUTABLE, LINK, PLAIN, Origin, Version, recall
-from fumehood.orchestrator.project.writer import Writer
-from fumehood.sandbox.protocol import Manifest
-from fumehood.tools.result import Failure, Json
+from fumehood.orchestrator.project import guard, ignored
+from fumehood.orchestrator.project.git import git, scratch_repository
+from fumehood.orchestrator.project.origin import Version
+from fumehood.orchestrator.project.snapshot import Snapshot
+from fumehood.sandbox.protocol import BASE, FOLDER, NOW, Changed
+from fumehood.tools.result import Json
 
 
 @dataclass
@@ -31,15 +24,20 @@ class Change:
     path: str
     old: Version | None
     new: Version | None
+    source: Path | None  # the folder that the old one came from
 
 
-@dataclass
 class Comparison:
     """The files that differ, each with local copies of its two versions."""
 
-    origin: Origin
-    files: list[Change] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
+    def __init__(self, snapshot: Snapshot, spool: Path, left_out: list[str]) -> None:
+        self._snapshot, self._spool = snapshot, spool
+        self.origin, self.left_out = snapshot.origin, left_out
+        self.files: list[Change] = []
+
+    def went_in(self, paths: Iterable[str]) -> dict[str, Version]:
+        """Those of these files that went in, as they were then."""
+        return self._snapshot.went_in(paths, self._spool)
 
     def summary(self) -> list[Json]:
         kinds = {(False, True): "added", (True, True): "changed", (True, False): "deleted"}
@@ -70,97 +68,35 @@ def _quoted(path: str) -> bytes:
 
 @contextlib.contextmanager
 def compare(backend: Backend, sandbox: str) -> Iterator[Comparison]:
-    """Works on a copy, so that a sandbox at work is neither held up nor caught mid-call."""
-    with tempfile.TemporaryDirectory() as folder, _copy_of(backend, sandbox) as copy:
-        head = backend.sandboxes.get(copy).head
-        origin = recall(backend, copy)
-        before, after = origin.files, _listing(backend, copy, head)
-        changes, beside = Comparison(origin), {path.lower() for path in after}
-        ignored = _ignored(backend, copy, origin, after)
-        for path in sorted((before.keys() | after.keys()) - ignored):
-            old, new = before.get(path), after.get(path)
-            if old and old.matches(new):
-                continue
-            if reason := objection(path, None, beside):
-                changes.left_out.append(f"left out ({reason}): {path}")
-            else:
-                changes.files.append(Change(path, old, new))
-        wanted = [(c.path, version) for c in changes.files for version in (c.old, c.new) if version]
-        for number, (_, version) in enumerate(wanted):
-            version.file = Path(folder, str(number))
-        for checkpoint in {version.checkpoint for _, version in wanted}:
-            with (
-                contextlib.nullcontext(copy)
-                if checkpoint == head
-                else _copy_of(backend, copy, checkpoint) as source
-            ):
-                _fetch(
-                    backend, source, {path: v for path, v in wanted if v.checkpoint == checkpoint}
+    """It costs what changed. A sandbox at work is neither held up nor caught mid-call."""
+    snapshot = Snapshot(backend, sandbox)
+    rows = _without_ignored(snapshot, snapshot.changed())
+    if folders := [row.path for row in rows if row.new == FOLDER]:
+        inside = [row for row in snapshot.changed(folders) if row.new != FOLDER]
+        rows += _without_ignored(snapshot, inside)
+    rows = sorted(row for row in rows if {row.old, row.new} - {"", FOLDER})
+    heads = snapshot.present((NOW, head) for row in rows for head in guard.heads_above(row.path))
+    beside = {path.lower() for _, path in heads}
+    refused = {row.path: why for row in rows if (why := guard.objection(row.path, None, beside))}
+    rows = [row for row in rows if row.path not in refused]
+    with tempfile.TemporaryDirectory() as spool:
+        left_out = [f"left out ({why}): {path}" for path, why in refused.items()]
+        changes = Comparison(snapshot, Path(spool), left_out)
+        found = snapshot.fetch(
+            ((side, row.path) for row in rows for side in (BASE, NOW)), Path(spool)
+        )
+        for row in rows:
+            old, new = found.get((BASE, row.path)), found.get((NOW, row.path))
+            if not (old and old.matches(new)):
+                changes.files.append(
+                    Change(row.path, old, new, snapshot.folder_of(row) if old else None)
                 )
-        backend.sandboxes.remove(copy)
         yield changes
 
 
-@contextlib.contextmanager
-def _copy_of(backend: Backend, sandbox: str, checkpoint: int | None = None) -> Iterator[str]:
-    backend.sandboxes.fork(sandbox, copy := temporary_name(), "temporary", checkpoint)
-    try:
-        yield copy
-    finally:
-        backend.sandboxes.remove(copy)
-
-
-def _listing(backend: Backend, sandbox: str, head: int) -> dict[str, Version]:
-    try:
-        listing = json.loads(b"".join(transfer.pull(backend, sandbox, Manifest())))
-        found = {path: Version(mode, str(digest), head) for path, (mode, digest) in listing.items()}
-        if all(v.mode in (LINK, EXECUTABLE, PLAIN) and os.fsencode(p) for p, v in found.items()):
-            return found
-    except OSError as error:
-        raise Failure(f"Cannot list the workspace: {error.strerror}.", "tool_failed") from None
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        pass
-    raise Failure("The sandbox sent a damaged list of its files.", "tool_failed")
-
-
-def _ignored(
-    backend: Backend, sandbox: str, origin: Origin, present: dict[str, Version]
-) -> set[str]:
-    """The new files that git would ignore, and Python's own litter."""
-    if not (new := [path for path in present if path not in origin.files and not objection(path)]):
-        return set()
-    rules = [
-        path
-        for path, version in present.items()
-        if posixpath.basename(path) == ".gitignore" and version.mode != LINK and not objection(path)
-    ]
-    environments = [posixpath.dirname(path) for path in new if path.endswith("/pyvenv.cfg")]
-    with tempfile.TemporaryDirectory() as tree, scratch_repository() as variables:
-        outer = dict(origin.rules)
-        Path(variables["GIT_DIR"], "info").mkdir()
-        exclude = f"__pycache__/\n{outer.pop('exclude', '')}"
-        Path(variables["GIT_DIR"], "info/exclude").write_bytes(os.fsencode(exclude))
-        outer |= {f"{origin.prefix}{folder}/.gitignore": "*" for folder in environments}
-        with archive_of(backend, sandbox, ".", rules) as archive, Writer(Path(tree)) as writer:
-            for member in archive:
-                writer.file(origin.prefix + member.name, content(archive, member))
-            for path, text in outer.items():
-                writer.file(path, io.BytesIO(os.fsencode(text)))
-        start, variables["GIT_WORK_TREE"] = f"./{origin.prefix}", tree
-        asked = b"".join(os.fsencode(start + path) + b"\0" for path in new)
-        command = ("check-ignore", "--no-index", "--stdin", "-z")
-        found = git(Path(tree), *command, stdin=asked, ok=(0, 1), env=variables)
-    return {path.removeprefix(start) for path in names(found)}
-
-
-def _fetch(backend: Backend, sandbox: str, versions: dict[str, Version]) -> None:
-    with archive_of(backend, sandbox, ".", list(versions)) as archive:
-        members = {member.name: member for member in archive}
-        for path, version in versions.items():
-            if not (member := members.get(path)):
-                raise Failure(f"The sandbox did not send {path}.", "tool_failed")
-            with open(version.file, "wb") as file:
-                if version.mode == LINK:
-                    file.write(os.fsencode(member.linkname))
-                else:
-                    shutil.copyfileobj(content(archive, member), file)
+def _without_ignored(snapshot: Snapshot, rows: list[Changed]) -> list[Changed]:
+    """What went in is never ignored, so a file that gave way to an ignored folder is deleted."""
+    files = [row.path for row in rows if row.new not in ("", FOLDER) and row.old in ("", FOLDER)]
+    folders = [row.path for row in rows if row.new == FOLDER]
+    left_out = ignored.among(snapshot, files, folders)
+    return [row._replace(new="") if row.path in left_out else row for row in rows]

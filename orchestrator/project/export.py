@@ -1,100 +1,93 @@
-"""Copies files out of a sandbox. Its archive is hostile: it is only read, never extracted."""
+"""Copies files out of a sandbox, all of them or none. Their names and links are hostile."""
 
 import contextlib
-import hashlib
-import json
+import os
 import posixpath
-import tarfile
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.project import private, transfer
+from fumehood.orchestrator.project import private
 from fumehood.orchestrator.project.guard import POLICY, Guard
-from fumehood.orchestrator.project.origin import Origin, Version, recall
+from fumehood.orchestrator.project.origin import digest_of
+from fumehood.orchestrator.project.snapshot import Received, Snapshot
 from fumehood.orchestrator.project.writer import Writer
-from fumehood.sandbox.protocol import Pack
+from fumehood.sandbox.filestream import FILE, FOLDER, SYMLINK
+from fumehood.sandbox.protocol import BASE
 from fumehood.tools.result import Failure
-
-
-@contextlib.contextmanager
-def archive_of(
-    backend: Backend, sandbox: str, root: str, paths: list[str]
-) -> Iterator[tarfile.TarFile]:
-    with tempfile.TemporaryFile() as spool:
-        try:
-            spool.writelines(
-                transfer.pull(backend, sandbox, Pack(root=root), json.dumps(paths).encode())
-            )
-        except OSError as error:
-            raise Failure(
-                f"Cannot copy from the sandbox: {error.strerror}.", "tool_failed"
-            ) from None
-        spool.seek(0)
-        try:
-            with tarfile.open(fileobj=spool, mode="r:") as archive:
-                if any(member.issparse() for member in archive):  # it could be of any size
-                    raise tarfile.TarError
-                yield archive
-        except (tarfile.TarError, RecursionError):
-            raise Failure("The sandbox sent a damaged archive.", "tool_failed") from None
-
-
-def content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
-    if not member.isreg() or not (file := archive.extractfile(member)):
-        raise tarfile.TarError
-    return file
 
 
 def export(backend: Backend, sandbox: str, path: str, target: str) -> list[str]:
     """A folder's content goes into `target`. A file goes to it, or into it if it is a folder."""
-    root, name = posixpath.split(posixpath.normpath(path))
-    destination = Path(target).expanduser()
-    with archive_of(backend, sandbox, root or ".", [name or "."]) as archive:
-        first, *rest = archive.getmembers() or [tarfile.TarInfo()]
-        if first.isdir():
-            members = {member.name.removeprefix(f"{first.name}/"): member for member in rest}
-        elif not first.isreg():
+    destination, snapshot = Path(target).expanduser(), Snapshot(backend, sandbox)
+    with _spool_near(destination) as spool:
+        found = snapshot.tree(path := posixpath.normpath(path), Path(spool))
+        if not found or found[0].meta.kind not in (FOLDER, FILE):
             raise Failure(f"{path} is neither a folder nor a regular file.", "tool_failed")
+        if is_folder := found[0].meta.kind == FOLDER:
+            members = {member.name: member for member in found[1:]}
         elif destination.is_dir() or str(target).endswith("/"):
-            members = {name: first}
+            members = {posixpath.basename(path): found[0]}
         else:
-            destination, members = destination.parent, {destination.name: first}
-        beside = {inside.lower() for inside, member in members.items() if not member.isdir()}
-        real, origin = destination.resolve(), recall(backend, sandbox)
-        guard, notes = Guard(real), []
+            destination, members = destination.parent, {destination.name: found[0]}
+        refusals = _refusals(snapshot, members, destination.resolve(), Path(spool))
+        if refusals and not is_folder:
+            raise Failure("Refused to write {}: {}.".format(*refusals.popitem()), "denied")
         with Writer(destination) as writer:
             for inside, member in members.items():
-                link = member.linkname if member.issym() else None
-                reason = guard.objection(inside, link, beside)
-                if reason == POLICY and _is_unchanged(archive, member, origin.files.get(inside)):
-                    reason = None
-                if not member.isdir() and _is_withheld(real / inside, origin):
-                    reason = "it would replace a secret that did not go in"
-                if reason or not (member.isdir() or member.issym() or member.isreg()):
-                    notes.append(f"left out ({reason or 'not a regular file'}): {inside}")
-                    if not first.isdir():
-                        raise Failure(f"Refused to write {inside}: {reason}.", "denied")
-                elif member.isdir():
+                if inside in refusals:
+                    continue
+                if member.meta.kind == FOLDER:
                     writer.folder(inside)
-                elif member.issym():
-                    writer.link(inside, member.linkname)
+                elif member.meta.kind == SYMLINK:
+                    writer.link(inside, _target(member))
                 else:
-                    writer.file(inside, content(archive, member), member.mode)
-    return notes
+                    writer.move(inside, Path(member.copy))
+    return [f"left out ({reason}): {inside}" for inside, reason in sorted(refusals.items())]
 
 
-def _is_unchanged(archive: tarfile.TarFile, member: tarfile.TarInfo, old: Version | None) -> bool:
-    if not old or not member.isreg():
+def _spool_near(destination: Path) -> contextlib.AbstractContextManager[str]:
+    """On the same file system, so that each file is written once and then renamed."""
+    absolute = destination.absolute()
+    folder = next(place for place in (absolute, *absolute.parents) if os.path.isdir(place))
+    try:
+        return tempfile.TemporaryDirectory(prefix=".fumehood-", dir=folder)
+    except OSError as error:
+        why = f"Cannot write {destination}: {error.strerror}. Nothing was changed."
+        raise Failure(why, "tool_failed") from None
+
+
+def _target(link: Received) -> str:
+    return os.fsdecode(Path(link.copy).read_bytes())
+
+
+def _refusals(
+    snapshot: Snapshot, members: dict[str, Received], real: Path, spool: Path
+) -> dict[str, str]:
+    """Why each member that must stay behind does."""
+    beside = {inside.lower() for inside, member in members.items() if member.meta.kind != FOLDER}
+    guard, origin, refusals = Guard(real), snapshot.origin.folder, {}
+    secrets = {}  # of the user's, which members would replace: by their path in the input
+    for inside, member in members.items():
+        kind = member.meta.kind
+        reason = guard.objection(inside, _target(member) if kind == SYMLINK else None, beside)
+        if reason or kind not in (FOLDER, FILE, SYMLINK):
+            refusals[inside] = reason or "not a regular file"
+        elif kind != FOLDER and origin and _is_secret(real / inside, origin):
+            secrets[str((real / inside).relative_to(origin))] = inside
+    went_in = snapshot.present((BASE, path) for path in secrets)
+    for path, inside in secrets.items():
+        if (BASE, path) not in went_in:
+            refusals[inside] = "it would replace a secret that did not go in"
+    policies = [n for n, why in refusals.items() if why == POLICY and members[n].meta.kind == FILE]
+    for inside, old in snapshot.went_in(policies, spool).items():
+        if old.digest == digest_of(members[inside].copy):
+            del refusals[inside]
+    return refusals
+
+
+def _is_secret(path: Path, origin: Path) -> bool:
+    if not (os.path.isfile(path) and path.is_relative_to(origin)):
         return False
-    return hashlib.sha256(content(archive, member).read(1 << 20)).hexdigest() == old.digest
-
-
-def _is_withheld(path: Path, origin: Origin) -> bool:
-    if not (origin.folder and path.is_relative_to(origin.folder) and path.is_file()):
-        return False
-    inside = path.relative_to(origin.folder)
-    named = any(private.by_name(part, part != path.name) for part in inside.parts)
-    return str(inside) not in origin.files and bool(named or private.by_content(path))
+    named = any(private.by_name(part, part != path.name) for part in path.relative_to(origin).parts)
+    return named or bool(private.by_content(path))

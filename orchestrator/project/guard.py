@@ -1,6 +1,7 @@
 """Which of a sandbox's paths must never be written to the user's disk."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Collection
@@ -19,7 +20,7 @@ _GITS = "git's own files"
 
 
 def objection(path: str, link: str | None = None, beside: Collection[str] = ()) -> str | None:
-    """Why a path must not be written anywhere. `beside` holds all files, in lower case."""
+    """Why a path must not be written anywhere. `beside` holds other files, in lower case."""
     parts = path.split("/")
     if "\0" in path or any(part in ("", ".", "..") for part in parts):
         return "not a plain relative path"
@@ -38,6 +39,14 @@ def objection(path: str, link: str | None = None, beside: Collection[str] = ()) 
     return _GITS if any(_GIT_NAME.fullmatch(_INVISIBLE.sub("", s)) for s in steps) else None
 
 
+def heads_above(path: str) -> list[str]:
+    """Every spelling of the files that `objection` looks for in `beside`."""
+    parts = path.split("/")
+    folders = [parts[:depth] for depth, part in enumerate(parts) if part.lower() in _OBEYED]
+    spellings = map("".join, itertools.product("hH", "eE", "aA", "dD")) if folders else ()
+    return ["/".join([*folder, head]) for head in spellings for folder in folders]
+
+
 class Guard:
     """Also knows what a folder already holds, and where its project keeps hooks and settings."""
 
@@ -50,14 +59,17 @@ class Guard:
     def objection(self, path: str, link: str | None, beside: Collection[str] = ()) -> str | None:
         if reason := objection(path, link, beside):
             return reason
-        full, folder = f"{self._folder / path}/".lower(), self._folder
-        for part in path.split("/"):
-            if part.lower() in _OBEYED and os.path.isfile(folder / "HEAD"):
+        full, parts = f"{os.path.join(self._folder, path)}/".lower(), path.split("/")
+        for depth, part in enumerate(parts):
+            if part.lower() in _OBEYED and os.path.isfile(
+                self._folder.joinpath(*parts[:depth], "HEAD")
+            ):
                 return _GITS
-            folder /= part
-        if folder.name == "HEAD" and any(os.path.lexists(folder.with_name(n)) for n in _OBEYED):
+        if parts[-1] == "HEAD" and any(
+            os.path.lexists(self._folder.joinpath(*parts[:-1], n)) for n in _OBEYED
+        ):
             return _GITS
-        if folder.name.lower() == POLICY_FILE:
+        if parts[-1].lower() == POLICY_FILE:
             return POLICY
         return "git's hooks or configuration" if full.startswith(self._obeyed) else None
 

@@ -1,22 +1,25 @@
-"""Copies the user's folder or file into a sandbox, and records what went in."""
+"""Chooses what of the user's folder or file goes into a sandbox, and stores it."""
 
-import hashlib
-import io
+import collections
+import errno
+import functools
+import itertools
 import os
 import stat
-import tarfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.project import origin, private
+from fumehood.orchestrator.backend.transfers import Meter
+from fumehood.orchestrator.project import private
 from fumehood.orchestrator.project.git import git, is_repository, names, scratch_repository
+from fumehood.sandbox import filestream
+from fumehood.sandbox.filestream import FILE, FOLDER, SYMLINK, Record
 from fumehood.sandbox.options import MIB, show_size
 from fumehood.sandbox.policy import Policy
-from fumehood.sandbox.protocol import Call, Unpack
+from fumehood.sandbox.protocol import WORKSPACE, Call, LayInput
+from fumehood.sandbox.records import Source
 from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.text import one_line
 
@@ -32,8 +35,10 @@ class Plan:
     root: Path
     is_folder: bool
     entries: dict[str, os.stat_result] = field(default_factory=dict)
-    replaced: dict[str, bytes] = field(default_factory=dict)
-    left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason
+    # Names by reason. An upload may start over, so each counts once.
+    left_out: dict[str, dict[str, None]] = field(
+        default_factory=lambda: collections.defaultdict(dict)
+    )
 
     @property
     def size(self) -> int:
@@ -41,20 +46,24 @@ class Plan:
         return sum(max(-(-info.st_size // _PAGE), 1) * _PAGE for info in self.entries.values())
 
     def leave_out(self, name: str, reason: str) -> None:
-        self.left_out.setdefault(reason, []).append(name)
+        self.left_out[reason][name] = None
         self.entries.pop(name, None)
 
 
-def calls(chunks: dict[str, int]) -> list[Call]:
-    """The calls that unpack what `upload` sent."""
-    return [Call(Unpack(stdin=count), call) for call, count in chunks.items()]
+def calls(stored: dict[str, Json | int]) -> list[Call]:
+    """The calls that put what `upload` stored into the workspace."""
+    return [
+        Call(LayInput(archive=fields) if isinstance(fields, int) else LayInput(**fields), call)
+        for call, fields in stored.items()
+    ]
 
 
 def upload(
     backend: Backend, sandbox: str, paths: Sequence[str], with_secrets: bool
-) -> dict[str, int]:
-    """Send each path's archive. Returns the id of the call for each, with its number of chunks."""
-    report, state, chunks = backend.report, backend.sandboxes.get(sandbox), {}
+) -> dict[str, Json | int]:
+    """Store each path's files. Returns what `calls` takes."""
+    report, state = backend.report, backend.sandboxes.get(sandbox)
+    stored: dict[str, Json | int] = {}
     disk = state.policy.get("disk", Policy.disk)
     try:
         plans = [_plan(Path(os.path.expanduser(path)), with_secrets) for path in paths]
@@ -67,20 +76,15 @@ def upload(
         if head := state.head:
             report(f"copying over what is there; `fumehood rewind {sandbox} {head}` undoes that")
         for plan in plans:
-            if not with_secrets:
-                _withhold_by_content(plan)
-            call = Call(Unpack()).id
-            stream = backend.calls.upload(call)
-            files = _pack(plan, stream, report)
-            chunks[call] = int(stream.as_stdin(inline=False))
-            record = {"origin": str(plan.root), "is_folder": plan.is_folder, "files": files}
-            origin.remember(backend, sandbox, call, record | _surroundings(plan.root))
-            _tell(plan, len(files), report)
+            records = functools.partial(_records, plan, with_secrets, report)
+            tree = backend.transfers.store_input(sandbox, str(plan.root), records)
+            stored[Call(LayInput()).id] = {"tree": tree, "source": _source(plan)}
+            _tell(plan, report)
     except OSError as error:
         raise InvalidInput(
             f"cannot copy in {error.filename or 'the input'}: {error.strerror or error}"
         ) from None
-    return chunks
+    return stored
 
 
 def _plan(path: Path, with_secrets: bool) -> Plan:
@@ -105,23 +109,19 @@ def _walk(plan: Plan, with_secrets: bool) -> None:
         if prefix and os.path.lexists(plan.root / prefix / ".git"):  # it has its own rules
             ignored |= _ignored(plan.root / prefix, prefix)
         for entry in sorted(os.scandir(plan.root / prefix), key=lambda entry: entry.name):
-            name, info, path = (
-                prefix + entry.name,
-                entry.stat(follow_symlinks=False),
-                Path(entry.path),
-            )
-            is_folder = stat.S_ISDIR(info.st_mode)
+            name, info = prefix + entry.name, entry.stat(follow_symlinks=False)
+            is_folder, is_link = stat.S_ISDIR(info.st_mode), stat.S_ISLNK(info.st_mode)
             if not with_secrets and (reason := private.by_name(entry.name, is_folder)):
                 plan.leave_out(name, reason)
             elif name + "/" * is_folder in ignored:
                 plan.leave_out(name + "/" * is_folder, "ignored by git")
-            elif entry.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(plan.root):
+            elif is_link and not Path(os.path.realpath(entry.path)).is_relative_to(plan.root):
                 plan.leave_out(name, "link out of the folder")
-            elif not (is_folder or entry.is_symlink() or entry.is_file()):
+            elif not (is_folder or is_link or stat.S_ISREG(info.st_mode)):
                 plan.leave_out(name, "not a regular file")
             elif name == ".git" and not is_folder:
                 plan.leave_out(name, "points to a repository elsewhere")
-            elif with_secrets or not private.is_git_trace(path, name):
+            elif with_secrets or not private.is_git_trace(plan.root, name):
                 plan.entries[name] = info
                 folders += [name + "/"] * is_folder
 
@@ -143,10 +143,11 @@ def _is_tracked_ground(folder: Path) -> bool:
     return is_repository(folder) and not git(folder, "check-ignore", ".", ok=(0, 1, 128))
 
 
-def _surroundings(folder: Path) -> Json:
-    """A folder's place in its repository, and the ignore rules that reach it from outside."""
+def _source(plan: Plan) -> Source:
+    folder = plan.root
+    source = Source(folder=str(folder), is_whole=plan.is_folder, prefix="", rules={})
     if not _is_tracked_ground(folder):
-        return {"prefix": "", "rules": {}}
+        return source
     prefix, exclude = (
         os.fsdecode(git(folder, "rev-parse", *question).removesuffix(b"\n"))
         for question in (["--show-prefix"], ["--git-path", "info/exclude"])
@@ -155,12 +156,12 @@ def _surroundings(folder: Path) -> Json:
     files = {str(name / ".gitignore"): place / ".gitignore" for name, place in above}
     files["exclude"] = folder / exclude
     rules = {name: os.fsdecode(file.read_bytes()) for name, file in files.items() if file.is_file()}
-    return {"prefix": prefix, "rules": rules}
+    return {**source, "prefix": prefix, "rules": rules}
 
 
 def _refuse_clashes(plans: list[Plan]) -> None:
     owners: dict[str, Plan] = {}
-    for plan in plans:
+    for plan in plans if len(plans) > 1 else ():
         for name, info in plan.entries.items():
             other = owners.setdefault(name, plan)
             folders = stat.S_ISDIR(info.st_mode) and stat.S_ISDIR(other.entries[name].st_mode)
@@ -171,67 +172,63 @@ def _refuse_clashes(plans: list[Plan]) -> None:
                 )
 
 
-def _withhold_by_content(plan: Plan) -> None:
+def _records(plan: Plan, with_secrets: bool, report: Callable[[str], None]) -> Iterator[Record]:
+    """The files in the order of the plan. Those that turn out to be secrets leave it."""
+    meter = Meter(report, f"copying in {plan.root.name}")
     for name, info in list(plan.entries.items()):
-        if not stat.S_ISREG(info.st_mode):
-            continue
-        path = plan.root / name
-        if private.is_git_config(path, name):
-            plan.replaced[name], held_secret = private.plain_git_config(path)
+        path, inside = f"{plan.root}/{name}", os.fsencode(f"{WORKSPACE}/{name}")
+        if stat.S_ISDIR(info.st_mode):
+            yield (
+                filestream.meta(FOLDER, info.st_mode & 0o777 | 0o700, info.st_mtime_ns),
+                inside,
+                b"",
+            )
+        elif stat.S_ISLNK(info.st_mode):
+            target = os.readlink(path)
+            if os.path.isabs(target):  # it leads inside, but by this machine's path
+                target = os.path.relpath(os.path.realpath(path), os.path.dirname(path))
+            data = os.fsencode(target)
+            yield filestream.meta(SYMLINK, 0o777, info.st_mtime_ns, len(data)), inside, data
+        elif not with_secrets and private.is_git_config(plan.root, name):
+            data, held_secret = private.plain_git_config(Path(path))
             if held_secret:
-                plan.left_out.setdefault("credentials and other settings", []).append(f"in {name}")
-        elif reason := private.by_content(path):
-            plan.leave_out(name, reason)
+                plan.left_out["credentials and other settings"][f"in {name}"] = None
+            yield _file_meta(info, len(data)), inside, b""
+            yield from [(filestream.block_meta(0), b"", data)] * bool(data)
+        else:
+            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                blocks = filestream.blocks_of(fd, info := os.fstat(fd))
+                first = list(itertools.islice(blocks, 1))
+                start = first[0][1] if first else b""
+                if not with_secrets and (
+                    reason := private.by_start(name.rpartition("/")[2], start)
+                ):
+                    plan.leave_out(name, reason)
+                    continue
+                yield _file_meta(info, info.st_size), inside, b""
+                end = 0
+                for offset, data in itertools.chain(first, blocks):
+                    yield filestream.block_meta(offset), b"", data
+                    meter.add(len(data))
+                    end = offset + len(data)
+                if end < info.st_size and os.fstat(fd).st_size < info.st_size:
+                    raise OSError(errno.EAGAIN, "it shrank while it was read", path)
+            finally:
+                os.close(fd)
 
 
-class _Digesting:
-    def __init__(self, file: Any) -> None:
-        self._file, self.digest = file, hashlib.sha256()
-
-    def read(self, size: int = -1, /) -> bytes:
-        data: bytes = self._file.read(size)
-        self.digest.update(data)
-        return data
+def _file_meta(info: os.stat_result, size: int) -> bytes:
+    return filestream.meta(FILE, info.st_mode & 0o777 | 0o600, info.st_mtime_ns, size)
 
 
-def _pack(plan: Plan, stream: Any, report: Callable[[str], None]) -> dict[str, list[str]]:
-    """Write the archive, and return {path: [git's mode, SHA-256]} for what it holds."""
-    files, done, told = {}, 0, time.monotonic()
-    with tarfile.open(fileobj=stream, mode="w|", bufsize=1 << 16) as archive:
-        for name, info in plan.entries.items():
-            member, path = tarfile.TarInfo(name), plan.root / name
-            member.mode, member.mtime = info.st_mode & 0o777 | 0o600, int(info.st_mtime)
-            if stat.S_ISDIR(info.st_mode):
-                member.type, member.mode = tarfile.DIRTYPE, member.mode | 0o700
-                archive.addfile(member)
-            elif stat.S_ISLNK(info.st_mode):
-                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
-                if os.path.isabs(member.linkname):  # it leads inside, but by this machine's path
-                    member.linkname = os.path.relpath(os.path.realpath(path), path.parent)
-                archive.addfile(member)
-                files[name] = [
-                    origin.LINK,
-                    hashlib.sha256(os.fsencode(member.linkname)).hexdigest(),
-                ]
-            else:
-                with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                    plain = plan.replaced.get(name)
-                    member.size = os.fstat(file.fileno()).st_size if plain is None else len(plain)
-                    source = _Digesting(file if plain is None else io.BytesIO(plain))
-                    archive.addfile(member, source)
-                mode = origin.EXECUTABLE if info.st_mode & 0o100 else origin.PLAIN
-                files[name] = [mode, source.digest.hexdigest()]
-            done += member.size
-            if time.monotonic() - told > 1:
-                told = time.monotonic()
-                report(f"copying in {plan.root.name}: {len(files):,} files, {show_size(done)}")
-    return {name: entry for name, entry in files.items() if ".git" not in name.split("/")}
-
-
-def _tell(plan: Plan, count: int, report: Callable[[str], None]) -> None:
+def _tell(plan: Plan, report: Callable[[str], None]) -> None:
+    files = (name for name, info in plan.entries.items() if not stat.S_ISDIR(info.st_mode))
+    count = sum("/.git/" not in f"/{name}/" for name in files)
     source = plan.root if plan.is_folder else plan.root / next(iter(plan.entries))
     size = sum(info.st_size for info in plan.entries.values() if stat.S_ISREG(info.st_mode))
     report(f"copied in {source}: {count:,} file{'s' * (count != 1)}, {show_size(size)}")
     for reason, found in plan.left_out.items():
         more = f" and {len(found) - _SHOWN:,} more" if len(found) > _SHOWN else ""
-        report(f"left out ({reason}): {', '.join(one_line(n, 100) for n in found[:_SHOWN])}{more}")
+        shown = ", ".join(one_line(name, 100) for name in itertools.islice(found, _SHOWN))
+        report(f"left out ({reason}): {shown}{more}")

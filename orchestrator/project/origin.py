@@ -1,32 +1,30 @@
-"""The record of what went into a sandbox, which `diff`, `apply` and exports go by."""
+"""Where a sandbox's input came from, and the versions of a file that `diff` and `apply` compare."""
 
 import hashlib
-import json
 import os
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
-from fumehood.orchestrator.backend.interface import Backend
-from fumehood.sandbox.records import check_version
-from fumehood.tools.result import Json
-
-VERSION = 1
-LINK, EXECUTABLE, PLAIN = "120000", "100755", "100644"  # git's modes
+from fumehood.sandbox.protocol import EXECUTABLE, LINK, PLAIN
+from fumehood.sandbox.records import Source
 
 
 @dataclass
 class Version:
     """One state of a file."""
 
-    mode: str
+    mode: str  # git's
     digest: str  # SHA-256
-    checkpoint: int = 0  # where its content is
-    source: Path | None = None  # the folder that it came from
-    file: Path = Path()  # a local copy; for a link, of its target's name
+    file: Path  # a local copy; for a link, of its target's name
 
     def matches(self, other: "Version | None") -> bool:
         return other is not None and (self.mode, self.digest) == (other.mode, other.digest)
+
+
+def digest_of(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_on_disk(path: Path) -> bool:
@@ -38,43 +36,22 @@ def version_on_disk(path: Path) -> Version | None:
     if not is_on_disk(path):
         return None
     if path.is_symlink():
-        return Version(LINK, hashlib.sha256(os.readlink(bytes(path))).hexdigest(), file=path)
-    with open(path, "rb") as file:
-        mode = EXECUTABLE if os.fstat(file.fileno()).st_mode & 0o100 else PLAIN
-        return Version(mode, hashlib.file_digest(file, "sha256").hexdigest(), file=path)
+        return Version(LINK, hashlib.sha256(os.readlink(bytes(path))).hexdigest(), path)
+    return Version(EXECUTABLE if path.stat().st_mode & 0o100 else PLAIN, digest_of(path), path)
 
 
 @dataclass
 class Origin:
-    """All that went in."""
+    """The first folder that went in, or else the folder of the first file. See `Source`."""
 
-    folder: Path | None = None  # the first that went in
-    is_whole: bool = False  # rather than single files from it
-    prefix: str = ""  # its place in a larger repository
-    rules: dict[str, str] = field(default_factory=dict)  # that repository's ignore files above it
-    files: dict[str, Version] = field(default_factory=dict)
+    folder: Path | None = None
+    is_whole: bool = False
+    prefix: str = ""
+    rules: dict[str, str] = field(default_factory=dict)
 
-
-def remember(backend: Backend, sandbox: str, call: str, record: Json) -> None:
-    packed = zlib.compress(json.dumps({"version": VERSION, **record}).encode())
-    backend.sandboxes.add_input(sandbox, call, packed)
-
-
-def recall(backend: Backend, sandbox: str) -> Origin:
-    stored, points = backend.sandboxes.inputs(sandbox), backend.sandboxes.checkpoints(sandbox)
-    head, inputs = backend.sandboxes.get(sandbox).head, []
-    while point := points.get(head):  # an input that was rewound past no longer counts
-        if packed := stored.get(point.call):
-            inputs.append((point.number, record := json.loads(zlib.decompress(packed))))
-            check_version(record["version"], VERSION, "The record of the input")
-        head = point.previous
-    if not inputs:
-        return Origin()
-    inputs.reverse()
-    files = {
-        path: Version(mode, digest, number, Path(record["origin"]))
-        for number, record in inputs
-        for path, (mode, digest) in record["files"].items()
-    }
-    main = max((record for _, record in inputs), key=lambda record: record["is_folder"])
-    return Origin(Path(main["origin"]), main["is_folder"], main["prefix"], main["rules"], files)
+    @classmethod
+    def of(cls, sources: list[Source]) -> Self:
+        if not sources:
+            return cls()
+        main = max(sources, key=lambda source: source["is_whole"])
+        return cls(Path(main["folder"]), main["is_whole"], main["prefix"], main["rules"])

@@ -1,7 +1,7 @@
 """Which of the user's files stay out of a sandbox by default."""
 
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from fumehood.orchestrator.project.git import git, names
 
@@ -47,23 +47,28 @@ def by_name(name: str, is_folder: bool) -> str | None:
 
 def by_content(path: Path) -> str | None:
     with open(path, "rb") as file:
-        start = file.read(_SNIFFED)
-    if path.name.lower() == ".npmrc" and _NPM_TOKEN.search(start):
+        return by_start(path.name, file.read(_SNIFFED))
+
+
+def by_start(name: str, data: bytes) -> str | None:
+    """`by_content`, for a file whose first bytes are at hand."""
+    start = data[:_SNIFFED]
+    if name.lower() == ".npmrc" and _NPM_TOKEN.search(start):
         return "credentials"
     return "private key" if b"PRIVATE KEY" in start and _KEY_TEXT.search(start) else None
 
 
-def _in_git_folder(path: Path, inside: str) -> bool:
+def _in_git_folder(root: Path, inside: str) -> bool:
     """Whether a path lies directly in a repository's own folder, or in a submodule's."""
-    return ".git" in PurePosixPath(inside).parts[:-1] and (path.parent / "objects").is_dir()
+    return ".git" in inside.split("/")[:-1] and (root / inside).with_name("objects").is_dir()
 
 
-def is_git_trace(path: Path, inside: str) -> bool:
-    return path.name in _GIT_TRACES and _in_git_folder(path, inside)
+def is_git_trace(root: Path, inside: str) -> bool:
+    return inside.rpartition("/")[2] in _GIT_TRACES and _in_git_folder(root, inside)
 
 
-def is_git_config(path: Path, inside: str) -> bool:
-    return path.name.startswith("config") and _in_git_folder(path, inside)
+def is_git_config(root: Path, inside: str) -> bool:
+    return inside.rpartition("/")[2].startswith("config") and _in_git_folder(root, inside)
 
 
 def plain_git_config(path: Path) -> tuple[bytes, bool]:

@@ -56,6 +56,11 @@ class Writer:
             with open(fd, "wb") as file:
                 shutil.copyfileobj(source, file)
 
+    def move(self, path: str, source: Path) -> None:
+        """As `file`, for one that is on the same file system already."""
+        with self._explained(self._root / path):
+            source.rename(self._add("file", path))
+
     def link(self, path: str, target: str) -> None:
         with self._explained(self._root / path):
             self._add("link", path, target).symlink_to(target)

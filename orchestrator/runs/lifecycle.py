@@ -63,16 +63,16 @@ def create(
     inputs: Sequence[str] = (),
     with_secrets: bool = False,
 ) -> OwnedRun:
-    """A new run. Its inputs wait in the queue for a worker."""
+    """A new run. Its inputs are stored, and the calls that put them in place are queued."""
     backend.need_space()
     backend.need_worker()
     backend.sandboxes.open(run, "run", policy.with_default_image(agent.policy))
     try:
-        chunks = intake.upload(backend, run, inputs, with_secrets)
+        stored = intake.upload(backend, run, inputs, with_secrets)
         notes = backend.memories.notes(agent.remember) if agent.remember else []
-        backend.calls.submit(run, intake.calls(chunks))
+        backend.calls.submit(run, intake.calls(stored))
         first = events.User(type="user", at=time.time(), text=memory.preamble(notes) + task)
-        setup = Setup(task=task, agent=agent.to_json(), inputs=chunks)
+        setup = Setup(task=task, agent=agent.to_json(), inputs=stored)
         return OwnedRun(backend, backend.runs.create(run, setup, first=first))
     except BaseException:
         backend.sandboxes.remove(run)

@@ -3,29 +3,45 @@
 import contextlib
 import datetime
 import errno
-import io
 import os
+import re
 import secrets
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 from fumehood.sandbox import space
-from fumehood.sandbox.guest import wire
+from fumehood.sandbox.queue.catalog import Catalog
 from fumehood.tools.result import Failure, InvalidInput
 from fumehood.tools.text import one_line
 
 ID_PREFIX = "store-"  # of the empty objects whose names identify a store
+Range = tuple[int, int]  # start and end
+
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+# With its last try, a request gives up within two minutes, which is before any caller does.
+_RETRIES: Any = {
+    "max_retries": 8,
+    "retry_timeout": datetime.timedelta(seconds=45),
+    "backoff": {
+        "init_backoff": datetime.timedelta(seconds=0.5),
+        "max_backoff": datetime.timedelta(seconds=10),
+        "base": 3,
+    },
+}
 
 
 class Store(Protocol):
     """Named objects that never change."""
 
-    def put(self, name: str, data: IO[bytes]) -> None:
+    def put(self, name: str, data: bytes) -> None:
         """Return only once the whole object would survive a power cut."""
 
-    def get(self, name: str) -> Iterator[bytes]: ...
+    def read(self, name: str, ranges: Sequence[Range]) -> list[bytes]:
+        """Raises `FileNotFoundError` for a missing object."""
+
+    def size(self, name: str) -> int | None:
+        """None for a missing object."""
 
     def delete(self, name: str) -> None:
         """A missing object is no error."""
@@ -48,17 +64,16 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def put(self, name: str, data: IO[bytes]) -> None:
+    def put(self, name: str, data: bytes) -> None:
         # Nothing refers to an object before this returns, so a half-written one is only garbage.
         if name.startswith(ID_PREFIX):  # later, a missing folder means a missing disk
             self._path.mkdir(0o700, parents=True, exist_ok=True)
             _sync(self._path.parent)
-        if space.free_bytes(self._path) < data.seek(0, os.SEEK_END) + space.HEADROOM:
+        if space.free_bytes(self._path) < len(data) + space.HEADROOM:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path))
-        data.seek(0)
         try:
             with open(self._path / name, "wb") as file:
-                shutil.copyfileobj(data, file, wire.CHUNK)
+                file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             _sync(self._path)
@@ -66,9 +81,14 @@ class Folder:
             self.delete(name)
             raise
 
-    def get(self, name: str) -> Iterator[bytes]:
-        with open(self._path / name, "rb") as file:
-            yield from iter(lambda: file.read(wire.CHUNK), b"")
+    def read(self, name: str, ranges: Sequence[Range]) -> list[bytes]:
+        with open(self._path / name, "rb", buffering=0) as file:
+            return [os.pread(file.fileno(), end - start, start) for start, end in ranges]
+
+    def size(self, name: str) -> int | None:
+        with contextlib.suppress(FileNotFoundError):
+            return (self._path / name).stat().st_size
+        return None
 
     def delete(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)
@@ -98,29 +118,36 @@ class Bucket:
             from obstore.store import S3Store
         except ImportError:
             raise Failure("An s3:// store needs fumehood's `s3` extra. Install it.") from None
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT") or ""
-        retries: Any = {"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=10)}
+        if os.environ.get("AWS_PROFILE") and not os.environ.get("AWS_ACCESS_KEY_ID"):
+            raise Failure(
+                "An s3:// store does not read AWS_PROFILE. Unset it, or give the profile's keys "
+                'with `eval "$(aws configure export-credentials --format env)"`.'
+            )
+        endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
         with _as_os_error():
             self._bucket = S3Store.from_url(
                 url,
                 client_options={
                     "allow_http": endpoint.startswith("http://"),
-                    "timeout": "600s",
+                    "timeout": "60s",
                     "read_timeout": "20s",
                 },
-                retry_config=retries,
+                retry_config=_RETRIES,
             )
 
-    def put(self, name: str, data: IO[bytes]) -> None:
-        small = data.seek(0, os.SEEK_END) <= 4 * wire.CHUNK
-        data.seek(0)
+    def put(self, name: str, data: bytes) -> None:
         with _as_os_error():
-            body = data.read() if small else iter(lambda: data.read(wire.CHUNK), b"")
-            self._bucket.put(name, body, max_concurrency=2)
+            self._bucket.put(name, data, use_multipart=False)
 
-    def get(self, name: str) -> Iterator[bytes]:
+    def read(self, name: str, ranges: Sequence[Range]) -> list[bytes]:
+        starts, ends = zip(*ranges, strict=True)
         with _as_os_error():
-            yield from (bytes(chunk) for chunk in self._bucket.get(name).stream(wire.CHUNK))
+            return [bytes(part) for part in self._bucket.get_ranges(name, starts=starts, ends=ends)]
+
+    def size(self, name: str) -> int | None:
+        with contextlib.suppress(FileNotFoundError), _as_os_error():
+            return self._bucket.head(name)["size"]
+        return None
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_error():
@@ -138,17 +165,20 @@ def _as_os_error() -> Iterator[None]:
     try:
         yield
     except BaseError as error:
-        raise OSError(one_line(str(error).partition("\n")[0], 300)) from None
+        # Only these two parts of S3's answer are quoted, since the rest may hold the token.
+        said = (re.search(f"<{tag}>([^<]*)", str(error)) for tag in ("Code", "Message"))
+        cause = ": ".join(found[1] for found in said if found)
+        raise OSError(one_line(cause or str(error).partition("\n")[0], 400)) from None
 
 
 class StoreIds:
     """The ids of a worker's store. A sandbox saved to another one is refused, not opened empty.
 
-    Workers that start together on an empty store may each give it one.
+    A store gets one id. Workers of 0.1.0 could each give it their own, and then the first counts.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, catalog: Catalog) -> None:
+        self._store, self._catalog = store, catalog
         self.known: list[str] = []
 
     def look(self) -> list[str]:
@@ -157,30 +187,27 @@ class StoreIds:
         return self.known
 
     def confirm(self, expected: str | None) -> str:
-        """The id to save under. Raises `Failure` unless this is the store that was `expected`."""
+        """The id to work under. Raises `Failure` unless this is the store that was `expected`."""
         if expected and expected not in self.known:
             self.known = []
         try:
-            if not self.look() and not expected:
-                self._store.put(new := ID_PREFIX + secrets.token_hex(6), io.BytesIO())
-                self.known = [new]
+            if not (known := self.look()) and not expected:
+                with self._catalog.turn("new-store"):
+                    if not (known := self.look()):
+                        self._store.put(new := ID_PREFIX + secrets.token_hex(6), b"")
+                        known = self.known = [new]
         except OSError as error:
             raise store_failure("opening", error) from None
-        if expected and expected not in self.known:
+        if expected and expected not in known:
             raise Failure(
                 "This sandbox's checkpoints are not in the worker's store. Give every worker the "
                 "same FUMEHOOD_STORE."
             )
-        return expected or self.known[0]
+        return known[0]
 
-    @contextlib.contextmanager
-    def using(self, expected: str | None) -> Iterator[str]:
-        """`confirm`. After a failure the store may have been swapped, so it is looked at again."""
-        try:
-            yield self.confirm(expected)
-        except Failure:
-            self.known = []
-            raise
+    def doubt(self) -> None:
+        """After a failure the store may have been swapped, so it is looked at again."""
+        self.known = []
 
 
 def store_failure(doing: str, error: Exception) -> Failure:

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from fumehood import tools
-from fumehood.sandbox import guest
+from fumehood.sandbox import filestream, guest
 
 # Reads a ten-digit length and that much Python from stdin, and no byte more.
 BOOT = """import os
@@ -39,6 +39,7 @@ def _tools(*names: str) -> dict[str, str]:
 def guest_program() -> bytes:
     modules = (path for path in _GUEST.glob("*.py") if path.stem != "messages")
     sources = {f"{guest.__name__}.{path.stem}": path.read_text() for path in modules}
+    sources[filestream.__name__] = Path(filestream.__file__).read_text()
     sources |= {guest.__name__: "", **_tools("in_sandbox.files")}
     return _message(sources, f"{guest.__name__}.main")
 

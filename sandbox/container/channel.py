@@ -34,21 +34,23 @@ class Channel:
         self._using = threading.Lock()  # a TLS socket must not be read and written at once
         self._sending = threading.Lock()
         self._unread = bytearray()
+        self.pulsed = 0.0  # when a guest that is too busy to read last said so
         self.stderr = b""  # the end of it, to explain a guest that fails
 
     def send(self, kind: int, number: int, payload: bytes = b"") -> None:
         self.send_raw(wire.HEADER.pack(kind, number, len(payload)) + payload)
 
     def send_raw(self, data: bytes) -> None:
-        unsent, deadline = memoryview(data), time.monotonic() + _STALL_SECONDS
+        unsent, moved = memoryview(data), time.monotonic()
         with self._sending:
             try:
                 while unsent:
                     try:
                         with self._using:
                             unsent = unsent[self._socket.send(unsent) :]
+                        moved = time.monotonic()
                     except _NOT_YET:
-                        if time.monotonic() > deadline:
+                        if time.monotonic() > max(moved, self.pulsed) + _STALL_SECONDS:
                             self.hang_up()  # half a frame has gone out
                             raise Broken("it stopped reading") from None
                         self._wait(select.POLLOUT, 1000)

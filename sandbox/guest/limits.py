@@ -47,7 +47,7 @@ class Limits:
             name for name, old, new in zip(("memory", "pids"), before, self.events()) if new > old
         ]
         if failed:
-            for mount in (wire.WORKSPACE, wire.HOME, "/tmp"):
+            for mount in wire.SAVED:
                 space = os.statvfs(mount)
                 if not space.f_bavail or not space.f_favail:
                     hit.append("disk")
@@ -58,8 +58,15 @@ class Limits:
 
     def hold_memory(self) -> None:
         """The cgroup's limit includes room for files. This keeps processes from taking that too."""
-        if self._anonymous.read() > self._memory:
+        used = self._anonymous.read()
+        if used > self._memory and used - _own_memory() > self._memory:
             sizes = {pid: procs.proc_file(pid, "statm").split()[1:2] for pid in procs.pids()}
             if sizes:
                 procs.kill(max(sizes, key=lambda pid: int(sizes[pid][0]) if sizes[pid] else 0))
                 self._killed += 1
+
+
+def _own_memory() -> int:
+    """The guest's index grows with the files, and is no command's doing."""
+    _, resident, shared, *_ = map(int, procs.proc_file(1, "statm").split() or (0, 0, 0))
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")

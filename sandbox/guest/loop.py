@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import select
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from fumehood.sandbox.guest import wire
 readers: dict[int, Callable[[], None]] = {}
 writers: dict[int, Callable[[], None]] = {}
 _unsent = bytearray()
+_next_pulse = 0.0
 
 
 def send(kind: int, number: int, payload: bytes = b"") -> None:
@@ -26,6 +28,15 @@ def send(kind: int, number: int, payload: bytes = b"") -> None:
 
 def send_json(kind: int, number: int, value: Any) -> None:
     send(kind, number, json.dumps(value).encode())
+
+
+def pulse() -> None:
+    """To be called at every step of long work. Once a second, it tells the worker."""
+    global _next_pulse
+    if (now := time.monotonic()) > _next_pulse:
+        send(wire.PULSE, 0)
+        flush()
+        _next_pulse = now + 1
 
 
 def flush() -> None:

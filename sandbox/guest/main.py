@@ -6,14 +6,15 @@ import json
 import os
 import signal
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fumehood.sandbox.guest import delta, loop, net, procs, wire
+from fumehood.sandbox.guest import loop, net, procs, wire
 from fumehood.sandbox.guest.child import Child
+from fumehood.sandbox.guest.keeper import Keeper
 from fumehood.sandbox.guest.limits import Limits
 from fumehood.sandbox.guest.shell import Command, Shell, find_program
 from fumehood.sandbox.guest.task import RunningTask
-from fumehood.sandbox.guest.tracker import Tracker
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Bash, ChildTask, GuestTask, Hello, TaskEnd
@@ -26,12 +27,11 @@ class Guest:
 
     def __init__(self, hello: Hello) -> None:
         self.shell = Shell()
-        self.tracker = Tracker()
+        self.keeper = Keeper(self.shell)
         self.proxy = net.Proxy(hello["connections"])
         self.limits = Limits(hello["memory"], hello["pids"])
         self.tasks: dict[int, tuple[RunningTask, tuple[int, int]]] = {}
         self.background = False
-        self.tracker.adopt(None, 0, self.shell.state)
 
     def serve(self) -> None:
         loop.readers[0] = self.take_frame
@@ -42,6 +42,7 @@ class Guest:
             if now >= next_tick:
                 next_tick = now + _TICK
                 self.limits.hold_memory()
+                self.keeper.tracker.listen()
             for task, events in list(self.tasks.values()):
                 if now >= task.deadline:
                     task.stop("timeout")
@@ -69,9 +70,12 @@ class Guest:
 
     def start(self, number: int, task: GuestTask) -> None:
         if task["op"] == "save":
-            self.conclude(number, self.save(number, task["level"]))
+            if task["kill"]:
+                procs.kill_task(None)
+            self.conclude(number, self.keeper.save(number, task, self.running()), is_saved=True)
         elif task["op"] == "restore":
-            self.conclude(number, self.restore(number, task["depth"]))
+            ending = self.keeper.restore(task, self.pushed_input(), self.running())
+            self.conclude(number, ending, is_saved=True)
         elif task["op"] != "hello":
             crowded = self.background and self.limits.out_of_pids()
             if crowded:
@@ -92,54 +96,24 @@ class Guest:
         alone = self.shell.pid and self.limits.tasks.read() == 2  # the guest and its shell
         return [] if alone else procs.alive(but=self.shell.pid)
 
-    def conclude(self, number: int, ending: TaskEnd) -> None:
-        self.background = ending["background"] = bool(self.running())
-        ending["unsaved"] = self.background or not self.tracker.is_clean(self.shell.state)
+    def conclude(self, number: int, ending: TaskEnd, is_saved: bool = False) -> None:
+        running, descriptors = self.running(), self.shell.descriptors()
+        self.background = ending["background"] = bool(running)
+        ending["unsaved"] = not is_saved and not self.keeper.is_clean(running, descriptors)
+        ending["volatile"] = self.keeper.volatile() + ["descriptors"] * bool(descriptors)
+        ending["too_long"] = self.keeper.too_long()
         ending["memory"] = self.limits.usage.read()
         loop.send_json(wire.END, number, ending)
 
-    def save(self, number: int, level: int) -> TaskEnd:
-        def emit(data: bytes) -> None:
-            for start in range(0, len(data), wire.CHUNK):
-                loop.send(wire.DELTA, number, data[start : start + wire.CHUNK])
-
-        space = [os.statvfs(root) for root in delta.ROOTS]
-        used = sum(
-            (s.f_blocks - s.f_bfree) * s.f_frsize + (s.f_files - s.f_ffree) * 200 for s in space
-        )
-        running = self.running()
-        try:
-            with procs.stopped(running):
-                changes = self.tracker.save(level, self.shell.state, running, emit)
-        except OSError as error:
-            return {"error": str(error)}
-        return {"changes": changes, "used": used}
-
-    def restore(self, number: int, depth: int) -> TaskEnd:
-        buffer = bytearray()
-
-        def read(size: int) -> bytes:
-            while len(buffer) < size:
-                loop.send(wire.WANT, number)
-                loop.flush()
-                data = loop.receive()[2]
-                if not data:
-                    raise ValueError("it ends early")
-                buffer.extend(data)
-            data = bytes(buffer[:size])
-            del buffer[:size]
-            return data
-
-        unpacker = delta.Unpacker(read)
-        try:
-            for level in range(depth):
-                unpacker.unpack(level)
-            unpacker.finish()
-        except (OSError, ValueError) as error:
-            return {"error": str(error)}
-        self.shell.reset(*unpacker.shell)
-        self.tracker.adopt(unpacker, depth, unpacker.shell)
-        return {}
+    def pushed_input(self) -> Iterator[bytes]:
+        while True:
+            kind, number, payload = loop.receive()
+            if kind >= wire.NET_OPEN:
+                self.proxy.handle(kind, number, payload)
+            elif payload:
+                yield payload
+            elif kind == wire.INPUT:
+                return
 
 
 def _facts() -> dict[str, Any]:

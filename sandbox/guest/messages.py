@@ -53,22 +53,23 @@ class Transfer(_Task):
     """A function of `guest.transfer`, in the workspace."""
 
     op: Literal["transfer"]
-    name: Literal["write_bytes", "read_bytes", "unpack", "pack", "manifest", "survey"]
+    name: Literal["write_bytes", "read_bytes", "read_tree", "survey"]
     arguments: dict[str, Any]
 
 
 class Save(_Task):
-    """Send what changed, as a delta that follows the first `level` ones."""
+    """Send what has changed since the last save or restore."""
 
     op: Literal["save"]
-    level: int
+    kill: bool  # first end every process, so that nothing changes afterwards
+    again: list[str]  # files to send whole, since the store has dropped blocks of theirs
 
 
 class Restore(_Task):
-    """Unpack `depth` deltas from the input."""
+    """Make the changes that the input holds, as a `filestream`. It comes without a WANT."""
 
     op: Literal["restore"]
-    depth: int
+    afresh: bool  # also drop all that no checkpoint holds, as a new container would
 
 
 ChildTask = Program | FileTool | Transfer
@@ -93,5 +94,5 @@ class TaskEnd(TypedDict, total=False):
     memory: int
     error: str
     facts: dict[str, Any]
-    changes: list[list[str]]  # of a save: [added | changed | deleted, path]
-    used: int  # of a save: bytes of live files
+    volatile: list[str]  # what else no checkpoint holds: "shm", "sockets", "descriptors"
+    too_long: list[str]  # some of the paths that no checkpoint can hold

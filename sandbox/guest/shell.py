@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING
 
-from fumehood.sandbox.guest import loop, procs, wire
+from fumehood.sandbox.guest import held, loop, procs, restorer, shellstate, wire
 from fumehood.sandbox.guest.task import RunningTask
 
 if TYPE_CHECKING:
@@ -15,45 +15,56 @@ if TYPE_CHECKING:
 _STATUS_FD = 231
 _COMMAND = f"{wire.RUN}/command"
 _STATE = f"{wire.RUN}/state"
-_MAX_STATE = 2 * 1024 * 1024
+_RESTORE = f"{wire.RUN}/restore"
+_OWN_DESCRIPTORS = {"0", "1", "2", str(_STATUS_FD)}
 
+_SETUP = f"""
+trap '{{ __fumehood_save; }} 2>/dev/null' EXIT
+shopt -s expand_aliases
+: >|{wire.RUN}/jobs
+"""
 # Builtins only: the shell must answer when no process can be started.
 # A bare `wait` would also wait for the servers of earlier calls, so it skips their jobs.
-_DRIVER = f"""
-__fumehood_save() {{
-  {{ builtin printf '%s\\0' "${{PWD-}}"; builtin export -p; builtin declare -f; builtin umask -p
-    builtin printf '\\0'; }} >|{_STATE}
+_FUNCTIONS = rf"""
+function __fumehood_save {{ {{ {shellstate.DUMP} }} >|{_STATE}; }}
+function __fumehood_end {{
+  \builtin set +e; __fumehood_save; \builtin jobs -p >|{wire.RUN}/jobs
+  \builtin printf '%s %s\n' "$1" "$2" >&{_STATUS_FD}
 }}
-__fumehood_end() {{
-  builtin set +e; __fumehood_save; builtin jobs -p >|{wire.RUN}/jobs
-  builtin printf '%s %s\\n' "$1" "$2" >&{_STATUS_FD}
-}}
-wait() {{
-  local old job IFS=$' \\t\\n'
-  builtin read -rd '' old <{wire.RUN}/jobs || :
-  if (( $# || BASHPID != $$ )) || [[ -z $old ]]; then builtin wait "$@"; return; fi
-  for job in $(builtin jobs -p); do
-    [[ $'\\n'$old$'\\n' == *$'\\n'$job$'\\n'* ]] || builtin wait "$job" || :
+function wait {{
+  \builtin local old job IFS=$' \t\n'
+  \builtin read -rd '' old <{wire.RUN}/jobs || \:
+  if (( $# || BASHPID != $$ )) || [[ -z $old ]]; then \builtin wait "$@"; \return; fi
+  for job in $(\builtin jobs -p); do
+    [[ $'\n'$old$'\n' == *$'\n'$job$'\n'* ]] || \builtin wait "$job" || \:
   done
 }}
-trap '{{ __fumehood_save; }} 2>/dev/null' EXIT
-: >|{wire.RUN}/jobs
 """
 
 
 class Shell:
-    """Keeps the directory, exports and functions, so that a new bash can take over."""
+    """Keeps bash's `state`, as a SHELL record has it, so that a new bash can take over."""
 
     def __init__(self) -> None:
-        self.cwd = wire.WORKSPACE
-        self.definitions = ""
+        self.state = self._dump = b""
         self.pid: int | None = None
         self.command: Command | None = None
         self._script = -1
 
     @property
-    def state(self) -> list[str]:
-        return [self.cwd, self.definitions]
+    def cwd(self) -> str:
+        return os.fsdecode(self.state.partition(b"\0")[0]) or wire.WORKSPACE
+
+    def descriptors(self) -> set[str]:
+        """Those that commands have opened in the shell, as with `exec 3>log`."""
+        found = set()
+        for number in held.descriptors(self.pid) - _OWN_DESCRIPTORS if self.pid else ():
+            with contextlib.suppress(OSError):  # bash may still be undoing a redirection
+                if not os.readlink(f"/proc/{self.pid}/fd/{number}").startswith(
+                    (os.devnull, wire.RUN)
+                ):
+                    found.add(number)
+        return found
 
     def start(self) -> None:
         script, self._script = os.pipe()
@@ -68,26 +79,26 @@ class Shell:
         os.set_blocking(status, False)
         loop.readers[status] = lambda: self._reported(status)
         restore = ""
-        if self.definitions:
-            _write(f"{wire.RUN}/restore", self.definitions)
-            restore = f"shopt -s extglob; source {wire.RUN}/restore; shopt -u extglob; cd .\n"
-        self.tell(restore + _DRIVER)
+        if definitions := self.state.partition(b"\0")[2]:
+            _write(_RESTORE, definitions)
+            restore = f"\\builtin . {_RESTORE}; [[ $PWD -ef . ]] || \\builtin cd -P .\n"
+        self.tell(_SETUP + restore + _FUNCTIONS)
 
     def _become_bash(self) -> int:
         for folder in ("/", wire.WORKSPACE, self.cwd):
             with contextlib.suppress(OSError, ValueError):
                 os.chdir(folder)
-        env = {} if self.definitions else os.environ  # what was unset stays unset
+        env = {} if self.state.partition(b"\0")[2] else os.environ  # what was unset stays unset
         os.execve(find_program("bash") or "bash", ["bash", "--noprofile", "--norc"], env)
 
     def tell(self, script: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # its death is reported by `_died`
             os.write(self._script, script.encode())
 
-    def reset(self, cwd: str = wire.WORKSPACE, definitions: str = "") -> None:
+    def reset(self, state: bytes = b"") -> None:
         """End every process. The next command gets a new bash with this state."""
         procs.kill_task(None)
-        self.cwd, self.definitions = cwd, definitions
+        self.state, self._dump = state, b""
 
     def _reported(self, status: int) -> None:
         data = os.read(status, 4096)
@@ -112,15 +123,16 @@ class Shell:
         """Whether bash wrote its state out."""
         try:
             with open(os.open(_STATE, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                size = min(os.fstat(file.fileno()).st_size, _MAX_STATE)
-                parts = os.fsdecode(file.read(size) or b"").split("\0")
+                size = min(os.fstat(file.fileno()).st_size, shellstate.MAX_SIZE)
+                dump = shellstate.steady(file.read(size) or b"")
             os.unlink(_STATE)
         except OSError:
             return False
-        if len(parts) == 3:
-            self.cwd, self.definitions = parts[:2]
-        else:  # it was cut off
-            command.ending["state_lost"] = True
+        if not dump or dump != self._dump:
+            if state := shellstate.restoring(dump):
+                self.state, self._dump = state, dump
+            else:
+                command.ending["state_lost"] = True
         return True
 
 
@@ -136,7 +148,7 @@ class Command(RunningTask):
         try:
             self._prepare()
         except OSError:
-            _clear(wire.RUN)  # a command filled or locked the folder
+            restorer.empty(os.fsencode(wire.RUN))  # a command filled or locked the folder
             self._prepare()
         self.collect(os.open(self._fifo, os.O_RDONLY | os.O_NONBLOCK), wire.STDOUT)
         procs.reap()
@@ -147,15 +159,15 @@ class Command(RunningTask):
         shell.command = self
         # Two lines, because an error such as $((1/0)) abandons the rest of its line.
         shell.tell(
-            f"builtin . {_COMMAND} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
+            f"\\builtin . {_COMMAND} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
             f'__fumehood_end {number} "$?"\n'
         )
 
     def _prepare(self) -> None:
         space = os.statvfs(wire.RUN)
-        if space.f_bavail * space.f_frsize < 2 * _MAX_STATE or space.f_favail < 16:
+        if space.f_bavail * space.f_frsize < 2 * shellstate.MAX_SIZE or space.f_favail < 16:
             raise OSError("no room for the shell's state")
-        _write(_COMMAND, self._text)
+        _write(_COMMAND, self._text.encode("utf-8", "surrogateescape"))
         os.mkfifo(self._fifo)
 
     def end(self, exit_code: int) -> None:
@@ -171,18 +183,8 @@ def find_program(name: str) -> str | None:
     return next((p for p in paths if not p.startswith(wire.HOME) and os.access(p, os.X_OK)), None)
 
 
-def _write(path: str, text: str) -> None:
+def _write(path: str, text: bytes) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)  # whatever a command put there, such as a FIFO that would block
     with open(path, "xb") as file:
-        file.write(text.encode("utf-8", "surrogateescape"))
-
-
-def _clear(folder: str) -> None:
-    os.chmod(folder, 0o700)
-    for entry in os.scandir(folder):
-        if entry.is_dir(follow_symlinks=False):
-            _clear(entry.path)
-            os.rmdir(entry.path)
-        else:
-            os.unlink(entry.path)
+        file.write(text)

@@ -8,7 +8,7 @@ CHUNK = 1024 * 1024
 
 # To the guest. The number is the task's.
 START = 1  # JSON: a task of messages.py
-INPUT = 2  # the answer to WANT; empty at the end
+INPUT = 2  # empty at the end; but for a restore, each answers a WANT
 CANCEL = 3
 
 # From the guest.
@@ -17,7 +17,8 @@ STDOUT = 11
 STDERR = 12
 ANSWER = 13  # what a child wrote to descriptor 3
 END = 14  # JSON: how the task ended
-DELTA = 15  # checkpoint bytes
+FILES = 15  # what a save found, as part of a `filestream`
+PULSE = 16  # a long save or restore is getting on
 
 # Proxy connections, in both directions. The number is the connection's.
 NET_OPEN = 20  # holds the number of the task whose port it came to, or 0
@@ -28,6 +29,8 @@ NET_CHUNK = 256 * 1024
 
 WORKSPACE = "/workspace"
 HOME = "/home/sandbox"
+SAVED = (WORKSPACE, HOME, "/tmp")  # the folders that a checkpoint holds
+SHARED_MEMORY = "/dev/shm"
 RUN = "/run/fumehood"  # FIFOs, the command, and copies of long output
 PROXY_PORT = 61080
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")

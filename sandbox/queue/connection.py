@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import hashlib
+import math
 import os
 import re
 import time
@@ -84,6 +85,7 @@ class Connection:
         self.patience = patience
         self._revive, self._advice = revive, advice
         self._reached = False
+        self.lost_at = -math.inf  # when a connection last broke, by the monotonic clock
         self._sources: list[str] = []
         self._idle: dict[int, list[Any]] = collections.defaultdict(list)  # by pid, for a fork
 
@@ -103,6 +105,7 @@ class Connection:
             except redis.RedisError as error:
                 if not isinstance(error, LOST) and not _PASSING.search(repr(error) + str(error)):
                     raise Failure(f"Redis at {self.where} refused a command: {error}") from None
+                self.lost_at = time.monotonic()
                 since = since or time.monotonic()
                 in_doubt |= isinstance(error, _ReplyLost)
                 # An address that has never answered is more likely wrong than down.
@@ -137,11 +140,11 @@ class Connection:
 
         With `probe`, an outage tells whether the commands may have been sent.
         """
-        idle, pool, sent = self._idle[os.getpid()], self.redis.connection_pool, False
+        idle, sent = self._idle[os.getpid()], False
         try:
             link = idle.pop()
-        except IndexError:  # not `make_connection`, which counts each one against a limit for good
-            link = pool.connection_class(**pool.connection_kwargs)
+        except IndexError:
+            link = self.new_link()
         try:
             if probe:
                 link.can_read()  # connects, or finds that Redis has hung up
@@ -152,16 +155,21 @@ class Connection:
             link.disconnect()
             if not isinstance(error, LOST):
                 raise
+            self.lost_at = time.monotonic()
             self._drop_idle()
             raise _ReplyLost(error) if sent else error from None
         idle.append(link)
         return replies
 
+    def new_link(self, **options: Any) -> Any:
+        """A connection of the caller's own."""
+        pool = self.redis.connection_pool  # its `make_connection` would count each for good
+        return pool.connection_class(**pool.connection_kwargs | options)
+
     @contextlib.contextmanager
     def link(self) -> Iterator[Any]:
-        """A connection of the caller's own, which is closed afterwards."""
-        pool = self.redis.connection_pool
-        link = pool.connection_class(**pool.connection_kwargs)
+        """A `new_link` that is closed afterwards."""
+        link = self.new_link()
         try:
             yield link
         finally:

@@ -8,16 +8,25 @@ STACK = _ + "stack"  # hash: id (names this Redis's folder in the store), opens,
 SANDBOXES = _ + "boxes"  # set of names
 SANDBOX = _ + "box:"  # hash: version, kind, policy, store, head, last, token, worker, ...
 CHECKPOINTS = _ + "points:"  # hash: number -> JSON
-INPUTS = _ + "inputs:"  # hash: call id -> the record of what that call copied in
+INPUTS = _ + "inputs:"  # hash: "tree:" and the ref of each input; in version 1, records by call
 PENDING = _ + "pending:"  # list of unanswered call ids, in order
 WAITING = _ + "waiting"  # sorted set: sandboxes that wait for a container, by time
+
+# The catalog of blocks
+BLOCKS = _ + "blocks:"  # per store, a hash: SHA-256 -> its place
+PACKS = _ + "packs:"  # per store, a set of names
+PACK = _ + "pack:"  # hash: store, size, pins
+USERS = _ + "users:"  # per pack, a set of sandboxes
+USES = _ + "uses:"  # per sandbox, a set of packs
 TRASH = _ + "trash:"  # per store, a set of objects to delete
+TURN = _ + "turn:"  # expires: a lock
 
 # Calls
 CALL = _ + "call:"  # hash, until answered: box, run, attempts, token, ...
 RESULT = _ + "reply:"  # stream: live output, then the one result; the caller deletes it
 UNREAD = _ + "unread:"  # per sandbox, the set of calls whose result is still there
-BLOB = _ + "blob:"  # hash of numbered chunks: bulk bytes in or out
+BLOB = _ + "blob:"  # hash of numbered chunks: the input of a run that 0.1.0 queued
+STREAM = _ + "stream:"  # pub/sub channel: one direction of a stream
 
 # Workers
 WORKERS = _ + "workers"  # set of ids

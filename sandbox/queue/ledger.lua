@@ -30,9 +30,8 @@ end
 local function finish(name, id, result, failure)
   call('XADD', RESULT .. id, '*', 'result', result)
   call('SADD', UNREAD .. name:match('[^/]*'), id)
-  if call('HGET', CALL .. id, 'durable') ~= '1' then  -- a run's call keeps both until it is journaled
+  if call('HGET', CALL .. id, 'durable') ~= '1' then  -- a run's call keeps it until it is journaled
     call('EXPIRE', RESULT .. id, DAY)
-    call('DEL', BLOB .. id)
   end
   call('DEL', CALL .. id)
   call('LREM', PENDING .. name, 1, id)
@@ -65,7 +64,7 @@ local function end_lease(name)
   local worker = call('HGET', SANDBOX .. name, 'worker')
   if worker then
     call('SREM', HELD .. worker, name)
-    call('HDEL', SANDBOX .. name, 'token', 'worker', 'note')
+    call('HDEL', SANDBOX .. name, 'token', 'worker', 'note', 'saving')
     rq.listen(worker, queue_of(name), false)
     rq.rest(queue_of(name))
     requeue(name, {})
@@ -90,17 +89,28 @@ local function is_dead(worker)
   return now() - since >= GRACE
 end
 
--- Objects that a fork may share are left to gc.
-local function discard(name, checkpoint)
-  local store, shared = unpack(call('HMGET', SANDBOX .. name, 'store', 'shared'))
-  if not shared then call('SADD', TRASH .. store, cjson.decode(checkpoint).object) end
+-- In version 1 each checkpoint was an object. Those that a fork may share are left to gc.
+local function discard_deltas(name)
+  local version, store, shared = unpack(call('HMGET', SANDBOX .. name, 'version', 'store', 'shared'))
+  for _, checkpoint in ipairs(version == '1' and not shared and call('HVALS', CHECKPOINTS .. name) or {}) do
+    call('SADD', TRASH .. store, cjson.decode(checkpoint).object)
+  end
 end
 
-local function create(name, version, kind, policy)
+local function create(name, version, kind, policy, nonce)
   if call('HSETNX', SANDBOX .. name, 'version', version) == 1 then
-    call('HSET', SANDBOX .. name, 'kind', kind, 'policy', policy, 'head', 0, 'last', 0, 'used', now())
+    call('HSET', SANDBOX .. name, 'kind', kind, 'policy', policy, 'head', 0, 'last', 0, 'used', now(), 'nonce', nonce)
     call('SADD', SANDBOXES, name)
   end
+end
+
+local function grant(name, worker, token)
+  call('HSET', SANDBOX .. name, 'token', token, 'worker', worker, 'used', now())
+  call('SADD', HELD .. worker, name)
+  call('SADD', WORKERS, worker)
+  call('ZREM', WAITING, name)
+  call('ZREM', RESTING_QUEUES, queue_of(name))
+  rq.listen(worker, queue_of(name), true)
 end
 
 local function forget(read)
@@ -116,13 +126,13 @@ local function begin(name, token, id)
   local attempts = call('HINCRBY', CALL .. id, 'attempts', by == token and 0 or 1)
   call('HSET', CALL .. id, 'token', token)
   call('HDEL', SANDBOX .. name, 'opens')
-  return {attempts, math.max(now() - sent, 0)}
+  return {attempts, math.max(now() - sent, 0), sent}
 end
 
 -- For callers ------------------------------------------------------------------------------------
 
 function ops.create(a)
-  create(a.sandbox, a.version, a.kind, a.policy)
+  create(a.sandbox, a.version, a.kind, a.policy, a.nonce)
   return call('HGETALL', SANDBOX .. a.sandbox)
 end
 
@@ -136,9 +146,9 @@ function ops.set_policy(a)
 end
 
 function ops.set_head(a)
-  if call('EXISTS', SANDBOX .. a.sandbox) == 0 then return end
-  call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint)
-  revoke(a.sandbox)
+  if call('HEXISTS', SANDBOX .. a.sandbox, 'token') + call('EXISTS', PENDING .. a.sandbox) > 0 then return 0 end
+  if call('EXISTS', SANDBOX .. a.sandbox) == 1 then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
+  return 1
 end
 
 -- `nonce` tells a repeat of this very fork from another sandbox of that name.
@@ -146,9 +156,11 @@ function ops.fork(a)
   if call('HGET', SANDBOX .. a.sandbox, 'nonce') == a.nonce then return 'forked' end
   if call('EXISTS', SANDBOX .. a.sandbox, RUN .. a.sandbox) > 0 then return 'taken' end
   if call('EXISTS', SANDBOX .. a.source) == 0 then return 'removed' end
+  if a.checkpoint and a.checkpoint ~= '0' and call('HEXISTS', CHECKPOINTS .. a.source, a.checkpoint) == 0 then return 'unknown' end
   call('HSET', SANDBOX .. a.source, 'shared', 1)
   for _, prefix in ipairs({SANDBOX, CHECKPOINTS, INPUTS}) do call('COPY', prefix .. a.source, prefix .. a.sandbox) end
-  call('HDEL', SANDBOX .. a.sandbox, 'token', 'worker', 'note', 'opens', 'committed')
+  call('HDEL', SANDBOX .. a.sandbox, 'token', 'worker', 'note', 'opens', 'committed', 'saving', 'bytes')
+  for _, pack in ipairs(call('SMEMBERS', USES .. a.source)) do pin(a.sandbox, pack) end
   call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce)
   if a.checkpoint then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
   call('SADD', SANDBOXES, a.sandbox)
@@ -166,7 +178,8 @@ function ops.remove(a)
       call('EXPIRE', RESULT .. id, 10)  -- for a caller that still waits
     end
     revoke(name)
-    for _, checkpoint in ipairs(call('HVALS', CHECKPOINTS .. name)) do discard(name, checkpoint) end
+    discard_deltas(name)
+    unpin_all(name)
     call('DEL', SANDBOX .. name, CHECKPOINTS .. name, INPUTS .. name)
     call('SREM', SANDBOXES, name)
     rq.delete(open_job(name))
@@ -185,11 +198,10 @@ function ops.submit(a)
   if not version then return 'removed' end
   for index, new in ipairs(cjson.decode(a.calls)) do
     local name = a.sandbox .. new.suffix
-    if new.suffix ~= '' then create(name, version, new.suffix:sub(2), policy) end
+    if new.suffix ~= '' then create(name, version, new.suffix:sub(2), policy, new.id) end
     if call('EXISTS', CALL .. new.id, RESULT .. new.id) == 0 then
       call('HSET', CALL .. new.id, 'box', name, 'run', new.run, 'durable', a.durable or 0, 'sent', now(),
         'timeout', new.timeout)
-      call('PERSIST', BLOB .. new.id)
       call('RPUSH', PENDING .. name, new.id)
       rq.enqueue(queue_of(name), new.id, 'run_call', a['request' .. index], new.description, new.timeout)
       if call('HEXISTS', SANDBOX .. name, 'token') == 0 then sync_open_job(name) end
@@ -279,14 +291,11 @@ function ops.claim(a)
       sync_open_job(name)
       return false
     end
-    call('HSET', SANDBOX .. name, 'token', a.token, 'worker', a.worker, 'used', now())
+    grant(name, a.worker, a.token)
+    call('HSETNX', SANDBOX .. name, 'nonce', a.token)
+    call('HINCRBY', SANDBOX .. name, 'leases', 1)
     call('HINCRBY', SANDBOX .. name, 'opens', 1)
     call('HINCRBY', STACK, 'opens', 1)
-    call('SADD', HELD .. a.worker, name)
-    call('SADD', WORKERS, a.worker)
-    call('ZREM', WAITING, name)
-    call('ZREM', RESTING_QUEUES, queue_of(name))
-    rq.listen(a.worker, queue_of(name), true)
     requeue(name, {})
     local queue, id = open_job(name)
     call('LREM', RQ_QUEUE .. queue, 0, id)
@@ -294,12 +303,7 @@ function ops.claim(a)
     rq.start(queue, id, a.worker, a.token)
     rq.finish(queue, id, 'open_sandbox')
   end
-  local chain, checkpoint = {}, call('HGET', CHECKPOINTS .. name, call('HGET', SANDBOX .. name, 'head'))
-  while checkpoint do
-    table.insert(chain, 1, checkpoint)
-    checkpoint = call('HGET', CHECKPOINTS .. name, cjson.decode(checkpoint).parent)
-  end
-  return {call('HGETALL', SANDBOX .. name), chain}
+  return {call('HGETALL', SANDBOX .. name), call('HGET', CHECKPOINTS .. name, call('HGET', SANDBOX .. name, 'head'))}
 end
 
 function ops.take(a)
@@ -318,7 +322,15 @@ function ops.take(a)
 end
 
 function ops.resync(a)
-  if not owns(a.sandbox, a.token) then return 0 end
+  if not owns(a.sandbox, a.token) then
+    -- A Redis that has counted fewer leases than this one was restored from before it began.
+    local nonce, leases = unpack(call('HMGET', SANDBOX .. a.sandbox, 'nonce', 'leases'))
+    if nonce ~= a.identity or tonumber(leases or 0) >= tonumber(a.leases) then return 0 end
+    revoke(a.sandbox)
+    grant(a.sandbox, a.worker, a.token)
+    call('HSET', SANDBOX .. a.sandbox, 'leases', a.leases)
+    sync_open_job(a.sandbox)
+  end
   requeue(a.sandbox, cjson.decode(a.running))
   return 1
 end
@@ -335,28 +347,44 @@ function ops.show(a)
   end
 end
 
+function ops.attach(a)
+  if call('HGET', CALL .. a.call, 'token') == a.token then call('XADD', RESULT .. a.call, '*', 'attach', a.token) end
+end
+
+function ops.migrate(a)
+  if not owns(a.sandbox, a.token) then return 0 end
+  for _, checkpoint in ipairs(cjson.decode(a.checkpoints)) do
+    call('HSET', CHECKPOINTS .. a.sandbox, checkpoint[1], checkpoint[2])
+  end
+  for _, id in ipairs(cjson.decode(a.inputs)) do call('HDEL', INPUTS .. a.sandbox, id) end
+  call('HSET', SANDBOX .. a.sandbox, 'version', a.version)
+  if a.store then call('HSET', SANDBOX .. a.sandbox, 'store', a.store) end
+  return 1
+end
+
 -- The commit: the checkpoint and the result together, and only under the sandbox's lease.
 function ops.commit(a)
   local name = a.sandbox
-  if not owns(name, a.token) then return 0 end
-  if a.call and call('HGET', CALL .. a.call, 'token') ~= a.token then  -- it has its result already
-    return call('HGET', SANDBOX .. name, 'committed') == a.call and 1 or 0
-  end
-  call('HSET', SANDBOX .. name, 'committed', a.call or '', 'background', a.had_processes or 0, 'used', now())
-  call('HDEL', SANDBOX .. name, 'opens')
-  if a.checkpoint then
-    local number = cjson.decode(a.checkpoint).number
-    call('HSET', CHECKPOINTS .. name, number, a.checkpoint)
-    call('HSET', SANDBOX .. name, 'head', number, 'last', number, 'store', a.store)
-    if call('EXISTS', INPUTS .. name) == 0 then
-      for _, old in ipairs(cjson.decode(a.replaces)) do
-        local replaced = call('HGET', CHECKPOINTS .. name, old)
-        if replaced then discard(name, replaced) call('HDEL', CHECKPOINTS .. name, old) end
-      end
-    end
-  end
+  local token, committed, head, last = unpack(call('HMGET', SANDBOX .. name, 'token', 'committed', 'head', 'last'))
+  if token ~= a.token then return 'refused' end
+  if committed == a.nonce then return 'committed' end
+  if a.call and call('HGET', CALL .. a.call, 'token') ~= a.token then return 'refused' end  -- it has a result
+  if a.after and a.after ~= head .. ' ' .. last then return 'behind' end
+  call('HSET', SANDBOX .. name, 'committed', a.nonce, 'background', a.had_processes or 0, 'news', a.news, 'used', now())
+  call('HDEL', SANDBOX .. name, 'opens', 'note', 'saving')
+  if a.checkpoint then call('HSET', CHECKPOINTS .. name, a.head, a.checkpoint) end
+  if a.head then call('HSET', SANDBOX .. name, 'head', a.head, 'last', a.last) end
+  for number in (a.drops or ''):gmatch('%d+') do call('HDEL', CHECKPOINTS .. name, number) end
   if a.call then finish(name, a.call, a.result, a.failure) end
-  return 1
+  return 'committed'
+end
+
+function ops.leases_of(a)
+  local found = {}
+  for _, name in ipairs(call('SMEMBERS', HELD .. a.worker)) do
+    found[#found + 1] = {name, call('HGET', SANDBOX .. name, 'token') or ''}
+  end
+  return found
 end
 
 function ops.release(a)
@@ -372,6 +400,24 @@ function ops.sweep()
   for _, queue in ipairs(call('ZRANGEBYSCORE', RESTING_QUEUES, 0, now(), 'LIMIT', 0, 100)) do
     if call('EXISTS', RQ_QUEUE .. queue) == 0 then rq.drop_queue(queue) else rq.rest(queue) end
   end
+end
+
+-- Looks at one page of the runs, oldest first. Returns where the next starts, and those removed.
+function ops.expire_runs(a)
+  local long_ago, removed = now() - a.age * 1000, {}
+  local page = call('ZRANGEBYSCORE', RUNS, 0, string.format('%.0f', long_ago * 1000), 'LIMIT', a.start, 50)
+  for _, run in ipairs(page) do
+    local status, token, updated = unpack(call('HMGET', RUN .. run, 'status', 'token', 'updated'))
+    local used, lease = unpack(call('HMGET', SANDBOX .. run, 'used', 'token'))
+    local is_active = token or lease or status == 'queued' or status == 'running' or status == 'waiting'
+    if not is_active and math.max(tonumber(updated or 0), tonumber(used or 0)) < long_ago then
+      ops.remove({sandbox = run, result = a.result, failure = a.failure})
+      call('DEL', RUN .. run, JOURNAL .. run, DECISIONS .. run)
+      call('ZREM', RUNS, run)
+      removed[#removed + 1] = run
+    end
+  end
+  return {#page == 50 and a.start + 50 - #removed or -1, removed}
 end
 
 function ops.waiting()

@@ -7,6 +7,7 @@ refuses it.
 
 import base64
 import contextlib
+import itertools
 import json
 import secrets
 import zlib
@@ -25,6 +26,9 @@ from fumehood.tools.result import Json, Result
 
 LANE_SUFFIXES: dict[Lane, str] = {"workspace": "", "stateless": "/side", "containerless": "/bare"}
 
+Forked = Literal["forked", "taken", "removed", "unknown"]  # the last is said of the checkpoint
+_REMOVED = Result.failed("cancelled", "The sandbox was removed.")
+
 
 class CallStatus(NamedTuple):
     """How a call stands."""
@@ -33,7 +37,7 @@ class CallStatus(NamedTuple):
     workers: int = 0  # that are fit to take a sandbox
     draining: bool = False  # a worker is finishing its calls, as before a restart
     problem: str = ""  # of a worker that is not
-    note: str = ""  # what the opening worker is doing
+    note: str = ""  # what the worker is doing, if that takes a while
     may_have_acted: bool = False  # it was tried, in a sandbox with a network
     current: str = ""  # the running call: this one, or one ahead of it
     token: str = ""  # of the lease that `current` runs under
@@ -46,13 +50,23 @@ class Progress(NamedTuple):
     output: list[tuple[int, int, bytes]]  # stream, offset, bytes
     result: Result | None
     cursor: bytes
+    attach: str = ""  # the token of an attempt that has opened a stream
 
 
 class Claim(NamedTuple):
     """A sandbox as a new lease finds it."""
 
     record: SandboxRecord
-    chain: list[Json]  # the checkpoints to restore, still in the record's format version
+    state: str  # of its current checkpoint
+
+
+class Move(NamedTuple):
+    """A change of a sandbox's current checkpoint."""
+
+    head: int
+    last: int  # the highest number that a checkpoint has had
+    checkpoint: Checkpoint | None = None  # if the head is a new one
+    drops: Sequence[int] = ()  # checkpoints that are no longer kept
 
 
 class Began(NamedTuple):
@@ -60,6 +74,7 @@ class Began(NamedTuple):
 
     attempts: int
     waited: float  # seconds since it was submitted
+    sent: bytes  # tells it from an earlier call with the same id
 
 
 class Taken(NamedTuple):
@@ -88,7 +103,8 @@ class Ledger:
     def __init__(self, connection: Connection) -> None:
         self._db = connection
         here = Path(__file__).parent
-        self._op = connection.script(here / "rq.lua", here / "ledger.lua")
+        self._op = connection.script(here / "rq.lua", here / "pins.lua", here / "ledger.lua")
+        self._commits = itertools.count()
 
     # Sandboxes
 
@@ -100,7 +116,12 @@ class Ledger:
     def create(self, sandbox: str, *, kind: Kind, policy: Json) -> SandboxRecord:
         """The sandbox's record. One that exists is left as it is."""
         fields = self._op(
-            "create", sandbox=sandbox, version=records.VERSION, kind=kind, policy=json.dumps(policy)
+            "create",
+            sandbox=sandbox,
+            version=records.VERSION,
+            kind=kind,
+            policy=json.dumps(policy),
+            nonce=secrets.token_hex(8),
         )
         return _record(sandbox, fields)
 
@@ -118,19 +139,22 @@ class Ledger:
     def checkpoints(self, sandbox: str) -> dict[int, Checkpoint]:
         """All that a sandbox keeps, by number and in that order."""
         stored = map(json.loads, self._db("HVALS", keys.CHECKPOINTS + sandbox))
-        return {c["number"]: Checkpoint(**c) for c in sorted(stored, key=lambda c: c["number"])}
+        return {c["number"]: _checkpoint(c) for c in sorted(stored, key=lambda c: c["number"])}
+
+    def checkpoint(self, sandbox: str, *, number: int) -> Checkpoint | None:
+        """One of them."""
+        stored = self._db("HGET", keys.CHECKPOINTS + sandbox, number)
+        return _checkpoint(json.loads(stored)) if stored else None
 
     def set_policy(self, sandbox: str, *, policy: Json) -> None:
         """Change the policy of every lane, and end their leases."""
         self._op("set_policy", sandbox=sandbox, policy=json.dumps(policy))
 
-    def set_head(self, sandbox: str, *, checkpoint: int) -> None:
-        """Make a checkpoint the current one, and end the lease."""
-        self._op("set_head", sandbox=sandbox, checkpoint=checkpoint)
+    def set_head(self, sandbox: str, *, checkpoint: int) -> bool:
+        """Make a checkpoint the current one. False if the sandbox is held, or a call waits."""
+        return bool(self._op("set_head", sandbox=sandbox, checkpoint=checkpoint))
 
-    def fork(
-        self, sandbox: str, *, source: str, kind: Kind, checkpoint: int | None
-    ) -> Literal["forked", "taken", "removed"]:
+    def fork(self, sandbox: str, *, source: str, kind: Kind, checkpoint: int | None) -> Forked:
         """Make a sandbox that shares the source's checkpoints, unless its name is taken."""
         outcome = self._op(
             "fork",
@@ -140,7 +164,7 @@ class Ledger:
             checkpoint=checkpoint,
             nonce=secrets.token_hex(8),
         )
-        return cast(Literal["forked", "taken", "removed"], outcome.decode())
+        return cast(Forked, outcome.decode())
 
     def forks(self) -> int:
         """A count that rises with every fork."""
@@ -148,25 +172,50 @@ class Ledger:
 
     def remove(self, sandbox: str) -> None:
         """Delete a sandbox with its lanes. Its unanswered calls end as `cancelled`."""
-        result = Result.failed("cancelled", "The sandbox was removed.")
-        self._op("remove", sandbox=sandbox, **_ending(result))
+        self._op("remove", sandbox=sandbox, **_ending(_REMOVED))
 
-    def add_input(self, sandbox: str, *, call: str, record: bytes) -> None:
-        """Keep the record of what a call copies in."""
-        self._db("HSET", keys.INPUTS + sandbox, call, record)
+    def is_busy(self, sandbox: str) -> bool:
+        """Whether a lane has a call that waits or runs."""
+        return bool(self._db("EXISTS", keys.PENDING + sandbox))
 
-    def inputs(self, sandbox: str) -> dict[str, bytes]:
-        """Those records, by call."""
+    def expire_runs(self, *, age: float) -> list[str]:
+        """Delete the runs that ended and were last used so many seconds ago, with their files."""
+        start, removed = 0, list[str]()
+        while start >= 0:
+            start, runs = self._op("expire_runs", age=age, start=start, **_ending(_REMOVED))
+            removed += map(bytes.decode, runs)
+        return removed
+
+    # What 0.1.0 stored
+
+    def checkpoints_v1(self, sandbox: str) -> list[Json]:
+        """Those that are not yet converted, as they are stored, oldest first."""
+        stored = map(json.loads, self._db("HVALS", keys.CHECKPOINTS + sandbox))
+        return sorted((c for c in stored if "object" in c), key=lambda c: c["number"])
+
+    def inputs_v1(self, sandbox: str) -> dict[str, bytes]:
+        """The record of what each call copied in, by call."""
         stored = self._db("HGETALL", keys.INPUTS + sandbox)
-        return {call.decode(): record for call, record in stored.items()}
+        return {call.decode(): record for call, record in stored.items() if record}
 
-    def trash(self, store: str) -> list[str]:
-        """Some of the objects of a store that wait to be deleted."""
-        return [name.decode() for name in self._db("SRANDMEMBER", keys.TRASH + store, 500)]
+    def archive_v1(self, call: str, *, chunk: int) -> bytes | None:
+        """A part of the input that a queued run has yet to unpack."""
+        return cast(bytes | None, self._db("HGET", keys.BLOB + call, chunk))
 
-    def clear_trash(self, store: str, *, objects: Sequence[str]) -> None:
-        """Note that these objects are deleted."""
-        self._db("SREM", keys.TRASH + store, *objects)
+    def migrate(
+        self, sandbox: str, *, token: str, checkpoints: list[Checkpoint], store: str | None
+    ) -> None:
+        """Replace the whole history with its converted form. Raises `LeaseLost`."""
+        if not self._op(
+            "migrate",
+            sandbox=sandbox,
+            token=token,
+            version=records.VERSION,
+            checkpoints=json.dumps([[str(c.number), json.dumps(vars(c))] for c in checkpoints]),
+            inputs=json.dumps([checkpoint.call for checkpoint in checkpoints]),
+            store=store,
+        ):
+            raise LeaseLost
 
     # Calls, for their callers
 
@@ -312,7 +361,9 @@ class Ledger:
     def claim(self, sandbox: str, *, worker: str, token: str) -> Claim | None:
         """Take the lease under a new token. None if it is held, or no call waits any more."""
         found = self._op("claim", sandbox=sandbox, worker=worker, token=token)
-        return found and Claim(_record(sandbox, found[0]), [json.loads(c) for c in found[1]])
+        if not found:
+            return None
+        return Claim(_record(sandbox, found[0]), json.loads(found[1] or "{}").get("state", ""))
 
     def take(self, sandbox: str, *, token: str, begin: bool, wait: float = 1) -> Taken | None:
         """The next call's job, waiting so long for one. With `begin`, its attempt is counted too.
@@ -329,13 +380,25 @@ class Ledger:
             raise LeaseLost
         return Taken(job[0].decode(), job[1], _began(job[2] if begin else None)) if job else None
 
-    def resync(self, sandbox: str, *, token: str, running: Iterable[str]) -> bool:
-        """Queue again the calls that were taken but never arrived. False if the lease is lost."""
-        kept = json.dumps(dict.fromkeys(running, True))
-        return bool(self._op("resync", sandbox=sandbox, token=token, running=kept))
+    def resync(self, claimed: SandboxRecord, *, running: Iterable[str]) -> bool:
+        """Queue again the calls that were taken but never arrived. False if the lease is lost.
+
+        A Redis that was restored from before the lease began is told of it again.
+        """
+        return bool(
+            self._op(
+                "resync",
+                sandbox=claimed.name,
+                token=claimed.token,
+                worker=claimed.worker,
+                identity=claimed.identity,
+                leases=claimed.leases,
+                running=json.dumps(dict.fromkeys(running, True)),
+            )
+        )
 
     def note(self, sandbox: str, *, token: str, text: str) -> None:
-        """Tell waiting callers what the opening of a sandbox is busy with."""
+        """Tell waiting callers what a sandbox is busy with, other than their call."""
         self._op("note", sandbox=sandbox, token=token, text=text)
 
     def begin(self, sandbox: str, *, token: str, call: str) -> Began | None:
@@ -351,6 +414,10 @@ class Ledger:
                 )
             )
 
+    def attach(self, call: str, *, token: str) -> None:
+        """Tell a call's caller that the worker listens on the stream of this attempt."""
+        self._op("attach", call=call, token=token)
+
     def commit(
         self,
         sandbox: str,
@@ -359,27 +426,37 @@ class Ledger:
         call: str | None,
         result: Result,
         had_processes: bool = False,
-        checkpoint: Checkpoint | None = None,
-        store: str | None = None,
-        replaces: Sequence[int] = (),
-    ) -> bool:
-        """Write a call's result and its checkpoint together. `replaces` are dropped for good.
+        news: dict[str, list[str]] | None = None,
+        after: tuple[int, int] | None = None,
+        move: Move | None = None,
+    ) -> Literal["committed", "refused", "behind"]:
+        """Write a call's result and the sandbox's move together, or else nothing.
 
-        False, with nothing written, if the lease is lost or the call has another result.
+        It is refused if the lease is lost or the call has another result. Redis is behind if the
+        sandbox's head and last checkpoint are not those in `after`.
         """
-        return bool(
-            self._op(
-                "commit",
-                sandbox=sandbox,
-                token=token,
-                call=call,
-                had_processes=had_processes,
-                checkpoint=json.dumps(vars(checkpoint)) if checkpoint else None,
-                store=store,
-                replaces=json.dumps(list(replaces)),
-                **_ending(result),
-            )
+        outcome = self._op(
+            "commit",
+            sandbox=sandbox,
+            token=token,
+            nonce=f"{token}{next(self._commits)}",
+            call=call,
+            had_processes=had_processes,
+            news=json.dumps(news or {}),
+            after=f"{after[0]} {after[1]}" if after else None,
+            head=move.head if move else None,
+            last=move.last if move else None,
+            checkpoint=json.dumps(vars(move.checkpoint)) if move and move.checkpoint else None,
+            drops=" ".join(map(str, move.drops)) if move else None,
+            **_ending(result),
         )
+        return cast(Literal["committed", "refused", "behind"], outcome.decode())
+
+    def leases_of(self, worker: str) -> dict[str, str]:
+        """The sandbox of each token that Redis takes a worker to hold."""
+        return {
+            token.decode(): name.decode() for name, token in self._op("leases_of", worker=worker)
+        }
 
     def release(self, sandbox: str, *, token: str) -> None:
         """Give the lease up. Unanswered calls go to the next worker."""
@@ -400,8 +477,16 @@ def _record(name: str, reply: Any) -> SandboxRecord:
         worker=fields.get("worker"),
         token=fields.get("token"),
         had_processes=fields.get("background") == "1",
+        news=json.loads(fields.get("news", "{}")),
+        size=int(fields.get("bytes", 0)),
+        identity=fields.get("nonce", ""),
+        leases=int(fields.get("leases", 0)),
         opens=int(fields.get("opens", 0)),
     )
+
+
+def _checkpoint(stored: Json) -> Checkpoint:
+    return Checkpoint(**{name: stored.get(name, "") for name in Checkpoint.__dataclass_fields__})
 
 
 def _ending(result: Result) -> dict[str, str | bytes | None]:
@@ -411,7 +496,7 @@ def _ending(result: Result) -> dict[str, str | bytes | None]:
 
 
 def _began(reply: Any) -> Began | None:
-    return Began(reply[0], reply[1] / 1000) if reply else None
+    return Began(reply[0], reply[1] / 1000, reply[2]) if reply else None
 
 
 def _pairs(read: Iterable[tuple[str, str]]) -> str | None:
@@ -423,11 +508,13 @@ def _read(call: str, cursor: bytes, seconds: float) -> Command:
 
 
 def _progress(streams: Any, cursor: bytes) -> Progress:
-    output, result = [], None
+    output, result, attach = [], None, ""
     for cursor, (first, *fields) in streams[0][1] if streams else ():  # noqa: B007
         if first == b"result":
             result = Result.from_json(json.loads(fields[0]))
+        elif first == b"attach":
+            attach = fields[0].decode()
         else:
             stream, offset, data = fields[::2]
             output.append((int(stream), int(offset), data))
-    return Progress(output, result, cursor)
+    return Progress(output, result, cursor, attach)

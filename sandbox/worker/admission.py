@@ -54,7 +54,7 @@ class Admission:
     def suits_another(self, name: str) -> bool:
         """Whether this worker would refuse a sandbox that another would not."""
         services = self._services
-        if not (record := services.ledger.record(name)):
+        if not (record := services.ledger.record(name.partition("/")[0])):
             return False
         with contextlib.suppress(Failure):
             services.config.ceiling.grant(record.policy, services.config.unlimited)

@@ -11,7 +11,8 @@ from fumehood.sandbox.guest.messages import GuestTask, TaskEnd
 from fumehood.sandbox.options import MIB
 from fumehood.sandbox.policy import Policy
 from fumehood.sandbox.protocol import Request
-from fumehood.sandbox.worker.live import Network
+from fumehood.sandbox.worker.caller import Caller
+from fumehood.sandbox.worker.live import LiveSandbox, Network
 from fumehood.sandbox.worker.services import Services
 
 _LIVE_BYTES = 4 * MIB
@@ -23,13 +24,20 @@ class Attempt:
 
     id: str
     request: Request
-    token: str
-    policy: Policy
+    sandbox: LiveSandbox
     network: Network
     container: Container | None
     cancel: threading.Event
-    services: Services
+    caller: Caller
     began: float = field(default_factory=time.monotonic)
+
+    @property
+    def policy(self) -> Policy:
+        return self.sandbox.policy
+
+    @property
+    def services(self) -> Services:
+        return self.sandbox.services
 
     @property
     def deadline(self) -> float:
@@ -48,14 +56,14 @@ class Attempt:
         return session.run(task, seconds, sinks, stdin, self.cancel, self.network.own_port)
 
     def live_output(self, stream: int) -> Sink:
-        """A sink that shows the start of a stream to a caller who watches."""
+        """A sink that shows a command's samples to a caller who watches."""
         offset = 0
 
         def show(data: bytes) -> None:
             nonlocal offset
             if self.request.live and data and offset < _LIVE_BYTES:
                 self.services.ledger.show(
-                    self.id, token=self.token, stream=stream, offset=offset, data=data
+                    self.id, token=self.sandbox.token, stream=stream, offset=offset, data=data
                 )
             offset += len(data)
 

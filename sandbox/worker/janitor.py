@@ -1,8 +1,14 @@
-"""Cleans up dead workers' sandboxes and containers, and removed sandboxes' objects."""
+"""Cleans up dead workers' sandboxes and containers, removed sandboxes' objects, and old runs."""
 
 import contextlib
+import logging
+import math
+import time
 
+from fumehood.sandbox.checkpoints.gc import empty_trash
 from fumehood.sandbox.worker.services import Services
+
+log = logging.getLogger("fumehood")
 
 
 class Janitor:
@@ -10,11 +16,13 @@ class Janitor:
 
     def __init__(self, services: Services) -> None:
         self._services, self._ledger = services, services.ledger
-        self._sweeps = 0
+        self._sweeps, self._expired = 0, -math.inf
         self._doubted: set[str] = set()
 
     def sweep(self) -> None:
         self._ledger.sweep()
+        if age := self._services.config.expire_runs:
+            self._expire_runs(age)
         with contextlib.suppress(OSError):  # calls report a store that fails
             self._empty_trash()
         if self._sweeps % 3 == 0 and not self._services.engine_problem:
@@ -32,7 +40,10 @@ class Janitor:
 
     def _empty_trash(self) -> None:
         for store in self._services.store_ids.look():
-            while objects := self._ledger.trash(store):
-                for name in objects:
-                    self._services.store.delete(name)
-                self._ledger.clear_trash(store, objects=objects)
+            empty_trash(self._services.store, self._services.catalog, store)
+
+    def _expire_runs(self, age: float) -> None:
+        if time.monotonic() - self._expired > min(age / 2, 600):
+            self._expired = time.monotonic()
+            for run in self._ledger.expire_runs(age=age):
+                log.info("run expired", extra={"run": run})

@@ -47,7 +47,7 @@ class Lease:
                 self._take_job()
             for _ in range(self.sandbox.parallel):
                 self._room.acquire()
-            if not self._over and self.sandbox.is_open:
+            if not self._over and self.sandbox.has_container:
                 self._park()
         finally:
             self.sandbox.close()
@@ -82,11 +82,12 @@ class Lease:
             try:
                 taken = self._ledger.take(sandbox.name, token=self.token, begin=begin)
             except LeaseLost:
-                taken, self._over = None, True
+                taken = None
+                self._resync()
             except redis.RedisError:
+                taken = None
                 time.sleep(0.1)
-                held = self._ledger.resync(sandbox.name, token=self.token, running=list(self.calls))
-                taken, self._over = None, self._over or not held
+                self._resync()
         if not taken or taken.id in self.calls:
             return
         self.idle_since = time.monotonic()
@@ -99,6 +100,14 @@ class Lease:
             self._perform(taken)
         else:
             threading.Thread(target=self._perform, args=(taken,), daemon=True).start()
+
+    def _resync(self) -> None:
+        """Redis may have restarted, and even gone back to a backup."""
+        self._over = self._over or not self._ledger.resync(
+            self.sandbox.record, running=list(self.calls)
+        )
+        if not self._over and self.sandbox.parallel == 1 and self.sandbox.answered:
+            self.sandbox.commit(None, Result(""), None)  # finds out whether it is behind
 
     def _perform(self, taken: Taken) -> None:
         handler = functools.partial(self._answer, taken.id, taken.began)
@@ -123,7 +132,7 @@ class Lease:
             request = protocol.decode(fields)
         except Failure as failure:
             if began or self._ledger.begin(sandbox.name, token=self.token, call=call):
-                path.commit(sandbox, call, failure.result(), None)
+                sandbox.commit(call, failure.result(), None)
             return
         if isinstance(request, protocol.Park):
             self._over = True
@@ -132,17 +141,18 @@ class Lease:
                 time.sleep(0.02)
         if outcome := path.answer(sandbox, call, request, self.calls[call], began):
             self._report(call, request, outcome)
+            sandbox.tidy()
         self._over |= sandbox.record.opens > path.MAX_OPENS
 
     def _park(self) -> None:
         """Save what background jobs have written."""
         try:
-            saved = self.sandbox.save("", protocol.Park.label)
-        except (Failure, Broken) as error:
+            self.sandbox.settle()
+        except (Failure, Broken, LeaseLost) as error:
             log.warning("not saved", extra={"sandbox": self.sandbox.name, "error": str(error)})
-        else:
-            self.sandbox.close()
-            path.commit(self.sandbox, None, Result(""), saved)
+            self.sandbox.roll_back()
+        self.sandbox.close()
+        self.sandbox.commit(None, Result(""), None)
 
     def _report(self, call: str, request: protocol.Request, outcome: path.Outcome) -> None:
         result, name = outcome.result, protocol.name_of(request)

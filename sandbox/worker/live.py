@@ -1,11 +1,13 @@
 """A sandbox that a worker holds: its policy and its container, which is started on demand."""
 
 import abc
+import collections
 import functools
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from fumehood.sandbox import records, settings
 from fumehood.sandbox.container import images
@@ -15,8 +17,11 @@ from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.policy import Policy
 from fumehood.sandbox.queue.ledger import Claim
-from fumehood.sandbox.records import Checkpoint
+from fumehood.sandbox.worker.history import Step
 from fumehood.sandbox.worker.services import Services
+from fumehood.tools.result import Result
+
+Reader = Literal["tool", "exec"]  # the model and a program may share a sandbox, so both are told
 
 
 class Network(NamedTuple):
@@ -29,9 +34,7 @@ class Network(NamedTuple):
 class Saved(NamedTuple):
     """A checkpoint that is in the store, and counts once it is committed."""
 
-    checkpoint: Checkpoint
-    store: str
-    replaces: list[int]  # checkpoints that are not kept beside it
+    step: Step
     changes: list[list[str]]
 
 
@@ -45,6 +48,7 @@ class LiveSandbox(abc.ABC):
         self.name = claim.record.name
         self._container: Container | None = None
         self._opening = threading.Lock()
+        self.answered: collections.deque[tuple[str, bytes]] = collections.deque(maxlen=200)
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -54,6 +58,11 @@ class LiveSandbox(abc.ABC):
         policy = config.ceiling.grant(self.record.policy, config.unlimited)
         image = policy.image or settings.get("FUMEHOOD_IMAGE")
         return self.services.engine.fit(replace(policy, image=image))
+
+    @property
+    def has_container(self) -> bool:
+        """Also one that has broken."""
+        return self._container is not None
 
     @property
     def is_open(self) -> bool:
@@ -71,7 +80,24 @@ class LiveSandbox(abc.ABC):
         container = self._container
         return min(container.session.latest["memory"], self.policy.total_memory) if container else 0
 
-    def open(self, progress: Callable[[str], object]) -> Container:
+    def note(self, text: str) -> None:
+        """Tell those who wait what the sandbox is busy with. A new note is a sign of life."""
+        self.services.ledger.note(self.name, token=self.token, text=text)
+
+    def progress(self, doing: str) -> Callable[[], None]:
+        """A function to call at each step of long work. It notes that, less and less often."""
+        began = time.monotonic()
+        due = began + 3
+
+        def tick() -> None:
+            nonlocal due
+            if (now := time.monotonic()) > due:
+                due = now + min(now - began, 20)
+                self.note(f"{doing} ({now - began:.0f} s)")
+
+        return tick
+
+    def open(self) -> Container:
         """The container, which is a new one if the old one is gone. Raises `Failure`."""
         with self._opening:
             if (container := self._container) and container.session.broken:
@@ -80,7 +106,7 @@ class LiveSandbox(abc.ABC):
                 return container
             services, policy = self.services, self.policy
             container = services.pool.take(
-                policy, images.prepare(services.engine, policy, progress)
+                policy, images.prepare(services.engine, policy, self.note)
             )
             try:
                 self._fill(container)
@@ -120,18 +146,25 @@ class LiveSandbox(abc.ABC):
         """The number that a result carries."""
 
     @abc.abstractmethod
-    def committed(self, saved: Saved) -> None:
-        """Hear that a checkpoint counts."""
+    def commit(self, call: str | None, result: Result, saved: Saved | None) -> bool:
+        """Make a result and its checkpoint count, or else undo what the call did."""
+
+    @abc.abstractmethod
+    def settle(self) -> None:
+        """Commit what background jobs have written. Raises `Failure`, `Broken` or `LeaseLost`."""
+
+    @abc.abstractmethod
+    def tidy(self) -> None:
+        """Do what can wait until a result is out."""
 
     @abc.abstractmethod
     def roll_back(self) -> None:
         """Undo all that is not committed."""
 
     @abc.abstractmethod
-    def take_news(self) -> list[str]:
-        """What the model has yet to hear about earlier containers. It is told once."""
+    def volatile(self) -> list[str]:
+        """What a new container would lack, if this one were lost now."""
 
-    @property
     @abc.abstractmethod
-    def owes_news(self) -> bool:
-        """Whether the next container would have news, if this one were lost now."""
+    def take_news(self, reader: Reader, knows_of_processes: bool) -> list[str]:
+        """What a reader has yet to hear of such losses. Each is told once."""

@@ -6,25 +6,24 @@ import functools
 import json
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any, assert_never
 
 import httpx
 
 from fumehood.sandbox import protocol
-from fumehood.sandbox.checkpoints import gc
-from fumehood.sandbox.checkpoints.store import store_failure
+from fumehood.sandbox.checkpoints import version1
 from fumehood.sandbox.container import bundle
+from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.egress.transport import GuardedTransport
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.guest.messages import Bash, FileTool, Program, Transfer
-from fumehood.sandbox.options import MIB
-from fumehood.sandbox.protocol import Stdin, UseTool
-from fumehood.sandbox.queue import blobs
-from fumehood.sandbox.worker import wording
+from fumehood.sandbox.protocol import UseTool
+from fumehood.sandbox.worker import stored, wording
 from fumehood.sandbox.worker.answers import Answer, ask
 from fumehood.sandbox.worker.attempt import Attempt
+from fumehood.sandbox.worker.caller import Output
 from fumehood.sandbox.worker.wording import Executed
+from fumehood.sandbox.worker.workspace import Workspace
 from fumehood.tools.decorator import TransientError
 from fumehood.tools.result import Failure, InvalidInput, Json, Result
 from fumehood.tools.retry import with_retries
@@ -33,13 +32,11 @@ from fumehood.tools.text import one_line
 from fumehood.tools.validate import check_input, problems, users_specs
 from fumehood.tools.web import fetch, search
 
-MAX_STREAM = 256 * MIB  # of exec's stdout and stderr, each
 _WEB_SECONDS = 30
 
 
 def execute(attempt: Attempt) -> Executed:
     """Do what the request asks. Raises `Broken` if the container is lost."""
-    room = sum(attempt.policy.mounts.values())
     match request := attempt.request:
         case UseTool():
             return _use_tool(attempt, request)
@@ -55,28 +52,23 @@ def execute(attempt: Attempt) -> Executed:
             programs = one_line(str(answer.get("text")), 500)
             return Executed(Result(programs, {"policy": attempt.policy.to_json()}))
         case protocol.WriteFile():
-            arguments = {"path": request.path, "size": request.size}
-            task = Transfer(op="transfer", name="write_bytes", arguments=arguments)
-            return _transfer(attempt, task, request.stdin)
-        case protocol.ReadFile():
-            arguments = {"path": request.path, "limit": room}
-            return _transfer(
-                attempt, Transfer(op="transfer", name="read_bytes", arguments=arguments)
-            )
-        case protocol.Unpack():
-            task = Transfer(op="transfer", name="unpack", arguments={})
-            return _transfer(attempt, task, request.stdin)
-        case protocol.Pack():
-            arguments = {"root": request.root, "limit": room}
-            task = Transfer(op="transfer", name="pack", arguments=arguments)
-            return _transfer(attempt, task, request.stdin)
-        case protocol.Manifest():
-            task = Transfer(op="transfer", name="manifest", arguments={"limit": room})
-            return _transfer(attempt, task)
+            return _write_file(attempt, request)
+        case protocol.ReadFile() | protocol.ReadTree():
+            return _read(attempt, request)
+        case protocol.LayInput() | protocol.Save() | protocol.Rewind():
+            _change_history(attempt, request)
+            return Executed(Result("Done."))
         case protocol.Park():
-            return Executed(Result("Parked."))
-        case protocol.CollectGarbage():
-            return _collect_garbage(attempt)
+            attempt.sandbox.settle()
+            return Executed(Result("Parked.", attempt.sandbox.volatile()))
+        case (
+            protocol.StoreInput()
+            | protocol.ListChanges()
+            | protocol.ReadFiles()
+            | protocol.ExportFiles()
+            | protocol.CollectGarbage()
+        ):
+            return Executed(stored.execute(attempt, request))
         case _:
             assert_never(request)
 
@@ -107,42 +99,54 @@ def _command(attempt: Attempt, task: Bash | Program, limit: int) -> Executed:
     return Executed(result, wording.notes_on(end, attempt.policy))
 
 
-class _Output:
-    """Exact bytes on their way to the caller, up to a limit."""
-
-    def __init__(self, attempt: Attempt, stream: int, limit: int) -> None:
-        name = f"{attempt.id}:{attempt.token}:{stream}"  # a deposed worker writes elsewhere
-        self._blob = blobs.BlobWriter(attempt.services.db, name, attempt.request.timeout)
-        self._show, self._room = attempt.live_output(stream), limit
-
-    def write(self, data: bytes) -> None:
-        self._blob.write(data[: max(self._room, 0)])
-        self._room -= len(data)
-        self._show(data)
-
-    def close(self) -> Json:
-        return {**self._blob.as_output(), "cut": self._room < 0}
-
-
-def _input(attempt: Attempt, stdin: Stdin) -> Iterator[bytes] | None:
-    return blobs.read_stdin(attempt.services.db, attempt.id, stdin) if stdin else None
-
-
 def _exec(attempt: Attempt, request: protocol.Exec) -> Executed:
-    stdout, stderr = (_Output(attempt, s, MAX_STREAM) for s in (wire.STDOUT, wire.STDERR))
+    output = Output(attempt.caller, request.live, request.limit)
     task = Program(op="program", argv=request.argv, env=request.env, cwd=request.cwd)
-    sinks = {wire.STDOUT: stdout.write, wire.STDERR: stderr.write}
-    end = attempt.run(task, sinks, _input(attempt, request.stdin))
+    sinks = {kind: output.sink(kind) for kind in (wire.STDOUT, wire.STDERR)}
+    end = attempt.run(task, sinks, attempt.caller.input(request.stdin))
     error = wording.error_of(end, request.timeout, attempt.policy)
-    data = {"exit_code": end["exit_code"], "stdout": stdout.close(), "stderr": stderr.close()}
+    data = {"exit_code": end["exit_code"], **output.finish()}
     result = Result(error.message if error else "Done.", data, error)
     return Executed(result, wording.notes_on(end, attempt.policy))
 
 
-def _transfer(attempt: Attempt, task: Transfer, stdin: Stdin = 0) -> Executed:
-    stdout = _Output(attempt, wire.STDOUT, 2 * sum(attempt.policy.mounts.values()))
-    answer = ask(attempt, task, _input(attempt, stdin), stdout.write)
-    return answer.executed(lambda _: Result("Done.", {"stdout": stdout.close()}))
+def _write_file(attempt: Attempt, request: protocol.WriteFile) -> Executed:
+    arguments = {"path": request.path, "size": request.size}
+    task = Transfer(op="transfer", name="write_bytes", arguments=arguments)
+    answer = ask(attempt, task, attempt.caller.input(request.stdin))
+    if answer.failure and not answer.fields and attempt.container:  # it was killed halfway
+        attempt.container.session.end(Broken("a file was left half-written"))
+        raise answer.failure
+    return answer.executed(lambda _: Result("Done."))
+
+
+def _read(attempt: Attempt, request: protocol.ReadFile | protocol.ReadTree) -> Executed:
+    room, is_tree = sum(attempt.policy.mounts.values()), isinstance(request, protocol.ReadTree)
+    arguments = {"path": request.path, "limit": room}
+    task = Transfer(
+        op="transfer", name="read_tree" if is_tree else "read_bytes", arguments=arguments
+    )
+    output = Output(attempt.caller, request.live, 2 * room)
+    answer = ask(attempt, task, None, output.sink(wire.STDOUT))
+    return answer.executed(lambda _: Result("Done.", output.finish()))
+
+
+def _change_history(
+    attempt: Attempt, request: protocol.LayInput | protocol.Save | protocol.Rewind
+) -> None:
+    workspace, ledger = attempt.sandbox, attempt.services.ledger
+    assert isinstance(workspace, Workspace)
+    if isinstance(request, protocol.Rewind):
+        workspace.rewind(request.checkpoint)
+    elif isinstance(request, protocol.Save):
+        workspace.history.current()  # converts what 0.1.0 stored
+        workspace.settle()
+    elif request.source:
+        workspace.lay(request.source, bytes.fromhex(request.tree))
+    else:
+        chunks = (ledger.archive_v1(attempt.id, chunk=n) or b"" for n in range(request.archive))
+        record = ledger.inputs_v1(workspace.name)[attempt.id]
+        workspace.lay(*version1.queued_input(workspace.history.trees(), chunks, record))
 
 
 def _ask_users_file(attempt: Attempt, source: str, tool: str | None, arguments: Any) -> Answer:
@@ -204,12 +208,3 @@ def _web(attempt: Attempt, request: UseTool) -> Result:
             if time.monotonic() > deadline:
                 raise Failure(f"Timed out after {seconds:g} s.", "timeout")
         return outcome.result()
-
-
-def _collect_garbage(attempt: Attempt) -> Executed:
-    try:
-        return Executed(
-            Result("Done.", gc.collect(attempt.services.ledger, attempt.services.store))
-        )
-    except OSError as error:
-        raise store_failure("collecting", error) from None

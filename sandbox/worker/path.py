@@ -12,10 +12,11 @@ from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.container.session import Overdue
 from fumehood.sandbox.egress.gate import blocked
 from fumehood.sandbox.protocol import Request, UseTool
-from fumehood.sandbox.queue.ledger import Began
+from fumehood.sandbox.queue.ledger import Began, LeaseLost
 from fumehood.sandbox.worker import operations, wording
 from fumehood.sandbox.worker.attempt import Attempt
-from fumehood.sandbox.worker.live import LiveSandbox, Saved
+from fumehood.sandbox.worker.caller import Caller
+from fumehood.sandbox.worker.live import LiveSandbox
 from fumehood.sandbox.worker.wording import Executed
 from fumehood.tools.result import Failure, Json, Result
 from fumehood.tools.spec import MAX_OUTPUT
@@ -55,24 +56,17 @@ def answer(
     if isinstance(container, Failure):
         executed = Executed(container.result())
     else:
-        attempt = Attempt(
-            call,
-            request,
-            sandbox.token,
-            sandbox.policy,
-            sandbox.network(),
-            container,
-            cancel,
-            sandbox.services,
-        )
+        caller = Caller(sandbox.services, call, sandbox.token, cancel)
+        attempt = Attempt(call, request, sandbox, sandbox.network(), container, cancel, caller)
         try:
             # Execute.
-            executed = _execute(attempt, began.attempts, detail)
+            executed = _execute(attempt, began, detail)
             # Save.
-            if protocol.traits(request).saves:
-                saved = sandbox.save(call, request.label or request.op)
+            saved = sandbox.save(call, request.label or request.op)
         except Exception as error:
             executed = Executed(_roll_back(sandbox, attempt, error))
+        finally:
+            caller.close()
         network = attempt.network.gate.take_attempts()
 
     # Commit.
@@ -85,48 +79,31 @@ def answer(
         seconds=round(time.monotonic() - started, 4),
     )
     faultpoints.reach("worker.before_commit", detail)
-    committed = commit(sandbox, call, result, saved)
+    committed = sandbox.commit(call, result, saved)
+    if committed:
+        sandbox.answered.append((call, began.sent))
     faultpoints.reach("worker.after_commit", detail)
     return Outcome(result, committed, began.waited)
 
 
-def commit(sandbox: LiveSandbox, call: str | None, result: Result, saved: Saved | None) -> bool:
-    """Make a result and its checkpoint count, or else undo what the call did."""
-    committed = sandbox.services.ledger.commit(
-        sandbox.name,
-        token=sandbox.token,
-        call=call,
-        result=result,
-        had_processes=sandbox.owes_news,
-        checkpoint=saved.checkpoint if saved else None,
-        store=saved.store if saved else None,
-        replaces=saved.replaces if saved else (),
-    )
-    if not committed:
-        sandbox.roll_back()
-    elif saved:
-        sandbox.committed(saved)
-    return committed
-
-
 def _prepare(sandbox: LiveSandbox, request: Request) -> Container | Failure | None:
     """The container if the request needs one, or why the request cannot run."""
-
-    def progress(text: str) -> None:
-        sandbox.services.ledger.note(sandbox.name, token=sandbox.token, text=text)
-
     try:
         if sandbox.record.opens > MAX_OPENS:
             raise Failure(f"{MAX_OPENS} workers in a row were lost while opening the sandbox.")
         sandbox.policy  # noqa: B018  # raises if it is refused
-        return sandbox.open(progress) if protocol.traits(request).needs_container else None
+        return sandbox.open() if protocol.traits(request).needs_container else None
     except Failure as failure:
         return failure
 
 
-def _execute(attempt: Attempt, attempts: int, detail: str) -> Executed:
-    """Run the request, unless an earlier attempt forbids it. Raises only if the container broke."""
-    request, notes = attempt.request, []
+def _execute(attempt: Attempt, began: Began, detail: str) -> Executed:
+    """Run the request, unless an earlier attempt forbids it. Raises if the files are in doubt."""
+    request, attempts, notes = attempt.request, began.attempts, []
+    if (attempt.id, began.sent) in attempt.sandbox.answered and not protocol.traits(
+        request
+    ).repeatable:
+        return Executed(Result.failed("outcome_unknown", wording.RAN_BEFORE_BACKUP))
     if attempts > 1:
         may_have_acted = attempt.policy.allow and not protocol.traits(request).repeatable
         if may_have_acted or (isinstance(request, UseTool) and request.once):
@@ -138,7 +115,10 @@ def _execute(attempt: Attempt, attempts: int, detail: str) -> Executed:
     try:
         executed = operations.execute(attempt)
     except Failure as failure:
-        if attempt.container and attempt.container.session.broken:
+        is_in_doubt = isinstance(request, protocol.OnHistory) and failure.code != "invalid_input"
+        if (is_in_doubt and attempt.sandbox.has_container) or (
+            attempt.container and attempt.container.session.broken
+        ):
             raise
         executed = Executed(failure.result())
     return Executed(executed.result, [*notes, *executed.notes])
@@ -160,6 +140,8 @@ def _roll_back(sandbox: LiveSandbox, attempt: Attempt, error: Exception) -> Resu
             )
     elif isinstance(error, Failure):
         failure = error
+    elif isinstance(error, LeaseLost):
+        failure = Failure("The worker lost the sandbox.")  # and so cannot commit this either
     else:
         log.error(
             "call failed", exc_info=error, extra={"sandbox": sandbox.name, "call": attempt.id}
@@ -175,13 +157,15 @@ def _finished(
 ) -> Result:
     """The result as its reader gets it: within its limit, and with its notes."""
     result, notes = executed.result, list(executed.notes)
-    if isinstance(request, UseTool):
-        news = sandbox.take_news()
-        if not any(wording.PROCESSES_LOST in text for text in (result.text, *notes)):
-            notes += news
+    if isinstance(request, UseTool) or (isinstance(request, protocol.Exec) and result.data):
+        knows = any(wording.PROCESSES_LOST in text for text in (result.text, *notes))
+        notes += sandbox.take_news("tool" if isinstance(request, UseTool) else "exec", knows)
+    own_notes = list(notes)
     refusals = [blocked(attempt) for attempt in network if not attempt["allowed"]]
     notes += [refusal for refusal in refusals[:3] if refusal not in result.text]
     limit, as_json = MAX_OUTPUT, False
     if isinstance(request, UseTool):
         limit, as_json = request.limit, bool(request.spec)
-    return replace(wording.finished(result, notes, limit, as_json), network=network)
+    return replace(
+        wording.finished(result, notes, limit, as_json), network=network, notes=own_notes
+    )

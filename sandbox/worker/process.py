@@ -53,6 +53,8 @@ class Worker:
         self._threads: set[threading.Thread] = set()  # that serve them
         self._admission = Admission(self.id, services, self._leases)
         self._stopped = threading.Event()
+        self._claiming = threading.Lock()
+        self._audited = time.monotonic()
         self._identity = {
             "hostname": self._host,
             "ip_address": "unknown",  # as RQ says it
@@ -87,6 +89,7 @@ class Worker:
         beating = self._every(1, self._beat)
         self._every(0, self._listen)
         self._every(0.25, admission.make_room)
+        self._every(0.5, self._audit)
         self._every(2, self._check_health)
         self._every(2, Janitor(services).sweep)
         containerless = threading.Thread(
@@ -157,6 +160,15 @@ class Worker:
             )
             self._beat()
 
+    def _audit(self) -> None:
+        """A Redis that comes back from a backup may list leases that this worker has given up."""
+        if self._services.db.lost_at > self._audited:
+            self._audited = time.monotonic()
+            with self._claiming:
+                for token, name in self._ledger.leases_of(self.id).items():
+                    if token not in self._leases:
+                        self._ledger.release(name, token=token)
+
     def _listen(self) -> None:
         notice = self._ledger.next_notice(self.id)
         if not notice or not (lease := self._leases.get(notice.token)):
@@ -193,16 +205,21 @@ class Worker:
             self._ledger.discard_job(taken.id, queue=queue)
 
     def _open(self, name: str) -> None:
-        if self._is_leaving or self._services.redis_problem or self._admission.suits_another(name):
+        # After an outage, those who have a sandbox alive get a moment to say so. See `resync`.
+        is_early = time.monotonic() - self._services.db.lost_at < 1
+        is_unfit = self._is_leaving or self._services.redis_problem
+        if is_early or is_unfit or self._admission.suits_another(name):
             self._ledger.decline(name)
             time.sleep(0.2)
             return
         token = secrets.token_hex(8)
-        if claim := self._ledger.claim(name, worker=self.id, token=token):
+        with self._claiming:
+            if not (claim := self._ledger.claim(name, worker=self.id, token=token)):
+                return
             lease = self._leases[token] = Lease(self._services, claim, token)
-            thread = threading.Thread(target=self._hold, args=(lease,), name=name, daemon=True)
-            self._threads.add(thread)
-            thread.start()
+        thread = threading.Thread(target=self._hold, args=(lease,), name=name, daemon=True)
+        self._threads.add(thread)
+        thread.start()
 
     def _hold(self, lease: Lease) -> None:
         ids = {"worker": self.id, "sandbox": lease.sandbox.name}

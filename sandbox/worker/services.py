@@ -3,12 +3,15 @@
 import threading
 
 from fumehood.sandbox import settings
+from fumehood.sandbox.checkpoints.blocks import Blocks
 from fumehood.sandbox.checkpoints.store import StoreIds, open_store
+from fumehood.sandbox.checkpoints.tree import NodeCache, Trees
 from fumehood.sandbox.config import WorkerConfig
 from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.container.pool import Pool
 from fumehood.sandbox.egress.gate import Egress
 from fumehood.sandbox.queue import fitness
+from fumehood.sandbox.queue.catalog import Account, Catalog
 from fumehood.sandbox.queue.connection import Connection
 from fumehood.sandbox.queue.ledger import Ledger
 from fumehood.sandbox.worker.metrics import Metrics
@@ -27,14 +30,21 @@ class Services:
         if self.redis_problem:
             raise Failure(self.redis_problem)
         self.ledger = Ledger(self.db)
+        self.catalog = Catalog(self.db)
         self.stack = self.ledger.stack_id()
         self.store = open_store(settings.store(), self.stack)
-        self.store_ids = StoreIds(self.store)
+        self.store_ids = StoreIds(self.store, self.catalog)
+        self._nodes = NodeCache()
         self.egress = Egress(config.ceiling.rules, config.secrets, config.max_bytes)
         self.pool = Pool(self.engine, config.warm)
         self.metrics = Metrics()
         self.draining = threading.Event()  # calls finish, and every sandbox is parked
         self.retiring = threading.Event()  # the same, but sandboxes with processes stay until idle
+
+    def trees(self, lane: str, token: str, store: str | None) -> Trees:
+        """The store, for use under a lease. Raises `Failure` if it lacks the id that is given."""
+        account = Account(self.store_ids.confirm(store), lane, token)
+        return Trees(Blocks(self.store, self.catalog, account), self._nodes)
 
     def check_redis(self) -> None:
         """Look again, as its settings can change while it runs."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fumehood.sandbox.filestream import MAX_PATH
 from fumehood.sandbox.guest.messages import TaskEnd
 from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import Error, Failure, Result
@@ -13,9 +14,20 @@ from fumehood.tools.text import clip, clip_json, one_line, printable, readable
 NOTES_ROOM = 1700  # of the output limit, kept for the error and the notes
 
 PROCESSES_LOST = "background processes were lost"
-LOST_PROCESSES = (
-    "The sandbox was restored from its last checkpoint. Files, the directory and exported "
-    "variables are intact, but background processes were lost; start them again if needed."
+RESTART = f"{PROCESSES_LOST} (start them again if needed)"
+LATE_WRITES = "what background jobs wrote after the last call could not be saved"
+_VOLATILE = {
+    "shm": "/dev/shm was emptied",
+    "sockets": "socket files were removed",
+    "descriptors": "descriptors that were open in the shell were closed",
+}
+REDIS_WENT_BACK = (
+    "Redis was restored from a backup. The files were kept as they are, so they may show the work "
+    "of calls that it has forgotten."
+)
+RAN_BEFORE_BACKUP = (
+    "Redis was restored from a backup that lacks this call's result. The call ran, and its changes "
+    "to the files were kept. It was not run again."
 )
 RAN_AGAIN = (
     "A worker was lost during this call, so it ran again from the last checkpoint. The first try "
@@ -27,6 +39,7 @@ UNKNOWN = (
     "The call was cut off and was not run again, because it may have had effects outside the "
     f"sandbox. Check before repeating it. {ROLLED_BACK}"
 )
+_TOO_LONG = f"its path is longer than {MAX_PATH:,} bytes"
 _IMAGE_TYPES = {b"\x89PN": "png", b"\xff\xd8\xff": "jpeg", b"GIF": "gif", b"RIF": "webp"}
 
 
@@ -51,9 +64,9 @@ def error_of(end: TaskEnd, timeout: float, policy: Policy) -> Error | None:
 
 def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
     pids, disk = policy.show("pids"), policy.show("disk")
-    state = "the same directory, exports and functions"
+    state = "the same directory, variables and functions"
     if end["new_shell"] == "before":
-        state = "the directory, exports and functions from before this call"
+        state = "the directory, variables and functions from before this call"
     notes = {
         f"A process was killed at the memory limit of {policy.show('memory')}.": (
             "memory" in end["hit"] and not end["exit_code"]
@@ -63,9 +76,35 @@ def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
         in end["hit"],
         f"All {pids} process slots were taken, so every process was killed first.": end["crowded"],
         f"The shell ended. The next has {state}.": bool(end["new_shell"]),
-        "Exports and functions were not saved; their limit is 2 MiB.": end["state_lost"],
+        "The shell's variables and functions were not saved; their limit is 2 MiB.": end[
+            "state_lost"
+        ],
     }
     return [note for note, applies in notes.items() if applies]
+
+
+def losses(end: TaskEnd) -> list[str]:
+    """What a new container would lack, each as a clause."""
+    return [
+        *[RESTART] * end["background"],
+        *(clause for kind, clause in _VOLATILE.items() if kind in end["volatile"]),
+        *(f"{_shortened(path)} was lost, as {_TOO_LONG}" for path in end["too_long"][:3]),
+    ]
+
+
+def rebuilt(lost: list[str]) -> str:
+    return (
+        "The sandbox was restored from a checkpoint, with its files and the shell's state, but "
+        f"{'; '.join(lost)}."
+    )
+
+
+def not_saved(path: str) -> str:
+    return f"No checkpoint holds {_shortened(path)}, as {_TOO_LONG}. All else is saved."
+
+
+def _shortened(path: str) -> str:
+    return f"{one_line(path, 120)}{one_line(path[-40:], 50)}"
 
 
 def output_of(end: TaskEnd, limit: int) -> str:

@@ -30,7 +30,7 @@ STARTS_A_WORKER = ("orchestrator.daemon", "orchestrator.cli.operate")
 IN_THE_SANDBOX = [
     name
     for name in MODULES
-    if name.startswith(("sandbox.guest", "tools.in_sandbox", "tools.decorator", "tools.typeschema"))
+    if re.match(r"sandbox\.(guest|filestream)|tools\.(in_sandbox|decorator|typeschema)", name)
     and name != "sandbox.guest.messages"
 ]
 

@@ -1,0 +1,156 @@
+"""One checkpoint of a sandbox, read from the store by way of a worker."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fumehood.orchestrator.backend.interface import Backend
+from fumehood.orchestrator.backend.sandboxes import temporary_name
+from fumehood.orchestrator.backend.transfers import Meter
+from fumehood.orchestrator.project.origin import Origin, Version, digest_of
+from fumehood.sandbox import filestream, protocol
+from fumehood.sandbox.filestream import BLOCK, FILE, SYMLINK, Meta
+from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.protocol import BASE, EXECUTABLE, LINK, PLAIN, Changed
+from fumehood.sandbox.records import Source
+from fumehood.tools.result import Failure
+
+Key = tuple[bytes, str]  # protocol.NOW or BASE, and a path in the workspace
+
+
+class Received(NamedTuple):
+    """Something from a sandbox. A file's content, or a link's target, is in `copy`."""
+
+    name: str
+    meta: Meta
+    copy: str
+
+
+class Snapshot:
+    """The sandbox as it is now, whatever its calls do later. Methods raise `Failure`."""
+
+    def __init__(self, backend: Backend, sandbox: str) -> None:
+        self._backend, self._sandbox = backend, sandbox
+        record = backend.sandboxes.settled(sandbox)
+        self._head, self._state = record.head, backend.sandboxes.state_of(record)
+        self._policy = Policy(disk=record.policy.get("disk", Policy.disk))
+        self._sources: list[Source] = []
+
+    @property
+    def origin(self) -> Origin:
+        """Known after `changed` or `tree`."""
+        return Origin.of(self._sources)
+
+    def folder_of(self, row: Changed) -> Path:
+        """The folder that a file went in from."""
+        return Path(self._sources[row.input]["folder"])
+
+    def changed(self, folders: Sequence[str] = ()) -> list[Changed]:
+        """What differs from the input, less the content of new folders; or else all in those."""
+        asked = [os.fsencode(folder) for folder in folders]
+        rows, self._sources = self._backend.transfers.list_changes(
+            self._sandbox, self._state, asked
+        )
+        return rows
+
+    def present(self, keys: Iterable[Key]) -> set[Key]:
+        """Those that are files or links."""
+        if not (asked := [side + os.fsencode(path) for side, path in keys]):
+            return set()
+        request = protocol.ReadFiles(state=self._state, content=False)
+        _, found = self._backend.transfers.ask(
+            self._sandbox, request, asked, lambda chunks: list(filestream.decoded(chunks))
+        )
+        return {(path[:1], os.fsdecode(path[1:])) for _, path, _ in found}
+
+    def fetch(self, keys: Iterable[Key], spool: Path) -> dict[Key, Version]:
+        """The same, each with a copy below `spool`."""
+        if not (asked := [side + os.fsencode(path) for side, path in keys]):
+            return {}
+        _, found = self._backend.transfers.ask(
+            self._sandbox,
+            protocol.ReadFiles(state=self._state),
+            asked,
+            lambda chunks: self._receive(chunks, spool, "reading the changed files"),
+        )
+        return {
+            (name[0].encode(), name[1:]): Version(_git_mode(meta), digest_of(copy), Path(copy))
+            for name, meta, copy in found
+        }
+
+    def went_in(self, paths: Iterable[str], spool: Path) -> dict[str, Version]:
+        """Those that came with an input, as they were then."""
+        found = self.fetch(((BASE, path) for path in paths), spool)
+        return {path: version for (_, path), version in found.items()}
+
+    def tree(self, path: str, spool: Path) -> list[Received]:
+        """A path, named "", and all below it. What no checkpoint holds comes from a container."""
+        backend, doing = self._backend, f"copying out {path}"
+        request = protocol.ExportFiles(state=self._state, path=path)
+        self._sources, found = backend.transfers.ask(
+            self._sandbox, request, (), lambda chunks: self._receive(chunks, spool, doing)
+        )
+        if found:
+            return found
+        backend.sandboxes.fork(self._sandbox, copy := temporary_name(), "temporary", self._head)
+        try:  # in a copy, so that a sandbox at work is not held up
+            result, received = backend.transfers.pipe(
+                copy,
+                protocol.ReadTree(path=path, timeout=protocol.TRANSFER_SECONDS),
+                lambda pieces: self._receive((data for _, data in pieces), spool, doing),
+            )
+        finally:
+            backend.sandboxes.remove(copy)
+        if result.error and result.error.code == "tool_failed":
+            raise Failure(f"Cannot copy from the sandbox: {result.error.message}.", "tool_failed")
+        result.checked()
+        return received or []
+
+    def _receive(self, chunks: Iterable[bytes], spool: Path, doing: str) -> list[Received]:
+        """The stream may be hostile, so copies get numbers for names."""
+        room, meter = 2 * self._policy.room, Meter(self._backend.report, doing)
+        found: list[Received] = []
+        fd = -1
+        try:
+            folder = tempfile.mkdtemp(dir=spool)
+            for packed, path, data in filestream.decoded(chunks):
+                meta = filestream.fields(packed)
+                if meta.kind == BLOCK:
+                    if fd < 0 or meta.size + len(data) > found[-1].meta.size:
+                        raise ValueError("a block is out of place")
+                    _write(fd, data, meta.size)
+                    meter.add(len(data))
+                    continue
+                if fd >= 0:
+                    fd, done = -1, fd
+                    os.close(done)
+                room -= meta.size
+                if room < 0 or len(found) > 2 * self._policy.max_files:
+                    raise ValueError("the files are larger than the sandbox's disks")
+                found.append(Received(os.fsdecode(path), meta, f"{folder}/{len(found)}"))
+                if meta.kind in (FILE, SYMLINK):
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                    fd = os.open(found[-1].copy, flags, meta.mode & 0o777 | 0o600)
+                    os.ftruncate(fd, meta.size if meta.kind == FILE else 0)
+                    _write(fd, data if meta.kind == SYMLINK else b"", 0)
+        except ValueError as error:
+            raise Failure(f"Cannot copy from the sandbox: {error}.", "tool_failed") from None
+        except OSError as error:
+            why = f"Cannot write to {spool.parent}: {error.strerror}. Nothing was changed."
+            raise Failure(why, "tool_failed") from None
+        finally:
+            if fd >= 0:
+                os.close(fd)
+        return found
+
+
+def _write(fd: int, data: bytes, offset: int) -> None:
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def _git_mode(meta: Meta) -> str:
+    return LINK if meta.kind == SYMLINK else EXECUTABLE if meta.mode & 0o100 else PLAIN

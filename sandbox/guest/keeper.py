@@ -1,0 +1,81 @@
+"""The guest's side of checkpoints: saves and restores the files and the shell's state."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from fumehood.sandbox import filestream
+from fumehood.sandbox.guest import held, loop, procs, restorer, wire
+from fumehood.sandbox.guest.shell import Shell
+from fumehood.sandbox.guest.tracker import Tracker
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.guest.messages import Restore, Save, TaskEnd
+
+
+class Keeper:
+    """`running` names the processes other than the guest and its shell."""
+
+    def __init__(self, shell: Shell) -> None:
+        self.tracker = Tracker([os.fsencode(root) for root in wire.SAVED])
+        self._shell, self._saved_shell = shell, shell.state
+
+    def _held(self, running: list[int], descriptors: set[str]) -> set[held.Held]:
+        return held.by_processes(running) | held.by_descriptors(self._shell.pid or 0, descriptors)
+
+    def is_clean(self, running: list[int], descriptors: set[str]) -> bool:
+        """True only if a save would find nothing."""
+        is_clean = self.tracker.is_clean(self._held(running, descriptors))
+        return is_clean and self._shell.state == self._saved_shell
+
+    def volatile(self) -> list[str]:
+        """The kinds of files that a new container would lack."""
+        has_shared_memory = os.access(wire.SHARED_MEMORY, os.R_OK) and os.listdir(
+            wire.SHARED_MEMORY
+        )
+        return ["shm"] * bool(has_shared_memory) + ["sockets"] * bool(self.tracker.sockets)
+
+    def too_long(self) -> list[str]:
+        paths = [path for paths in self.tracker.unsaved.values() for path in paths[:3]]
+        return [os.fsdecode(path) for path in paths[:3]]
+
+    def save(self, number: int, task: Save, running: list[int]) -> TaskEnd:
+        out = filestream.Writer(lambda data: loop.send(wire.FILES, number, data))
+        if task["again"]:
+            self.tracker.index.blocks.clear()
+        try:
+            with procs.stopped(running):
+                # Listed again, as one may have started another before they all stood still.
+                open_files = self._held(
+                    running and procs.alive(but=self._shell.pid), self._shell.descriptors()
+                )
+                self.tracker.save(out, open_files, [os.fsencode(path) for path in task["again"]])
+        except OSError as error:
+            return {"error": str(error)}
+        if self._shell.state != self._saved_shell:
+            self._saved_shell = self._shell.state
+            out.add(filestream.meta(filestream.SHELL), b"", self._saved_shell)
+        out.flush()
+        return {}
+
+    def restore(self, task: Restore, chunks: Iterable[bytes], running: list[int]) -> TaskEnd:
+        files = restorer.Restorer(self.tracker)
+        try:
+            if task["afresh"]:
+                for folder in (wire.SHARED_MEMORY, wire.RUN):
+                    restorer.empty(os.fsencode(folder))
+                os.chmod(wire.SHARED_MEMORY, 0o1777)
+                while self.tracker.sockets:
+                    restorer.remove(self.tracker.sockets.pop())
+            files.apply(filestream.decoded(chunks))
+        except (OSError, ValueError, KeyError) as error:
+            return {"error": str(error)}
+        if files.shell is not None:
+            self._shell.reset(files.shell)
+            self._saved_shell = files.shell
+        if self.tracker.watcher and not running:  # then every event was this restore's own
+            self.tracker.listen()
+            self.tracker.watcher.clear()
+        return {}
