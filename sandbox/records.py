@@ -29,7 +29,7 @@ class SandboxRecord(NamedTuple):
     token: str | None  # of that worker's lease
     had_processes: bool  # at the last commit
     news: dict[str, list[str]]  # by reader: what a new container would lack, and was not yet told
-    size: int  # bytes of the stored objects that it uses, shared ones included
+    size: int  # about how many stored bytes it uses, shared ones included
     identity: str  # tells it from an earlier sandbox of the same name
     leases: int  # how many it has had
     opens: int  # leases in a row that never got as far as a call

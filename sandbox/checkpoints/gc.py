@@ -19,7 +19,7 @@ from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.store import ID_PREFIX, Store, store_failure
 from fumehood.sandbox.checkpoints.tree import Trees, folder_ref, lists_of, ref_of
 from fumehood.sandbox.filestream import FOLDER
-from fumehood.sandbox.queue.catalog import ANYONE, Catalog, PackUse
+from fumehood.sandbox.queue.catalog import ANYONE, TIDY, Catalog, PackUse
 from fumehood.sandbox.queue.ledger import Ledger
 from fumehood.tools.result import Json
 
@@ -89,6 +89,7 @@ class Collector:
         # An object listed above was written under a token that existed by then. If that token is
         # gone now, it can never be added or committed.
         writers = {record.token for record in self._ledger.records()}
+        writers.add(self._catalog.holder(TIDY))
         listed = self._catalog.packs(self._id)
         uses = {
             pack: use
@@ -119,6 +120,16 @@ class Collector:
         self._walk(needed := Needed(self._trees), sandbox)
         self._shrink({p: use for p, use in uses.items() if use.users == {sandbox}}, needed, 0.5)
         return len(needed.blocks)
+
+    def tidy(self) -> None:
+        """Free what removed sandboxes had in packs of which others use only a part."""
+        uses, needed = self._catalog.inspect(self._catalog.sparse(self._id)), Needed(self._trees)
+        users = {user for use in uses.values() for user in use.users}
+        unknown = {user for user in users if user == ANYONE or not self._is_whole(needed, user)}
+        left = self._shrink(
+            {p: use for p, use in uses.items() if not use.users & unknown}, needed, 0
+        )
+        self._catalog.clear_sparse(self._id, packs=uses.keys() - left)
 
     def _remove_abandoned(self) -> int:
         """A client that was killed never removed its unnamed sandbox."""
@@ -162,8 +173,12 @@ class Collector:
             if self._ledger.forks() == forks:
                 return needed, deltas, sorted(filter(self._ledger.record, damaged))
 
-    def _shrink(self, uses: dict[str, PackUse], needed: Needed, waste: float) -> None:
-        """Replace each pack of which more than that share is not needed."""
+    def _shrink(self, uses: dict[str, PackUse], needed: Needed, waste: float) -> set[str]:
+        """Replace each pack of which more than that share is not needed.
+
+        Returns those that were pinned meanwhile.
+        """
+        account, pinned = self._trees.blocks.account, set()
         kept: dict[str, dict[bytes, int]] = collections.defaultdict(dict)
         for digest, place in self._catalog.locate(self._id, list(needed.blocks)).items():
             kept[place.pack][digest] = place.length
@@ -173,14 +188,16 @@ class Collector:
                 continue
             try:
                 frames = self._trees.blocks.read_frames(list(kept[pack]))
-                token = self._trees.blocks.account.token
-                new = packs.write(self._store, token, frames.items()) if frames else None
-                if self._catalog.replace(self._id, pack, pins=use.pins, new=new):
+                new = packs.write(self._store, account.token, frames.items()) if frames else None
+                if self._catalog.replace(account, pack, pins=use.pins, new=new):
                     self._objects, self._bytes = self._objects + 1, self._bytes + freed
-                elif new:
+                    continue
+                pinned.add(pack)
+                if new:
                     self._store.delete(new.pack)
             except (OSError, Damaged):
                 continue  # on a full disk, the packs that go whole still make room
+        return pinned
 
     def _delete_strays(
         self, sizes: dict[str, int], known: set[str], writers: set[str | None]

@@ -25,19 +25,20 @@ local function registry()
   end
 end
 
--- Calls `visit` with each block of a pack's table: its hash, its place there, and its pack now.
+-- Calls `visit` with each block of a pack's table: its pack now, its length and its hash.
+-- Those for which it returns true are listed as being in this pack.
 local function each_block(a, visit)
   local offset = tonumber(a.start)
   for first = 1, #a.table, 36 * 1000 do
-    local digests, places = {}, {}
+    local digests, places, lengths = {}, {}, {}
     for at = first, math.min(first + 36 * 1000 - 1, #a.table), 36 do
       local length = struct.unpack('>I4', a.table, at + 32)
       digests[#digests + 1], places[#places + 1] = a.table:sub(at, at + 31), a.pack .. ' ' .. offset .. ' ' .. length
-      offset = offset + length
+      lengths[#lengths + 1], offset = length, offset + length
     end
     local writes = {}
     for index, place in ipairs(call('HMGET', BLOCKS .. a.store, unpack(digests))) do
-      if visit(digests[index], pack_of(place)) then
+      if visit(pack_of(place), lengths[index], digests[index]) then
         writes[#writes + 1] = digests[index]
         writes[#writes + 1] = places[index]
       end
@@ -56,13 +57,13 @@ function ops.claim(a)
   for at = 1, #a.digests, 32 do digests[#digests + 1] = a.digests:sub(at, at + 31) end
   for index, place in ipairs(call('HMGET', BLOCKS .. a.store, unpack(digests))) do
     found[index] = is_registered(pack_of(place)) and '1' or '0'
-    if found[index] == '1' then packs[pack_of(place)] = true end
+    if found[index] == '1' then packs[pack_of(place)] = (packs[pack_of(place)] or 0) + place:match('%d+$') end
   end
   local reply = {table.concat(found)}
   if next(packs) then
     local sandbox = begin_saving(a)
     if not sandbox then return false end
-    for pack in pairs(packs) do pin(sandbox, pack) reply[#reply + 1] = pack end
+    for pack, bytes in pairs(packs) do pin(sandbox, pack, bytes) reply[#reply + 1] = pack end
   end
   return reply
 end
@@ -72,13 +73,14 @@ function ops.add(a)
   local sandbox = begin_saving(a)
   if not sandbox then return false end
   local is_registered, used = registry(), {}
-  each_block(a, function(_, pack)
+  each_block(a, function(pack, length)
     local is_new = not is_registered(pack)
-    used[is_new and a.pack or pack] = true
+    pack = is_new and a.pack or pack
+    used[pack] = (used[pack] or 0) + length
     return is_new
   end)
   register(a)
-  for pack in pairs(used) do pin(sandbox, pack) end
+  for pack, bytes in pairs(used) do pin(sandbox, pack, bytes) end
   if not used[a.pack] then drop_pack(a.pack) end
   return 1
 end
@@ -86,7 +88,7 @@ end
 function ops.adopt(a)
   if call('EXISTS', PACK .. a.pack) + call('SISMEMBER', TRASH .. a.store, a.pack) > 0 then return end
   local is_registered = registry()
-  each_block(a, function(_, pack) return not is_registered(pack) end)
+  each_block(a, function(pack) return not is_registered(pack) end)
   register(a)
   pin('*', a.pack)
 end
@@ -110,11 +112,12 @@ end
 
 function ops.replace(a)
   if a.pack and call('EXISTS', PACK .. a.pack) == 1 then return 1 end
-  if call('HGET', PACK .. a.old, 'pins') ~= a.pins then return 0 end
+  local token = a.lane == '' and call('GET', TURN .. 'tidy') or call('HGET', SANDBOX .. a.lane, 'token')
+  if token ~= a.token or call('HGET', PACK .. a.old, 'pins') ~= a.pins then return 0 end
   if a.pack then
-    each_block(a, function(_, pack) return pack == a.old end)
+    each_block(a, function(pack) return pack == a.old end)
     register(a)
-    for _, sandbox in ipairs(call('SMEMBERS', USERS .. a.old)) do pin(sandbox, a.pack) end
+    for _, sandbox in ipairs(call('SMEMBERS', USERS .. a.old)) do pin(sandbox, a.pack, share_of(sandbox, a.old)) end
   end
   drop_pack(a.old)
   return 1
@@ -122,7 +125,7 @@ end
 
 function ops.unlist(a)
   if call('EXISTS', PACK .. a.pack) == 1 then return end
-  each_block(a, function(digest, pack)
+  each_block(a, function(pack, _, digest)
     if pack == a.pack then call('HDEL', BLOCKS .. a.store, digest) end
   end)
 end
@@ -136,7 +139,7 @@ function ops.prune(a)
 end
 
 function ops.take_turn(a)
-  if (call('GET', TURN .. a.name) or a.token) ~= a.token then return 0 end
+  if (call('GET', TURN .. a.name) or a.begins and a.token) ~= a.token then return 0 end
   if a.ends then call('DEL', TURN .. a.name) else call('SET', TURN .. a.name, a.token, 'PX', 10000) end
   return 1
 end

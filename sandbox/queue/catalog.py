@@ -8,7 +8,7 @@ import contextlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from fumehood.sandbox.queue.connection import Connection
 from fumehood.sandbox.queue.ledger import LeaseLost
 
 ANYONE = "*"  # the user of a pack that was found in the store
+TIDY = "tidy"  # the turn that stands in for a lease, for an account with no lane
 _PAGE = 2000
 
 
@@ -112,7 +113,15 @@ class Catalog:
 
     def packs_of(self, sandbox: str) -> set[str]:
         """Those that a sandbox uses."""
-        return {pack.decode() for pack in self._db("SMEMBERS", keys.USES + sandbox)}
+        return {pack.decode() for pack in self._db("HKEYS", keys.USES + sandbox)}
+
+    def sparse(self, store: str) -> list[str]:
+        """Some of those that may hold blocks which only a removed sandbox needed."""
+        return [pack.decode() for pack in self._db("SRANDMEMBER", keys.SPARSE + store, 500)]
+
+    def clear_sparse(self, store: str, *, packs: Iterable[str]) -> None:
+        """Note that these were looked at."""
+        self._db.each(("SREM", keys.SPARSE + store, pack) for pack in packs)
 
     def drop(self, pack: str) -> None:
         """Unlist a pack that the store no longer has."""
@@ -131,10 +140,13 @@ class Catalog:
                     )
         return uses
 
-    def replace(self, store: str, old: str, *, pins: int, new: Listing | None) -> bool:
-        """Trash a pack, and give its users the `new` one. False if it has been pinned since."""
+    def replace(self, account: Account, old: str, *, pins: int, new: Listing | None) -> bool:
+        """Trash a pack, and give its users the `new` one. False if it has been pinned since.
+
+        It is also False once the lease is lost, as gc may then have deleted the new one.
+        """
         listing = new._asdict() if new else {}
-        return bool(self._op("replace", store=store, old=old, pins=pins, **listing))
+        return bool(self._op("replace", **account._asdict(), old=old, pins=pins, **listing))
 
     def unlist(self, store: str, listing: Listing) -> None:
         """Forget the places of a trashed pack's blocks."""
@@ -154,21 +166,25 @@ class Catalog:
         """Note that these objects are deleted."""
         self._db("SREM", keys.TRASH + store, *objects)
 
+    def holder(self, name: str) -> str:
+        """The token that has a `turn` now, or nothing."""
+        return str((self._db("GET", keys.TURN + name) or b"").decode())
+
     @contextlib.contextmanager
-    def turn(self, name: str, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Hold a lock for the block. It lapses 10 s after its holder was last heard from."""
+    def turn(self, name: str, waiting: Callable[[], None] = lambda: None) -> Iterator[str]:
+        """Hold a lock, and give its token. It lapses for good after 10 s of silence."""
         token, over = secrets.token_hex(8), threading.Event()
 
         def renew() -> None:
             while not over.wait(2):
                 self._op("take_turn", name=name, token=token)
 
-        while not self._op("take_turn", name=name, token=token):
+        while not self._op("take_turn", name=name, token=token, begins=True):
             waiting()
             time.sleep(0.05)
         threading.Thread(target=renew, name="turn", daemon=True).start()
         try:
-            yield
+            yield token
         finally:
             over.set()
             self._op("take_turn", name=name, token=token, ends=True)

@@ -17,7 +17,8 @@ BLOCKS = _ + "blocks:"  # per store, a hash: SHA-256 -> its place
 PACKS = _ + "packs:"  # per store, a set of names
 PACK = _ + "pack:"  # hash: store, size, pins
 USERS = _ + "users:"  # per pack, a set of sandboxes
-USES = _ + "uses:"  # per sandbox, a set of packs
+USES = _ + "uses:"  # per sandbox, a hash: pack -> about how many of its bytes it uses
+SPARSE = _ + "sparse:"  # per store, a set of packs whose largest user has been removed
 TRASH = _ + "trash:"  # per store, a set of objects to delete
 TURN = _ + "turn:"  # expires: a lock
 

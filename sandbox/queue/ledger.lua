@@ -160,7 +160,7 @@ function ops.fork(a)
   call('HSET', SANDBOX .. a.source, 'shared', 1)
   for _, prefix in ipairs({SANDBOX, CHECKPOINTS, INPUTS}) do call('COPY', prefix .. a.source, prefix .. a.sandbox) end
   call('HDEL', SANDBOX .. a.sandbox, 'token', 'worker', 'note', 'opens', 'committed', 'saving', 'bytes')
-  for _, pack in ipairs(call('SMEMBERS', USES .. a.source)) do pin(a.sandbox, pack) end
+  for _, pack in ipairs(call('HKEYS', USES .. a.source)) do pin(a.sandbox, pack, share_of(a.source, pack)) end
   call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce)
   if a.checkpoint then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
   call('SADD', SANDBOXES, a.sandbox)

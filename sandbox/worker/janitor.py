@@ -5,7 +5,8 @@ import logging
 import math
 import time
 
-from fumehood.sandbox.checkpoints.gc import empty_trash
+from fumehood.sandbox.checkpoints.gc import Collector, empty_trash
+from fumehood.sandbox.queue.catalog import TIDY
 from fumehood.sandbox.worker.services import Services
 
 log = logging.getLogger("fumehood")
@@ -41,6 +42,16 @@ class Janitor:
     def _empty_trash(self) -> None:
         for store in self._services.store_ids.look():
             empty_trash(self._services.store, self._services.catalog, store)
+
+    def tidy(self) -> None:
+        """It may take long, so it has a thread of its own, and rests for longer than it worked."""
+        services, began = self._services, time.monotonic()
+        stores = services.store_ids.known[:1]
+        if stores and services.catalog.sparse(stores[0]) and not services.catalog.holder(TIDY):
+            with services.catalog.turn(TIDY) as token:
+                trees = services.trees("", token, stores[0])
+                Collector(self._ledger, services.catalog, services.store, trees).tidy()
+            time.sleep(5 * (time.monotonic() - began))
 
     def _expire_runs(self, age: float) -> None:
         if time.monotonic() - self._expired > min(age / 2, 600):

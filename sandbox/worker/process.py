@@ -91,7 +91,8 @@ class Worker:
         self._every(0.25, admission.make_room)
         self._every(0.5, self._audit)
         self._every(2, self._check_health)
-        self._every(2, Janitor(services).sweep)
+        self._every(2, (janitor := Janitor(services)).sweep)
+        self._every(2, janitor.tidy)
         containerless = threading.Thread(
             target=self._admit, args=(keys.OPEN_BARE_QUEUE, admission.takes_containerless)
         )

@@ -4,6 +4,7 @@
 """
 
 import collections
+import itertools
 import json
 import random
 import sys
@@ -11,7 +12,7 @@ import tempfile
 
 from fumehood.sandbox.protocol import Call, Survey
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.ledger import LeaseLost
+from fumehood.sandbox.queue.ledger import LeaseLost, Move
 from fumehood.sandbox.records import Checkpoint
 from fumehood.tools import Result
 from tests.support.fleet import Fleet
@@ -33,7 +34,8 @@ class Machine:
         self.taken = set()  # calls whose job has left the queue under the present lease
         self.tried = collections.defaultdict(list)  # by call, the tokens that began it
         self.results = {}
-        self.head = dict.fromkeys(SANDBOXES, 0)
+        self.head, self.last = dict.fromkeys(SANDBOXES, 0), dict.fromkeys(SANDBOXES, 0)
+        self.claimed = {}  # by token
         self.seen = collections.Counter()
         for name in SANDBOXES:
             self.ledger.create(name, kind="named", policy={})
@@ -85,6 +87,7 @@ class Machine:
             assert claim.record.head == self.head[name]
             self.owner[name], self.worker_of[token] = token, worker
             self.tokens[name].append(token)
+            self.claimed[token] = claim.record
 
     def take(self, name, token, _):
         try:
@@ -114,18 +117,20 @@ class Machine:
         return call in self.pending[name] and self.tried[call][-1:] == [self.owner[name]]
 
     def commit(self, name, token, call):
-        if self.results.get(call, "").endswith(f"by {token}"):
-            return  # that would be a repeat, which `repeated` covers
         text = f"step {self.step} by {token}"
-        checkpoint = Checkpoint(self.step, 0, 0, "object", 1, call, "", 0)
-        committed = self.repeated(
-            self.ledger.commit, name, token=token, call=call, result=Result(text),
-            checkpoint=checkpoint, store="store",
-        )  # fmt: skip
-        if call not in self.results:
-            assert committed == (token == self.owner[name] and self.is_running(name, call))
-        if committed and call not in self.results:
-            self.head[name] = self.step
+        self.ledger._commits = itertools.repeat(self.step)  # a repeat has the same nonce
+        move = Move(self.step, self.step, Checkpoint(self.step, "state", 1, call, "", 0))
+        after = (self.head[name], self.last[name])
+        may_commit = token == self.owner[name] and self.is_running(name, call)
+        arguments = {"token": token, "call": call, "result": Result(text), "move": move}
+        if self.rng.random() < 0.1:  # as if Redis had forgotten a checkpoint
+            ahead = (after[0] + 1, after[1] + 1)
+            outcome = self.ledger.commit(name, after=ahead, **arguments)
+            assert outcome == ("behind" if may_commit else "refused")
+        committed = self.repeated(self.ledger.commit, name, after=after, **arguments) == "committed"
+        assert committed == may_commit
+        if committed:
+            self.head[name] = self.last[name] = self.step
             self.finish(name, call, text)
         self.seen["commits" if self.results.get(call) == text else "refused commits"] += 1
         self.seen["stale commits"] += token != self.owner[name] and call in self.pending[name]
@@ -153,13 +158,15 @@ class Machine:
             self.end_lease(name)
 
     def rewind(self, name, *_):
-        self.repeated(self.ledger.set_head, name, checkpoint=0)
-        self.head[name] = 0
-        self.end_lease(name)
+        is_idle = not (self.owner[name] or self.pending[name])
+        assert self.repeated(self.ledger.set_head, name, checkpoint=0) == is_idle
+        self.head[name] *= not is_idle
 
     def resync(self, name, token, _):
+        if token not in self.claimed:
+            return
         running = [call for call in self.pending[name] if self.is_running(name, call)]
-        held = self.repeated(self.ledger.resync, name, token=token, running=running)
+        held = self.repeated(self.ledger.resync, self.claimed[token], running=running)
         assert held == (token == self.owner[name])
         if held:
             self.taken = self.taken - set(self.pending[name]) | set(running)

@@ -1,121 +1,75 @@
 import concurrent.futures
-import random
+import os
 import resource
 import shutil
 
 import pytest
 
 from fumehood.orchestrator import InvalidInput
-from fumehood.sandbox.checkpoints.chain import MAX_CHAIN
 from tests.support.fleet import until
 from tests.support.helpers import sh
 
-SNAPSHOT = r"""cd /; find workspace tmp home/sandbox -printf '%p %y %m %T@ %l' \( -type f -printf ' %s %n' -o -true \) -printf '\n' | LC_ALL=C sort
-find workspace tmp home/sandbox -type f -size -9999k -readable -exec md5sum {} + | LC_ALL=C sort"""
+
+def stored(fleet):
+    return sum(fleet.objects().values())
 
 
-def snapshot(box):
-    return box.exec(["bash", "-c", SNAPSHOT]).stdout
-
-
-def test_a_parked_sandbox_comes_back_whole(box):
-    sh(
-        box,
-        r"""mkdir -p empty a/b ~/.cache; echo x >a/b/f; ln a/b/f hard; ln -s /nowhere dangling; mkfifo pipe
-        touch $'new\nline' $'\xff\xfe' -- -dash ~/home /tmp/tmp ~/.cache/lost; chmod 4711 hard; chmod 500 a/b
-        truncate -s 1T sparse; echo end >>sparse; mkdir locked; echo secret >locked/f; chmod 0 locked/f locked
-        touch gone; cd a; export V=$'two\nlines'; unset PAGER; f() { echo fn; }; umask 027""",
-    )
-    sh(box, "rm ../gone; rm -r ~/.cache; head -c 9M /dev/urandom >large")
-    before = snapshot(box)
-    box.park()
-    assert snapshot(box) == before
-    assert (
-        sh(box, 'echo "$PWD $V ${PAGER-unset}"; f; umask')
-        == "/workspace/a two\nlines unset\nfn\n0027\n"
-    )
-    assert (
-        sh(box, "cd ..; du -k sparse; tail -c4 sparse; chmod 700 locked locked/f; cat locked/f")
-        == "4\tsparse\nend\nsecret\n"
-    )
-
-
-@pytest.mark.parametrize("seed", [1, 2])
-def test_random_changes_survive_restores_and_merges(box, seed):
-    rng = random.Random(seed)
-
-    def path():
-        return "/".join(rng.choices("abc", k=rng.randint(1, 3)))
-
-    def step():
-        a, b = path(), path()
-        return rng.choice(
-            [
-                f"mkdir -p {a}",
-                f"mkdir -p {a}",
-                f"echo {rng.random()} >{a}",
-                f"echo more >>{a}",
-                f"rm -rf {a}",
-                f"mv -T {a} {b}",
-                f"ln -T {a} {b}",
-                f"ln -sT nowhere/x {b}",
-                f"chmod {rng.choice((700, 755))} {a}",
-                f"cp -aT {a} {b}",
-                f"cat {a}",
-            ]
-        )
-
-    for number in range(1, 161):
-        sh(box, f"{{ {step()}; {step()}; {step()}; }} &>/dev/null; echo {number} >counter")
-        if number % 40 == 0:
-            before = snapshot(box)
+def test_a_checkpoint_costs_what_changed(fleet):
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    sh(box, "mkdir d; head -c 100M /dev/urandom >d/big; for n in {1..5000}; do echo $n >$n; done")
+    for command, limit in (
+        ("printf xy >>d/big", 1024),
+        ("printf xy | dd of=d/big bs=1M seek=50 conv=notrunc", 1024),
+        ("touch d/big", 64),
+        ("chmod 600 d/big", 64),
+        ("mv d e", 64),
+        ("mv e/big big; cp big copy", 64),
+        ("echo small >1", 16),
+    ):
+        before, result = stored(fleet), box.call("bash", {"command": command})
+        assert 0 < stored(fleet) - before < limit * 1024, command
+        if "touch" in command:
             box.park()
-            assert snapshot(box) == before
-            assert len(box.checkpoints()) <= MAX_CHAIN
-
-
-def test_writes_that_leave_the_times_alone_are_caught(box):
-    sh(box, "echo aaaa >once; echo aaaa >held; echo aaaa >faked; sleep .1")
-    mapper = "import mmap, os, sys, time; f = open(sys.argv[1], 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0]\n"
-    sh(box, f"python3 -c \"{mapper}m[:4] = b'bbbb'\" once")
-    held = "m[0] = 98; open('/dev/shm/up', 'w')\nwhile not os.path.exists('/dev/shm/go'): time.sleep(.01)\nm[:4] = b'cccc'"
-    sh(
-        box,
-        f'python3 -c "{mapper}{held}" held & until [ -e /dev/shm/up ]; do sleep .01; done; sleep .1',
-    )
-    sh(box, "sleep .1")
-    sh(
-        box,
-        "touch /dev/shm/go; wait $!; cp -p faked /dev/shm/r; echo dddd >faked; touch -r /dev/shm/r faked",
-    )
-    with box.fork() as copy:
-        assert sh(copy, "cat once held faked") == "bbbb\ncccc\ndddd\n"
-
-
-def test_parking_saves_what_background_jobs_wrote_and_tells_the_model_once(box):
-    sh(box, "(sleep .2; echo late >f; touch /dev/shm/done; sleep 99) &")
-    until(lambda: box.call("read", {"file_path": "f"}).success)
+    assert result.changes == [["changed", "1"]]
+    assert box.call("bash", {"command": "cat big 1 | wc"}).checkpoint == result.checkpoint
+    digest = sh(box, "md5sum big copy")
     box.park()
-    assert box.read_bytes("f") == b"late\n"
-    assert "background processes were lost" in sh(box, "true")
-    box.park()
-    assert sh(box, "true") == "(no output)"
+    assert sh(box, "md5sum big copy") == digest
 
 
-def test_a_change_that_cannot_be_saved_is_rolled_back(box):
-    sh(box, "echo kept >f")
-    deep = "echo lost >f; for i in {1..30}; do mkdir $(printf %0200d 0); cd 0*; done"
-    assert "path is longer" in sh(box, deep, "tool_failed")
-    assert sh(box, "ls; cat f") == "f\nkept\n"
+def test_sandboxes_share_an_input_until_the_last_is_removed(fleet, tmp_path):
+    fleet.worker(), fleet.worker()
+    (project := tmp_path / "project").mkdir()
+    for number in range(100):
+        (project / str(number)).write_bytes(os.urandom(100_000))
+    boxes = [fleet.client.sandbox(f"box-{number}") for number in range(6)]
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda box: box.copy_in(project), boxes))
+    assert stored(fleet) < 10_200_000
+    digest = sh(boxes[0], "cat * | md5sum")
+    fleet.cli("diff", "box-0")
+    for box in boxes[:-1]:
+        box.remove()
+    fleet.client.gc()
+    boxes[-1].park()
+    assert sh(boxes[-1], "cat * | md5sum") == digest
+    boxes[-1].remove()
+    until(lambda: not (fleet.objects() or fleet.leftovers()))
 
 
-def test_a_delta_is_in_proportion_to_the_change(box):
-    sh(box, "head -c 20M /dev/urandom >big; touch {1..500}")
-    for number in range(3 * MAX_CHAIN):
-        result = box.call("bash", {"command": f"cat big >/dev/null; echo {number} >small"})
-        assert box.checkpoints()[-1].size < 10_000
-    assert result.changes == [["changed", "small"]]
-    assert box.call("bash", {"command": "ls"}).checkpoint == result.checkpoint
+def test_a_temporary_sandbox_does_not_grow_for_ever(fleet):
+    fleet.worker()
+    with fleet.client.sandbox() as box:
+        sh(box, "head -c 2M /dev/urandom >/dev/shm/old; cp /dev/shm/old old")
+        digest = sh(box, "md5sum <old; rm old")
+        for _ in range(70):
+            sh(box, "head -c 2M /dev/urandom >f")
+        assert len(box.checkpoints()) == 32
+        until(lambda: stored(fleet) < 90 << 20)
+        sh(box, "cp /dev/shm/old old")  # its blocks were dropped, though the guest has sent them
+        box.park()
+        assert sh(box, "md5sum <old").startswith(digest.strip())
 
 
 def test_rewind_and_fork(client, cli):
@@ -160,11 +114,14 @@ def test_a_damaged_object_is_never_opened_as_a_partial_workspace(fleet):
     box = fleet.client.sandbox("x")
     sh(box, "head -c 1M /dev/urandom >f")
     box.park()
-    path = next(fleet.store.glob(f"*/{box.checkpoints()[0].object}"))
+    path = next(fleet.store.glob("*/*.pack"))
     data = bytearray(path.read_bytes())
     data[5000] ^= 1
     path.write_bytes(data)
     assert "failed while restoring" in sh(box, "ls", "unavailable")
+    path.unlink()
+    assert "failed while restoring" in sh(box, "ls", "unavailable")
+    assert fleet.client.gc()["damaged_sandboxes"] == ["x"]
 
 
 def test_a_worker_with_another_store_refuses_the_sandbox(fleet, tmp_path):
@@ -182,20 +139,28 @@ def test_a_worker_with_another_store_refuses_the_sandbox(fleet, tmp_path):
 def test_gc_removes_only_garbage_even_beside_running_work(fleet):
     fleet.worker()
     source, busy = fleet.client.sandbox("source"), fleet.client.sandbox("busy")
-    shared = source.call("bash", {"command": "echo shared >f"}).checkpoint
-    copy = source.fork(shared, "copy")
-    sh(source, "echo only here >g")
-    garbage = source.checkpoints()[-1].object
+    sh(source, "echo shared >f; head -c 3M /dev/urandom >only-here")
+    copy = fleet.client.sandbox("copy")
+    sh(copy, "echo shared >f")  # so it needs one block of that pack
+    assert [box["bytes"] > 3 << 20 for box in fleet.client.sandboxes()] == [False, False, True]
     source.remove()
+    until(lambda: stored(fleet) < 100_000)  # with no gc
+
+    def write():
+        for number in range(200):
+            sh(busy, f"echo {number} >>log; echo shared >f{number}")
+            if number % 20 == 0:  # what gc finds unneeded is wanted again at once
+                with fleet.client.sandbox() as other:
+                    sh(other, "seq 5000 >n")
+
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(lambda: [sh(busy, f"echo {n} >>log") for n in range(300)])
-        removed = fleet.json("gc")["objects"]
+        writing = pool.submit(write)
         while not writing.done():
-            removed += fleet.client.gc()["objects"]
+            assert fleet.client.gc()["damaged_sandboxes"] == []
         writing.result()
-    assert (removed, garbage in fleet.objects()) == (1, False)
-    busy.park()
-    assert (sh(busy, "wc -l <log"), sh(copy, "cat *")) == ("300\n", "shared\n")
+    assert fleet.json("gc")["kept_bytes"] < 2 << 20
+    busy.park(), copy.park()
+    assert (sh(busy, "cat log f* | wc -l"), sh(copy, "cat *")) == ("400\n", "shared\n")
 
 
 def test_a_removed_sandbox_leaves_nothing(fleet):

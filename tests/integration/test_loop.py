@@ -192,7 +192,7 @@ def test_continue_adds_a_message_and_fork_branches_off(client, model):
     assert fork.wait().turns == 3
     assert api.requests[5]["messages"][:-1] == api.requests[1]["messages"]
     assert results(api.requests[6])[0]["content"] == "1\n"
-    assert fork.sandbox.checkpoints()[0].object == run.sandbox.checkpoints()[0].object
+    assert fork.sandbox.checkpoints()[0].state == run.sandbox.checkpoints()[0].state
     assert run.sandbox.read_bytes("f") == b"2\n"
     run.remove()
     client.gc()

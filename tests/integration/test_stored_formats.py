@@ -42,12 +42,12 @@ def test_version_1_opens_whole(stored, model):
 def test_a_newer_version_is_refused_by_name(stored):
     run = stored.client.find_run("last")
     for key in ("fumehood:box:kept", f"fumehood:run:{run.id}"):
-        stored.redis.hset(key, "version", 2)
-    stored.redis.hset("fumehood:memory:notes", "other", '{"version": 2}')
+        stored.redis.hset(key, "version", 99)
+    stored.redis.hset("fumehood:memory:notes", "other", '{"version": 99}')
     for opening in (
         run.state,
         lambda: stored.client.sandbox("kept"),
         lambda: stored.client.backend.memories.notes("notes"),
     ):
-        with pytest.raises(Failure, match=r"format version 2\. Upgrade"):
+        with pytest.raises(Failure, match=r"format version 99\. Upgrade"):
             opening()

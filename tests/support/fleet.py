@@ -160,6 +160,25 @@ class Fleet:
         )
         until(self._redis_answers)
 
+    def back_up_redis(self):
+        self.redis_process.send_signal(signal.SIGSTOP)
+        backup = shutil.copytree(self.folder / "appendonlydir", self.folder / secrets.token_hex(4))
+        self.redis_process.send_signal(signal.SIGCONT)
+        return backup
+
+    def restart_redis(self, backup=None, pause=0):
+        self.redis_process.kill()
+        self.redis_process.wait()
+        if backup:
+            shutil.rmtree(self.folder / "appendonlydir")
+            backup.rename(self.folder / "appendonlydir")
+        time.sleep(pause)
+        self.start_redis()
+
+    def drop_connections(self):
+        for kind in ("pubsub", "normal"):
+            self.redis.client_kill_filter(_type=kind)
+
     def _redis_answers(self):
         try:
             return self.redis.ping()

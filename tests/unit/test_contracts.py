@@ -22,7 +22,6 @@ from fumehood.tools.spec import BUILTIN, Spec
 def test_every_request_and_built_in_tool_has_a_row_of_traits():
     assert set(protocol.TRAITS) == {*typing.get_args(protocol.Request), *BUILTIN}
     for traits in protocol.TRAITS.values():
-        assert traits.lane == "workspace" or not traits.saves
         assert traits.lane != "containerless" or not traits.needs_container
 
 
@@ -31,8 +30,8 @@ def test_a_users_tool_is_not_repeated_unless_it_says_so():
         spec = vars(Spec("mine", "Mine.", {}, source="", **marks))
         return protocol.traits(protocol.UseTool(name="mine", input={}, spec=spec))
 
-    assert traits() == protocol.Traits("workspace", True, saves=True, repeatable=False)
-    assert traits(stateless=True) == protocol.Traits("stateless", True, False, False)
+    assert traits() == protocol.Traits("workspace", True, repeatable=False)
+    assert traits(stateless=True) == protocol.Traits("stateless", True, False)
     assert traits(repeatable=True).repeatable
 
 
@@ -47,7 +46,7 @@ def test_a_request_survives_json_and_an_unknown_one_is_refused():
 
 
 @pytest.mark.parametrize(
-    "payload", ["[]", '{"novel": 1}', '{"exit_code": true}', '{"changes": [[1]]}', '{"hit": "x"}']
+    "payload", ["[]", '{"novel": 1}', '{"exit_code": true}', '{"too_long": [1]}', '{"hit": "x"}']
 )
 def test_a_guests_answer_of_the_wrong_shape_is_refused(payload):
     assert parse_end(b'{"hit": ["disk"]}')["exit_code"] == 0

@@ -11,11 +11,9 @@ import pytest
 
 from fumehood.orchestrator.project.guard import objection
 from fumehood.orchestrator.runs.state import State
-from fumehood.sandbox.checkpoints.chain import MAX_CHAIN, Chain
 from fumehood.sandbox.container.channel import Broken, Channel
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.policy import Policy, parse_policy
-from fumehood.sandbox.records import Checkpoint
 from fumehood.tools import InvalidInput, Result
 from fumehood.tools.text import clip, clip_json, printable, readable
 
@@ -187,16 +185,3 @@ def test_any_journal_gives_a_history_that_only_grows_and_answers_every_call(seed
                 if block["type"] == "tool_result"
             ]
     assert vars(State(events)) == vars(state)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_chains_stay_short_and_merging_stays_cheap(seed):
-    rng, chain, fresh, written = random.Random(seed), Chain(None, [], 0), 0, 0
-    for number in range(1, 1500):
-        size, level = int(10 ** rng.uniform(2, rng.choice((3, 8)))), chain.next_level()
-        merged = size + sum(point.size for point in chain.checkpoints[level:])
-        parent = chain.checkpoints[level - 1].number if level else 0
-        chain.advance(Checkpoint(number, parent, number - 1, "", merged, "", "", 0))
-        fresh, written = fresh + size, written + merged
-        assert len(chain.checkpoints) <= MAX_CHAIN
-    assert written < 10 * fresh

@@ -1,0 +1,65 @@
+"""Redis goes back to a backup, while the store and the workers go on."""
+
+import pytest
+
+from tests.support.fleet import until
+from tests.support.helpers import sh
+
+
+@pytest.mark.parametrize("backed_up", ["live", "parked", "under an earlier lease", "empty"])
+def test_a_live_sandbox_keeps_its_files(fleet, backed_up):
+    fleet.worker(), fleet.worker()
+    box = fleet.client.sandbox("x")
+    if backed_up != "empty":
+        sh(box, "echo 1 >a")
+    if backed_up == "parked":
+        box.park()
+    backup = fleet.back_up_redis()
+    if backed_up == "under an earlier lease":
+        box.park()
+    sh(box, "echo 1 >a; head -c 2M /dev/urandom >b")
+    digest = sh(box, "md5sum b")
+    fleet.restart_redis(backup)
+    assert "restored from a backup" in sh(box, "echo 3 >c; sleep .1") + sh(box, "true")
+    box.park()
+    fleet.client.gc()
+    assert sh(box, "cat a c; md5sum b") == f"1\n3\n{digest}"
+    box.remove()
+    until(lambda: not (fleet.client.gc()["kept_bytes"] or fleet.leftovers()))
+
+
+def test_a_sandbox_that_was_parked_since_is_whole_as_of_the_backup(fleet):
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    sh(box, "echo 1 >a")
+    backup = fleet.back_up_redis()  # in which the worker holds it
+    sh(box, "echo 2 >a; echo 2 >b")
+    box.park()
+    fleet.restart_redis(backup)
+    assert sh(box, "cat *") == "1\n"
+
+
+def test_a_call_that_the_backup_has_as_running_does_not_run_twice(fleet, background):
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    call = background(sh, box, "echo once >>log; sleep 1.5")
+    fleet.await_call()
+    backup = fleet.back_up_redis()
+    call.result()
+    fleet.restart_redis(backup)
+    assert box.read_bytes("log") == b"once\n"
+
+
+def test_blocks_that_were_freed_or_moved_since_are_not_taken_on_trust(fleet, tmp_path):
+    fleet.worker()
+    (tmp_path / "f").write_text("shared\n" * 1000)
+    first, second = fleet.client.sandbox("first"), fleet.client.sandbox("second")
+    first.copy_in(tmp_path / "f")
+    first.park()
+    backup = fleet.back_up_redis()
+    first.remove()
+    until(lambda: not fleet.objects())
+    fleet.restart_redis(backup)
+    second.copy_in(tmp_path / "f")
+    second.park()
+    assert sh(second, "wc -l <f") == "1000\n"
