@@ -4,13 +4,15 @@ import sys
 
 import docker
 
-from bench import scale, speed
+from bench import checkpoints, scale, speed
 from tests.support.fleet import clear_environment
 
 PARTS = {
     part.__name__: part
     for part in (
-        *(speed.call, speed.start, speed.throughput, speed.cli, speed.checkpoints),
+        *(speed.call, speed.start, speed.throughput, speed.cli),
+        *(checkpoints.files, checkpoints.blocks, checkpoints.project),
+        *(checkpoints.gigabyte, checkpoints.history),
         *(scale.density, scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),
     )
 }

@@ -15,7 +15,6 @@ from bench import chart, peers
 from bench.measure import (
     ECHO,
     Action,
-    bash,
     cpu_milliseconds,
     echo,
     expect_hi,
@@ -145,34 +144,3 @@ def cli() -> None:
     show(samples, "python -c pass")
     python, *others = map(statistics.median, samples.values())
     print("above Python's start-up:", " and ".join(f"{ms - python:.0f} ms" for ms in others))
-
-
-_FILL = """python3 -c '
-import os
-for n in range({count}):
-    os.makedirs(f"{{n // 100}}", exist_ok=True)
-    open(f"{{n // 100}}/{{n}}", "wb").write(os.urandom(300_000_000 // {count}))'"""
-
-
-def checkpoints() -> None:
-    """Changing one file of 30 kB in a workspace of 300 MB, and restoring it all."""
-    for count in (10_000, 100_000):
-        with stack() as fleet, peers.docker_exec(fleet) as docker_exec:
-            fleet.worker()
-            box = fleet.client.sandbox("bench")
-            first = timed(functools.partial(bash, box, _FILL.format(count=count), 600))
-            change = functools.partial(bash, box, "head -c 30000 /dev/urandom >0/0")
-            change()
-            before = fleet.objects()
-            samples = race({"docker exec": (docker_exec, 5), f"{count:,} files": (change, 5)})
-            stored = [size for name, size in fleet.objects().items() if name not in before]
-            restores = []
-            for _ in range(3):
-                box.park()
-                restores.append(timed(functools.partial(echo, box)))
-            show(samples, "docker exec")
-            print(
-                f"stored a call: {statistics.mean(stored):,.0f} bytes, at most {max(stored):,}; "
-                f"making and storing all: {first / 1000:.1f} s; "
-                f"restore to first result: {statistics.median(restores) / 1000:.1f} s"
-            )

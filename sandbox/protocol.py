@@ -174,11 +174,13 @@ class ReadFiles(_Request):
 
 @_request
 class ExportFiles(_Request):
-    """As `ReadTree`, from the store. It streams nothing if only a container can find the path."""
+    """As `ReadTree`, from the store, for the path that the caller streams.
+
+    Nothing comes back if only a container can find that path.
+    """
 
     op = "export"
     state: str
-    path: str
     timeout: float = TRANSFER_SECONDS
 
 

@@ -102,8 +102,10 @@ class Display:
             if self._live <= _LIVE_LINES or line is lines[-1]:  # a flood is only sampled
                 self._line(readable(line))
 
-    def _line(self, text: str) -> None:
-        self._say(styled(f"  │ {text[:300]}{'…' * (len(text) > 300)}", dim=True))
+    def _line(self, *lines: str) -> None:
+        if lines:  # in one write, as a long run's transcript has very many
+            cut = (f"  │ {text[:300]}{'…' * (len(text) > 300)}" for text in lines)
+            self._say(styled("\n".join(cut), dim=True))
 
     def _on_result(self, result: Result) -> None:
         error = result.error
@@ -116,8 +118,7 @@ class Display:
             lines = [line for line in body.rstrip().split("\n") if line and line != "(no output)"]
             if self._err and len(lines) > _HEAD + _TAIL + 1:
                 lines[_HEAD:-_TAIL] = [f"… {len(lines) - _HEAD - _TAIL} more lines"]
-            for line in lines:
-                self._line(line)
+            self._line(*lines)
         elif self._partial:
             self._line(readable(self._partial))
         terminal.show_refusals(result.network, "  ")

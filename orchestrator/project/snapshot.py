@@ -88,9 +88,12 @@ class Snapshot:
     def tree(self, path: str, spool: Path) -> list[Received]:
         """A path, named "", and all below it. What no checkpoint holds comes from a container."""
         backend, doing = self._backend, f"copying out {path}"
-        request = protocol.ExportFiles(state=self._state, path=path)
+        request = protocol.ExportFiles(state=self._state)
         self._sources, found = backend.transfers.ask(
-            self._sandbox, request, (), lambda chunks: self._receive(chunks, spool, doing)
+            self._sandbox,
+            request,
+            [os.fsencode(path)],
+            lambda chunks: self._receive(chunks, spool, doing),
         )
         if found:
             return found

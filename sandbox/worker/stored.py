@@ -38,7 +38,7 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
                 elif isinstance(request, protocol.ReadFiles):
                     _read_files(attempt, trees, state, request.content)
                 else:
-                    _export(attempt, trees, state, request.path)
+                    _export(attempt, trees, state, os.fsdecode(b"".join(attempt.caller.stream())))
                 return Result("Done.", [source for source, _ in state.inputs])
             case protocol.CollectGarbage():
                 tick = lane.progress("looking for blocks that nothing needs")

@@ -1,16 +1,22 @@
-"""Runs append numbered lines while processes die. `make faults` is the long version."""
+"""Runs append numbered lines, and a client moves files, while processes die. `make faults` is the long version."""
 
 import argparse
 import collections
 import contextlib
+import os
 import random
 import signal
+import subprocess
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import docker
 
+from fumehood.orchestrator import Failure
+from tests.support.clock import Clock
+from tests.support.engine import OwnEngine
 from tests.support.fake_api import DONE, FakeApi, bash, turn_of
 from tests.support.fleet import Fleet, clear_environment, until
 
@@ -27,12 +33,62 @@ def script(request):
 CALLS_PER_RUN = sum(1 + turn % 3 for turn in range(TURNS))
 
 
+class Mover(threading.Thread):
+    """Sends large files in and out. A transfer may fail, but it never gives other bytes."""
+
+    def __init__(self, fleet, seed):
+        super().__init__(daemon=True)
+        self.box, self.folder = fleet.client.sandbox("mover"), fleet.folder / "moved"
+        self.rng, self.outcomes = random.Random(seed), collections.Counter()
+        self.wanted, self.over, self.wrong = threading.Event(), False, []
+        self.folder.mkdir()
+        self.box.write_bytes("f", b"")
+        self.possible = {hash(b"")}  # of what the file may hold
+        self.forgiven, self.is_forgiving = set(), False  # what a backup of Redis may bring back
+
+    def run(self):
+        while self.wanted.wait(3) or not self.over:
+            self.wanted.clear()
+            for step in (self._send, self._check):
+                try:
+                    step()
+                    self.outcomes["transfers"] += 1
+                except Failure as failure:
+                    self.outcomes[f"transfers {failure.code}"] += 1
+                except Exception as error:
+                    self.wrong.append(repr(error))
+
+    def _send(self):
+        data = self.rng.randbytes(6_000_000)
+        self.possible.add(hash(data))
+        if self.rng.random() < 0.5:
+            self.box.write_bytes("f", data)
+        else:
+            (self.folder / "f").write_bytes(data)
+            self.box.copy_in(self.folder / "f")
+        if self.is_forgiving:
+            self.forgiven |= self.possible
+        self.possible = {hash(data)}
+
+    def _check(self):
+        if self.rng.random() < 0.5:
+            found = self.box.read_bytes("f")
+        else:
+            self.box.export(self.folder / "back", "f")
+            found = (self.folder / "back").read_bytes()
+        assert hash(found) in self.possible | self.forgiven, "a transfer gave other bytes"
+
+
 class Trial:
-    def __init__(self, fleet, api, seed):
+    def __init__(self, fleet, api, seed, engine, clock):
+        self.engine, self.clock = engine, clock
         self.fleet, self.api, self.rng = fleet, api, random.Random(seed)
         self.workers = [fleet.worker() for _ in range(3)]
         self.orchestrators = [fleet.orchestrator(api) for _ in range(2)]
         self.runs, self.thaws = [], []
+        self.set_back = set()  # runs that were at work when Redis went back to a backup
+        self.mover = Mover(fleet, seed)
+        self.mover.start()
         self.faults, self.outcomes = collections.Counter(), collections.Counter()
 
     def kill_worker(self):
@@ -56,10 +112,40 @@ class Trial:
             self.fleet.docker.api.kill(running[int(choice * len(running))])
 
     def restart_redis(self):
-        self.fleet.redis_process.kill()
-        self.fleet.redis_process.wait()
-        time.sleep(self.rng.choice((0, 0.5, 5)))
-        self.fleet.start_redis()
+        self.fleet.restart_redis(pause=self.rng.choice((0, 0.5, 5)))
+
+    def restore_redis(self):
+        self.set_back |= {run for run in self.runs if run.info()["status"] != "done"}
+        self.mover.forgiven |= self.mover.possible
+        self.mover.is_forgiving = True
+        backup = self.fleet.back_up_redis()
+        time.sleep(self.rng.choice((0.2, 1, 2)))
+        self.fleet.restart_redis(backup)
+        self.mover.is_forgiving = False
+
+    def restart_engine(self):
+        self.engine.stop()
+        self.engine.start()
+
+    def jump_clock(self):
+        self.clock.jump(self.rng.choice((-1, 1)) * self.rng.choice((30, 600, 7200)))
+
+    def fill_store(self):
+        filler, space = self.fleet.store / "filler", os.statvfs(self.fleet.store)
+        with open(filler, "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, space.f_bavail * space.f_frsize - (7 << 20))
+        time.sleep(self.rng.choice((0.5, 2)))
+        filler.unlink()
+
+    def cut_transfer(self):
+        self.mover.wanted.set()
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline:
+            if len(self.fleet.redis.pubsub_channels("fumehood:stream:*")) == 2:
+                self.outcomes["cuts in mid-transfer"] += 1
+                break
+            time.sleep(0.002)
+        self.fleet.drop_connections()
 
     def _take(self, processes):
         """Never the newest, which may have no work yet."""
@@ -94,6 +180,11 @@ class Trial:
             self.freeze_orchestrator,
             self.kill_container,
             self.restart_redis,
+            self.restore_redis,
+            self.restart_engine,
+            self.jump_clock,
+            self.fill_store,
+            self.cut_transfer,
         ]
         while self.faults.total() < faults or len(self.runs) * CALLS_PER_RUN < calls:
             for fault in self.rng.sample(kinds, len(kinds)):
@@ -105,6 +196,10 @@ class Trial:
         for thaw in self.thaws:
             thaw.join()
         until(lambda: not self._unfinished(), 180)
+        self.mover.over = True
+        self.mover.join()
+        self.outcomes += self.mover.outcomes
+        assert self.mover.wrong == []
 
     def verify(self, run):
         events = list(run.events(follow=False))
@@ -118,8 +213,12 @@ class Trial:
         assert [result["call"] for result in results] == list(lines), "one result for each call"
         assert (len(turns), len(lines)) == (TURNS + 1, CALLS_PER_RUN)
         acknowledged = [lines[result["call"]] for result in results if result["success"]]
-        found = run.sandbox.read_bytes("log").decode().split()
-        assert found == acknowledged, f"the run {run.id} lost or doubled a write: {found}"
+        found = run.sandbox.exec(["cat", "log"]).stdout.decode().split()
+        run.sandbox.park()
+        if run in self.set_back:  # its files may also show calls that its journal has forgotten
+            assert set(acknowledged) <= set(found), f"the run {run.id} lost a write: {found}"
+        else:
+            assert found == acknowledged, f"the run {run.id} lost or doubled a write: {found}"
         for result in results:
             again = "ran again" in result["content"]
             self.outcomes[
@@ -130,6 +229,7 @@ class Trial:
         fleet = self.fleet
         for run in self.runs:
             run.remove()
+        self.mover.box.remove()
         fleet.client.gc()
         with contextlib.suppress(AssertionError):
             until(lambda: not (fleet.containers() or fleet.leftovers() or fleet.objects()), 45)
@@ -138,8 +238,15 @@ class Trial:
 
 
 def trial(folder, calls, faults, seed):
-    with FakeApi(script) as api, Fleet(folder) as fleet:
-        done = Trial(fleet, api, seed)
+    with contextlib.ExitStack() as stack:
+        api, clock = stack.enter_context(FakeApi(script)), Clock(folder)
+        engine = stack.enter_context(OwnEngine(folder))
+        (store := Path(folder, "store")).mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4g", "store", store], check=True)
+        stack.callback(subprocess.run, ["umount", "--lazy", store])
+        fleet = stack.enter_context(Fleet(folder, env=engine.env | clock.env))
+        fleet.docker = docker.from_env(environment=engine.env)
+        done = Trial(fleet, api, seed, engine, clock)
         done.shake(calls, faults)
         assert api.violations == []
         for run in done.runs:
@@ -158,4 +265,5 @@ if __name__ == "__main__":
     done = trial(folder, **vars(parser.parse_args()))
     print(f"{done.faults.total()} faults: {dict(done.faults)}")
     print(f"{len(done.runs) * CALLS_PER_RUN} calls in {len(done.runs)} runs: {dict(done.outcomes)}")
+    print(f"{len(done.set_back)} runs were set back by a backup, and checked only for lost writes")
     print("none lost, none doubled, one result each, every history valid, nothing left behind")

@@ -86,6 +86,6 @@ def test_an_orchestrator_that_is_stopped_hands_its_runs_over(fleet, model):
 
 @pytest.mark.timeout(400)
 def test_a_short_storm_of_faults(tmp_path):
-    done = storm.trial(tmp_path, calls=100, faults=12, seed=1)
-    assert len(done.faults) == 6
+    done = storm.trial(tmp_path, calls=100, faults=11, seed=1)
+    assert len(done.faults) == 11
     assert done.outcomes["ok"] > 50

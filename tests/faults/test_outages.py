@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from fumehood.orchestrator.backend import calls
+from fumehood.orchestrator.backend import watch
 from fumehood.sandbox.protocol import Call, UseTool
 from tests.support.fake_api import DONE, bash, results
 from tests.support.fleet import until
@@ -48,7 +48,7 @@ def test_a_client_that_gives_up_says_whether_its_call_may_run(fleet, background)
 
 
 def test_a_call_does_not_hang_behind_a_stuck_one_whose_caller_is_gone(fleet, monkeypatch):
-    monkeypatch.setattr(calls, "OVERDUE_SECONDS", 1)
+    monkeypatch.setattr(watch, "OVERDUE_SECONDS", 1)
     fleet.worker(fault=("worker.before_store", "hang", ""))
     box = fleet.client.sandbox()
     fleet.ledger.submit(

@@ -19,7 +19,7 @@ def seaweed(fleet):
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     fleet.env |= {
         "FUMEHOOD_STORE": "s3://checkpoints/prefix",
-        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ENDPOINT_URL_S3": endpoint,
         "AWS_ACCESS_KEY_ID": "test",  # the server takes its one account from these too
         "AWS_SECRET_ACCESS_KEY": "test-secret",
     }
@@ -61,9 +61,10 @@ def test_a_sandbox_moves_between_workers_that_share_only_redis_and_a_bucket(
     assert not fleet.store.exists()
 
     with box.fork() as copy:
-        sh(copy, "echo garbage >g")
-        copy.park()
-    until(lambda: fleet.client.gc()["objects"] == 1)
+        sh(copy, "head -c 5M /dev/urandom >garbage")
+        assert fleet.client.gc()["kept_bytes"] > 35 << 20
+    assert 30 << 20 < fleet.client.gc()["kept_bytes"] < 31 << 20
+    assert "+1\n" in fleet.cli("diff", "x", text=False).stdout[-20:].decode()
     box.park()
     assert sh(box, "md5sum big") == digest
 

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import subprocess
 import time
 
 import pytest
@@ -278,12 +279,13 @@ def test_a_slow_save_finishes_as_long_as_it_makes_progress(fleet, monkeypatch):
     impatient = "from fumehood.sandbox.container import session; session.STALL_SECONDS = 5"
     (fleet.folder / "sitecustomize.py").write_text(impatient)
     fleet.worker(env={"PYTHONPATH": str(fleet.folder)})
-    box, notes = fleet.client.sandbox("x", cpus=0.1), []
+    box, notes = fleet.client.sandbox("x"), []
     fleet.client.backend.report = notes.append
     sh(box, "mkdir d")
     (container,) = fleet.containers()
-    sh(box, "(cd d; seq 45000 | xargs touch; touch /dev/shm/done) & sleep .1")
+    sh(box, "(sleep .5; cd d; seq 60000 | xargs touch; touch /dev/shm/done) &")
     until(lambda: not fleet.docker.containers.get(container).exec_run("ls /dev/shm/done")[0], 120)
+    subprocess.run(["docker", "update", "--cpus", "0.05", container], check=True)
     result = box.call("bash", {"command": "echo shown"}, timeout=2)
     assert (result.content, len(result.changes)) == ("shown\n", 200)
     assert result.seconds > 5, "the save was too quick to prove anything"

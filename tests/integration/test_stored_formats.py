@@ -1,6 +1,8 @@
-"""`stored/v1.json` is all that Redis and the store held for one run and one named sandbox.
+"""Each file in `stored/` is all that Redis and the store held at some moment.
 
-It is never regenerated: whatever a release stored must open in every later one.
+None is ever regenerated: whatever a release stored must open in every later one. `v1.json` has a
+run and a named sandbox. `v1-history.json` and `v2.json` have the sandbox "history", with its files
+at several checkpoints as that release saw them. The first also has a run that is still queued.
 """
 
 import base64
@@ -10,12 +12,13 @@ import pytest
 
 from fumehood.orchestrator import Failure
 from tests.support.fake_api import DONE, bash, results
+from tests.support.fleet import until
 from tests.support.helpers import ROOT, sh
+from tests.support.trees import snapshot
 
 
-@pytest.fixture
-def stored(fleet):
-    saved = json.loads((ROOT / "tests/stored/v1.json").read_text())
+def load(fleet, name):
+    saved = json.loads((ROOT / f"tests/stored/{name}.json").read_text())
     for command in saved["redis"]:
         fleet.redis.execute_command(
             *(base64.b64decode(w["base64"]) if isinstance(w, dict) else w for w in command)
@@ -24,30 +27,76 @@ def stored(fleet):
     for name, data in saved["store"].items():
         (folder / name).write_bytes(base64.b64decode(data))
     fleet.worker()
-    return fleet
+    return saved
 
 
-def test_version_1_opens_whole(stored, model):
+def test_version_1_opens_whole(fleet):
+    load(fleet, "v1")
+    assert all(row["bytes"] for row in (*fleet.json("ps"), *fleet.json("ps", "-s")))
+    assert fleet.client.gc()["objects"] == 0
     assert (
-        sh(stored.client.sandbox("kept"), "echo $PWD $A; cat hard soft; ls ..")
+        sh(fleet.client.sandbox("kept"), "echo $PWD $A; cat hard soft; ls ..")
         == "/workspace/d 1\ntwo\ntwo\nd\n"
     )
-    assert "-before\n+after\n" in stored.cli("diff", "last").stdout
-    assert "Done." in stored.cli("memory", "notes").stdout
-    api = model([[bash("cat f")], DONE])
-    assert stored.client.find_run("last").resume("More.").wait().turns == 4
-    assert results(api.requests[1])[0]["content"] == "after\n"
 
 
-def test_a_newer_version_is_refused_by_name(stored):
-    run = stored.client.find_run("last")
+@pytest.mark.parametrize("sample", ["v1", "v2"])
+def test_a_run_can_be_read_forked_and_continued(fleet, model, sample):
+    load(fleet, sample)
+    run, api = fleet.client.find_run("last"), model([[bash("cat f")], DONE] * 2)
+    assert run.fork(0, "Again.").wait().status == "done"
+    assert "-before\n+after\n" in fleet.cli("diff", run.id).stdout
+    assert "Done." in fleet.cli("memory", "notes").stdout
+    assert run.resume("More.").wait().turns == 4
+    assert [results(api.requests[n])[0]["content"] for n in (1, 3)] == ["before\n", "after\n"]
+
+
+@pytest.mark.parametrize("sample", ["v1-history", "v2"])
+def test_every_checkpoint_comes_back_as_it_was(fleet, sample):
+    files = {int(number): seen for number, seen in load(fleet, sample)["files"].items()}
+    box = fleet.client.sandbox("history")
+    history = [(point.number, point.label, point.at) for point in box.checkpoints()]
+    early = box.fork(min(files), "early")
+    assert "-before\n+after\n" in fleet.cli("diff", "history").stdout
+    assert [(point.number, point.label, point.at) for point in box.checkpoints()] == history
+    fleet.client.gc()  # which must spare what the fork has yet to convert
+    assert snapshot(early) == files[min(files)]
+    assert sh(early, "echo $A; f") == "1\nfn\n"
+    fleet.client.gc()
+    for number, seen in files.items():
+        box.rewind(number)
+        assert snapshot(box) == seen
+    assert "-before\n+other\n" in fleet.cli("diff", "history").stdout
+    assert all(name.endswith(".pack") for name in fleet.objects())
+
+
+def test_a_run_that_version_1_queued_gets_its_input(fleet, model):
+    load(fleet, "v1-history")
+    fleet.orchestrator(model([[bash("cat src/g >>f")], DONE]))
+    assert fleet.client.find_run("last").wait().status == "done"
+    assert " before\n+g\n" in fleet.cli("diff", "last").stdout
+    until(lambda: not fleet.redis.keys("fumehood:blob:*"))
+
+
+def test_a_history_whose_current_object_is_missing_stays_as_it_is(fleet):
+    load(fleet, "v1")
+    box, name = fleet.client.sandbox("kept"), fleet.ledger.checkpoints_v1("kept")[-1]["object"]
+    (path := fleet.store / fleet.stack / name).rename(away := fleet.folder / "away")
+    assert "missing or damaged" in sh(box, "ls", "unavailable")
+    away.rename(path)
+    assert sh(box, "cat f") == "two\n"
+
+
+def test_a_newer_version_is_refused_by_name(fleet):
+    load(fleet, "v1")
+    run = fleet.client.find_run("last")
     for key in ("fumehood:box:kept", f"fumehood:run:{run.id}"):
-        stored.redis.hset(key, "version", 99)
-    stored.redis.hset("fumehood:memory:notes", "other", '{"version": 99}')
+        fleet.redis.hset(key, "version", 99)
+    fleet.redis.hset("fumehood:memory:notes", "other", '{"version": 99}')
     for opening in (
         run.state,
-        lambda: stored.client.sandbox("kept"),
-        lambda: stored.client.backend.memories.notes("notes"),
+        lambda: fleet.client.sandbox("kept"),
+        lambda: fleet.client.backend.memories.notes("notes"),
     ):
         with pytest.raises(Failure, match=r"format version 99\. Upgrade"):
             opening()
