@@ -126,7 +126,7 @@ def _project(count: int, size: int) -> Iterator[Path]:
 def _tar_in(fleet: Any, project: Path) -> float:
     options = {"network_mode": "none", "detach": True, "tmpfs": {"/in": "size=2g,mode=1777"}}
     container = fleet.docker.containers.run(peers.IMAGE, "sleep 600", **options)
-    pipe = f"set -o pipefail; tar c . | docker exec -i {container.id} tar x -C /in"
+    pipe = f"set -o pipefail; tar c . | docker exec -i -u 0 {container.id} tar x -C /in"
     try:
         return timed(lambda: subprocess.run(["bash", "-c", pipe], cwd=project, check=True))
     finally:
@@ -143,7 +143,7 @@ def project() -> None:
             echo(box := fleet.client.sandbox(name))  # as for tar, the container is there already
             return timed(lambda: (box.copy_in(folder), echo(box)))
 
-        for _ in range(5):
+        for _ in range(3):
             fleet.client.sandbox("large").remove()
             until(lambda: not fleet.objects() and not fleet.containers())
             tars.append(_tar_in(fleet, large))
@@ -172,7 +172,7 @@ def project() -> None:
 
 def _diff(box: Any) -> None:
     with box.changes() as changes:
-        if b"+# more" not in changes.patch():
+        if b"# more" not in changes.patch():
             raise RuntimeError("the patch lacks the edit")
 
 

@@ -43,7 +43,8 @@ class OwnJob(rq.job.Job):
         function: Callable[[Any], None],
         handler: Callable[[Any], None],
     ) -> None:
-        super().__init__(job_id, connection, JSONSerializer)
+        super().__init__(job_id, connection)
+        self.serializer = JSONSerializer  # set here, as RQ's check of the argument is slow
         self.restore({b"data": data})
         self._function, self.handler = function, handler
 

@@ -44,6 +44,10 @@ _Validator = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
 )
 
 
+_BASH = BUILTIN["bash"]
+_MAX_COMMAND = _BASH.input_schema["properties"]["command"]["maxLength"]
+
+
 @functools.lru_cache(maxsize=256)
 def _validator(schema: str) -> Any:
     # A "$schema" would switch to a stock validator, which has no time limit.
@@ -73,7 +77,10 @@ def _describe(error: jsonschema.ValidationError) -> str:
 
 
 def check_input(spec: Spec, value: Any) -> None:
-    wrong = problems(spec.input_schema, value)
+    # The commonest input of all fits the built-in schema at a glance.
+    is_plain = spec is _BASH and type(value) is dict and value.keys() == {"command"}
+    is_plain = is_plain and type(value["command"]) is str and len(value["command"]) <= _MAX_COMMAND
+    wrong = "" if is_plain else problems(spec.input_schema, value)
     if not wrong and (text := json.dumps(value, ensure_ascii=False)) != encodable(text):
         wrong = "it holds a lone surrogate, which is not text"
     if not wrong and spec.name == "bash":

@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, cast, get_args, get_origin, get_type_hints
+from typing import Any, cast, get_origin, get_type_hints
 
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.connections import Connections, Serve
@@ -20,32 +20,27 @@ Sink = Callable[[bytes], None]
 GRACE_SECONDS = 3.0  # after the guest's own deadline
 STALL_SECONDS = 60.0  # of a save or a restore, without a sign of progress
 _LONGEST_WORK_SECONDS = 6 * 3600  # after which such signs are no longer believed
-_END_TYPES = get_type_hints(TaskEnd)
+_ZEROS = {name: (get_origin(kind) or kind)() for name, kind in get_type_hints(TaskEnd).items()}
 
 
 class Overdue(Broken):
     """The guest missed a deadline."""
 
 
-def _has_type(value: Any, kind: Any) -> bool:
-    origin = get_origin(kind) or kind
-    if type(value) is not origin:
-        return False
-    return origin is not list or all(_has_type(item, get_args(kind)[0]) for item in value)
-
-
 def parse_end(payload: bytes) -> TaskEnd:
     """A task's end, with every key present. Raises `Broken` for anything else."""
     try:
         given = json.loads(payload)
-        if all(_has_type(value, _END_TYPES[name]) for name, value in given.items()):
+        for name, value in given.items():
+            if type(value) is not type(_ZEROS[name]):
+                break
+            if value and type(value) is list and set(map(type, value)) != {str}:
+                break
+        else:
             return cast(TaskEnd, _ZEROS | given)
     except (ValueError, KeyError, AttributeError, RecursionError):
         pass
     raise Broken("it sent a malformed frame")
-
-
-_ZEROS = {name: (get_origin(kind) or kind)() for name, kind in _END_TYPES.items()}
 
 
 class _Listener:

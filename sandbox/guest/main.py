@@ -14,7 +14,7 @@ from fumehood.sandbox.guest.child import Child
 from fumehood.sandbox.guest.keeper import Keeper
 from fumehood.sandbox.guest.limits import Limits
 from fumehood.sandbox.guest.shell import Command, Shell, find_program
-from fumehood.sandbox.guest.task import RunningTask
+from fumehood.sandbox.guest.task import QUIET_SECONDS, RunningTask
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Bash, ChildTask, GuestTask, Hello, TaskEnd
@@ -37,7 +37,9 @@ class Guest:
         loop.readers[0] = self.take_frame
         next_tick = 0.0
         while True:
-            loop.turn(_TICK if self.tasks else 4 * _TICK if self.background else None)
+            pause = _TICK if self.tasks else 4 * _TICK if self.background else None
+            is_quiet = any(task.is_quiet for task, _ in self.tasks.values())
+            loop.turn(QUIET_SECONDS if is_quiet else pause)
             now = time.monotonic()
             if now >= next_tick:
                 next_tick = now + _TICK

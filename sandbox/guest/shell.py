@@ -122,9 +122,13 @@ class Shell:
     def _take_state(self, command: Command) -> bool:
         """Whether bash wrote its state out."""
         try:
-            with open(os.open(_STATE, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                size = min(os.fstat(file.fileno()).st_size, shellstate.MAX_SIZE)
-                dump = shellstate.steady(file.read(size) or b"")
+            fd = os.open(_STATE, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                dump = shellstate.steady(
+                    os.read(fd, min(os.fstat(fd).st_size, shellstate.MAX_SIZE))
+                )
+            finally:
+                os.close(fd)
             os.unlink(_STATE)
         except OSError:
             return False
@@ -186,5 +190,9 @@ def find_program(name: str) -> str | None:
 def _write(path: str, text: bytes) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)  # whatever a command put there, such as a FIFO that would block
-    with open(path, "xb") as file:
-        file.write(text)
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        if os.write(fd, text) < len(text):
+            raise OSError("no room for the command")
+    finally:
+        os.close(fd)

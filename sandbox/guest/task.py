@@ -16,6 +16,8 @@ from fumehood.sandbox.guest.output import Output
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Bash, ChildTask, TaskEnd
 
+QUIET_SECONDS = 0.005
+
 
 class RunningTask:
     """A task that has started. Its `ending` is sent once it is `done`."""
@@ -28,6 +30,9 @@ class RunningTask:
         self.output = Output() if self._limit else None
         self._next_live = time.monotonic() + 0.1
         self._showing = False
+        # A pipe holds a short command's output, so nothing wakes the guest for it at first.
+        self.watch_from = time.monotonic() + QUIET_SECONDS
+        self._unwatched: dict[int, Callable[[], None]] = {}
         self._outputs: dict[int, Callable[[bytes], None]] = {}
 
     def collect(self, fd: int, kind: int) -> None:
@@ -44,7 +49,11 @@ class RunningTask:
 
         os.set_blocking(fd, False)
         self._outputs[fd] = sink
-        loop.readers[fd] = ready
+        self._unwatched[fd] = ready
+
+    def watch_output(self) -> None:
+        loop.readers.update(self._unwatched)
+        self._unwatched.clear()
 
     def end(self, exit_code: int) -> None:
         if self.done:
@@ -57,6 +66,7 @@ class RunningTask:
             if self._showing:
                 self._show(self.output)
             self.ending.update(self.output.summary(self.number, self._limit))
+        self.watch_output()
         self.ending["exit_code"] = exit_code
         self.done = True
 
@@ -66,10 +76,16 @@ class RunningTask:
             procs.kill_task(self.number)
             self.end(137)
 
+    @property
+    def is_quiet(self) -> bool:
+        return bool(self._unwatched)
+
     def feed(self, data: bytes) -> None:
         """Take an INPUT frame."""
 
     def tick(self) -> None:
+        if self._unwatched and time.monotonic() >= self.watch_from:
+            self.watch_output()
         if self.output and self._live and time.monotonic() >= self._next_live:
             self._show(self.output)
 

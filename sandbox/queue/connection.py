@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import hiredis
 import redis
 
 from fumehood.sandbox.queue import keys
@@ -25,18 +26,17 @@ _PASSING = re.compile(
     r"OutOfMemoryError|ReadOnlyError|MasterDown|OOM|READONLY|NOREPLICAS|MISCONF|BUSY"
 )
 
-_PRELUDE = "".join(f"local {name}='{v}' " for name, v in vars(keys).items() if name.isupper())
-_PRELUDE += """
+_KEYS = {name: key for name, key in vars(keys).items() if name.isupper()}
+_STATEMENT = re.compile(r"^(?=local |function )", re.MULTILINE)
+_FUNCTION = re.compile(r"(?:local )?function ([\w.]+)")
+_PRELUDE = """
 local call, ops, clock = redis.call, {}, nil
 local function now()  -- in milliseconds, and the same for a whole op
   clock = clock or call('TIME')
   return clock[1] * 1000 + math.floor(clock[2] / 1000)
 end
-"""
-_DISPATCH = """
 local arguments = {}
-for i = 2, #ARGV, 2 do arguments[ARGV[i]] = ARGV[i + 1] end
-return ops[ARGV[1]](arguments)
+for i = 1, #ARGV, 2 do arguments[ARGV[i]] = ARGV[i + 1] end
 """
 
 
@@ -86,7 +86,7 @@ class Connection:
         self._revive, self._advice = revive, advice
         self._reached = False
         self.lost_at = -math.inf  # when a connection last broke, by the monotonic clock
-        self._sources: list[str] = []
+        self._sources: dict[str, str] = {}
         self._idle: dict[int, list[Any]] = collections.defaultdict(list)  # by pid, for a fork
 
     def persist(self, action: Callable[[], T]) -> T:
@@ -99,9 +99,6 @@ class Connection:
                 raise Failure(
                     f"Redis at {self.where} refused the password. Check FUMEHOOD_REDIS_URL."
                 ) from None
-            except redis.exceptions.NoScriptError:  # Redis is new, or has restarted
-                for source in self._sources:
-                    self("SCRIPT LOAD", source)
             except redis.RedisError as error:
                 if not isinstance(error, LOST) and not _PASSING.search(repr(error) + str(error)):
                     raise Failure(f"Redis at {self.where} refused a command: {error}") from None
@@ -149,10 +146,16 @@ class Connection:
             if probe:
                 link.can_read()  # connects, or finds that Redis has hung up
                 sent = True
-            link.send_packed_command(link.pack_commands(commands), check_health=False)
+            # redis-py packs in Python, which would be a tenth of a short call's time.
+            packed = b"".join(map(hiredis.pack_command, commands))
+            link.send_packed_command([packed], check_health=False)
             replies = [link.read_response() for _ in commands]
         except BaseException as error:
             link.disconnect()
+            if isinstance(error, redis.exceptions.NoScriptError):  # Redis is new, or has restarted
+                lacking = {command[1] for command in commands if command[0] == "EVALSHA"}
+                loads = [("SCRIPT", "LOAD", self._sources[digest]) for digest in lacking]
+                return self.together(*loads, *commands, probe=probe)[len(loads) :]
             if not isinstance(error, LOST):
                 raise
             self.lost_at = time.monotonic()
@@ -176,10 +179,14 @@ class Connection:
             link.disconnect()
 
     def script(self, *paths: Path) -> "Script":
-        """Lua files as one script. It is loaded whenever Redis lacks it."""
-        source = _PRELUDE + "".join(path.read_text() for path in paths) + _DISPATCH
-        self._sources.append(source)
-        return Script(self, hashlib.sha1(source.encode()).hexdigest())
+        """Lua files of `ops`. Each op is loaded whenever Redis lacks it."""
+        return Script(self, "".join(path.read_text() for path in paths))
+
+    def register(self, source: str) -> str:
+        """The name by which Redis knows a script."""
+        digest = hashlib.sha1(source.encode()).hexdigest()
+        self._sources[digest] = source
+        return digest
 
     def _drop_idle(self) -> None:
         with contextlib.suppress(IndexError):
@@ -195,8 +202,21 @@ class Connection:
 class Script:
     """A Lua file of `ops`, as a function that takes an op's name and its named arguments."""
 
-    def __init__(self, db: Connection, digest: str) -> None:
-        self._db, self._digest = db, digest
+    def __init__(self, db: Connection, source: str) -> None:
+        self._db, self._source = db, source
+        self._digests: dict[str, str] = {}
+
+    def _digest(self, op: str) -> str:
+        """Redis makes all of a script's functions each time it runs, so an op gets only its own."""
+        if op not in self._digests:
+            kept = f"return ops.{op}(arguments)\n"
+            for part in reversed(_STATEMENT.split(self._source)):  # each uses only earlier ones
+                name = _FUNCTION.match(part)
+                if not name or re.search(rf"(?<![\w.]){re.escape(name[1])}\(", kept):
+                    kept = part + kept
+            names = (f"local {name}='{key}' " for name, key in _KEYS.items() if name in kept)
+            self._digests[op] = self._db.register("".join(names) + _PRELUDE + kept)
+        return self._digests[op]
 
     def command(self, op: str, /, **arguments: Argument) -> Command:
         """The op as a command, to be sent with others."""
@@ -204,7 +224,7 @@ class Script:
         for name, value in arguments.items():
             if value is not None and value is not False:
                 flat += (name, 1 if value is True else value)
-        return ("EVALSHA", self._digest, 0, op, *flat)
+        return ("EVALSHA", self._digest(op), 0, *flat)
 
     def __call__(self, op: str, /, **arguments: Argument) -> Any:
         """Run the op, with `persist`."""

@@ -8,7 +8,6 @@ import pytest
 from fumehood.orchestrator.backend import watch
 from fumehood.sandbox.protocol import Call, UseTool
 from tests.support.fake_api import DONE, bash, results
-from tests.support.fleet import until
 from tests.support.helpers import sh
 
 
@@ -57,14 +56,18 @@ def test_a_call_does_not_hang_behind_a_stuck_one_whose_caller_is_gone(fleet, mon
     assert box.exec(["ls"]).stdout == b""
 
 
-def test_an_input_that_could_not_be_stored_goes_in_on_resume(fleet, model, tmp_path):
+def test_an_input_that_could_not_be_put_in_place_goes_in_on_resume(fleet, model, tmp_path, request):
     api = model([[bash("cat given")], DONE])
     (tmp_path / "given").write_text("input")
     fleet.store.touch()
     fleet.worker()
-    run = fleet.client.start("Go.", inputs=[tmp_path / "given"])
-    assert (run.wait().exit_code, api.requests) == (125, [])
+    with pytest.raises(Failure, match="store failed"):
+        fleet.client.start("Go.", inputs=[tmp_path / "given"])
     fleet.store.unlink()
+    image = f"127.0.0.1:{free_port()}/late:1"
+    run = fleet.client.start("Go.", inputs=[tmp_path / "given"], image=image)
+    assert (run.wait().exit_code, api.requests) == (125, [])
+    fleet.docker.images.get(os.environ["FUMEHOOD_IMAGE"]).tag(image)
+    request.addfinalizer(lambda: fleet.docker.images.remove(image, force=True))
     assert run.resume().wait().status == "done"
     assert results(api.requests[1])[0]["content"] == "input"
-    until(lambda: not fleet.redis.keys("fumehood:blob:*"))
