@@ -1,10 +1,12 @@
 """Redis or the store fails for a while, and comes back."""
 
+import os
 import signal
 import time
 
 import pytest
 
+from fumehood.orchestrator import Failure
 from fumehood.orchestrator.backend import watch
 from fumehood.sandbox.protocol import Call, UseTool
 from tests.support.fake_api import DONE, bash, results
