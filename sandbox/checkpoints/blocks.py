@@ -86,7 +86,7 @@ class Blocks:
     def _write(self, batch: dict[bytes, bytes]) -> None:
         if not (missing := self._claim(list(batch))):
             return
-        compress = zstandard.ZstdCompressor(level=1).compress
+        compress = zstandard.ZstdCompressor(level=-1).compress
         try:
             frames = ((digest, compress(batch[digest])) for digest in missing)
             listing = packs.write(self._store, self.account.token, frames)

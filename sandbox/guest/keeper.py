@@ -69,7 +69,8 @@ class Keeper:
                 os.chmod(wire.SHARED_MEMORY, 0o1777)
                 while self.tracker.sockets:
                     restorer.remove(self.tracker.sockets.pop())
-            files.apply(filestream.decoded(chunks))
+            with loop.wide_input():
+                files.apply(filestream.decoded(chunks))
         except (OSError, ValueError, KeyError) as error:
             return {"error": str(error)}
         if files.shell is not None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fumehood.sandbox.guest import wire
+
+_SET_PIPE_SIZE = 1031
 
 readers: dict[int, Callable[[], None]] = {}
 writers: dict[int, Callable[[], None]] = {}
@@ -57,6 +60,16 @@ def _exactly(size: int) -> bytes:
             os._exit(0)  # the worker is gone, and the container goes with PID 1
         size -= len(parts[-1])
     return b"".join(parts)
+
+
+@contextlib.contextmanager
+def wide_input() -> Iterator[None]:
+    """Lets the engine relay bytes while the guest is busy. A user's pipes share a small quota."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(0, _SET_PIPE_SIZE, wire.CHUNK)
+    yield
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(0, _SET_PIPE_SIZE, 1 << 16)
 
 
 def close(fd: int) -> None:

@@ -7,6 +7,7 @@ import resource
 import secrets
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -34,6 +35,7 @@ def serve(url: str, config: WorkerConfig, ready: Callable[[], None] = lambda: No
     SIGTERM and SIGINT drain it, and a second one cancels the calls that still run. SIGUSR1 retires
     it: it takes no more sandboxes, and keeps those with running processes until they are idle.
     """
+    sys.setswitchinterval(0.001)  # or one thread's bulk work stalls the others 5 ms at a time
     worker = Worker(Services(url, config))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: worker.drain())

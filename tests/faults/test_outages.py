@@ -10,6 +10,7 @@ from fumehood.orchestrator import Failure
 from fumehood.orchestrator.backend import watch
 from fumehood.sandbox.protocol import Call, UseTool
 from tests.support.fake_api import DONE, bash, results
+from tests.support.fleet import free_port
 from tests.support.helpers import sh
 
 
