@@ -235,11 +235,12 @@ def history() -> None:
         fleet.worker(), fleet.orchestrator(api)
         (run := fleet.client.submit("Count.")).wait()
         key = f"fumehood:journal:{run.id}"
-        user, start, turn, result, *rest = fleet.redis.lrange(key, 0, -1)
-        call = run.backend.runs.events(run.id)[3]["call"].encode()
+        stored, events = fleet.redis.lrange(key, 0, -1), run.backend.runs.events(run.id)
+        at = [event["type"] for event in events].index("result")
+        (turn, result), call = stored[at - 1 : at + 1], events[at]["call"].encode()
         pairs = (event.replace(call, b"c%d" % n) for n in range(2000) for event in (turn, result))
         fleet.redis.delete(key)
-        fleet.redis.rpush(key, user, start, *pairs, *rest)
+        fleet.redis.rpush(key, *stored[: at - 1], *pairs, *stored[at + 1 :])
         report = ("report", run.id, "-o", fleet.folder / "report.html")
         took = race(
             {

@@ -222,6 +222,7 @@ class Changed(NamedTuple):
     old: str
     new: str
     input: int  # the one that the old file came with
+    size: int  # of the new one
 
 
 _InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree

@@ -78,6 +78,9 @@ def compare(backend: Backend, sandbox: str) -> Iterator[Comparison]:
     heads = snapshot.present((NOW, head) for row in rows for head in guard.heads_above(row.path))
     beside = {path.lower() for _, path in heads}
     refused = {row.path: why for row in rows if (why := guard.objection(row.path, None, beside))}
+    refused |= {
+        row.path: "sparse, and larger than the disk" for row in rows if row.size > snapshot.disk
+    }
     rows = [row for row in rows if row.path not in refused]
     with tempfile.TemporaryDirectory() as spool:
         left_out = [f"left out ({why}): {path}" for path, why in refused.items()]

@@ -12,10 +12,12 @@ from fumehood.orchestrator.backend.transfers import Meter
 from fumehood.orchestrator.project.origin import Origin, Version, digest_of
 from fumehood.sandbox import filestream, protocol
 from fumehood.sandbox.filestream import BLOCK, FILE, SYMLINK, Meta
+from fumehood.sandbox.options import show_size
 from fumehood.sandbox.policy import Policy
 from fumehood.sandbox.protocol import BASE, EXECUTABLE, LINK, PLAIN, Changed
 from fumehood.sandbox.records import Source
 from fumehood.tools.result import Failure
+from fumehood.tools.text import one_line
 
 Key = tuple[bytes, str]  # protocol.NOW or BASE, and a path in the workspace
 
@@ -37,6 +39,10 @@ class Snapshot:
         self._head, self._state = record.head, backend.sandboxes.state_of(record)
         self._policy = Policy(disk=record.policy.get("disk", Policy.disk))
         self._sources: list[Source] = []
+
+    @property
+    def disk(self) -> int:
+        return self._policy.disk
 
     @property
     def origin(self) -> Origin:
@@ -97,6 +103,8 @@ class Snapshot:
         )
         if found:
             return found
+        if f"{path}/".startswith("/dev/shm/"):
+            raise Failure("/dev/shm is not saved, so move the file elsewhere first.", "tool_failed")
         backend.sandboxes.fork(self._sandbox, copy := temporary_name(), "temporary", self._head)
         try:  # in a copy, so that a sandbox at work is not held up
             result, received = backend.transfers.pipe(
@@ -131,7 +139,10 @@ class Snapshot:
                     os.close(done)
                 room -= meta.size
                 if room < 0 or len(found) > 2 * self._policy.max_files:
-                    raise ValueError("the files are larger than the sandbox's disks")
+                    name = one_line(os.fsdecode(path), 200) or "it"
+                    raise ValueError(
+                        f"with {name}, the files are larger than the limit of {show_size(2 * self._policy.room)}"
+                    )
                 found.append(Received(os.fsdecode(path), meta, f"{folder}/{len(found)}"))
                 if meta.kind in (FILE, SYMLINK):
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL

@@ -48,9 +48,9 @@ class Editor:
         self._open = {path: _Open(entry) for path, entry in roots.items()}
         self._last: tuple[bytes, _Open] | None = None  # changes come folder by folder
 
-    def _parent(self, path: bytes) -> tuple[_Open, bytes]:
+    def _parent(self, path: bytes, longest: int = MAX_PATH) -> tuple[_Open, bytes]:
         parent, _, name = path.rpartition(b"/")
-        if not _is_name(name) or len(path) > MAX_PATH:
+        if not _is_name(name) or len(path) > longest:
             raise ValueError("a path is not a plain one")
         if not self._last or self._last[0] != parent:
             root, rest = locate(self._roots, parent)
@@ -78,7 +78,8 @@ class Editor:
 
     def put(self, path: bytes, entry: bytes | None) -> None:
         """Replace whatever is there. None removes it."""
-        folder, name = self._parent(path)
+        # A moved folder can take a path past the limit, and then that is removed.
+        folder, name = self._parent(path, MAX_PATH if entry else MAX_PATH + 256)
         folder.changes[name] = entry
 
     def put_folder(self, path: bytes, meta: bytes) -> None:

@@ -1,5 +1,6 @@
 """What a checkpoint holds. It is one block of JSON, which names the others."""
 
+import contextlib
 import json
 import os
 from typing import NamedTuple, Self
@@ -64,7 +65,16 @@ class State(NamedTuple):
         """With an input laid over the workspace. Raises `InvalidInput` if it hits a folder."""
         files = _laid_over(trees, self.workspace, ref, spare_folders=True)
         roots = self.roots | {WORKSPACE: self.roots[WORKSPACE][: META.size] + files}
-        return self._replace(roots=roots).with_base(trees, source, ref)
+        state = self._replace(roots=roots)
+        earlier = [own for came, own in self.inputs if came == source and source["is_whole"]]
+        if earlier:  # what both sides have deleted since is no longer a change
+            editor = Editor(trees, rooted(self.base))
+            for path, _, new in trees.differences(WORKSPACE, earlier[-1], ref, lambda _: True):
+                if not new and not trees.find(files, path[len(WORKSPACE) + 1 :]):
+                    with contextlib.suppress(ValueError):  # its folder has gone already
+                        editor.put(path, None)
+            state = state._replace(base=folder_ref(editor.finish()[WORKSPACE]))
+        return state.with_base(trees, source, ref)
 
     def with_base(self, trees: Trees, source: Source, ref: bytes) -> Self:
         """With the record of an input whose files are there already."""

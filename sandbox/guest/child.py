@@ -91,7 +91,11 @@ class Child(RunningTask):
             answer = function(**arguments)
         except OSError as error:
             name = errno.errorcode.get(error.errno or 0)  # numbers differ between systems
-            place = f": {error.filename}" if error.filename else ""
+            place = (
+                f": {os.fsdecode(error.filename)}"
+                if isinstance(error.filename, (str, bytes))
+                else ""
+            )
             answer = {"error": f"{error.strerror or error}{place}", "errno": name}
         except (ValueError, NotImplementedError) as error:
             answer = {"error": str(error)}

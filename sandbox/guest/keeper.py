@@ -60,7 +60,7 @@ class Keeper:
         out.flush()
         return {}
 
-    def restore(self, task: Restore, chunks: Iterable[bytes], running: list[int]) -> TaskEnd:
+    def restore(self, task: Restore, chunks: Iterable[bytes], is_alone: bool) -> TaskEnd:
         files = restorer.Restorer(self.tracker)
         try:
             if task["afresh"]:
@@ -76,7 +76,7 @@ class Keeper:
         if files.shell is not None:
             self._shell.reset(files.shell)
             self._saved_shell = files.shell
-        if self.tracker.watcher and not running:  # then every event was this restore's own
+        if self.tracker.watcher and is_alone:  # then every event was this restore's own
             self.tracker.listen()
             self.tracker.watcher.clear()
         return {}

@@ -74,10 +74,11 @@ class Guest:
         if task["op"] == "save":
             if task["kill"]:
                 procs.kill_task(None)
-            self.conclude(number, self.keeper.save(number, task, self.running()), is_saved=True)
+            running = self.running()
+            self.conclude(number, self.keeper.save(number, task, running), bool(running))
         elif task["op"] == "restore":
-            ending = self.keeper.restore(task, self.pushed_input(), self.running())
-            self.conclude(number, ending, is_saved=True)
+            ending = self.keeper.restore(task, self.pushed_input(), is_alone=not self.background)
+            self.conclude(number, ending, self.background)
         elif task["op"] != "hello":
             crowded = self.background and self.limits.out_of_pids()
             if crowded:
@@ -98,10 +99,11 @@ class Guest:
         alone = self.shell.pid and self.limits.tasks.read() == 2  # the guest and its shell
         return [] if alone else procs.alive(but=self.shell.pid)
 
-    def conclude(self, number: int, ending: TaskEnd, is_saved: bool = False) -> None:
+    def conclude(self, number: int, ending: TaskEnd, had_jobs: bool | None = None) -> None:
+        """`had_jobs` is given after a save or a restore. One may have written since, and ended."""
         running, descriptors = self.running(), self.shell.descriptors()
-        self.background = ending["background"] = bool(running)
-        ending["unsaved"] = not is_saved and not self.keeper.is_clean(running, descriptors)
+        self.background = ending["background"] = bool(running or had_jobs)
+        ending["unsaved"] = had_jobs is None and not self.keeper.is_clean(running, descriptors)
         ending["volatile"] = self.keeper.volatile() + ["descriptors"] * bool(descriptors)
         ending["too_long"] = self.keeper.too_long()
         ending["memory"] = self.limits.usage.read()

@@ -150,6 +150,7 @@ class Saver:
         path, kind = folder.path + b"/" + name, stat.S_IFMT(info.st_mode)
         if name in folder.folders or kind not in index.KINDS:
             self._remove(folder, name)
+        self._sockets.discard(path)
         old = entry[UNREAD:] if entry else b""
         if kind == stat.S_IFREG:
             folder.files[name] = self._save_regular(path, info, old)

@@ -27,7 +27,9 @@ local function drop_pack(pack)
   call('SADD', TRASH .. store, pack)
 end
 
+-- A block that is asked for twice counts twice, so in a pack of any size a tie is worth a look too.
 local function is_largest_share(pack, share)
+  if share > 65536 then share = share + 1 end
   for _, other in ipairs(call('SMEMBERS', USERS .. pack)) do
     if other == '*' or share_of(other, pack) >= share then return false end
   end

@@ -101,6 +101,11 @@ def _git_mode(entry: bytes | None) -> str:
     return {FOLDER: protocol.FOLDER, SYMLINK: protocol.LINK}.get(entry[0], "") if entry else ""
 
 
+def _content(entry: bytes) -> tuple[int, bytes]:
+    """The size counts too, as a hole at the end has no block."""
+    return filestream.fields(entry).size, ref_of(entry)
+
+
 def _below(trees: Trees, path: bytes, entry: bytes | None) -> Iterator[Difference]:
     return trees.differences(path, b"", folder_ref(entry), lambda found: not _is_gits(found))
 
@@ -122,10 +127,14 @@ def _list_changes(attempt: Attempt, trees: Trees, state: State) -> None:
             allowance.spend(0, 1)
             path, old, new = difference[0][1:], *difference[1:]
             before, after = _git_mode(old), _git_mode(new)
-            if before != after or (old and new and old[0] != FOLDER and ref_of(old) != ref_of(new)):
+            if before != after or (
+                old and new and old[0] != FOLDER and _content(old) != _content(new)
+            ):
                 inputs = range(len(state.inputs) - 1, 0, -1) if old else ()
                 came_with = next((n for n in inputs if trees.find(state.inputs[n][1], path)), 0)
-                yield Changed(os.fsdecode(path), before, after, came_with)
+                yield Changed(
+                    os.fsdecode(path), before, after, came_with, _content(new)[0] if new else 0
+                )
 
     waiting = rows()
     pages = iter(lambda: list(itertools.islice(waiting, _ROWS)), [])

@@ -302,3 +302,32 @@ def test_the_index_of_many_files_is_not_charged_to_commands(client):
             "out_of_memory",
         )
         sh(box, "rm -r *")
+
+
+def test_a_job_that_writes_and_ends_just_after_a_save_is_not_missed(box, tmp_path):
+    """Jobs are stopped for a save, so this one acts at the very moment that it ends."""
+    job = "sh -c 'trap \"echo 42 >late{}; exit\" CONT; while :; do :; done' & sleep .2"
+    for number in range(4):
+        sh(box, f"head -c 200k /dev/urandom >r; {job.format(number)}")
+        box.park()
+    (tmp_path / "input").touch()
+    sh(box, "{ " + job.format(4).replace("& sleep .2", "") + "; } >/dev/null & sleep .2")
+    box.copy_in(tmp_path / "input")
+    until(lambda: box.call("read", {"file_path": "late4"}).success)
+    box.park()
+    assert box.exec(["sh", "-c", "cat late*"]).stdout == b"42\n" * 5
+
+
+def test_a_file_that_took_the_place_of_a_socket_survives_a_rewind(box):
+    sh(box, "python3 -c \"import socket; socket.socket(socket.AF_UNIX).bind('s')\"")
+    checkpoint = box.call("bash", {"command": "rm s; echo data >s"}).checkpoint
+    sh(box, "touch other")
+    box.rewind(checkpoint)
+    assert box.read_bytes("s") == b"data\n"
+
+
+def test_a_move_that_makes_a_saved_path_too_long_costs_only_that_path(box):
+    sh(box, "mkdir a; (cd a; for i in {1..39}; do mkdir $(printf %0100d 0); cd 0*; done)")
+    assert "No checkpoint holds" in sh(box, "echo kept >f; mv a $(printf %0100d 1)")
+    box.park()
+    assert box.read_bytes("f") == b"kept\n"

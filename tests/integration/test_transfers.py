@@ -186,3 +186,23 @@ def test_an_input_that_does_not_fit_beside_the_files_changes_nothing(client, pro
         with pytest.raises(Failure, match="does not fit, with disk 32m"):
             box.copy_in(project)
         assert sh(box, "ls") == "mine\n"
+
+
+def test_a_hole_is_a_change_and_an_endless_one_is_left_out(box, project):
+    (project / "empty").touch()
+    box.copy_in(project)
+    sh(box, "truncate -s 1M empty; truncate -s 100G image")
+    with box.changes() as changes:
+        assert changes.summary() == [{"path": "empty", "status": "changed"}]
+        assert changes.left_out[0].endswith("image")
+    with pytest.raises(Failure, match="with image, the files are larger"):
+        box.export(project / "out")
+
+
+def test_what_both_sides_deleted_is_no_change_after_a_second_input(box, project):
+    box.copy_in(project)
+    sh(box, "rm small.txt big")
+    (project / "small.txt").unlink()
+    box.copy_in(project)
+    with box.changes() as changes:
+        assert changes.summary() == []
