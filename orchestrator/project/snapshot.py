@@ -140,9 +140,8 @@ class Snapshot:
                 room -= meta.size
                 if room < 0 or len(found) > 2 * self._policy.max_files:
                     name = one_line(os.fsdecode(path), 200) or "it"
-                    raise ValueError(
-                        f"with {name}, the files are larger than the limit of {show_size(2 * self._policy.room)}"
-                    )
+                    limit = show_size(2 * self._policy.room)
+                    raise ValueError(f"with {name}, the files are larger than the limit of {limit}")
                 found.append(Received(os.fsdecode(path), meta, f"{folder}/{len(found)}"))
                 if meta.kind in (FILE, SYMLINK):
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL

@@ -3,8 +3,8 @@
 import argparse
 import collections
 import contextlib
-import os
 import random
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -131,11 +131,10 @@ class Trial:
         self.clock.jump(self.rng.choice((-1, 1)) * self.rng.choice((30, 600, 7200)))
 
     def fill_store(self):
-        filler, space = self.fleet.store / "filler", os.statvfs(self.fleet.store)
-        with open(filler, "wb") as file:
-            os.posix_fallocate(file.fileno(), 0, space.f_bavail * space.f_frsize - (7 << 20))
-        time.sleep(self.rng.choice((0.5, 2)))
-        filler.unlink()
+        used = shutil.disk_usage(self.fleet.store).used
+        for size, pause in ((used + (7 << 20), self.rng.choice((0.5, 2))), (4 << 30, 0)):
+            subprocess.run(["mount", "-o", f"remount,size={size}", self.fleet.store], check=True)
+            time.sleep(pause)
 
     def cut_transfer(self):
         self.mover.wanted.set()
