@@ -80,7 +80,7 @@ class WorkerConfig:
     )
 
 
-OPTIONS = {**options.declared(WorkerConfig), **policy.OPTIONS}
+OPTIONS = {**options.declared(WorkerConfig), **policy.CEILING}
 
 
 def read(path: Path) -> Json:

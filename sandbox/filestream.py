@@ -27,6 +27,7 @@ FOLDER, FILE, SYMLINK, FIFO, BLOCK, REMOVE, GRAFT, SHELL = range(1, 9)
 BLOCK_SIZE = 512 * 1024
 MAX_PATH = 4000  # bytes; Linux takes 4,096
 OWN = 0xFFFFFFFF  # as a uid or gid: the sandbox's own, whatever its image makes that
+FROM_IMAGE = 2  # as a link id, which is otherwise odd: the content is the image's, and not stored
 META = struct.Struct(">BHIIqQQ")
 _LENGTHS = struct.Struct(">HI")
 _HEAD = META.size + _LENGTHS.size

@@ -30,6 +30,7 @@ class Option(NamedTuple):
     shown: str = ""  # the default in words, where its value would not say it
     alias: str = ""  # the flag and a second key, where Python reserves the word
     in_file_only: bool = False
+    may_be_empty: bool = False  # an empty list means something other than the default
 
     @property
     def is_list(self) -> bool:
@@ -80,8 +81,9 @@ def layered(options: Options, base: Json, layer: Json) -> Json:
     merged = named(options, base)
     for name, value in named(options, layer).items():
         if options[name].is_list and name in merged:
-            merged[name] = words(merged[name], name) + words(value, name)
-        elif value != ():
+            both = (*options[name].parse(merged[name], name), *options[name].parse(value, name))
+            merged[name] = options[name].parse(both, name)
+        elif value != () or options[name].may_be_empty:
             merged[name] = value
     return merged
 

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fumehood.sandbox import options, settings
 from fumehood.sandbox.allowlist import Rule, covered
-from fumehood.sandbox.guest import wire
-from fumehood.sandbox.options import MIB, number, option, quoted, show_size, size, words
+from fumehood.sandbox.layout import parse_workdir
+from fumehood.sandbox.options import (
+    MIB,
+    number,
+    option,
+    quoted,
+    show_size,
+    size,
+    strings,
+    switch,
+    words,
+)
 from fumehood.tools.result import Failure, InvalidInput, Json
 
 LIMITS = ("memory", "disk", "cpus", "pids")
 _PACKAGE = r"[a-z0-9][a-z0-9._-]*(\[[a-z0-9,._-]+\])?(,?[<>=!~]=?[a-z0-9.*+!]++)*|\*"
+_MAX_ENV = 30_000
 _SAFE_RUNTIMES = (None, "runc", "runsc")
 
 
@@ -37,13 +49,36 @@ def _packages(value: Any, name: str) -> tuple[str, ...]:
     return tuple(packages)
 
 
+def _variables(value: Any, name: str) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        if not all(isinstance(part, str) for pair in value.items() for part in pair):
+            raise InvalidInput(f"{name} must map names to strings")
+        value = [f"{key}={text}" for key, text in value.items()]
+    pairs = strings(value, name)
+    for pair in pairs:
+        if not re.match(r"(?a)[A-Za-z_]\w*=", pair):
+            raise InvalidInput(
+                f"write {name} as NAME=VALUE, not {quoted(pair)}; nothing is taken from your "
+                "environment"
+            )
+    if sum(map(len, pairs)) > _MAX_ENV:
+        raise InvalidInput(f"{name} is over the limit of {_MAX_ENV:,} characters")
+    return tuple({pair.partition("=")[0]: pair for pair in pairs}.values())
+
+
+def _command(value: Any, name: str) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise InvalidInput(f"{name} must be a command, not {quoted(value)}")
+    return value.strip().replace("\r\n", "\n")
+
+
 @dataclass(frozen=True)
 class Policy:
     """The image, the limits and the hosts of one sandbox, or the most that a worker grants."""
 
-    image: str | None = option(_docker_name, None, "NAME", "Any image with python3 and bash.")
+    image: str | None = option(_docker_name, None, "NAME", "Any Linux image.")
     memory: int = option(size(32 * MIB), 2048 * MIB, "SIZE", "For processes.", shown="2g")
-    disk: int = option(size(MIB), 2048 * MIB, "SIZE", "For /workspace.", shown="2g")
+    disk: int = option(size(MIB), 2048 * MIB, "SIZE", "For the workspace.", shown="2g")
     cpus: float = option(number(0.05, 1024), 2.0, "N", "Cores, at most the engine's.")
     pids: int = option(number(8, 1_000_000, whole=True), 512, "N", "Processes and threads.")
     allow: tuple[str, ...] = option(
@@ -55,6 +90,26 @@ class Policy:
     packages: tuple[str, ...] = option(
         _packages, (), "A,B", "Python wheels to add to the image.", alias="with"
     )
+    workdir: str | None = option(
+        parse_workdir,
+        None,
+        "PATH",
+        "The workspace. What the image has there is its first content.",
+        shown="/workspace, or with --root the image's WORKDIR",
+    )
+    root: bool = option(switch, False, "", "Be root inside, with a writable system that is saved.")
+    env: tuple[str, ...] = option(_variables, (), "NAME=VALUE", "A variable for every command.")
+    setup: str | None = option(
+        _command, None, "COMMAND", "Run once as root, with a network, before all else; cached."
+    )
+    setup_allow: tuple[str, ...] = option(
+        _hosts,
+        (),
+        "HOST[:PORT]",
+        "A host that the set-up may reach.",
+        shown="every public one",
+        may_be_empty=True,
+    )
 
     @property
     def rules(self) -> list[Rule]:
@@ -62,32 +117,19 @@ class Policy:
         return [Rule.parse(rule) for rule in self.allow]
 
     @property
-    def mounts(self) -> dict[str, int]:
-        """The size of each writable folder."""
-        half = max(self.disk // 2, 16 * MIB)
-        return {
-            wire.WORKSPACE: self.disk,
-            wire.HOME: half,
-            "/tmp": half,
-            wire.SHARED_MEMORY: max(self.disk // 8, 128 * MIB),
-            wire.RUN: 32 * MIB,
-        }
-
-    @property
     def room(self) -> int:
-        """The size of all that a checkpoint covers."""
-        mounts = self.mounts
-        return sum(mounts[folder] for folder in wire.SAVED)
+        """About the size of all that a checkpoint covers."""
+        return max(self.disk, 32 * MIB) * (4 if self.root else 3)
 
     @property
     def max_files(self) -> int:
-        """How many files fit there: one for each page, and 4,096 in the smallest folder."""
-        return self.room // 4096 + 4096 * len(wire.SAVED)
+        """How many files fit there, one for each page, and with `root` those of the image."""
+        return self.room // 4096 + 3_000_000 * self.root
 
     @property
-    def total_memory(self) -> int:
-        """The container's limit. Files on a tmpfs count as memory."""
-        return self.memory + sum(self.mounts.values())
+    def variables(self) -> dict[str, str]:
+        """`env`, by name."""
+        return {name: value for name, _, value in (pair.partition("=") for pair in self.env)}
 
     def show(self, limit: str) -> str:
         """One of the `LIMITS`, as its flag would give it."""
@@ -116,6 +158,8 @@ class Policy:
         for rule in job.rules:
             if not covered(rule, self.rules):
                 return f"the host {rule}", f"--allow '{rule}'"
+        if job.root and not self.root:
+            return "root", "--root"
         if self.image and job.image != self.image:
             return f"the image {job.image}", f"--image {job.image}"
         if job.runtime not in ((self.runtime,) if self.runtime else _SAFE_RUNTIMES):
@@ -131,6 +175,10 @@ class Policy:
 
 
 OPTIONS = options.declared(Policy)
+# A worker has no say in the rest.
+CEILING = {
+    name: OPTIONS[name] for name in ("image", *LIMITS, "allow", "runtime", "packages", "root")
+}
 
 
 def parse_policy(given: Json) -> Json:
@@ -141,3 +189,18 @@ def parse_policy(given: Json) -> Json:
 def with_default_image(asked: Json) -> Json:
     """The policy keys for a new sandbox, whose image is FUMEHOOD_IMAGE unless they name one."""
     return {"image": image, **asked} if (image := settings.get("FUMEHOOD_IMAGE")) else asked
+
+
+def described(keys: Json) -> str:
+    """Policy keys in words. The values of variables are left out."""
+
+    def value(name: str) -> str:
+        if name in LIMITS:
+            return Policy(**keys).show(name)
+        if isinstance(found := keys[name], bool | str):
+            return str(found).lower() if isinstance(found, bool) else found
+        return (
+            ", ".join(item.partition("=")[0] if name == "env" else item for item in found) or "none"
+        )
+
+    return "; ".join(f"{OPTIONS[name].alias or name} {value(name)}" for name in keys)

@@ -73,6 +73,7 @@ class Exec(_Request):
     cwd: str | None
     stdin: Stdin = ""
     limit: int | None = None  # bytes of each output
+    user: str | None = None  # in a root sandbox
 
 
 @_request
@@ -106,6 +107,7 @@ class WriteFile(_Request):
     path: str
     size: int
     stdin: Stdin = ""
+    user: str | None = None
 
 
 @_request
@@ -114,6 +116,8 @@ class ReadFile(_Request):
 
     op = "read_bytes"
     path: str
+    user: str | None = None
+    limit: int | None = None  # a larger file is refused
 
 
 @_request
@@ -144,7 +148,8 @@ class LayInput(_Request):
     op = "copy_in"
     tree: str = ""
     source: Source | None = None
-    archive: int = 0  # in place of those: 0.1.0 left a tar in Redis, in so many chunks
+    fresh: list[Json] | None = None  # several of both, which replace the inputs that a set-up saw
+    archive: int = 0  # or else 0.1.0 left a tar in Redis, in so many chunks
 
 
 @_request
@@ -193,6 +198,23 @@ class Save(_Request):
 
 
 @_request
+class Rebase(_Request):
+    """Make the workspace of a parked sandbox what `diff` compares with."""
+
+    op = "rebase"
+    label: str = "the start"
+    forgets_shell: bool = False
+
+
+@_request
+class FindImage(_Request):
+    """Give the `id` of the policy's image, and the `workdir` that it has with root."""
+
+    op = "find_image"
+    timeout: float = 3600
+
+
+@_request
 class Rewind(_Request):
     """Take such a checkpoint, then make another the current one."""
 
@@ -227,8 +249,8 @@ class Changed(NamedTuple):
 
 _InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
 OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | CollectGarbage
-OnHistory = LayInput | Save | Rewind | Park
-Request = _InContainer | OnStore | OnHistory
+OnHistory = LayInput | Save | Rebase | Rewind | Park
+Request = _InContainer | OnStore | OnHistory | FindImage
 
 
 class Traits(NamedTuple):
@@ -264,8 +286,8 @@ TRAITS: dict[type[Request] | str, Traits] = {
     ReadFile: _READS,
     ReadTree: _READS,
     LayInput: Traits(repeatable=True),
-    **dict.fromkeys((Save, Rewind, Park), Traits(needs_container=False, repeatable=True)),
-    **dict.fromkeys(get_args(OnStore), _IN_THE_WORKER),
+    **dict.fromkeys((Save, Rebase, Rewind, Park), Traits(needs_container=False, repeatable=True)),
+    **dict.fromkeys((*get_args(OnStore), FindImage), _IN_THE_WORKER),
 }
 _KINDS: dict[str, type[Request]] = {kind.op: kind for kind in get_args(Request)}
 

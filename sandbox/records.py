@@ -56,6 +56,16 @@ class Source(TypedDict):
     rules: dict[str, str]  # that repository's ignore files above it
 
 
+class Pin(NamedTuple):
+    """The image that a sandbox keeps to, whatever its name comes to mean."""
+
+    name: str | None  # as in the policy
+    packages: tuple[str, ...]
+    id: str
+    digest: str  # by which another engine can pull it, if it came from a registry
+    final: str  # the id with the packages added
+
+
 class WorkerState(TypedDict):
     """What a worker says of itself with each heartbeat."""
 

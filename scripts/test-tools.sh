@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The programs that only the tests need: a C compiler, a browser, Compose, a Redis and an S3 server.
+# The programs that only the tests need: a C compiler, busybox, a browser, Compose, Redis and S3.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/apt.sh
@@ -7,6 +7,7 @@ source .dev/env
 
 command -v valkey-server >/dev/null || need redis-server redis-server
 need cc gcc
+need busybox busybox-static
 command -v google-chrome >/dev/null || need chromium chromium
 docker compose version >/dev/null 2>&1 || need docker-compose docker-compose
 

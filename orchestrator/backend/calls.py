@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from fumehood.orchestrator.backend.watch import POLL_SECONDS, Report, Watch, Workers
 from fumehood.sandbox.protocol import Call
 from fumehood.sandbox.queue.connection import Connection, Outage
-from fumehood.sandbox.queue.ledger import Ledger, Progress
+from fumehood.sandbox.queue.ledger import Ledger
+from fumehood.sandbox.queue.replies import Progress
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
 from fumehood.tools.result import Failure, Result
 
@@ -146,7 +147,7 @@ class Calls:
         watch = Watch(self._workers, call, report or self._report)
         while not (result := _deliver(progress, on_output)):
             if progress.attach and talk:
-                self._talk(call.id, progress.attach, talk, watch)
+                self._talk(call.id, progress.attach, talk, watch, stop)
             if verdict := watch.look():
                 return self._force(call.id, verdict)
             if stop and stop.is_set():
@@ -155,15 +156,20 @@ class Calls:
             progress = self._ledger.progress(call.id, cursor=progress.cursor, wait=seconds)
         return result
 
-    def _talk(self, call: str, token: str, talk: Talk, watch: Watch) -> None:
+    def _talk(
+        self, call: str, token: str, talk: Talk, watch: Watch, stop: threading.Event | None
+    ) -> None:
         """With the attempt under that token. If it breaks off, the result or another will tell."""
         traffic, watch.status = 0, None
+        stopped: list[object] = []
 
         def check() -> None:
             nonlocal traffic
             if traffic != (traffic := stream.traffic):
                 watch.stir()
             watch.look()
+            if stop and stop.is_set() and not stopped:
+                stopped.append(self.cancel([call]))  # the worker then ends the stream
             if watch.status and (watch.status.current, watch.status.token) != (call, token):
                 raise StreamBroken("The attempt is over.")
 

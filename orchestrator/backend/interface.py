@@ -1,6 +1,7 @@
 """`Backend`: all that the client can ask of the processes and the data behind it."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import TypedDict
 
@@ -89,6 +90,18 @@ class Backend:
     def _revive_worker(self) -> None:
         if self._local:
             self._local.start("worker", renew=False)
+
+    def widest_hosts(self) -> tuple[str, ...]:
+        """The hosts that the most generous worker allows, or every public one."""
+        ceilings = [worker["policy"] for worker in self._ledger.workers()]
+        allowed = [tuple(ceiling["allow"]) if ceiling else ("*",) for ceiling in ceilings]
+        return max(allowed, key=lambda hosts: ("*" in hosts, len(hosts)), default=("*",))
+
+    def turn(self, name: str, waiting: str) -> contextlib.AbstractContextManager[object]:
+        """A lock among all clients, which ends with its holder. A wait is reported once."""
+        from fumehood.sandbox.queue.catalog import Catalog
+
+        return Catalog(self._db).turn(name, functools.cache(lambda: self.report(waiting)))
 
     def status(self) -> Status:
         """The workers, the orchestrators and the queue."""

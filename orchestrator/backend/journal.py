@@ -51,6 +51,7 @@ class Setup(TypedDict):
     task: str
     agent: Json
     inputs: dict[str, Json | int]  # `LayInput`'s fields by call; in version 1, only its `archive`
+    check_inputs: NotRequired[dict[str, Json | int]]  # the same, for after the model ends
 
 
 class Verdict(TypedDict):

@@ -5,7 +5,8 @@ import secrets
 import threading
 
 from fumehood.orchestrator.backend.calls import Calls
-from fumehood.sandbox import protocol, records
+from fumehood.sandbox import options, protocol, records
+from fumehood.sandbox.policy import OPTIONS as POLICY_OPTIONS
 from fumehood.sandbox.protocol import Call
 from fumehood.sandbox.queue.ledger import LANE_SUFFIXES, Ledger
 from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord
@@ -49,8 +50,15 @@ class Sandboxes:
         return [record for record in self._ledger.records() if "/" not in record.name]
 
     def change_policy(self, record: SandboxRecord, changes: Json) -> None:
-        """Give a sandbox other policy keys. If it cannot open with them, it keeps its old ones."""
-        policy = json.loads(json.dumps(record.policy | changes))  # as it would be stored
+        """Give a sandbox other policy keys. If it cannot open with them, it keeps its old ones.
+
+        Lists add up, but an empty one clears its key.
+        """
+        if changes.get("setup", setup := record.policy.get("setup")) != setup:
+            raise InvalidInput(f"{record.name} exists, and a set-up can only start a sandbox")
+        cleared = {key: value for key, value in changes.items() if value == ()}
+        merged = options.layered(POLICY_OPTIONS, record.policy, changes) | cleared
+        policy = json.loads(json.dumps(merged))  # as it would be stored
         if policy != record.policy:
             self._set_policy(record.name, policy)
             if (trial := self._calls.call(record.name, Call(protocol.Survey()))).error:
@@ -107,13 +115,22 @@ class Sandboxes:
         if not self._ledger.set_head(name, checkpoint=checkpoint):
             self._calls.call(name, Call(protocol.Rewind(checkpoint=checkpoint))).checked()
 
-    def fork(self, source: str, name: str, kind: Kind, checkpoint: int | None = None) -> None:
+    def fork(
+        self,
+        source: str,
+        name: str,
+        kind: Kind,
+        checkpoint: int | None = None,
+        policy: Json | None = None,
+    ) -> None:
         """Make a copy that shares stored data. Raises `InvalidInput` if the name is taken."""
         if checkpoint is not None:
             self._check_exists(source, checkpoint)
         elif self.get(source).token:
             self.settled(source)
-        match self._ledger.fork(name, source=source, kind=kind, checkpoint=checkpoint):
+        match self._ledger.fork(
+            name, source=source, kind=kind, checkpoint=checkpoint, policy=policy
+        ):
             case "removed":
                 raise Failure(f"The sandbox {source} was removed.")
             case "unknown":

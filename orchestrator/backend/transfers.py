@@ -93,6 +93,7 @@ class Transfers:
         request: protocol.Exec | protocol.ReadFile | protocol.ReadTree,
         take: Callable[[Iterable[Piece]], T],
         stdin: bytes | IO[bytes] = b"",
+        stop: threading.Event | None = None,
     ) -> tuple[Result, T | None]:
         """A request's result, and what `take` made of its output if it got as far as having any."""
         taken: list[T] = []
@@ -119,7 +120,7 @@ class Transfers:
             source = (
                 _attach(request, stdin, cleanup) if isinstance(request, protocol.Exec) else None
             )
-            result = self._calls.call(sandbox, Call(request), talk=talk)
+            result = self._calls.call(sandbox, Call(request), stop=stop, talk=talk)
             if errors and result.error:
                 raise errors[0]
         if not result.data or "streamed" not in result.data:
@@ -135,14 +136,18 @@ class Transfers:
             )
         return result, taken[0]
 
-    def write_file(self, sandbox: str, path: str, data: bytes | IO[bytes]) -> Result:
+    def write_file(
+        self, sandbox: str, path: str, data: bytes | IO[bytes], user: str | None
+    ) -> Result:
         """A file object must be seekable."""
         if isinstance(data, bytes):
             size = len(data)
         else:
             start = data.tell()
             size = data.seek(0, io.SEEK_END) - data.seek(start)
-        request = protocol.WriteFile(path=path, size=size, timeout=protocol.TRANSFER_SECONDS)
+        request = protocol.WriteFile(
+            path=path, size=size, user=user, timeout=protocol.TRANSFER_SECONDS
+        )
 
         def talk(stream: Stream) -> None:
             meter = Meter(self._report, f"copying in {path}")

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from fumehood.sandbox import settings
 from fumehood.sandbox.protocol import Call
 from fumehood.sandbox.queue.connection import Connection
-from fumehood.sandbox.queue.ledger import CallStatus, Ledger
+from fumehood.sandbox.queue.ledger import Ledger
+from fumehood.sandbox.queue.replies import CallStatus
 from fumehood.tools.result import Result
 
 Report = Callable[[str], None]

@@ -191,7 +191,13 @@ class Batch:
         else:
             backend.sandboxes.remove(run_id)  # a crash may have left a sandbox without its run
             owned = lifecycle.create(
-                backend, run_id, task.task, task.agent, task.inputs, self._with_secrets
+                backend,
+                run_id,
+                task.task,
+                task.agent,
+                task.inputs,
+                self._with_secrets,
+                check_inputs=task.check_inputs,
             )
         run = Run.launch(owned, self._drivers, detach=False, model=self._model, veto=self._veto)
         while not run.join(0.1):

@@ -22,6 +22,7 @@ class Item(NamedTuple):
     task: str
     agent: Agent
     inputs: list[str]
+    check_inputs: list[str]
     fingerprint: str  # tells a changed line from the one that an earlier result answers
 
 
@@ -53,8 +54,13 @@ def _parse(line: str, default_id: str, folder: Path, flags: Json, defaults: Json
     task = lifecycle.check_text(given.pop("task"), "task")
     own, flags = list(INPUTS["inputs"].parse(given.pop("in", ()), '"in"')), dict(flags)
     inputs = [*(str(folder / path) for path in own), *flags.pop("inputs", ())]
-    if missing := [path for path in inputs if not os.path.exists(path)]:
+    hidden = INPUTS["inputs"].parse(given.pop("check_in", ()), '"check_in"')
+    check_inputs = [*(str(folder / path) for path in hidden), *flags.pop("check_in", ())]
+    if missing := [path for path in (*inputs, *check_inputs) if not os.path.exists(path)]:
         raise InvalidInput(f"the input {missing[0]} does not exist")
     chosen = options.layered(agent.OPTIONS, flags, agent.relative_to(folder, given))
     fingerprint = hashlib.sha256(json.dumps([task, own]).encode()).hexdigest()[:16]
-    return Item(name, task, Agent.parse(chosen, defaults), inputs, fingerprint)
+    parsed = Agent.parse(chosen, defaults)
+    if check_inputs and not parsed.check:
+        raise InvalidInput('"check_in" needs "check"')
+    return Item(name, task, parsed, inputs, check_inputs, fingerprint)

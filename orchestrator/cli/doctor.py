@@ -56,7 +56,7 @@ PROBES = [
     Probe("no capabilities", _status("CapBnd", "0" * 16)),
     Probe("no new privileges", _status("NoNewPrivs", "1")),
     Probe("system calls are filtered", _status("Seccomp", "2")),
-    Probe("read-only root", _python("open('/var/tmp/probe', 'w')"), "Read-only", "exit_status"),
+    Probe("read-only root", _python("open('/probe', 'w')"), "Read-only", "exit_status"),
     Probe(
         "no network interface but loopback",
         _python("import socket; print([n for _, n in socket.if_nameindex() if n[0] in 'le'])"),
@@ -80,13 +80,36 @@ PROBES = [
 ]
 
 
+_AS_ROOT = [
+    Probe(
+        "root can change the system", "echo kept >/etc/probe; chown 7:7 /etc/probe; (( UID == 0 ))"
+    ),
+    Probe("root has only the rights that packages need", _status("CapBnd", "00000000000000fb")),
+    Probe(
+        "root cannot change fumehood's runtime", "echo x >/.fumehood/x", "Read-only", "exit_status"
+    ),
+    *(
+        probe
+        for probe in PROBES
+        if probe.claim.startswith(("no n", "the guest", "memory", "system"))
+    ),
+    Probe(
+        "the system's growth is limited",
+        _python("open('/big', 'wb').write(b'x' * (60 << 20))"),
+        "grew past",
+        "tool_failed",
+    ),
+]
+
+
 def examine(client: Client, policy: Json) -> Iterator[Json]:
     problem = client.backend.problem()
     yield {"check": "Redis keeps every write", "ok": not problem, "detail": problem}
     if problem and not any(not worker["problem"] for worker in client.status()["workers"]):
         return  # no worker takes sandboxes on such a Redis
+    probes, kept = (_AS_ROOT, "/etc/probe") if policy.get("root") else (PROBES, "f")
     with client.sandbox(**policy | POLICY) as box:
-        for probe in PROBES:
+        for probe in probes:
             result = box.call("bash", {"command": probe.command}, probe.timeout)
             if result.error and result.error.code in ("unavailable", "denied"):
                 result.checked()
@@ -95,7 +118,7 @@ def examine(client: Client, policy: Json) -> Iterator[Json]:
             ) == probe.code and probe.expected in result.text
             yield {"check": probe.claim, "ok": held, "detail": "" if held else result.text}
         box.park()
-        result = box.call("bash", {"command": "echo $(<f)"})
+        result = box.call("bash", {"command": f"echo $(<{kept})"})
         held = result.text.startswith("kept")
         yield {
             "check": "files outlive the container",

@@ -11,6 +11,7 @@ from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.client.client import Client
 from fumehood.orchestrator.events import EndStatus
 from fumehood.orchestrator.model.prices import dollars
+from fumehood.sandbox import policy
 from fumehood.sandbox.options import duration, show_size
 from fumehood.tools.result import Failure, InvalidInput
 
@@ -42,11 +43,15 @@ def ps(limit: int, sandboxes: bool) -> None:
                 b["checkpoint"],
                 show_size(b["bytes"]),
                 terminal.age(b["used"]),
+                policy.described(b["policy"]),
             )
             for b in boxes
         ]
         terminal.result(
-            boxes, terminal.table(("SANDBOX", "WORKER", "CHECKPOINT", "STORED", "USED"), rows)
+            boxes,
+            terminal.table(
+                ("SANDBOX", "WORKER", "CHECKPOINT", "STORED", "USED", "POLICY"), rows, 400
+            ),
         )
         return
     runs = client.runs(limit)

@@ -11,7 +11,7 @@ from fumehood.orchestrator.cli import options, terminal
 from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.local.stack import LocalStack
 from fumehood.orchestrator.runs.driver import CAPACITY
-from fumehood.sandbox import config, settings
+from fumehood.sandbox import config, policy, settings
 from fumehood.sandbox.logs import log_to_stderr
 from fumehood.sandbox.options import show_size
 
@@ -100,7 +100,7 @@ def status(healthy: str | None) -> int:
 
 
 @command(COMMANDS)
-@options.image
+@options.flags(policy.OPTIONS, "image", "runtime", "root")
 def doctor(**flags: Any) -> int:
     """Prove each limit in a live sandbox."""
     from fumehood.orchestrator.cli.doctor import examine

@@ -8,7 +8,7 @@ import click
 
 from fumehood.orchestrator.cli import terminal
 from fumehood.orchestrator.client.client import Client
-from fumehood.orchestrator.project.options import INPUTS
+from fumehood.orchestrator.project.options import CHECK_INPUTS, INPUTS, START
 from fumehood.orchestrator.runs import agent as agents
 from fumehood.orchestrator.runs import toolbox
 from fumehood.sandbox import policy
@@ -55,16 +55,16 @@ def connect() -> Client:
 image = flags(policy.OPTIONS, "image", "runtime")
 limits = flags(policy.OPTIONS)
 tools = flags(toolbox.OPTIONS)
-inputs = flags(INPUTS)
+inputs, start = flags(INPUTS), flags(START)
 budgets = flags(agents.CHANGEABLE)
-agent = flags(agents.OPTIONS)
+agent = flags(agents.OPTIONS | CHECK_INPUTS)
 named = click.option(
     "-s", "--sandbox", "name", metavar="NAME", help="Use and keep a named sandbox."
 )
 out = click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Export /workspace here afterwards.",
+    help="Export the workspace here afterwards.",
 )
 detach = click.option(
     "-d", "--detach", is_flag=True, help="Leave the run to an orchestrator, and return."

@@ -58,7 +58,7 @@ def demo(**flags: Any) -> int:
 
 @command(COMMANDS)
 @click.argument("task")
-@options.inputs
+@options.start
 @options.out
 @options.agent
 def run(task: str, out: Path | None, **flags: Any) -> int:
@@ -73,7 +73,7 @@ def run(task: str, out: Path | None, **flags: Any) -> int:
 
 @command(COMMANDS)
 @click.argument("task")
-@options.inputs
+@options.start
 @options.agent
 def submit(task: str, **flags: Any) -> int:
     """Queue a task for an orchestrator, and print the run's id."""

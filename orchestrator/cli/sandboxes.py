@@ -15,7 +15,7 @@ from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.cli.printer import Printer
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.runs import toolbox
-from fumehood.sandbox import protocol, userfiles
+from fumehood.sandbox import policy, protocol, userfiles
 from fumehood.sandbox.options import pick
 from fumehood.tools.result import Failure, InvalidInput, Json
 
@@ -23,15 +23,11 @@ COMMANDS: list[click.Command] = []
 
 
 def _open(name: str | None, flags: Json) -> Sandbox:
-    inputs, in_secrets = flags.pop("inputs", None), flags.pop("in_secrets", None)
     client = connect()
     existing = client.backend.sandboxes.find(name) if name else None
-    box = client.sandbox(
+    return client.sandbox(
         name, **trust.with_project_policy(flags, existing.policy if existing else None)
     )
-    if inputs:
-        box.copy_in(*inputs, secrets=bool(in_secrets))
-    return box
 
 
 def _piped_input() -> bytes | IO[bytes]:
@@ -43,18 +39,26 @@ def _piped_input() -> bytes | IO[bytes]:
 @command(COMMANDS, "exec", context_settings={"allow_interspersed_args": False})
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True)
 @options.named
-@click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Repeatable.")
-@click.option("--cwd", metavar="PATH", help="Default: /workspace.")
+@click.option(
+    "-e",
+    "--env",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="For this program and its --setup. Repeatable.",
+)
+@click.option("--cwd", metavar="PATH", help="Default: the workspace.")
+@click.option("-u", "--user", metavar="NAME", help="In a sandbox with --root. Default: root.")
 @click.option("-n", "--no-stdin", is_flag=True, help="Do not pass on a piped stdin.")
 @options.flags(toolbox.OPTIONS, "timeout")
-@options.inputs
+@options.start
 @options.out
-@options.limits
+@options.flags(policy.OPTIONS, *(name for name in policy.OPTIONS if name != "env"))
 def exec_(
     argv: tuple[str, ...],
     name: str | None,
     env: tuple[str, ...],
     cwd: str | None,
+    user: str | None,
     no_stdin: bool,
     timeout: Any,
     out: Path | None,
@@ -68,6 +72,8 @@ def exec_(
     def show(stream: int, offset: int, data: bytes) -> None:
         printers[stream].add(offset, data)
 
+    if flags["setup"] and env:
+        flags["env"] = env
     with _open(name, flags) as box:
         done = box.exec(
             argv,
@@ -77,6 +83,7 @@ def exec_(
             timeout,
             on_output=None if terminal.as_json else show,
             capture=terminal.as_json,
+            user=user,
         )
         for printer in printers.values():
             printer.finish()
@@ -147,7 +154,7 @@ def tools(**flags: Any) -> None:
 
 @command(COMMANDS)
 @options.named
-@options.inputs
+@options.start
 @options.tools
 @options.limits
 def mcp(name: str | None, **flags: Any) -> None:

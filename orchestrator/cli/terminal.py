@@ -72,8 +72,8 @@ def fail(failure: Failure) -> int:
     return exit_code(failure)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [list(header), *([one_line(str(cell), 70) for cell in row] for row in rows)]
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], width: int = 70) -> str:
+    cells = [list(header), *([one_line(str(cell), width) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 

@@ -40,15 +40,6 @@ def _record() -> Path:
     return settings.home() / "trusted" / hashlib.sha256(os.getcwdb()).hexdigest()
 
 
-def _shown(keys: Json) -> str:
-    def value(name: str) -> str:
-        if name in policy.LIMITS:
-            return Policy(**keys).show(name)
-        return keys[name] if isinstance(keys[name], str) else ", ".join(keys[name]) or "none"
-
-    return "; ".join(f"{policy.OPTIONS[name].alias or name} {value(name)}" for name in keys)
-
-
 def project_policy(flags: Json, existing: Json | None = None) -> Json:
     """The keys of the file that count. `existing` is the policy that a named sandbox has now."""
     if not os.path.lexists(_PATH):
@@ -59,12 +50,17 @@ def project_policy(flags: Json, existing: Json | None = None) -> Json:
     if consent == file.consent:
         if allow := file.keys.get("allow"):
             terminal.note(f"{_PATH} allows {', '.join(allow)}")
+        if file.keys.get("root"):
+            terminal.note(f"{_PATH} asks for root")
         return file.keys
     if file.keys.get("runtime") == "runsc" and not flags.get("runtime"):
         # Going on without it would give less isolation than the file's author counts on.
         raise InvalidInput(f"{_PATH} asks for the runtime runsc; read it, and run `fumehood trust`")
     # A sandbox that exists is left alone, since a change would end its processes and stay for good.
-    now, limits = Policy(**policy.parse_policy(existing or {})), policy.LIMITS * (existing is None)
+    now, limits = (
+        Policy(**policy.parse_policy(existing or {})),
+        policy.LIMITS * (existing is None and not flags.get("start_from")),
+    )
     tighter = {k: v for k, v in file.keys.items() if k in limits and v < getattr(now, k)}
     ignored = {
         name: value
@@ -75,7 +71,7 @@ def project_policy(flags: Json, existing: Json | None = None) -> Json:
     }
     if ignored:
         why = "has changed since you trusted it" if consent else "is not trusted"
-        warning = f"{_PATH} {why}, so this is ignored: {_shown(ignored)}"
+        warning = f"{_PATH} {why}, so this is ignored: {policy.described(ignored)}"
         terminal.say(terminal.styled(f"{warning}. To allow it: fumehood trust", fg="yellow"))
     return tighter
 
@@ -107,5 +103,5 @@ def trust(revoke: bool) -> None:
     _record().write_text(file.consent)
     terminal.result(
         {"path": str(path), "trusted": True, "policy": file.keys},
-        f"trusted {path}: {_shown(file.keys) or 'it sets nothing'}",
+        f"trusted {path}: {policy.described(file.keys) or 'it sets nothing'}",
     )

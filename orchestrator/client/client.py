@@ -8,11 +8,11 @@ from fumehood.orchestrator.backend.journal import RunInfo
 from fumehood.orchestrator.backend.sandboxes import temporary_name
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.client.sandbox import Sandbox
-from fumehood.orchestrator.project.options import INPUTS
+from fumehood.orchestrator.project.options import CHECK_INPUTS, START
 from fumehood.orchestrator.runs import toolbox
 from fumehood.orchestrator.runs.driver import Driver, stop_all
 from fumehood.sandbox import options, policy, protocol, records
-from fumehood.tools.result import Json
+from fumehood.tools.result import InvalidInput, Json
 
 
 class Client:
@@ -43,22 +43,36 @@ class Client:
     def sandbox(self, name: str | None = None, **given: Any) -> Sandbox:
         """A sandbox that lasts until it is closed, or with a `name`, until it is removed.
 
-        The keywords are a policy and a choice of tools. Policy keys that are given change an
-        existing sandbox, and the rest stay as they were. If it cannot open with them, this raises
-        `Failure` and changes nothing. A new sandbox gets its container with its first call.
+        The keywords are a policy, a choice of tools, `inputs`, `in_secrets` and `start_from`.
+        Policy keys that are given change an existing sandbox: lists add up, an empty one clears its
+        key, and the rest stay as they were. If it cannot open with them, this raises `Failure` and
+        changes nothing. A new sandbox gets its container with its first call.
         """
-        given = options.named({**toolbox.OPTIONS, **policy.OPTIONS}, given)
+        given = options.named({**toolbox.OPTIONS, **policy.OPTIONS, **START}, given)
         choice = toolbox.ToolChoice.parse(options.pick(toolbox.OPTIONS, given))
         asked = policy.parse_policy(options.pick(policy.OPTIONS, given))
+        inputs, with_secrets, source = _start(given)
         kind: records.Kind = "temporary" if name is None else "named"
         name = temporary_name() if name is None else records.check_name(name)
         backend = self.backend
         backend.need_space()
         backend.need_worker()
-        record = backend.sandboxes.open(name, kind, policy.with_default_image(asked))
+        is_provided = (source or asked.get("setup")) and not backend.sandboxes.find(name)
         try:
-            backend.sandboxes.change_policy(record, asked)
-            return Sandbox(backend, name, toolbox.load(backend, name, choice))
+            if is_provided:
+                from fumehood.orchestrator.project import provision
+
+                stored = provision.provide(backend, name, kind, asked, inputs, with_secrets, source)
+                provision.put_in_place(backend, name, stored)
+            elif source:
+                raise InvalidInput(f"{name} exists already; remove it, or choose another name")
+            else:
+                record = backend.sandboxes.open(name, kind, policy.with_default_image(asked))
+                backend.sandboxes.change_policy(record, asked)
+            box = Sandbox(backend, name, toolbox.load(backend, name, choice))
+            if inputs and not is_provided:
+                box.copy_in(*inputs, secrets=with_secrets)
+            return box
         except BaseException:
             backend.sandboxes.remove_temporary(name)
             raise
@@ -78,12 +92,13 @@ class Client:
         return Sandbox(self.backend, name)
 
     def sandboxes(self) -> list[Json]:
-        """The named sandboxes, with `name`, `worker`, `checkpoint`, `bytes` and when `used`."""
+        """The named ones, with `name`, `worker`, `checkpoint`, `policy`, `used` and `bytes`."""
         return [
             {
                 "name": found.name,
                 "worker": found.worker,
                 "checkpoint": found.head,
+                "policy": found.policy,
                 "used": found.used,
                 "bytes": self.backend.sandboxes.size(found),
             }
@@ -107,14 +122,13 @@ class Client:
         from fumehood.orchestrator.runs import lifecycle
         from fumehood.orchestrator.runs.agent import Agent
 
-        asked = options.pick(INPUTS, given)
-        rest = {key: value for key, value in given.items() if key not in asked}
-        defaults, asked = rest.pop("defaults", None), options.parse(INPUTS, asked)
+        rest = {key: value for key, value in given.items() if key not in options.pick(START, given)}
+        defaults, start = rest.pop("defaults", None), _start(given)
+        hidden = options.parse(CHECK_INPUTS, {"check_in": rest.pop("check_in", None)})
         task, agent = lifecycle.check_text(task, "task"), Agent.parse(rest, defaults)
         detach = lifecycle.needs_orchestrator(self.backend, detach)
-        inputs, with_secrets = asked.get("inputs", ()), asked.get("in_secrets", False)
         owned = lifecycle.create(
-            self.backend, lifecycle.new_run_id(), task, agent, inputs, with_secrets
+            self.backend, lifecycle.new_run_id(), task, agent, *start, hidden.get("check_in", ())
         )
         return Run.launch(owned, self.drivers, detach)
 
@@ -144,3 +158,8 @@ class Client:
             return dict(backend.calls.call(name, call).checked().data)
         finally:
             backend.sandboxes.remove(name)
+
+
+def _start(given: Json) -> tuple[tuple[str, ...], bool, str | None]:
+    asked = options.parse(START, options.pick(START, given))
+    return asked.get("inputs", ()), asked.get("in_secrets", False), asked.get("start_from")

@@ -162,7 +162,7 @@ class Run:
             left.set()
 
     def resume(self, message: str | None = None, *, detach: bool = False, **changes: Any) -> Run:
-        """Go on, with a further message if given. `changes` are budgets or the model.
+        """Go on, with a further message if given. `changes` are budgets, `model` or `allow`.
 
         With `detach` an orchestrator drives it. Raises `InvalidInput` if another process does.
         """
@@ -176,6 +176,9 @@ class Run:
             self.first_new = info["events"]
             return self  # there is nothing to do but follow it
         detach = lifecycle.needs_orchestrator(backend, detach)
+        if not info["owned"]:  # or else the claim refuses
+            backend.need_worker()
+            lifecycle.allow(backend, self.id, agent)
         owned = lifecycle.reopen(backend, lifecycle.claim(backend, self.id), message, agent)
         return Run.launch(owned, self._drivers, detach)
 

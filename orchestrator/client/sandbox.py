@@ -120,13 +120,16 @@ class Sandbox:
         *,
         on_output: OnOutput | None = None,
         capture: bool = True,
+        user: str | None = None,
+        stop: threading.Event | None = None,
     ) -> Completed:
-        """Run a program in /workspace, apart from the shell, with exact bytes in and out.
+        """Run a program in the workspace, apart from the shell, with exact bytes in and out.
 
         However the program ends, that is in the `Completed`. This raises `Failure` if the sandbox
         was lost or could not open, or if stdout or stderr passes 256 MiB. `on_output` gets the
         stream, the offset and the bytes of output as it comes. Without `capture` it alone gets
         them, and there is no limit. `stdin` may be a binary file, which is read as it is needed.
+        `user` is a name or a number, in a sandbox with root. Setting `stop` kills the program.
         """
         is_list = isinstance(argv, Sequence) and not isinstance(argv, str | bytes)
         if not is_list or not (words := options.strings(list(argv), "argv")) or not words[0]:
@@ -138,6 +141,7 @@ class Sandbox:
             env=_variables({} if env is None else env),
             cwd=None if cwd is None else _path(cwd, "cwd"),
             timeout=DEFAULT_TIMEOUT if timeout is None else parse_timeout(timeout),
+            user=_user(user),
             live=bool(on_output),
             limit=_MAX_OUTPUT if capture else None,
             label=f"exec {' '.join(words)[:60]}",
@@ -155,7 +159,7 @@ class Sandbox:
                 kept[kind].write(data if capture else b"")
             return kept
 
-        result, kept = self._backend.transfers.pipe(self.name, request, take, stdin)
+        result, kept = self._backend.transfers.pipe(self.name, request, take, stdin, stop)
         data = (result if kept else result.checked()).data
         stdout, stderr = (output.getvalue() for output in (kept or {}).values())
         timed_out = bool(result.error and result.error.code == "timeout")
@@ -167,24 +171,37 @@ class Sandbox:
             data["exit_code"], stdout, stderr, timed_out, result.error, result.network, result.notes
         )
 
-    def write_bytes(self, path: StrPath, data: bytes | IO[bytes]) -> None:
-        """Write a file, relative to /workspace, and make its folders. Also raises `OSError`.
+    async def aexec(self, argv: Sequence[StrPath], **given: Any) -> Completed:
+        """`exec` for asyncio. Cancelling the task kills the program."""
+        return await in_thread(lambda stop: self.exec(argv, stop=stop, **given))
+
+    def write_bytes(
+        self, path: StrPath, data: bytes | IO[bytes], *, user: str | None = None
+    ) -> None:
+        """Write a file, relative to the workspace, and make its folders. Also raises `OSError`.
 
         `data` may be a file that is open for reading and can seek.
         """
         if not isinstance(data, io.IOBase) or not data.seekable():
             data = _bytes(data, "data")
-        _check_file_result(self._backend.transfers.write_file(self.name, _path(path, "path"), data))
+        _check_file_result(
+            self._backend.transfers.write_file(self.name, _path(path, "path"), data, _user(user))
+        )
 
-    def read_bytes(self, path: StrPath) -> bytes:
-        """A regular file, relative to /workspace. Also raises the built-in `OSError`s."""
+    def read_bytes(
+        self, path: StrPath, *, user: str | None = None, limit: int | None = None
+    ) -> bytes:
+        """A regular file, relative to the workspace. Also raises the built-in `OSError`s.
+
+        One of more than `limit` bytes is refused, with EFBIG.
+        """
 
         def take(pieces: Iterable[Piece]) -> bytes:
             content = io.BytesIO()  # unlike a join, it never holds the bytes twice
             content.writelines(data for _, data in pieces)
             return content.getvalue()
 
-        request = protocol.ReadFile(path=_path(path, "path"))
+        request = protocol.ReadFile(path=_path(path, "path"), user=_user(user), limit=limit)
         result, content = self._backend.transfers.pipe(self.name, request, take)
         _check_file_result(result)
         if result.data["cut"]:
@@ -252,6 +269,10 @@ def _check_file_result(result: Result) -> None:
     if result.error and result.data:
         raise OSError(getattr(errno, result.data["errno"], errno.EIO), result.error.message)
     result.checked()
+
+
+def _user(value: Any) -> str | None:
+    return None if value is None else options.text(value, "user")
 
 
 def _path(value: Any, name: str) -> str:

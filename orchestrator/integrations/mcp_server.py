@@ -10,7 +10,9 @@ from mcp.server.stdio import stdio_server
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.tools.result import Result
 
-_INSTRUCTIONS = "These tools act on a Linux sandbox, not on the user's machine. Work in /workspace."
+_INSTRUCTIONS = (
+    "These tools act on a Linux sandbox, not on the user's machine. Work where they start."
+)
 
 
 def _blocks(result: Result) -> list[Any]:

@@ -1,6 +1,7 @@
 """Chooses what of the user's folder or file goes into a sandbox, and stores it."""
 
 import collections
+import contextlib
 import errno
 import functools
 import itertools
@@ -23,6 +24,7 @@ from fumehood.sandbox.records import Source
 from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.text import one_line
 
+Stored = dict[str, Json | int]  # the fields of `LayInput`, by call
 _PAGE = 4096
 _SHOWN = 8
 _LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
@@ -50,7 +52,7 @@ class Plan:
         self.entries.pop(name, None)
 
 
-def calls(stored: dict[str, Json | int]) -> list[Call]:
+def calls(stored: Stored) -> list[Call]:
     """The calls that put what `upload` stored into the workspace."""
     return [
         Call(LayInput(archive=fields) if isinstance(fields, int) else LayInput(**fields), call)
@@ -59,32 +61,44 @@ def calls(stored: dict[str, Json | int]) -> list[Call]:
 
 
 def upload(
-    backend: Backend, sandbox: str, paths: Sequence[str], with_secrets: bool
-) -> dict[str, Json | int]:
+    backend: Backend, sandbox: str, paths: Sequence[str], with_secrets: bool, is_new: bool = False
+) -> Stored:
     """Store each path's files. Returns what `calls` takes."""
     report, state = backend.report, backend.sandboxes.get(sandbox)
-    stored: dict[str, Json | int] = {}
+    stored: Stored = {}
     disk = state.policy.get("disk", Policy.disk)
-    try:
-        plans = [_plan(Path(os.path.expanduser(path)), with_secrets) for path in paths]
-        if (size := sum(plan.size for plan in plans)) > disk:
+    with _explained():
+        chosen = plans(paths, with_secrets)
+        if (size := sum(plan.size for plan in chosen)) > disk:
             raise InvalidInput(
                 f"the input needs {show_size(size)}, and the sandbox's disk is {show_size(disk)}; "
                 f"raise it with --disk {-(-2 * size // MIB)}m"
             )
-        _refuse_clashes(plans)
-        if head := state.head:
+        _refuse_clashes(chosen)
+        if (head := state.head) and paths and not is_new:
             report(f"copying over what is there; `fumehood rewind {sandbox} {head}` undoes that")
-        for plan in plans:
+        for plan in chosen:
             records = functools.partial(_records, plan, with_secrets, report)
             tree = backend.transfers.store_input(sandbox, str(plan.root), records)
             stored[Call(LayInput()).id] = {"tree": tree, "source": _source(plan)}
             _tell(plan, report)
+    return stored
+
+
+def plans(paths: Sequence[str], with_secrets: bool) -> list[Plan]:
+    """Raises `InvalidInput`."""
+    with _explained():
+        return [_plan(Path(os.path.expanduser(path)), with_secrets) for path in paths]
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InvalidInput(
             f"cannot copy in {error.filename or 'the input'}: {error.strerror or error}"
         ) from None
-    return stored
 
 
 def _plan(path: Path, with_secrets: bool) -> Plan:

@@ -1,8 +1,23 @@
 """The options that say what goes into a sandbox."""
 
-from fumehood.sandbox.options import Option, strings, switch
+from fumehood.sandbox.options import Option, strings, switch, text
 
 INPUTS = {
-    "inputs": Option(strings, (), "PATH", "Copy a folder or a file into /workspace.", alias="in"),
+    "inputs": Option(
+        strings, (), "PATH", "Copy a folder or a file into the workspace.", alias="in"
+    ),
     "in_secrets": Option(switch, False, "", "Also copy .env files, private keys and credentials."),
+}
+START = {
+    **INPUTS,
+    "start_from": Option(
+        text,
+        None,
+        "NAME",
+        "Start from a copy of this sandbox, without its root or hosts.",
+        alias="from",
+    ),
+}
+CHECK_INPUTS = {
+    "check_in": Option(strings, (), "PATH", "Copy this in after the model ends, before --check."),
 }

@@ -49,9 +49,9 @@ class Snapshot:
         """Known after `changed` or `tree`."""
         return Origin.of(self._sources)
 
-    def folder_of(self, row: Changed) -> Path:
+    def folder_of(self, row: Changed) -> Path | None:
         """The folder that a file went in from."""
-        return Path(self._sources[row.input]["folder"])
+        return Path(self._sources[row.input]["folder"]) if self._sources else None
 
     def changed(self, folders: Sequence[str] = ()) -> list[Changed]:
         """What differs from the input, less the content of new folders; or else all in those."""

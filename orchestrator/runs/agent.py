@@ -99,7 +99,8 @@ class Agent:
         """With other values for the keys of `CHANGEABLE`. Raises `InvalidInput`."""
         chosen = options.parse(CHANGEABLE, given)
         model = chosen.pop("model", self.model)
-        agent = replace(self, model=model, budgets=replace(self.budgets, **chosen))
+        wider = options.layered(policy.OPTIONS, self.policy, {"allow": chosen.pop("allow", None)})
+        agent = replace(self, model=model, policy=wider, budgets=replace(self.budgets, **chosen))
         agent.check_cap(agent.budgets.max_cost)
         return agent
 
@@ -125,7 +126,8 @@ class Agent:
 
 _OWN, _BUDGETS = options.declared(Agent), options.declared(Budgets)
 _FILE_OPTIONS = {**_OWN, **_BUDGETS, **toolbox.OPTIONS, **policy.OPTIONS}
-CHANGEABLE = {"model": _OWN["model"], **_BUDGETS}  # when a run is resumed or forked
+# When a run is resumed or forked
+CHANGEABLE = {"model": _OWN["model"], **_BUDGETS, "allow": policy.OPTIONS["allow"]}
 OPTIONS = {
     "agent": Option(_file, None, "NAME|FILE", "`research`, or an agent's TOML file."),
     **_FILE_OPTIONS,

@@ -8,13 +8,12 @@ from typing import Any
 from fumehood.orchestrator import events
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.backend.journal import ACTIVE, LEASE_SECONDS, RunLease, Setup
-from fumehood.orchestrator.project import intake
-from fumehood.orchestrator.runs import memory
+from fumehood.orchestrator.project import intake, provision
+from fumehood.orchestrator.runs import memory, prompt
 from fumehood.orchestrator.runs.agent import Agent
 from fumehood.orchestrator.runs.ending import Ending, end
 from fumehood.orchestrator.runs.owned import OwnedRun
 from fumehood.orchestrator.runs.state import State
-from fumehood.sandbox import policy
 from fumehood.sandbox.settings import NO_KEY, has_model_key
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.text import encodable
@@ -62,17 +61,24 @@ def create(
     agent: Agent,
     inputs: Sequence[str] = (),
     with_secrets: bool = False,
+    source: str | None = None,
+    check_inputs: Sequence[str] = (),
 ) -> OwnedRun:
     """A new run. Its inputs are stored, and the calls that put them in place are queued."""
+    if check_inputs and not agent.check:
+        raise InvalidInput("--check-in needs --check")
     backend.need_space()
     backend.need_worker()
-    backend.sandboxes.open(run, "run", policy.with_default_image(agent.policy))
     try:
-        stored = intake.upload(backend, run, inputs, with_secrets)
+        stored = provision.provide(backend, run, "run", agent.policy, inputs, with_secrets, source)
         notes = backend.memories.notes(agent.remember) if agent.remember else []
         backend.calls.submit(run, intake.calls(stored))
         first = events.User(type="user", at=time.time(), text=memory.preamble(notes) + task)
         setup = Setup(task=task, agent=agent.to_json(), inputs=stored)
+        if check_inputs:
+            setup["check_inputs"] = intake.upload(
+                backend, run, check_inputs, with_secrets, is_new=True
+            )
         return OwnedRun(backend, backend.runs.create(run, setup, first=first))
     except BaseException:
         backend.sandboxes.remove(run)
@@ -102,19 +108,33 @@ def reopen(
     fresh: bool | None = None,
 ) -> OwnedRun:
     """Take up a run again. Its budgets count anew, unless it only crashed or was interrupted."""
+    hosts: list[str] = []
     if agent:
-        lease.set_setup({**backend.runs.setup(lease.run), "agent": agent.to_json()})
+        setup = backend.runs.setup(lease.run)
+        had = setup["agent"]["policy"].get("allow", ())
+        hosts = [host for host in agent.policy.get("allow", ()) if host not in had]
+        if hosts:
+            allow(backend, lease.run, agent)  # as a rule it has them already
+        lease.set_setup({**setup, "agent": agent.to_json()})
     run = OwnedRun(backend, lease)
     if fresh is None:
         fresh = bool(message or (run.state.end and run.state.end["status"] == "stopped"))
     run.write(events.Resumed(type="resumed", fresh=fresh))
+    if hosts:  # the system prompt cannot change, so the model hears of it from the user
+        message = f"{prompt.now_allowed(hosts)}\n\n{message or ''}".strip()
     if message:
         run.write(events.User(type="user", text=message))
     return run
 
 
+def allow(backend: Backend, run: str, agent: Agent | None) -> None:
+    """Give a run's sandbox the hosts of its changed agent. Raises `Failure` if it is denied."""
+    if agent and (hosts := agent.policy.get("allow")):
+        backend.sandboxes.change_policy(backend.sandboxes.get(run), {"allow": tuple(hosts)})
+
+
 def changed_agent(backend: Backend, run: str, changes: Json) -> Agent | None:
-    """A run's agent with other budgets or another model, or None if nothing is to change."""
+    """A run's agent with other budgets, model or hosts, or None if nothing is to change."""
     if all(value is None for value in changes.values()):
         return None
     return Agent.from_json(backend.runs.setup(run)["agent"]).changed(changes)
@@ -143,6 +163,11 @@ def fork(
     backend.need_space()
     backend.need_worker()
     backend.sandboxes.fork(source, run, "run", state.checkpoint)
+    try:
+        allow(backend, run, agent)
+    except BaseException:
+        backend.sandboxes.remove(run)
+        raise
     lease = backend.runs.fork(run, setup, source=source, count=state.count)
     return reopen(backend, lease, message, agent, fresh=True)
 

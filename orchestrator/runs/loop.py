@@ -207,6 +207,10 @@ class Loop:
     def _finish(self) -> Ending:
         run, state, agent = self._run, self._state, self._agent
         if agent.check and not state.check:
+            for hidden in intake.calls(run.setup.get("check_inputs", {})):
+                self._backend.calls.call(
+                    run.id, Call(hidden.request), None, None, run.report
+                ).checked()
             call = Call(protocol.Check(command=agent.check, timeout=_CHECK_SECONDS), run.check_call)
             run.announce(events.Checking(type="checking", command=agent.check))
             self._calls.submit([call])

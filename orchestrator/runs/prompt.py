@@ -5,6 +5,7 @@ import time
 from fumehood.orchestrator.runs.agent import Agent
 from fumehood.sandbox.policy import Policy
 from fumehood.tools.spec import DEFAULT_TIMEOUT
+from fumehood.tools.text import one_line
 
 ROLE = (
     "You carry out the user's task with the tools given. Work until it is done, check your work "
@@ -17,6 +18,11 @@ CUT_OFF = (
 )
 
 
+def now_allowed(hosts: list[str]) -> str:
+    named = ", ".join("any public host" if host == "*" else host for host in hosts)
+    return f"The sandbox can now reach these hosts, by way of HTTP_PROXY and HTTPS_PROXY: {named}."
+
+
 def system(agent: Agent, policy: Policy, installed: str) -> str:
     network = "There is no network, so nothing can be downloaded or installed from outside."
     if policy.allow:
@@ -26,12 +32,16 @@ def system(agent: Agent, policy: Policy, installed: str) -> str:
             "and only HTTP and HTTPS pass."
         )
     packages = f" Python packages: {', '.join(policy.packages)}." if policy.packages else ""
+    rights = "HOME and /tmp are writable too. All else is read-only, and you are not root."
+    if policy.root:
+        rights = "You are root, and the whole system is writable. No init system runs."
+    if policy.setup:
+        packages += f" This has been run already: {one_line(policy.setup, 300)}"
     timeout = agent.tools.timeout or DEFAULT_TIMEOUT
     return f"""{(agent.system or ROLE).strip()}
 
 Your tools run in a Linux sandbox. Today is {time.strftime("%Y-%m-%d")}.
-- Work in /workspace; the user's files are there, and results belong there. HOME and /tmp are \
-writable too. All else is read-only, and you are not root.
+- Work in {policy.workdir}; the user's files are there, and results belong there. {rights}
 - Limits: memory {policy.show("memory")}, disk {policy.show("disk")}, {policy.show("cpus")} CPUs, \
 {policy.pids} processes and threads, {timeout:g} s for a call unless it says otherwise, \
 {agent.tools.max_output:,} characters of output a call, {agent.budgets.max_turns} turns.

@@ -76,6 +76,11 @@ class Builder:
         else:
             raise ValueError("a record is of no known kind")
 
+    def copy(self, path: bytes, source: bytes) -> None:
+        """Put a file that was added before in another place too."""
+        self._end_file()
+        self._editor.put(path, self._editor.file(source))
+
     def _add_block(self, offset: int, digest: bytes, data: bytes) -> None:
         if not self._file:
             raise ValueError("a block belongs to no file")

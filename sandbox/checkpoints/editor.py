@@ -73,8 +73,10 @@ class Editor:
             found = folder.changes[name] = _Open(found)
         return found if isinstance(found, _Open) else None
 
-    def is_folder(self, path: bytes) -> bool:
-        return self._subfolder(*self._parent(path)) is not None
+    def file(self, path: bytes) -> bytes | None:
+        """The entry that is there now, unless it is a folder's."""
+        found = self._current(*self._parent(path))
+        return found if isinstance(found, bytes) and found[0] != FOLDER else None
 
     def put(self, path: bytes, entry: bytes | None) -> None:
         """Replace whatever is there. None removes it."""

@@ -41,6 +41,8 @@ def restoring(trees: Trees, old: State, new: State, allowance: Allowance) -> Ite
             yield _REMOVE, path, b""
         if after and after[0] == FOLDER:
             yield after[: META.size], path, b""
+        elif after and filestream.fields(after).link == filestream.FROM_IMAGE:
+            raise ValueError("its image is not the one that it was saved with")
         elif after:
             files.append((path, after))
         if len(files) == _WINDOW:

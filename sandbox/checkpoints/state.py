@@ -1,6 +1,7 @@
 """What a checkpoint holds. It is one block of JSON, which names the others."""
 
 import contextlib
+import functools
 import json
 import os
 from typing import NamedTuple, Self
@@ -8,32 +9,50 @@ from typing import NamedTuple, Self
 from fumehood.sandbox import filestream, records
 from fumehood.sandbox.checkpoints.blocks import Blocks
 from fumehood.sandbox.checkpoints.editor import Editor, Roots
-from fumehood.sandbox.checkpoints.tree import Trees, folder_ref
+from fumehood.sandbox.checkpoints.tree import Trees, folder_ref, ref_of
 from fumehood.sandbox.filestream import FILE, FOLDER, META, SYMLINK
-from fumehood.sandbox.guest import wire
-from fumehood.sandbox.records import Source
+from fumehood.sandbox.guest import system, wire
+from fumehood.sandbox.layout import Layout
+from fumehood.sandbox.records import Pin, Source
 from fumehood.tools.result import InvalidInput
 from fumehood.tools.text import one_line
 
 VERSION = 2
-WORKSPACE = os.fsencode(wire.WORKSPACE)
-_EMPTY_ROOTS = {
-    os.fsencode(path): filestream.meta(FOLDER, 0o1777 if path == "/tmp" else 0o755)
-    for path in wire.SAVED
-}
+WORKSPACE = os.fsencode(wire.WORKSPACE)  # also the name under which any workspace's tree is edited
+SYSTEM = system.ROOT
+
+
+def _empty_roots(layout: Layout) -> Roots:
+    modes = {path: 0o1777 if path.endswith("/tmp") else 0o755 for path in layout.saved}
+    return {os.fsencode(path): filestream.meta(FOLDER, mode) for path, mode in modes.items()}
 
 
 class State(NamedTuple):
     """With its defaults, an empty sandbox."""
 
-    roots: Roots = _EMPTY_ROOTS
+    roots: Roots = _empty_roots(Layout())  # with SYSTEM, if it has had root
     shell: bytes = b""  # the hash of a SHELL record's data
-    base: bytes = b""  # the ref of all that was copied in, which `diff` compares with
+    base: bytes = b""  # the ref of the workspace's first content and inputs, for `diff`
     inputs: tuple[tuple[Source, bytes], ...] = ()  # each with its own ref, oldest first
+    layout: Layout = Layout()
+    image: Pin | None = None
+
+    @classmethod
+    def empty(cls, layout: Layout) -> Self:
+        return cls(_empty_roots(layout), layout=layout)
+
+    @property
+    def workdir(self) -> bytes:
+        return os.fsencode(self.layout.workdir)
 
     @property
     def workspace(self) -> bytes:
-        return folder_ref(self.roots[WORKSPACE])
+        return folder_ref(self.roots[self.workdir])
+
+    def _with_workspace(self, ref: bytes) -> Self:
+        return self._replace(
+            roots=self.roots | {self.workdir: self.roots[self.workdir][: META.size] + ref}
+        )
 
     def save(self, blocks: Blocks) -> str:
         """Returns the name by which `load` finds it, once the blocks are flushed."""
@@ -43,6 +62,8 @@ class State(NamedTuple):
             "shell": self.shell.hex(),
             "base": self.base.hex(),
             "inputs": [[source, ref.hex()] for source, ref in self.inputs],
+            "layout": self.layout,
+            "image": self.image,
         }
         return blocks.put(json.dumps(fields).encode()).hex()
 
@@ -54,18 +75,21 @@ class State(NamedTuple):
         (data,) = blocks.read([bytes.fromhex(name)]).values()
         fields = json.loads(data)
         records.check_version(fields["version"], VERSION, "The checkpoint")
+        workdir, home, others = fields.get("layout", Layout())
+        pin = fields.get("image")
         return cls(
             {os.fsencode(path): bytes.fromhex(entry) for path, entry in fields["roots"].items()},
             bytes.fromhex(fields["shell"]),
             bytes.fromhex(fields["base"]),
             tuple((source, bytes.fromhex(ref)) for source, ref in fields["inputs"]),
+            Layout(workdir, home, tuple(others)),
+            Pin(pin[0], tuple(pin[1]), *pin[2:]) if pin else None,
         )
 
     def with_input(self, trees: Trees, source: Source, ref: bytes) -> Self:
         """With an input laid over the workspace. Raises `InvalidInput` if it hits a folder."""
         files = _laid_over(trees, self.workspace, ref, spare_folders=True)
-        roots = self.roots | {WORKSPACE: self.roots[WORKSPACE][: META.size] + files}
-        state = self._replace(roots=roots)
+        state = self._with_workspace(files)
         earlier = [own for came, own in self.inputs if came == source and source["is_whole"]]
         if earlier:  # what both sides have deleted since is no longer a change
             editor = Editor(trees, rooted(self.base))
@@ -75,6 +99,15 @@ class State(NamedTuple):
                         editor.put(path, None)
             state = state._replace(base=folder_ref(editor.finish()[WORKSPACE]))
         return state.with_base(trees, source, ref)
+
+    def refreshed(self, trees: Trees, inputs: list[tuple[Source, bytes]]) -> Self:
+        """With these inputs in place of the earlier ones. What was made from those stays."""
+        old, new = (
+            functools.reduce(lambda under, over: _laid_over(trees, under, over[1]), group, b"")
+            for group in (self.inputs, inputs)
+        )
+        files, base = (_moved_on(trees, ref, old, new) for ref in (self.workspace, self.base))
+        return self._with_workspace(files)._replace(base=base, inputs=tuple(inputs))
 
     def with_base(self, trees: Trees, source: Source, ref: bytes) -> Self:
         """With the record of an input whose files are there already."""
@@ -88,7 +121,7 @@ class State(NamedTuple):
 
 def rooted(ref: bytes) -> Roots:
     """Roots that have only a workspace, with this content."""
-    return {WORKSPACE: _EMPTY_ROOTS[WORKSPACE] + ref}
+    return {WORKSPACE: filestream.meta(FOLDER, 0o755) + ref}
 
 
 def _laid_over(trees: Trees, under: bytes, over: bytes, spare_folders: bool = False) -> bytes:
@@ -104,3 +137,29 @@ def _laid_over(trees: Trees, under: bytes, over: bytes, spare_folders: bool = Fa
         elif new:
             editor.put(path, new)
     return folder_ref(editor.finish()[WORKSPACE])
+
+
+def _moved_on(trees: Trees, ref: bytes, old: bytes, new: bytes) -> bytes:
+    """A tree with the changes from `old` to `new`. A file that has not changed keeps its time."""
+    editor = Editor(trees, rooted(ref))
+    for path, before, after in trees.differences(WORKSPACE, old, new, lambda _: True):
+        with contextlib.suppress(ValueError):  # its folder is gone already
+            if after and after[0] == FOLDER:
+                editor.put_folder(path, after[: META.size])
+            elif after and not (before and _is_same(before, after)):
+                editor.put(path, after)
+            elif not after and not _holds_more(trees, ref, path, before):
+                editor.put(path, None)
+    return folder_ref(editor.finish()[WORKSPACE])
+
+
+def _is_same(one: bytes, other: bytes) -> bool:
+    return filestream.fields(one)[:2] == filestream.fields(other)[:2] and ref_of(one) == ref_of(
+        other
+    )
+
+
+def _holds_more(trees: Trees, ref: bytes, path: bytes, before: bytes | None) -> bool:
+    """Whether a folder that an input has dropped is no longer just as that input had it."""
+    now = folder_ref(trees.find(ref, path[len(WORKSPACE) + 1 :]))
+    return bool(now) and now != folder_ref(before)

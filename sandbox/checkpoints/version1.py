@@ -25,7 +25,7 @@ from typing import Any
 import zstandard
 
 from fumehood.sandbox import filestream
-from fumehood.sandbox.checkpoints import editor
+from fumehood.sandbox.checkpoints import archives, editor
 from fumehood.sandbox.checkpoints.builder import Allowance, Builder
 from fumehood.sandbox.checkpoints.editor import Editor
 from fumehood.sandbox.checkpoints.state import WORKSPACE, State, rooted
@@ -182,12 +182,5 @@ def queued_input(trees: Trees, chunks: Iterable[bytes], record: bytes) -> tuple[
         spool.writelines(chunks)
         spool.seek(0)
         with tarfile.open(fileobj=spool, mode="r:") as archive:
-            for member in archive:
-                kind = "dir" if member.isdir() else "symlink" if member.issym() else "file"
-                target, mtime = os.fsencode(member.linkname), int(member.mtime) * 10**9
-                meta = filestream.meta(_KINDS[kind], member.mode, mtime, member.size or len(target))
-                builder.add(meta, WORKSPACE + b"/" + os.fsencode(member.name), target)
-                file = archive.extractfile(member) if member.isreg() else None
-                while file and (offset := file.tell()) < member.size:
-                    builder.add(filestream.block_meta(offset), b"", file.read(BLOCK_SIZE))
+            archives.add(builder, archive, WORKSPACE)
     return _source(json.loads(zlib.decompress(record))), folder_ref(builder.finish()[WORKSPACE])

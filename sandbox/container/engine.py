@@ -2,18 +2,21 @@
 
 import contextlib
 import logging
+import re
 import socket
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 import docker
 
-from fumehood.sandbox.container import bundle, lockdown
+from fumehood.sandbox.container import bundle, lockdown, runtime
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.session import Overdue, Session
 from fumehood.sandbox.guest.messages import Hello
+from fumehood.sandbox.layout import Layout
 from fumehood.sandbox.options import show_size
 from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import Failure, Json
@@ -21,8 +24,11 @@ from fumehood.tools.text import one_line
 
 ERRORS = (docker.errors.DockerException, OSError)  # requests' errors are OSErrors
 STACK_LABEL, WORKER_LABEL = "fumehood.stack", "fumehood.worker"
-_NEEDS = "A sandbox needs python3 (3.9 or later) and bash."
 log = logging.getLogger("fumehood")
+
+
+class _Unfit(Failure):
+    """The image's own python3 or bash is missing, or does not work."""
 
 
 @dataclass
@@ -58,6 +64,9 @@ class Engine:
         except ERRORS as error:
             raise Failure(_unreachable(error)) from None
         lockdown.check_engine(self.info)
+        self.runtime = runtime.Runtime(self.api, self.info)
+        self.default_image: Callable[[], str] = str  # the id of a source for the runtime
+        self._unfit: set[str] = set()  # ids of images that need it
         self.labels: dict[str, str] = {}
         self._starting = threading.Semaphore(8)  # more at once only slows each of them down
 
@@ -85,14 +94,32 @@ class Engine:
                 )
         return replace(policy, cpus=min(policy.cpus, self.info["NCPU"]))
 
-    def start(self, policy: Policy, image: Json) -> Container:
-        """A container whose lockdown has been checked. Raises `Failure`, and leaves nothing."""
-        options, host = lockdown.container_options(policy, image, self.info)
+    def start(self, policy: Policy, image: Json, layout: Layout) -> Container:
+        """A container whose lockdown has been checked. Raises `Failure`, and leaves nothing.
+
+        Root could change the image's Python under the guest, so it always gets the runtime.
+        """
+        if not policy.root and image["Id"] not in self._unfit:
+            with contextlib.suppress(_Unfit):
+                return self._start(policy, image, layout, None)
+            self._unfit.add(image["Id"])
+        try:
+            volume = self.runtime.volume(image["Id"], self.labels, self.default_image)
+        except ERRORS as error:
+            raise self.failure(
+                "Docker could not make the volume for fumehood's runtime", error
+            ) from None
+        return self._start(policy, image, layout, volume)
+
+    def _start(self, policy: Policy, image: Json, layout: Layout, volume: str | None) -> Container:
+        options, host = lockdown.container_options(policy, image, layout, self.info)
+        host["mounts"] = [runtime.mount(volume)] if volume else None
+        python = runtime.PYTHON if volume else ["python3"]
         with self._starting, contextlib.ExitStack() as undo:
             try:
                 container_id = self.api.create_container(
                     **options,
-                    entrypoint=["python3", "-I", "-S", "-X", "utf8", "-c", bundle.BOOT],
+                    entrypoint=[*python, "-I", "-S", "-X", "utf8", "-c", bundle.BOOT],
                     command=["fumehood-guest"],
                     labels=self.labels,
                     host_config=self.api.create_host_config(**host),
@@ -104,7 +131,9 @@ class Engine:
             undo.callback(session.end, Broken("it did not start"))
             container = Container(container_id, session)
             self._launch(container, policy)
-            lockdown.check_guest(self._greet(container, policy), self.info, policy)
+            if not (facts := self._greet(container, policy, layout)).get("bash"):
+                raise _Unfit("The sandbox has no bash.")
+            lockdown.check_guest(facts, self.info, policy)
             undo.pop_all()
         return container
 
@@ -120,15 +149,22 @@ class Engine:
         try:
             self.api.start(container.id)
         except ERRORS as error:
-            runtime = policy.runtime or self.info.get("DefaultRuntime")
-            what = f"The runtime {runtime} could not start the sandbox"
-            if '"python3"' in explain(error):  # it got as far as looking for the program
-                what = f"The image {policy.image} did not start. {_NEEDS} The cause"
-            raise self.failure(what, error) from None
+            if re.search(r"""["`]python3["`]""", explain(error)):  # it got as far as looking for it
+                raise _Unfit(explain(error)) from None
+            name = policy.runtime or self.info.get("DefaultRuntime")
+            raise self.failure(f"The runtime {name} could not start the sandbox", error) from None
 
-    def _greet(self, container: Container, policy: Policy) -> Json:
+    def _greet(self, container: Container, policy: Policy, layout: Layout) -> Json:
         hello = Hello(
-            op="hello", memory=policy.memory, pids=policy.pids, connections=self._connections
+            op="hello",
+            memory=policy.memory,
+            pids=policy.pids,
+            connections=self._connections,
+            workdir=layout.workdir,
+            home=layout.home,
+            saved=list(layout.saved),
+            env=policy.variables,
+            system_disk=policy.disk * policy.root,
         )
         try:
             with contextlib.suppress(Exited):  # the reading end hears why
@@ -136,7 +172,14 @@ class Engine:
             return container.session.run(hello, 30)["facts"]
         except Broken as error:
             cause = self.post_mortem(container, error)
-            raise Failure(f"The sandbox ended as it started, because {cause}. {_NEEDS}") from None
+            raise _Unfit(f"The sandbox ended as it started, because {cause}.") from None
+
+    def commit(self, container: Container, tag: str) -> None:
+        """Make an image of a container's system. Raises Docker's errors."""
+        patient = docker.from_env(timeout=3600, version=self.api.api_version)
+        with contextlib.closing(patient):
+            repository, _, version = tag.partition(":")
+            patient.api.commit(container.id, repository, version)
 
     def post_mortem(self, container: Container, error: Broken) -> str:
         """End a broken container, and say why it broke. Its guest's last words go to the log."""

@@ -18,7 +18,9 @@ from fumehood.sandbox import settings
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import ERRORS, Engine
 from fumehood.sandbox.guest.messages import Program
+from fumehood.sandbox.layout import Layout
 from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.records import Pin
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line, readable
 
@@ -55,18 +57,58 @@ def default_tag() -> str:
     return f"fumehood-sandbox:{_digest(_DOCKERFILE.read_text(), _base())}"
 
 
-def prepare(engine: Engine, policy: Policy, progress: Progress) -> Json:
-    """Docker's description of the image for a policy, made first if need be."""
-    if name := policy.image:
-        image = _ensure(engine, name, lambda: _pull(engine, name, progress))
+def prepare(
+    engine: Engine,
+    policy: Policy,
+    progress: Progress,
+    pin: Pin | None = None,
+    has_system: bool = False,
+) -> tuple[Json, Pin]:
+    """Docker's description of the image for a policy, made first if need be. Raises `Failure`.
+
+    A named image stays the one of the `pin`, until the policy names another. A sandbox that
+    `has_system` holds changes to its image, so there not even that is possible.
+    """
+    if pin and has_system:
+        if (pin.name, pin.packages) != (policy.image, policy.packages):
+            raise Failure(
+                "This sandbox's system files are changes to its image, so neither --image nor "
+                "--with can change.",
+                "invalid_input",
+            )
+        return _pinned(engine, pin, pin.final, progress), pin
+    if pin and pin.name and pin.name == policy.image:
+        base = _pinned(engine, pin, pin.id, progress)
+    elif name := policy.image:
+        base = _ensure(engine, name, lambda: _pull(engine, name, progress))
     else:
-        image = _ensure(engine, default_tag(), lambda: _build_default(engine, progress))
-    if not policy.packages:
-        return image
-    extended = f"fumehood-with:{_digest(image['Id'], *policy.packages)}"
-    return _ensure(
-        engine, extended, lambda: _build_with(engine, extended, image, policy.packages, progress)
-    )
+        base = _ensure(engine, default_tag(), lambda: _build_default(engine, progress))
+    image, tag = base, f"fumehood-with:{_digest(base['Id'], *policy.packages)}"
+    if policy.packages:
+        image = _ensure(
+            engine, tag, lambda: _build_with(engine, tag, base, policy.packages, progress)
+        )
+    digest = next(iter(base.get("RepoDigests") or ()), "")
+    return image, Pin(policy.image, policy.packages, base["Id"], digest, image["Id"])
+
+
+def _pinned(engine: Engine, pin: Pin, wanted: str, progress: Progress) -> Json:
+    def fetch() -> None:
+        if not pin.digest or wanted != pin.id:
+            raise Failure(
+                f"This sandbox's image is not on the Docker engine. It is {wanted[:19]}, which was "
+                f"{pin.name or 'the default image'} when the sandbox began. Load it there, or name "
+                "another with --image."
+            )
+        _pull(engine, pin.digest, progress)
+
+    return _ensure(engine, wanted, fetch)
+
+
+def with_system(engine: Engine, image: Json, system: str, make: Callable[[str], None]) -> Json:
+    """The image with other files, and its own settings. `make` gets the tag if it is missing."""
+    tag = f"fumehood-system:{_digest(image['Id'], system)}"
+    return image | {"Id": _ensure(engine, tag, lambda: make(tag))["Id"]}
 
 
 def _ensure(engine: Engine, name: str, make: Callable[[], None]) -> Json:
@@ -147,7 +189,7 @@ def _build_with(
 
 def _platform(engine: Engine, image: Json) -> tuple[Json, list[str]]:
     """The markers and pip's options for wheels that suit the image, not the worker."""
-    container = engine.start(Policy(cpus=1), image)
+    container = engine.start(Policy(cpus=1), image, Layout())
     try:
         task = Program(op="program", argv=["python3", "-c", _PROBE], limit=200)
         answer = container.session.run(task, 30)["head"]
@@ -157,7 +199,7 @@ def _platform(engine: Engine, image: Json) -> tuple[Json, list[str]]:
         engine.destroy(container)
     found = re.match(r"((\d+\.\d+)\.\d+)\S* (\w+) (?:glibc 2\.(\d\d))?", answer)
     if not found:
-        raise Failure("The image's python3 did not say its version, so --with cannot be used.")
+        raise Failure("The image has no python3 that works, so --with cannot be used.")
     version, short, machine, glibc = found.groups()
     tags = ["musllinux_1_2", "musllinux_1_1"]
     if glibc:

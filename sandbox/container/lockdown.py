@@ -6,36 +6,52 @@ import posixpath
 from docker.types import LogConfig, Ulimit
 
 from fumehood.sandbox.guest import wire
+from fumehood.sandbox.layout import Layout
 from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import Failure, Json
 
 HOSTNAME = "sandbox"
 _NOBODY = 65534  # the one unprivileged user that nearly every image has a passwd entry for
+# What packages and users need, each with its bit. None allows a mount, a trace or a device.
+_ROOTS_RIGHTS = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+}
+_JAVA = "JAVA_TOOL_OPTIONS"
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS NUMEXPR_NUM_THREADS RAYON_NUM_THREADS "
     "GOMAXPROCS PYTHON_CPU_COUNT CARGO_BUILD_JOBS"
 )
 
 
-def container_options(policy: Policy, image: Json, engine: Json) -> tuple[Json, Json]:
+def container_options(
+    policy: Policy, image: Json, layout: Layout, engine: Json
+) -> tuple[Json, Json]:
     """Arguments for Docker's `create_container` and `create_host_config`."""
     config = image.get("Config") or {}
     named = (config.get("User") or "").partition(":")[0]
     uid = int(named) if named.isdigit() and int(named) else _NOBODY
+    uid, mounts = 0 if policy.root else uid, layout.mounts(policy.disk)
+    memory = policy.memory + sum(mounts.values())  # files on a tmpfs count as memory
     # An image's VOLUME would be writable disk without a quota.
-    tmpfs = dict.fromkeys(config.get("Volumes") or (), "ro,size=4k")
-    for path, size in policy.mounts.items():
+    tmpfs = dict.fromkeys(map(posixpath.normpath, config.get("Volumes") or ()), "ro,size=4k")
+    for path, size in mounts.items():
         # strictatime lets a checkpoint notice writes through mmap.
         tmpfs[path] = (
             f"rw,exec,nosuid,nodev,strictatime,size={size},nr_inodes={max(size // 4096, 4096)},"
-            f"uid={uid},gid={uid},mode={1777 if path in ('/tmp', '/dev/shm') else 755}"
+            f"uid={uid},gid={uid},mode={1777 if path.endswith(('/tmp', '/dev/shm')) else 755}"
         )
     container = {
         "image": image["Id"],
         "user": f"{uid}:{uid}",
         "hostname": HOSTNAME,
         "working_dir": "/",
-        "environment": _environment(policy),
+        "environment": _environment(policy, layout, config),
         "healthcheck": {"test": ["NONE"]},
         "stdin_open": True,  # with detach off this sets StdinOnce: the guest ends with its worker
         "use_config_proxy": False,
@@ -43,16 +59,17 @@ def container_options(policy: Policy, image: Json, engine: Json) -> tuple[Json, 
     host = {
         "network_mode": "none",
         "extra_hosts": {HOSTNAME: "127.0.0.1"},
-        "read_only": True,
+        "read_only": not policy.root,
         "tmpfs": tmpfs,
         "cap_drop": ["ALL"],
+        "cap_add": list(_ROOTS_RIGHTS) if policy.root else None,
         "security_opt": ["no-new-privileges"],
         "ipc_mode": "private",
         # Or on cgroup v2 the guest could take the host's counters for its own.
         "cgroupns": "private" if engine.get("CgroupVersion") == "2" else None,
         "sysctls": {"kernel.shm_rmid_forced": "1"},
-        "mem_limit": policy.total_memory,
-        "memswap_limit": policy.total_memory,
+        "mem_limit": memory,
+        "memswap_limit": memory,
         "nano_cpus": int(policy.cpus * 1e9),
         "pids_limit": policy.pids,
         "ulimits": [Ulimit(name="core", soft=0, hard=0)],
@@ -64,13 +81,20 @@ def container_options(policy: Policy, image: Json, engine: Json) -> tuple[Json, 
     return container, host
 
 
-def _environment(policy: Policy) -> dict[str, str]:
+def _environment(policy: Policy, layout: Layout, config: Json) -> dict[str, str]:
     proxy, direct = (
         f"http://127.0.0.1:{wire.PROXY_PORT}",
         f"localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}",
     )
+    java = [pair.partition("=")[2] for pair in config.get("Env") or () if pair.startswith(_JAVA)]
+    for scheme in ("http", "https"):
+        java += (f"-D{scheme}.proxyHost=127.0.0.1", f"-D{scheme}.proxyPort={wire.PROXY_PORT}")
     return {
-        "HOME": wire.HOME,
+        "HOME": layout.home,
+        # Neither Node nor Java heeds the proxy variables unless it is told to.
+        "NODE_USE_ENV_PROXY": "1",
+        _JAVA: " ".join(java),
+        "DEBIAN_FRONTEND": "noninteractive",
         "LANG": "C.UTF-8",
         "TERM": "dumb",
         "EMAIL": "sandbox@example.com",  # git's fallback identity
@@ -102,12 +126,12 @@ def check_engine(info: Json) -> None:
 
 def check_guest(facts: Json, info: Json, policy: Policy) -> None:
     """Raises `Failure` unless what the guest sees of itself is locked down."""
-    if not facts.get("bash"):
-        raise Failure(f"The image {policy.image} has no bash. A sandbox needs python3 and bash.")
+    rights = sum(1 << bit for bit in _ROOTS_RIGHTS.values()) if policy.root else 0
     faults = {
-        "it runs as root": facts.get("uid") == 0,
+        "it runs as root": facts.get("uid") == 0 and not policy.root,
         "its guest is not PID 1": facts.get("pid") != 1,
-        "it has capabilities": bool(str(facts.get("CapBnd")).strip("0")),
+        "it has capabilities": facts.get("CapBnd") != f"{rights:016x}",
+        "the engine hides its cgroup, so its memory cannot be limited": facts.get("blind"),
         "it has no seccomp filter": facts.get("Seccomp") != "2" and not _is_gvisor(info, policy),
         "its swap cannot be limited": not info.get("SwapLimit")
         and facts.get("SwapTotal") != "0 kB",

@@ -8,7 +8,7 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
-from fumehood.sandbox.guest import loop, procs, wire
+from fumehood.sandbox.guest import loop, places, procs, system, wire
 from fumehood.sandbox.guest.task import RunningTask
 
 if TYPE_CHECKING:
@@ -23,7 +23,9 @@ class Child(RunningTask):
         if task["op"] == "program":
             body, answers = functools.partial(self._execute, task), task.get("answers")
         else:
-            body = functools.partial(self._answer, _function(task), task["arguments"], cwd)
+            body = functools.partial(
+                self._answer, _function(task), task["arguments"], cwd, task.get("user")
+            )
             answers = True
         theirs = {}
         theirs[0], self._stdin = os.pipe()
@@ -71,23 +73,32 @@ class Child(RunningTask):
 
     def _execute(self, task: Program) -> int:
         procs.tag(0, self.number)
-        argv = task["argv"]
+        argv, env = task["argv"], dict(os.environ)
+        if needs := task.get("needs"):
+            argv = [*(places.python() if needs == "python" else places.bash() or [needs]), *argv]
         try:
-            os.chdir(wire.WORKSPACE)
+            env.update(system.become(user) if (user := task.get("user")) else {})
+        except LookupError as error:
+            os.write(2, os.fsencode(f"{error}\n"))
+            return 126
+        try:
+            os.chdir(places.workdir)
             os.chdir(task.get("cwd") or ".")
         except OSError as error:
             os.write(2, os.fsencode(f"cannot enter {error.filename}: {error.strerror}\n"))
             return 126
         try:
-            os.execvpe(argv[0], argv, {**os.environ, **task.get("env", {})})
+            os.execvpe(argv[0], argv, {**env, **task.get("env", {})})
         except OSError as error:
             os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
             return 127 if isinstance(error, FileNotFoundError) else 126
 
-    def _answer(self, function: Any, arguments: dict[str, Any], cwd: str) -> int:
+    def _answer(self, function: Any, arguments: dict[str, Any], cwd: str, user: Any) -> int:
         procs.tag(0, self.number)
         try:
-            os.chdir(cwd if os.path.isdir(cwd) else wire.WORKSPACE)
+            os.chdir(cwd if os.path.isdir(cwd) else places.workdir)
+            if user:
+                system.become(user)
             answer = function(**arguments)
         except OSError as error:
             name = errno.errorcode.get(error.errno or 0)  # numbers differ between systems
@@ -97,7 +108,7 @@ class Child(RunningTask):
                 else ""
             )
             answer = {"error": f"{error.strerror or error}{place}", "errno": name}
-        except (ValueError, NotImplementedError) as error:
+        except (ValueError, LookupError, NotImplementedError) as error:
             answer = {"error": str(error)}
         with open(3, "w") as file:
             json.dump(answer, file)
@@ -109,6 +120,7 @@ def _function(task: FileTool | Transfer) -> Any:
     if task["op"] == "file_tool":
         from fumehood.tools.in_sandbox import files
 
+        files.find_searcher = places.searcher
         return getattr(files, task["name"])
     from fumehood.sandbox.guest import transfer
 

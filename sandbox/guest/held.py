@@ -7,7 +7,7 @@ import os
 import stat
 from typing import NamedTuple
 
-from fumehood.sandbox.guest import procs
+from fumehood.sandbox.guest import procs, system
 
 
 class Held(NamedTuple):
@@ -21,8 +21,10 @@ class Held(NamedTuple):
 def by_processes(pids: list[int]) -> set[Held]:
     held = set()
     for pid in pids:
-        held |= by_descriptors(pid, descriptors(pid))
-        for line in procs.proc_file(pid, "maps").split(b"\n"):
+        with system.as_owner_of(pid):
+            held |= by_descriptors(pid, descriptors(pid))
+            maps = procs.proc_file(pid, "maps")
+        for line in maps.split(b"\n"):
             if b"s " in line and len(row := line.split(None, 5)) == 6 and row[1].endswith(b"s"):
                 held.add(Held(row[5], int(row[4]), True))
     return held

@@ -48,6 +48,7 @@ class Index:
             info = os.lstat(root.path)
             root.inode, root.meta = info.st_ino, meta_of(info)
         self.links: dict[tuple[int, int], int] = {}  # the ids of files with several names
+        self.skipped: set[bytes] = set()  # paths in the system that are not its own
         self.blocks: set[bytes] = set()  # of large files; the worker has these
 
     def root_of(self, path: bytes) -> Folder | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from fumehood.sandbox import filestream
-from fumehood.sandbox.guest import held, loop, procs, restorer, wire
+from fumehood.sandbox.guest import held, loop, places, procs, restorer, system, wire
 from fumehood.sandbox.guest.shell import Shell
 from fumehood.sandbox.guest.tracker import Tracker
 
@@ -18,12 +18,25 @@ if TYPE_CHECKING:
 class Keeper:
     """`running` names the processes other than the guest and its shell."""
 
-    def __init__(self, shell: Shell) -> None:
-        self.tracker = Tracker([os.fsencode(root) for root in wire.SAVED])
+    def __init__(self, shell: Shell, is_root: bool) -> None:
+        self.tracker = Tracker([*map(os.fsencode, places.saved), *[system.ROOT] * is_root])
+        self._is_root = is_root
         self._shell, self._saved_shell = shell, shell.state
 
     def _held(self, running: list[int], descriptors: set[str]) -> set[held.Held]:
-        return held.by_processes(running) | held.by_descriptors(self._shell.pid or 0, descriptors)
+        found = held.by_processes(running) | held.by_descriptors(self._shell.pid or 0, descriptors)
+        if not self._is_root:
+            return found
+        index, mounts = (
+            self.tracker.index,
+            tuple(path + b"/" for path in self.tracker.index.skipped),
+        )
+        outside = {
+            file._replace(path=system.ROOT + file.path)
+            for file in found
+            if not index.root_of(file.path)
+        }
+        return found | {file for file in outside if not (file.path + b"/").startswith(mounts)}
 
     def is_clean(self, running: list[int], descriptors: set[str]) -> bool:
         """True only if a save would find nothing."""
@@ -43,6 +56,10 @@ class Keeper:
 
     def save(self, number: int, task: Save, running: list[int]) -> TaskEnd:
         out = filestream.Writer(lambda data: loop.send(wire.FILES, number, data))
+        if task.get("skeleton"):
+            self.tracker.take_in(self.tracker.index.roots[system.ROOT], out, system.not_its_own())
+            out.flush()
+            return {}
         if task["again"]:
             self.tracker.index.blocks.clear()
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from fumehood.sandbox.guest import procs, wire
+from fumehood.sandbox.guest import places, procs, system
 
 
 class Counter:
@@ -28,7 +28,8 @@ class Counter:
 class Limits:
     """Notices which limits a task ran into."""
 
-    def __init__(self, memory: int, pids: int) -> None:
+    def __init__(self, memory: int, pids: int, system_disk: int) -> None:
+        self.growth = system.Growth(system_disk) if system_disk else None
         self._memory, self._pids = memory, pids
         self._killed = 0
         self._oom_kills = Counter(
@@ -39,6 +40,17 @@ class Limits:
         self.tasks = Counter(("pids.current", ""), ("pids/pids.current", ""))
         self.usage = Counter(("memory.current", ""), ("memory/memory.usage_in_bytes", ""))
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether the engine hides the figure by which `hold_memory` works."""
+        return self._anonymous.fd < 0
+
+    def hold_system(self) -> bool:
+        """Whether a writable system has grown too far. Then every process is killed, once."""
+        if self.growth and self.growth.check():
+            procs.kill_task(None)
+        return bool(self.growth and self.growth.is_over)
+
     def events(self) -> tuple[int, int]:
         return self._oom_kills.read() + self._killed, self._refused_forks.read()
 
@@ -47,7 +59,7 @@ class Limits:
             name for name, old, new in zip(("memory", "pids"), before, self.events()) if new > old
         ]
         if failed:
-            for mount in wire.SAVED:
+            for mount in places.saved:
                 space = os.statvfs(mount)
                 if not space.f_bavail or not space.f_favail:
                     hit.append("disk")

@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fumehood.sandbox.guest import loop, net, procs, wire
+from fumehood.sandbox.guest import loop, net, places, procs, wire
 from fumehood.sandbox.guest.child import Child
 from fumehood.sandbox.guest.keeper import Keeper
 from fumehood.sandbox.guest.limits import Limits
-from fumehood.sandbox.guest.shell import Command, Shell, find_program
+from fumehood.sandbox.guest.shell import Command, Shell
 from fumehood.sandbox.guest.task import QUIET_SECONDS, RunningTask
 
 if TYPE_CHECKING:
@@ -27,9 +27,9 @@ class Guest:
 
     def __init__(self, hello: Hello) -> None:
         self.shell = Shell()
-        self.keeper = Keeper(self.shell)
+        self.keeper = Keeper(self.shell, bool(hello["system_disk"]))
         self.proxy = net.Proxy(hello["connections"])
-        self.limits = Limits(hello["memory"], hello["pids"])
+        self.limits = Limits(hello["memory"], hello["pids"], hello["system_disk"])
         self.tasks: dict[int, tuple[RunningTask, tuple[int, int]]] = {}
         self.background = False
 
@@ -44,6 +44,7 @@ class Guest:
             if now >= next_tick:
                 next_tick = now + _TICK
                 self.limits.hold_memory()
+                self.limits.hold_system()
                 self.keeper.tracker.listen()
             for task, events in list(self.tasks.values()):
                 if now >= task.deadline:
@@ -93,7 +94,7 @@ class Guest:
         if task["op"] == "program" and task.get("own_proxy"):
             proxy = f"http://127.0.0.1:{self.proxy.listen(number)}"
             task["env"] = dict.fromkeys(wire.PROXY_VARIABLES, proxy)
-        return Child(number, task, self.shell.cwd if task["op"] == "file_tool" else wire.WORKSPACE)
+        return Child(number, task, self.shell.cwd if task["op"] == "file_tool" else places.workdir)
 
     def running(self) -> list[int]:
         alone = self.shell.pid and self.limits.tasks.read() == 2  # the guest and its shell
@@ -101,10 +102,13 @@ class Guest:
 
     def conclude(self, number: int, ending: TaskEnd, had_jobs: bool | None = None) -> None:
         """`had_jobs` is given after a save or a restore. One may have written since, and ended."""
+        ending["overflowed"] = self.limits.hold_system()
         running, descriptors = self.running(), self.shell.descriptors()
         self.background = ending["background"] = bool(running or had_jobs)
         ending["unsaved"] = had_jobs is None and not self.keeper.is_clean(running, descriptors)
         ending["volatile"] = self.keeper.volatile() + ["descriptors"] * bool(descriptors)
+        if self.limits.growth and self.limits.growth.has_edited_engine_files:
+            ending["volatile"].append("hosts")
         ending["too_long"] = self.keeper.too_long()
         ending["memory"] = self.limits.usage.read()
         loop.send_json(wire.END, number, ending)
@@ -120,12 +124,13 @@ class Guest:
                 return
 
 
-def _facts() -> dict[str, Any]:
+def _facts(guest: Guest) -> dict[str, Any]:
     """What the worker needs to judge whether the lockdown took hold."""
     with open("/proc/self/status") as status, open("/proc/meminfo") as memory:
         rows = dict(line.split(":", 1) for line in (*status, *memory))
     facts = {name: rows.get(name, "").strip() for name in ("CapBnd", "Seccomp", "SwapTotal")}
-    return {**facts, "uid": os.getuid(), "pid": os.getpid(), "bash": bool(find_program("bash"))}
+    own = {"uid": os.getuid(), "pid": os.getpid(), "bash": bool(places.bash())}
+    return {**facts, **own, "blind": guest.limits.is_blind}
 
 
 def main() -> None:
@@ -141,8 +146,8 @@ def main() -> None:
 
     loop.readers[wakeup] = reap
     _, number, payload = loop.receive()
-    os.environ["PATH"] = f"{wire.HOME}/.local/bin:{os.environ.get('PATH', os.defpath)}"
-    guest, facts = Guest(json.loads(payload)), _facts()
+    places.configure(hello := json.loads(payload))
+    facts = _facts(guest := Guest(hello))
     if facts["bash"]:
         guest.shell.start()
     loop.send_json(wire.END, number, {"facts": facts})

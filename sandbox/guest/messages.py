@@ -20,6 +20,11 @@ class Hello(_Task):
     memory: int
     pids: int
     connections: int
+    workdir: str
+    home: str
+    saved: list[str]
+    env: dict[str, str]
+    system_disk: int  # by how much the system may grow, or 0 if it is read-only
 
 
 class Bash(_Task):
@@ -37,6 +42,8 @@ class Program(_Task):
     argv: list[str]
     env: NotRequired[dict[str, str]]
     cwd: NotRequired[str | None]
+    user: NotRequired[str | None]
+    needs: NotRequired[Literal["bash", "python"]]  # a program to put before `argv`, from wherever
     answers: NotRequired[bool]  # it writes JSON to descriptor 3
     own_proxy: NotRequired[bool]  # it gets a port of its own, which tells its connections apart
 
@@ -55,6 +62,7 @@ class Transfer(_Task):
     op: Literal["transfer"]
     name: Literal["write_bytes", "read_bytes", "read_tree", "survey"]
     arguments: dict[str, Any]
+    user: NotRequired[str | None]
 
 
 class Save(_Task):
@@ -62,6 +70,7 @@ class Save(_Task):
 
     op: Literal["save"]
     kill: bool  # first end every process, so that nothing changes afterwards
+    skeleton: NotRequired[bool]  # instead, list the untouched system, without its content
     again: list[str]  # files to send whole, since the store has dropped blocks of theirs
 
 
@@ -94,5 +103,6 @@ class TaskEnd(TypedDict, total=False):
     memory: int
     error: str
     facts: dict[str, Any]
-    volatile: list[str]  # what else no checkpoint holds: "shm", "sockets", "descriptors"
+    volatile: list[str]  # what else no checkpoint holds: "shm", "sockets", "descriptors", "hosts"
+    overflowed: bool  # the system has grown past the disk
     too_long: list[str]  # some of the paths that no checkpoint can hold

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
+import re
 import resource
 import signal
 import time
@@ -89,12 +91,21 @@ def tag(pid: int, task: int) -> None:
         resource.prlimit(pid, resource.RLIMIT_RSS, (_TAG_BASE + task, resource.RLIM_INFINITY))
 
 
-def _belongs_to_another(pid: int, task: int) -> bool:
-    try:
-        owner = resource.prlimit(pid, resource.RLIMIT_RSS)[0] - _TAG_BASE
-    except OSError:
-        return False
-    return 0 < owner < 1 << 32 and owner != task
+def _owner(pid: int) -> int:
+    """The task in a process's tag, or 0. Another user's limits can be read only from /proc."""
+    found = re.search(rb"Max resident set +(\d+)", proc_file(pid, "limits"))
+    owner = int(found[1]) - _TAG_BASE if found else 0
+    return owner if 0 < owner < 1 << 32 else 0
+
+
+def _belongs_to_another(pid: int, task: int, since: float) -> bool:
+    """`su` and its like drop the tag. Such a family is told by when its eldest started."""
+    started = math.inf
+    while pid > 1 and not (owner := _owner(pid)):
+        if len(fields := proc_file(pid, "stat").rpartition(b") ")[2].split()) < 20:
+            return False
+        pid, started = int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return started < since - 0.02 or (pid > 1 and owner != task)
 
 
 def kill(pid: int, number: int = signal.SIGKILL) -> None:
@@ -102,10 +113,15 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
         os.kill(pid, number)
 
 
-def kill_task(task: int | None) -> None:
-    """Kill all that a task started, or with None everything, and wait for the pids to be free."""
+def kill_task(task: int | None, since: float = 0) -> None:
+    """Kill all that a task started, or with None everything, and wait for the pids to be free.
+
+    `since` is when the task began, by CLOCK_BOOTTIME.
+    """
     with stopped(pids()):  # or a fork bomb outruns the list
-        doomed = {pid for pid in pids() if task is None or not _belongs_to_another(pid, task)}
+        doomed = {
+            pid for pid in pids() if task is None or not _belongs_to_another(pid, task, since)
+        }
         for pid in doomed:
             kill(pid)
     deadline = time.monotonic() + 1

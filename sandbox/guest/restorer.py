@@ -146,7 +146,7 @@ class Restorer:
 def _set_meta(target: bytes | int, meta: bytes) -> None:
     kind, mode, uid, gid, mtime, _, _ = META.unpack(meta)
     follow = kind != filestream.SYMLINK
-    if uid != OWN or gid != OWN:
+    if (uid != OWN or gid != OWN) and not os.getuid():  # without root, all becomes the user's own
         os.chown(target, *(-1 if n == OWN else n for n in (uid, gid)), follow_symlinks=follow)
     if mode & 0o7000:  # writing and chown both clear these
         os.chmod(target, mode)

@@ -8,8 +8,8 @@ import stat
 from typing import TYPE_CHECKING
 
 from fumehood.sandbox import filestream
-from fumehood.sandbox.filestream import BLOCK_SIZE, GRAFT, MAX_PATH, REMOVE
-from fumehood.sandbox.guest import index, loop
+from fumehood.sandbox.filestream import BLOCK_SIZE, FROM_IMAGE, GRAFT, MAX_PATH, REMOVE
+from fumehood.sandbox.guest import index, loop, system
 from fumehood.sandbox.guest.index import UNCHANGED, UNREAD, Folder, Index
 
 if TYPE_CHECKING:
@@ -30,11 +30,12 @@ class Saver:
         suspects: set[Held],
         touched: dict[Folder, dict[bytes, bool]],
         sockets: set[bytes],
+        is_skeleton: bool = False,
     ) -> None:
         from hashlib import sha256  # here, as most sandboxes' guests start faster without it
 
         self._index, self._out, self._sha256 = known, out, sha256
-        self._touched, self._sockets = touched, sockets
+        self._touched, self._sockets, self._is_skeleton = touched, sockets, is_skeleton
         # A write through mmap moves no time, so these are read whatever their times say.
         self._rewritten = {file.inode for file in suspects if file.is_mapped}
         self._rewritten.update(
@@ -62,7 +63,8 @@ class Saver:
                 continue
             try:
                 own = os.lstat(folder.path)
-                infos = {name: _lstat(folder.path + b"/" + name) for name in names}
+                paths = {name: folder.path + b"/" + name for name in names}
+                infos = {n: _lstat(p) for n, p in paths.items() if p not in self._index.skipped}
             except OSError:
                 return False
             for name, info in infos.items():
@@ -93,6 +95,7 @@ class Saver:
         same = UNREAD if is_blind else UNCHANGED
         by_inode = {folder.inode: folder for folder in root.walk()}
         del by_inode[root.inode]
+        skipped = self._index.skipped if root.path == system.ROOT else None
         self._sockets -= {path for path in self._sockets if path.startswith(root.path + b"/")}
         waiting, too_long = collections.deque([(root, os.lstat(root.path))]), []
         while waiting:
@@ -105,6 +108,8 @@ class Saver:
                 watcher.watch(folder)
             names, room = set(), MAX_PATH - len(folder.path) - 1
             for name, info in _listing(folder.path):
+                if skipped and folder.path + b"/" + name in skipped:
+                    continue
                 if len(name) > room:
                     too_long.append(folder.path + b"/" + name)
                     continue
@@ -122,6 +127,8 @@ class Saver:
     ) -> Folder:
         """A folder that has moved is known by its inode, so its files need not be read again."""
         path, folder = parent.path + b"/" + name, by_inode.pop(info.st_ino, None)
+        if parent.root == system.ROOT:  # a moved folder is read again, as the image's has no blocks
+            folder = parent.folders.get(name)
         if folder is None or parent.folders.get(name) is not folder:
             self._remove(parent, name)
             if folder:
@@ -152,7 +159,10 @@ class Saver:
             self._remove(folder, name)
         self._sockets.discard(path)
         old = entry[UNREAD:] if entry else b""
-        if kind == stat.S_IFREG:
+        if kind == stat.S_IFREG and self._is_skeleton:
+            self._out.add(index.meta_of(info, FROM_IMAGE), path)
+            folder.files[name] = index.stamp(info) + index.meta_of(info)
+        elif kind == stat.S_IFREG:
             folder.files[name] = self._save_regular(path, info, old)
         elif kind in index.KINDS:
             meta = index.meta_of(info, self._link_id(info))

@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING
 
-from fumehood.sandbox.guest import held, loop, procs, restorer, shellstate, wire
+from fumehood.sandbox.guest import held, loop, places, procs, restorer, shellstate, wire
 from fumehood.sandbox.guest.task import RunningTask
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Shell:
 
     @property
     def cwd(self) -> str:
-        return os.fsdecode(self.state.partition(b"\0")[0]) or wire.WORKSPACE
+        return os.fsdecode(self.state.partition(b"\0")[0]) or places.workdir
 
     def descriptors(self) -> set[str]:
         """Those that commands have opened in the shell, as with `exec 3>log`."""
@@ -82,18 +82,21 @@ class Shell:
         if definitions := self.state.partition(b"\0")[2]:
             _write(_RESTORE, definitions)
             restore = f"\\builtin . {_RESTORE}; [[ $PWD -ef . ]] || \\builtin cd -P .\n"
-        self.tell(_SETUP + restore + _FUNCTIONS)
+        self.tell(_SETUP + restore + _exports() + _FUNCTIONS)
 
     def _become_bash(self) -> int:
-        for folder in ("/", wire.WORKSPACE, self.cwd):
+        for folder in ("/", places.workdir, self.cwd):
             with contextlib.suppress(OSError, ValueError):
                 os.chdir(folder)
         env = {} if self.state.partition(b"\0")[2] else os.environ  # what was unset stays unset
-        os.execve(find_program("bash") or "bash", ["bash", "--noprofile", "--norc"], env)
+        program, *arguments = places.bash() or ["bash"]
+        os.execve(program, ["bash", *arguments, "--noprofile", "--norc"], env)
 
     def tell(self, script: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # its death is reported by `_died`
-            os.write(self._script, script.encode())
+            data = os.fsencode(script)
+            while data:
+                data = data[os.write(self._script, data) :]
 
     def reset(self, state: bytes = b"") -> None:
         """End every process. The next command gets a new bash with this state."""
@@ -182,9 +185,14 @@ class Command(RunningTask):
                 os.unlink(self._fifo)
 
 
-def find_program(name: str) -> str | None:
-    paths = (os.path.join(folder, name) for folder in os.get_exec_path())
-    return next((p for p in paths if not p.startswith(wire.HOME) and os.access(p, os.X_OK)), None)
+def _exports() -> str:
+    """The policy's variables. One that a command has changed stays so, until the policy changes."""
+    lines = []
+    for name, value in places.env.items():
+        mark, text = f"__fumehood_env_{name}", "'" + value.replace("'", "'\\''") + "'"
+        is_known = f"[[ ${{{mark}+set}} && ${mark} == {text} ]]"
+        lines.append(f"{is_known} || {{ {mark}={text}; \\builtin export {name}={text}; }}\n")
+    return "".join(lines)
 
 
 def _write(path: str, text: bytes) -> None:

@@ -25,6 +25,7 @@ class RunningTask:
     def __init__(self, number: int, task: Bash | ChildTask) -> None:
         self.number, self._limit, self._live = number, task.get("limit", 0), task.get("live")
         self.deadline = time.monotonic() + task["timeout"]
+        self._began = time.clock_gettime(time.CLOCK_BOOTTIME)
         self.ending: TaskEnd = {}
         self.done = False
         self.output = Output() if self._limit else None
@@ -73,7 +74,7 @@ class RunningTask:
     def stop(self, why: str) -> None:
         if not self.done:
             self.ending["stopped"] = why
-            procs.kill_task(self.number)
+            procs.kill_task(self.number, self._began)
             self.end(137)
 
     @property

@@ -79,6 +79,13 @@ class Tracker:
         if self.watcher and saver.changed_modes:
             self.watcher.drain(ignore_modes=True)
 
+    def take_in(self, root: Folder, out: filestream.Writer, skipped: set[bytes]) -> None:
+        """Index a root that is as its image made it, and write only its skeleton."""
+        self.index.skipped, root.meta = skipped, b""
+        with Saver(self.index, out, set(), {}, set(), is_skeleton=True) as saver:
+            saver.scan(root, True, None)
+            self.begin_watching()
+
     def _doubts(self, watcher: Watcher, suspects: set[Held]) -> set[bytes]:
         """The roots to scan. Suspects that are where they seem to be join the touched names."""
         doubted = set(watcher.doubted)

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from fumehood.sandbox import filestream
-from fumehood.sandbox.guest import index, wire
+from fumehood.sandbox.guest import index, places, wire
 from fumehood.tools.in_sandbox import files
 
 _PROGRAMS = "python3 pip pytest git curl rg jq make patch gcc g++ node npm go cargo java tar zip"
@@ -62,4 +62,6 @@ def read_tree(path: str, limit: int) -> dict[str, Any]:
 def survey() -> dict[str, Any]:
     """What the system prompt says is installed."""
     found = [name for name in _PROGRAMS.split() if shutil.which(name)]
-    return {"text": ", ".join(found).replace("python3", f"python3 ({sys.version.split()[0]})")}
+    version = "" if sys.executable.startswith(wire.RUNTIME) else f" ({sys.version.split()[0]})"
+    text = ", ".join(found).replace("python3", f"python3{version}")
+    return {"text": text or "no common development tools", "workdir": places.workdir}

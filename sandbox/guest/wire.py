@@ -27,9 +27,9 @@ NET_ACK = 22
 NET_CLOSE = 23
 NET_CHUNK = 256 * 1024
 
-WORKSPACE = "/workspace"
+WORKSPACE = "/workspace"  # this and HOME are defaults; see `Layout`
 HOME = "/home/sandbox"
-SAVED = (WORKSPACE, HOME, "/tmp")  # the folders that a checkpoint holds
+RUNTIME = "/.fumehood"  # our own programs, where the image lacks them
 SHARED_MEMORY = "/dev/shm"
 RUN = "/run/fumehood"  # FIFOs, the command, and copies of long output
 PROXY_PORT = 61080

@@ -180,7 +180,7 @@ class Connection:
 
     def script(self, *paths: Path) -> "Script":
         """Lua files of `ops`. Each op is loaded whenever Redis lacks it."""
-        return Script(self, "".join(path.read_text() for path in paths))
+        return Script(self, "".join(f"{path.read_text()}\n" for path in paths))
 
     def register(self, source: str) -> str:
         """The name by which Redis knows a script."""

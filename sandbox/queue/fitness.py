@@ -76,6 +76,8 @@ def _settings(db: Connection) -> tuple[dict[str, object], dict[str, str]]:
     config: dict[str, str] = {}
     with contextlib.suppress(redis.ResponseError):
         info = db.redis.info()
+    if info.get("loading"):  # until it has read its log, it says that it keeps none
+        raise redis.BusyLoadingError("it is loading its data")
     with contextlib.suppress(redis.ResponseError):
         for pattern in ("*append*", "maxmemory-policy"):
             config |= db.redis.config_get(pattern)

@@ -163,6 +163,7 @@ function ops.fork(a)
   for _, pack in ipairs(call('HKEYS', USES .. a.source)) do pin(a.sandbox, pack, share_of(a.source, pack)) end
   call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce)
   if a.checkpoint then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
+  if a.policy then call('HSET', SANDBOX .. a.sandbox, 'policy', a.policy) end
   call('SADD', SANDBOXES, a.sandbox)
   call('HINCRBY', STACK, 'forks', 1)
   return 'forked'

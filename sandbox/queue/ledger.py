@@ -13,14 +13,15 @@ import secrets
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, cast
 
 import redis
 
 from fumehood.sandbox import protocol, records
 from fumehood.sandbox.protocol import Call, Lane
-from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Command, Connection, decoded
+from fumehood.sandbox.queue import keys, replies
+from fumehood.sandbox.queue.connection import Command, Connection
+from fumehood.sandbox.queue.replies import Began, CallStatus, Claim, Move, Notice, Progress, Taken
 from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord, WorkerState
 from fumehood.tools.result import Json, Result
 
@@ -28,69 +29,6 @@ LANE_SUFFIXES: dict[Lane, str] = {"workspace": "", "stateless": "/side", "contai
 
 Forked = Literal["forked", "taken", "removed", "unknown"]  # the last is said of the checkpoint
 _REMOVED = Result.failed("cancelled", "The sandbox was removed.")
-
-
-class CallStatus(NamedTuple):
-    """How a call stands."""
-
-    state: Literal["unowned", "opening", "running", "answered", "gone"]
-    workers: int = 0  # that are fit to take a sandbox
-    draining: bool = False  # a worker is finishing its calls, as before a restart
-    problem: str = ""  # of a worker that is not
-    note: str = ""  # what the worker is doing, if that takes a while
-    may_have_acted: bool = False  # it was tried, in a sandbox with a network
-    current: str = ""  # the running call: this one, or one ahead of it
-    token: str = ""  # of the lease that `current` runs under
-    timeout: float = 0  # of `current`
-
-
-class Progress(NamedTuple):
-    """What a call has sent since a cursor."""
-
-    output: list[tuple[int, int, bytes]]  # stream, offset, bytes
-    result: Result | None
-    cursor: bytes
-    attach: str = ""  # the token of an attempt that has opened a stream
-
-
-class Claim(NamedTuple):
-    """A sandbox as a new lease finds it."""
-
-    record: SandboxRecord
-    state: str  # of its current checkpoint
-
-
-class Move(NamedTuple):
-    """A change of a sandbox's current checkpoint."""
-
-    head: int
-    last: int  # the highest number that a checkpoint has had
-    checkpoint: Checkpoint | None = None  # if the head is a new one
-    drops: Sequence[int] = ()  # checkpoints that are no longer kept
-
-
-class Began(NamedTuple):
-    """A call's attempt, once it is counted."""
-
-    attempts: int
-    waited: float  # seconds since it was submitted
-    sent: bytes  # tells it from an earlier call with the same id
-
-
-class Taken(NamedTuple):
-    """An RQ job that has left its queue."""
-
-    id: str
-    data: bytes
-    began: Began | None = None
-
-
-class Notice(NamedTuple):
-    """Word to a worker: stop a call, or drop a sandbox."""
-
-    what: Literal["cancel", "revoke"]
-    token: str
-    call: str
 
 
 class LeaseLost(Exception):
@@ -123,28 +61,34 @@ class Ledger:
             policy=json.dumps(policy),
             nonce=secrets.token_hex(8),
         )
-        return _record(sandbox, fields)
+        return replies.record(sandbox, fields)
 
     def record(self, sandbox: str) -> SandboxRecord | None:
         """A sandbox's record, or with a lane's suffix that lane's."""
         fields = self._db("HGETALL", keys.SANDBOX + sandbox)
-        return _record(sandbox, fields) if fields else None
+        return replies.record(sandbox, fields) if fields else None
 
     def records(self) -> list[SandboxRecord]:
         """Of every sandbox and lane, by name."""
         names = sorted(name.decode() for name in self._db("SMEMBERS", keys.SANDBOXES))
         found = self._db.each(("HGETALL", keys.SANDBOX + name) for name in names)
-        return [_record(name, fields) for name, fields in zip(names, found, strict=True) if fields]
+        return [
+            replies.record(name, fields)
+            for name, fields in zip(names, found, strict=True)
+            if fields
+        ]
 
     def checkpoints(self, sandbox: str) -> dict[int, Checkpoint]:
         """All that a sandbox keeps, by number and in that order."""
         stored = map(json.loads, self._db("HVALS", keys.CHECKPOINTS + sandbox))
-        return {c["number"]: _checkpoint(c) for c in sorted(stored, key=lambda c: c["number"])}
+        return {
+            c["number"]: replies.checkpoint(c) for c in sorted(stored, key=lambda c: c["number"])
+        }
 
     def checkpoint(self, sandbox: str, *, number: int) -> Checkpoint | None:
         """One of them."""
         stored = self._db("HGET", keys.CHECKPOINTS + sandbox, number)
-        return _checkpoint(json.loads(stored)) if stored else None
+        return replies.checkpoint(json.loads(stored)) if stored else None
 
     def set_policy(self, sandbox: str, *, policy: Json) -> None:
         """Change the policy of every lane, and end their leases."""
@@ -154,7 +98,15 @@ class Ledger:
         """Make a checkpoint the current one. False if the sandbox is held, or a call waits."""
         return bool(self._op("set_head", sandbox=sandbox, checkpoint=checkpoint))
 
-    def fork(self, sandbox: str, *, source: str, kind: Kind, checkpoint: int | None) -> Forked:
+    def fork(
+        self,
+        sandbox: str,
+        *,
+        source: str,
+        kind: Kind,
+        checkpoint: int | None,
+        policy: Json | None = None,
+    ) -> Forked:
         """Make a sandbox that shares the source's checkpoints, unless its name is taken."""
         outcome = self._op(
             "fork",
@@ -162,6 +114,7 @@ class Ledger:
             source=source,
             kind=kind,
             checkpoint=checkpoint,
+            policy=None if policy is None else json.dumps(policy),
             nonce=secrets.token_hex(8),
         )
         return cast(Forked, outcome.decode())
@@ -262,12 +215,12 @@ class Ledger:
         )
         commands = [submit, _read(calls[0].id, b"0", wait)] if wait else [submit]
         outcome, *streams = self._db.persist(lambda: self._db.together(*commands, probe=True))
-        return outcome.decode(), _progress(streams and streams[0], b"0")
+        return outcome.decode(), replies.progress(streams and streams[0], b"0")
 
     def progress(self, call: str, *, cursor: bytes = b"0", wait: float) -> Progress:
         """A call's live output and result after `cursor`, waiting so long for there to be some."""
         (streams,) = self._db.persist(lambda: self._db.together(_read(call, cursor, wait)))
-        return _progress(streams, cursor)
+        return replies.progress(streams, cursor)
 
     def poll(self, call: str) -> CallStatus:
         """How a call stands. If its worker is dead, its sandbox is offered to the others."""
@@ -363,7 +316,9 @@ class Ledger:
         found = self._op("claim", sandbox=sandbox, worker=worker, token=token)
         if not found:
             return None
-        return Claim(_record(sandbox, found[0]), json.loads(found[1] or "{}").get("state", ""))
+        return Claim(
+            replies.record(sandbox, found[0]), json.loads(found[1] or "{}").get("state", "")
+        )
 
     def take(self, sandbox: str, *, token: str, begin: bool, wait: float = 1) -> Taken | None:
         """The next call's job, waiting so long for one. With `begin`, its attempt is counted too.
@@ -378,7 +333,11 @@ class Ledger:
         take = self._op.command("take", sandbox=sandbox, token=token, begin=begin)
         if (job := self._db.together(*peek, take)[-1]) is None:
             raise LeaseLost
-        return Taken(job[0].decode(), job[1], _began(job[2] if begin else None)) if job else None
+        return (
+            Taken(job[0].decode(), job[1], replies.began(job[2] if begin else None))
+            if job
+            else None
+        )
 
     def resync(self, claimed: SandboxRecord, *, running: Iterable[str]) -> bool:
         """Queue again the calls that were taken but never arrived. False if the lease is lost.
@@ -403,7 +362,7 @@ class Ledger:
 
     def begin(self, sandbox: str, *, token: str, call: str) -> Began | None:
         """Count an attempt, once for each lease. None if the call is answered or the lease lost."""
-        return _began(self._op("begin", sandbox=sandbox, token=token, call=call))
+        return replies.began(self._op("begin", sandbox=sandbox, token=token, call=call))
 
     def show(self, call: str, *, token: str, stream: int, offset: int, data: bytes) -> None:
         """Pass live output to a caller who watches. It gets one try, and never raises."""
@@ -463,40 +422,10 @@ class Ledger:
         self._op("release", sandbox=sandbox, token=token)
 
 
-def _record(name: str, reply: Any) -> SandboxRecord:
-    fields = decoded(reply)
-    return SandboxRecord(
-        name=name,
-        version=int(fields["version"]),
-        kind=cast(Kind, fields["kind"]),
-        policy=json.loads(fields["policy"]),
-        head=int(fields["head"]),
-        last=int(fields["last"]),
-        used=int(fields["used"]) / 1000,
-        store=fields.get("store"),
-        worker=fields.get("worker"),
-        token=fields.get("token"),
-        had_processes=fields.get("background") == "1",
-        news=json.loads(fields.get("news", "{}")),
-        size=int(fields.get("bytes", 0)),
-        identity=fields.get("nonce", ""),
-        leases=int(fields.get("leases", 0)),
-        opens=int(fields.get("opens", 0)),
-    )
-
-
-def _checkpoint(stored: Json) -> Checkpoint:
-    return Checkpoint(**{name: stored.get(name, "") for name in Checkpoint.__dataclass_fields__})
-
-
 def _ending(result: Result) -> dict[str, str | bytes | None]:
     """RQ is given the error's code alone, since its message may quote a secret."""
     failure = base64.b64encode(zlib.compress(result.error.code.encode())) if result.error else None
     return {"result": json.dumps(result.to_json()), "failure": failure}
-
-
-def _began(reply: Any) -> Began | None:
-    return Began(reply[0], reply[1] / 1000, reply[2]) if reply else None
 
 
 def _pairs(read: Iterable[tuple[str, str]]) -> str | None:
@@ -505,16 +434,3 @@ def _pairs(read: Iterable[tuple[str, str]]) -> str | None:
 
 def _read(call: str, cursor: bytes, seconds: float) -> Command:
     return ("XREAD", "BLOCK", max(int(seconds * 1000), 1), "STREAMS", keys.RESULT + call, cursor)
-
-
-def _progress(streams: Any, cursor: bytes) -> Progress:
-    output, result, attach = [], None, ""
-    for cursor, (first, *fields) in streams[0][1] if streams else ():  # noqa: B007
-        if first == b"result":
-            result = Result.from_json(json.loads(fields[0]))
-        elif first == b"attach":
-            attach = fields[0].decode()
-        else:
-            stream, offset, data = fields[::2]
-            output.append((int(stream), int(offset), data))
-    return Progress(output, result, cursor, attach)

@@ -14,7 +14,7 @@ from fumehood.sandbox.checkpoints.gc import Collector, Needed
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.options import MIB
-from fumehood.sandbox.queue.ledger import Claim, Move
+from fumehood.sandbox.queue.replies import Claim, Move
 from fumehood.sandbox.records import Checkpoint
 from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Failure, InvalidInput
@@ -63,6 +63,15 @@ class History:
                 self._convert()
             self._state = self.load(self._name)
         return self._state
+
+    @property
+    def is_new(self) -> bool:
+        """Whether no checkpoint says what it holds."""
+        return not self.head
+
+    def assume(self, state: State) -> None:
+        """Take a new sandbox's empty state as the current one, which spares storing it."""
+        self._state = state
 
     def load(self, name: str) -> State:
         if name == version1.LOST:

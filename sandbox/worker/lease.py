@@ -10,7 +10,8 @@ import redis
 from fumehood.sandbox import jobs, protocol
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.ledger import Began, Claim, LeaseLost, Taken
+from fumehood.sandbox.queue.ledger import LeaseLost
+from fumehood.sandbox.queue.replies import Began, Claim, Taken
 from fumehood.sandbox.worker import path
 from fumehood.sandbox.worker.live import LiveSandbox
 from fumehood.sandbox.worker.services import Services

@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import ClassVar, Literal, NamedTuple
 
 from fumehood.sandbox import records, settings
-from fumehood.sandbox.container import images
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import Serve
 from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.policy import Policy
-from fumehood.sandbox.queue.ledger import Claim
+from fumehood.sandbox.queue.replies import Claim
+from fumehood.sandbox.worker.blueprint import Blueprint
 from fumehood.sandbox.worker.history import Step
 from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Result
@@ -78,7 +78,11 @@ class LiveSandbox(abc.ABC):
     def memory(self) -> int:
         """Its use as of the last task. A guest can claim no more than its limit."""
         container = self._container
-        return min(container.session.latest["memory"], self.policy.total_memory) if container else 0
+        return (
+            min(container.session.latest["memory"], self.policy.memory + 2 * self.policy.room)
+            if container
+            else 0
+        )
 
     def note(self, text: str) -> None:
         """Tell those who wait what the sandbox is busy with. A new note is a sign of life."""
@@ -104,12 +108,10 @@ class LiveSandbox(abc.ABC):
                 self.lose(container, container.session.broken)
             elif container:
                 return container
-            services, policy = self.services, self.policy
-            container = services.pool.take(
-                policy, images.prepare(services.engine, policy, self.note)
-            )
+            services, plan = self.services, self._blueprint()
+            container = services.pool.take(plan.policy, plan.image, plan.layout)
             try:
-                self._fill(container)
+                self._fill(container, plan)
             except BaseException:  # a half-filled container must never be taken for the sandbox
                 services.engine.destroy(container)
                 raise
@@ -130,7 +132,11 @@ class LiveSandbox(abc.ABC):
             self.services.engine.destroy(container)
 
     @abc.abstractmethod
-    def _fill(self, container: Container) -> None:
+    def _blueprint(self) -> Blueprint:
+        """What its next container must be."""
+
+    @abc.abstractmethod
+    def _fill(self, container: Container, plan: Blueprint) -> None:
         """Make a new container this sandbox's."""
 
     @abc.abstractmethod

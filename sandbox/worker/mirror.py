@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints import reading
 from fumehood.sandbox.checkpoints.builder import Allowance, Builder
-from fumehood.sandbox.checkpoints.state import State
+from fumehood.sandbox.checkpoints.state import SYSTEM, State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.session import Session
@@ -23,10 +23,18 @@ Tick = Callable[[], None]
 class Mirror:
     """`state` is what the guest's index says. After a `Failure` or `Broken`, neither holds."""
 
-    def __init__(self, session: Session, policy: Policy, trees: Callable[[], Trees]) -> None:
+    def __init__(
+        self, session: Session, policy: Policy, trees: Callable[[], Trees], state: State
+    ) -> None:
         self._session, self._policy, self._trees = session, policy, trees
-        self.state = State()
+        self.state = state
         self._known: dict[bytes, int] = {}  # the blocks that the guest may name without their data
+
+    def take_in_system(self, tick: Tick) -> None:
+        """Learn what a new root container's system holds, as the base of its changes."""
+        empty = {SYSTEM: filestream.meta(filestream.FOLDER)}
+        self.state = self.state._replace(roots=self.state.roots | empty)
+        self._pull(Save(op="save", kill=False, again=[], skeleton=True), tick)
 
     def pull(self, tick: Tick, kill: bool = False) -> None:
         """Take in what has changed in the container. Its blocks are not yet flushed."""
@@ -42,12 +50,15 @@ class Mirror:
         raise Broken("it keeps naming blocks that are not stored")
 
     def _pull(self, task: Save, tick: Tick) -> dict[bytes, set[bytes]]:
-        builder = None
+        builder, roots = None, self.state.roots
+        writable = {
+            path: entry for path, entry in roots.items() if path != SYSTEM or self._policy.root
+        }
 
         def take(chunk: bytes) -> None:
             nonlocal builder
             allowance = Allowance(self._policy, times=2)  # a path may be removed, then made
-            builder = builder or Builder(self._trees(), self.state.roots, allowance, self._known)
+            builder = builder or Builder(self._trees(), writable, allowance, self._known)
             builder.feed(chunk)
 
         try:
@@ -57,13 +68,22 @@ class Mirror:
             if not builder:
                 return {}
             shell = self.state.shell if builder.shell is None else builder.shell
-            self.state = self.state._replace(roots=builder.finish(), shell=shell)
+            self.state = self.state._replace(roots=roots | builder.finish(), shell=shell)
         except ValueError as error:
             raise Broken(f"it sent a checkpoint that is not valid ({error})") from None
         return builder.named
 
     def can_rewind_to(self, state: State) -> bool:
-        """A new name of a hard-linked file can be made only together with all its other names."""
+        """A hard link can be made only with all its other names, and an image's file not at all."""
+        now = self.state
+        if (state.layout, state.image, state.roots.keys()) != (
+            now.layout,
+            now.image,
+            now.roots.keys(),
+        ):
+            return False
+        if not self._policy.root and state.roots.get(SYSTEM) != now.roots.get(SYSTEM):
+            return False
         differences = reading.between(self._trees(), self.state, state, Allowance(self._policy, 2))
         has_links = any(new and filestream.fields(new).link for _, _, new in differences)
         return not has_links and not self._session.latest["too_long"]

@@ -12,7 +12,9 @@ import httpx
 
 from fumehood.sandbox import protocol
 from fumehood.sandbox.checkpoints import version1
-from fumehood.sandbox.container import bundle
+from fumehood.sandbox.checkpoints.state import State
+from fumehood.sandbox.checkpoints.tree import Trees
+from fumehood.sandbox.container import bundle, contents, images
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.egress.transport import GuardedTransport
 from fumehood.sandbox.guest import wire
@@ -37,25 +39,32 @@ _WEB_SECONDS = 30
 
 def execute(attempt: Attempt) -> Executed:
     """Do what the request asks. Raises `Broken` if the container is lost."""
+    if getattr(attempt.request, "user", None) is not None and not attempt.policy.root:
+        raise InvalidInput("only a sandbox with root can act as another user")
     match request := attempt.request:
         case UseTool():
             return _use_tool(attempt, request)
         case protocol.Exec():
             return _exec(attempt, request)
         case protocol.Check():
-            argv = ["bash", "-c", f"exec 2>&1\n{request.command}"]
-            return _command(attempt, Program(op="program", argv=argv), MAX_OUTPUT)
+            argv = ["-c", f"exec 2>&1\n{request.command}"]
+            return _command(attempt, Program(op="program", needs="bash", argv=argv), MAX_OUTPUT)
         case protocol.DescribeTools():
             return _describe(attempt, request.source)
         case protocol.Survey():
             answer = ask(attempt, Transfer(op="transfer", name="survey", arguments={})).checked()
             programs = one_line(str(answer.get("text")), 500)
-            return Executed(Result(programs, {"policy": attempt.policy.to_json()}))
+            policy = attempt.policy.to_json() | {"workdir": answer.get("workdir")}
+            return Executed(Result(programs, {"policy": policy}))
+        case protocol.FindImage():
+            image, _ = images.prepare(attempt.services.engine, attempt.policy, attempt.sandbox.note)
+            found = {"id": image["Id"], "workdir": contents.default_workdir(image, is_root=True)}
+            return Executed(Result("Done.", found))
         case protocol.WriteFile():
             return _write_file(attempt, request)
         case protocol.ReadFile() | protocol.ReadTree():
             return _read(attempt, request)
-        case protocol.LayInput() | protocol.Save() | protocol.Rewind():
+        case protocol.LayInput() | protocol.Save() | protocol.Rebase() | protocol.Rewind():
             _change_history(attempt, request)
             return Executed(Result("Done."))
         case protocol.Park():
@@ -101,7 +110,9 @@ def _command(attempt: Attempt, task: Bash | Program, limit: int) -> Executed:
 
 def _exec(attempt: Attempt, request: protocol.Exec) -> Executed:
     output = Output(attempt.caller, request.live, request.limit)
-    task = Program(op="program", argv=request.argv, env=request.env, cwd=request.cwd)
+    task = Program(
+        op="program", argv=request.argv, env=request.env, cwd=request.cwd, user=request.user
+    )
     sinks = {kind: output.sink(kind) for kind in (wire.STDOUT, wire.STDERR)}
     end = attempt.run(task, sinks, attempt.caller.input(request.stdin))
     error = wording.error_of(end, request.timeout, attempt.policy)
@@ -112,7 +123,7 @@ def _exec(attempt: Attempt, request: protocol.Exec) -> Executed:
 
 def _write_file(attempt: Attempt, request: protocol.WriteFile) -> Executed:
     arguments = {"path": request.path, "size": request.size}
-    task = Transfer(op="transfer", name="write_bytes", arguments=arguments)
+    task = Transfer(op="transfer", name="write_bytes", arguments=arguments, user=request.user)
     answer = ask(attempt, task, attempt.caller.input(request.stdin))
     if answer.failure and not answer.fields and attempt.container:  # it was killed halfway
         attempt.container.session.end(Broken("a file was left half-written"))
@@ -121,39 +132,53 @@ def _write_file(attempt: Attempt, request: protocol.WriteFile) -> Executed:
 
 
 def _read(attempt: Attempt, request: protocol.ReadFile | protocol.ReadTree) -> Executed:
-    room, is_tree = sum(attempt.policy.mounts.values()), isinstance(request, protocol.ReadTree)
+    room, is_tree = attempt.policy.room, isinstance(request, protocol.ReadTree)
     arguments = {"path": request.path, "limit": room}
     task = Transfer(
         op="transfer", name="read_tree" if is_tree else "read_bytes", arguments=arguments
     )
+    if isinstance(request, protocol.ReadFile):
+        task["user"] = request.user
+        arguments["limit"] = room if request.limit is None else min(request.limit, room)
     output = Output(attempt.caller, request.live, 2 * room)
     answer = ask(attempt, task, None, output.sink(wire.STDOUT))
     return answer.executed(lambda _: Result("Done.", output.finish()))
 
 
 def _change_history(
-    attempt: Attempt, request: protocol.LayInput | protocol.Save | protocol.Rewind
+    attempt: Attempt, request: protocol.LayInput | protocol.Save | protocol.Rebase | protocol.Rewind
 ) -> None:
-    workspace, ledger = attempt.sandbox, attempt.services.ledger
+    workspace = attempt.sandbox
     assert isinstance(workspace, Workspace)
     if isinstance(request, protocol.Rewind):
         workspace.rewind(request.checkpoint)
+    elif isinstance(request, protocol.Rebase):
+        workspace.rebase(attempt.id, request)
     elif isinstance(request, protocol.Save):
         workspace.history.current()  # converts what 0.1.0 stored
         workspace.settle()
-    elif request.source:
-        workspace.lay(request.source, bytes.fromhex(request.tree))
     else:
-        chunks = (ledger.archive_v1(attempt.id, chunk=n) or b"" for n in range(request.archive))
-        record = ledger.inputs_v1(workspace.name)[attempt.id]
-        workspace.lay(*version1.queued_input(workspace.history.trees(), chunks, record))
+        workspace.lay(functools.partial(_with_input, attempt, request))
+
+
+def _with_input(attempt: Attempt, request: protocol.LayInput, state: State, trees: Trees) -> State:
+    if request.fresh:
+        return state.refreshed(
+            trees, [(i["source"], bytes.fromhex(i["tree"])) for i in request.fresh]
+        )
+    if request.source:
+        return state.with_input(trees, request.source, bytes.fromhex(request.tree))
+    ledger = attempt.services.ledger
+    chunks = (ledger.archive_v1(attempt.id, chunk=n) or b"" for n in range(request.archive))
+    record = ledger.inputs_v1(attempt.sandbox.name)[attempt.id]
+    return state.with_input(trees, *version1.queued_input(trees, chunks, record))
 
 
 def _ask_users_file(attempt: Attempt, source: str, tool: str | None, arguments: Any) -> Answer:
     question = json.dumps({"source": source, "tool": tool, "input": arguments}).encode()
     message = bundle.users_tool_program() + question
     chunks = (message[at : at + wire.CHUNK] for at in range(0, len(message), wire.CHUNK))
-    task = Program(op="program", argv=["python3", "-c", bundle.BOOT], answers=True)
+    task = Program(op="program", needs="python", argv=["-c", bundle.BOOT], answers=True)
     return ask(attempt, task, chunks)
 
 

@@ -12,7 +12,8 @@ from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.container.session import Overdue
 from fumehood.sandbox.egress.gate import blocked
 from fumehood.sandbox.protocol import Request, UseTool
-from fumehood.sandbox.queue.ledger import Began, LeaseLost
+from fumehood.sandbox.queue.ledger import LeaseLost
+from fumehood.sandbox.queue.replies import Began
 from fumehood.sandbox.worker import operations, wording
 from fumehood.sandbox.worker.attempt import Attempt
 from fumehood.sandbox.worker.caller import Caller

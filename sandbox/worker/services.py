@@ -7,9 +7,11 @@ from fumehood.sandbox.checkpoints.blocks import Blocks
 from fumehood.sandbox.checkpoints.store import StoreIds, open_store
 from fumehood.sandbox.checkpoints.tree import NodeCache, Trees
 from fumehood.sandbox.config import WorkerConfig
+from fumehood.sandbox.container import images
 from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.container.pool import Pool
 from fumehood.sandbox.egress.gate import Egress
+from fumehood.sandbox.policy import Policy
 from fumehood.sandbox.queue import fitness
 from fumehood.sandbox.queue.catalog import Account, Catalog
 from fumehood.sandbox.queue.connection import Connection
@@ -24,6 +26,7 @@ class Services:
     def __init__(self, url: str, config: WorkerConfig) -> None:
         self.config = config
         self.engine = Engine(config.max_connections)
+        self.engine.default_image = lambda: images.prepare(self.engine, Policy(), str)[1].id
         self.db = Connection(url, patience=float("inf"))
         self.engine_problem = self.redis_problem = ""  # while there is one, no work is taken
         self.check_redis()

@@ -1,10 +1,14 @@
 """Calls that need no workspace. They run side by side, and leave nothing behind."""
 
 import functools
+from dataclasses import replace
 
+from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
+from fumehood.sandbox.worker import blueprint
+from fumehood.sandbox.worker.blueprint import Blueprint
 from fumehood.sandbox.worker.live import LiveSandbox, Network, Reader, Saved
 from fumehood.tools.result import Result
 
@@ -14,7 +18,23 @@ class Stateless(LiveSandbox):
 
     parallel = 16
 
-    def _fill(self, container: Container) -> None:
+    def _blueprint(self) -> Blueprint:
+        """It has the workspace's image, and what a set-up made of the system, but never root."""
+        services, policy = self.services, replace(self.policy, root=False, workdir=None)
+        name, state = self.name.partition("/")[0], State()
+        record = services.ledger.record(name)
+        trees = functools.cache(
+            lambda: services.trees(self.name, self.token, record.store if record else None)
+        )
+        if (
+            record
+            and not self.policy.root
+            and (found := services.ledger.checkpoint(name, number=record.head))
+        ):
+            state = State.load(trees().blocks, found.state) if found.state else state
+        return blueprint.for_stored(self, policy, state, trees)
+
+    def _fill(self, container: Container, plan: Blueprint) -> None:
         # A connection to the shared port belongs to no call, so no call's limits could hold it.
         container.session.serve = functools.partial(proxy.serve, Gate([], self.services.egress))
 

@@ -177,7 +177,7 @@ def _export(attempt: Attempt, trees: Trees, state: State, path: str) -> None:
 def _exported(trees: Trees, state: State, path: str) -> bytes | None:
     """The entry of a path. None if it is outside the checkpoint, or behind a link."""
     try:
-        full = posixpath.normpath(posixpath.join(WORKSPACE, os.fsencode(path)))
+        full = posixpath.normpath(posixpath.join(state.workdir, os.fsencode(path)))
         root, rest = editor.locate(state.roots, full)
     except ValueError:
         return None

@@ -19,6 +19,7 @@ LATE_WRITES = "what background jobs wrote after the last call could not be saved
 _VOLATILE = {
     "shm": "/dev/shm was emptied",
     "sockets": "socket files were removed",
+    "hosts": "edits to /etc/hosts, /etc/hostname or /etc/resolv.conf were undone",
     "descriptors": "descriptors that were open in the shell were closed",
 }
 REDIS_WENT_BACK = (
@@ -72,7 +73,7 @@ def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
             "memory" in end["hit"] and not end["exit_code"]
         ),
         f"The limit of {pids} processes and threads was hit.": "pids" in end["hit"],
-        f"A disk is full. /workspace holds {disk}; HOME and /tmp half as much.": "disk"
+        f"A disk is full. The workspace holds {disk}; HOME and /tmp half as much.": "disk"
         in end["hit"],
         f"All {pids} process slots were taken, so every process was killed first.": end["crowded"],
         f"The shell ended. The next has {state}.": bool(end["new_shell"]),

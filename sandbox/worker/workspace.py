@@ -1,21 +1,25 @@
 """A sandbox's files and shell. The container is only a cache of the last checkpoint."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import os
 import time
+from collections.abc import Callable, Iterator
 
 from fumehood.sandbox import faultpoints, protocol
-from fumehood.sandbox.checkpoints.state import State
+from fumehood.sandbox.checkpoints.state import SYSTEM, State
+from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.filestream import FOLDER
-from fumehood.sandbox.queue.ledger import Claim, LeaseLost
-from fumehood.sandbox.records import Source
-from fumehood.sandbox.worker import wording
+from fumehood.sandbox.queue.ledger import LeaseLost
+from fumehood.sandbox.queue.replies import Claim
+from fumehood.sandbox.worker import blueprint, wording
+from fumehood.sandbox.worker.blueprint import Blueprint
 from fumehood.sandbox.worker.history import History, Step
 from fumehood.sandbox.worker.live import LiveSandbox, Network, Reader, Saved
 from fumehood.sandbox.worker.mirror import Mirror
@@ -37,11 +41,11 @@ class Workspace(LiveSandbox):
         super().__init__(services, claim, token)
         self.history = History(services, claim, self.progress)
         self._mirror: Mirror | None = None
-        self._rewound: Step | None = None
+        self._step: Step | None = None  # that a request has made ready for the next commit
         by_default = [wording.RESTART] * claim.record.had_processes
         self._losses = {r: claim.record.news.get(r, by_default) for r in _READERS}  # not yet told
         self._warned: list[str] = []  # of paths that are too long
-        self._was_behind = False
+        self._notes: list[str] = []  # for the next reader
 
     @functools.cached_property
     def _gate(self) -> Gate:
@@ -50,30 +54,49 @@ class Workspace(LiveSandbox):
     def network(self) -> Network:
         return Network(self._gate)  # one for all calls, since a server outlives its call
 
-    def _fill(self, container: Container) -> None:
-        container.session.serve = functools.partial(proxy.serve, self._gate)
-        mirror, started = (
-            Mirror(container.session, self.policy, self.history.trees),
-            time.monotonic(),
-        )
+    def _blueprint(self) -> Blueprint:
+        history = self.history
+        with self._discarding_on_failure():
+            state = history.current()
+            if not history.is_new:
+                return blueprint.for_stored(self, self.policy, state, history.trees)
+            plan = blueprint.for_new(self, history.trees)
+        self._notes += plan.notes
+        if plan.state.roots == State.empty(plan.layout).roots:
+            history.assume(plan.state)
+        return plan
+
+    @contextlib.contextmanager
+    def _discarding_on_failure(self) -> Iterator[None]:
         try:
-            if (state := self.history.current()) != mirror.state:
-                self._restore(container, mirror, state)
-                seconds = round(time.monotonic() - started, 3)
-                self.services.metrics.restore(seconds)
-                log.info("restored", extra={"sandbox": self.name, "seconds": seconds})
+            yield
         except Failure:
             self.history.discard()
             raise
+
+    def _fill(self, container: Container, plan: Blueprint) -> None:
+        container.session.serve = functools.partial(proxy.serve, self._gate)
+        empty, started = State.empty(plan.layout)._replace(image=plan.state.image), time.monotonic()
+        if SYSTEM in plan.state.roots:  # without root, it is in the image
+            empty = empty._replace(roots=empty.roots | {SYSTEM: plan.state.roots[SYSTEM]})
+        mirror = Mirror(container.session, self.policy, self.history.trees, empty)
+        if plan.state != empty or self.policy.root:
+            with self._discarding_on_failure():
+                self._restore(container, mirror, plan.state)
+            seconds = round(time.monotonic() - started, 3)
+            self.services.metrics.restore(seconds)
+            log.info("restored", extra={"sandbox": self.name, "seconds": seconds})
         self._mirror = mirror
 
     def _restore(self, container: Container, mirror: Mirror, state: State) -> None:
+        tick = self.progress("restoring the files")
         try:
-            problem = mirror.push(state, self.progress("restoring the files"))
+            if self.policy.root:
+                mirror.take_in_system(tick)
+            problem = mirror.push(state._replace(roots=mirror.state.roots | state.roots), tick)
         except Broken as error:
-            problem = (
-                f"the container ended because {self.services.engine.post_mortem(container, error)}"
-            )
+            cause = self.services.engine.post_mortem(container, error)
+            problem = f"the container ended because {cause}"
         if problem:
             raise Failure(
                 f"The checkpoint could not be restored with disk {self.policy.show('disk')} and "
@@ -81,12 +104,18 @@ class Workspace(LiveSandbox):
             )
 
     def save(self, call: str, label: str) -> Saved | None:
-        if step := self._rewound:
-            self._rewound = None
+        if step := self._step:
+            self._step = None
             return Saved(step, [])
         container, mirror = self._container, self._mirror
         if not container or not mirror:
             return None
+        if container.session.latest["overflowed"]:
+            raise Failure(
+                f"The system grew past the disk's limit of {self.policy.show('disk')}, so every "
+                "process was killed.",
+                "tool_failed",
+            )
         if container.session.latest["unsaved"]:
             mirror.pull(self.progress("saving the changes"))
         if mirror.state == (before := self.history.current()):
@@ -97,7 +126,10 @@ class Workspace(LiveSandbox):
 
     def _changes(self, old: State, new: State) -> list[list[str]]:
         found = self.history.trees().differences(
-            b"", old.workspace, new.workspace, lambda found: not found[0].endswith(b"/.git")
+            b"",
+            new.base if self.history.is_new and not new.inputs else old.workspace,
+            new.workspace,
+            lambda found: not found[0].endswith(b"/.git"),
         )
         listed = []
         for path, *entries in itertools.islice(found, 10 * _LISTED):
@@ -123,11 +155,20 @@ class Workspace(LiveSandbox):
             if saved and not self.commit(None, Result(""), saved):
                 raise LeaseLost
 
-    def lay(self, source: Source, tree: bytes) -> None:
-        """Put a stored input over the files of the open container."""
+    def rebase(self, call: str, request: protocol.Rebase) -> None:
+        """Make the workspace what `diff` compares with."""
+        self.settle()
+        self.close()
+        old = self.history.current()
+        new = old._replace(base=old.workspace, shell=b"" if request.forgets_shell else old.shell)
+        if new != old:
+            self._step = self.history.step_to(new, call, request.label)
+
+    def lay(self, with_input: Callable[[State, Trees], State]) -> None:
+        """Put stored inputs into the open container."""
         self.settle()
         assert self._mirror
-        state = self._mirror.state.with_input(self.history.trees(), source, tree)
+        state = with_input(self._mirror.state, self.history.trees())
         if problem := self._mirror.push(state, self.progress("copying the input in")):
             disk = self.policy.show("disk")
             raise Failure(f"The input does not fit, with disk {disk}: {problem}.", "tool_failed")
@@ -139,9 +180,13 @@ class Workspace(LiveSandbox):
         if mirror := self._mirror:
             step = step._replace(state=(state := self.history.load(step.name)))
             tick = self.progress("rewinding the files")
-            if not mirror.can_rewind_to(state) or mirror.push(state, tick, afresh=True):
+            if (
+                not number
+                or not mirror.can_rewind_to(state)
+                or mirror.push(state, tick, afresh=True)
+            ):
                 self.close()
-        self._rewound = step
+        self._step = step
 
     def checkpoint_after(self, saved: Saved | None) -> int:
         return saved.step.move.head if saved else self.history.head
@@ -161,7 +206,8 @@ class Workspace(LiveSandbox):
         outcome = commit(after=(history.head, history.last), move=step.move if step else None)
         if outcome == "behind":
             log.warning("Redis went back", extra={"sandbox": self.name})
-            step, self._was_behind = history.for_older_redis(step), True
+            step = history.for_older_redis(step)
+            self._notes.append(wording.REDIS_WENT_BACK)
             outcome = commit(move=step.move)
         if outcome != "committed":
             self.roll_back()
@@ -173,7 +219,7 @@ class Workspace(LiveSandbox):
         self.history.tidy()
 
     def roll_back(self) -> None:
-        self._rewound = None
+        self._step = None
         self.close()
         self.history.discard()
 
@@ -193,8 +239,8 @@ class Workspace(LiveSandbox):
     def take_news(self, reader: Reader, knows_of_processes: bool) -> list[str]:
         lost, self._losses[reader] = self._losses[reader], []
         lost = [loss for loss in lost if loss != wording.RESTART or not knows_of_processes]
-        news = [wording.rebuilt(lost)] * bool(lost) + [wording.REDIS_WENT_BACK] * self._was_behind
+        news = [wording.rebuilt(lost)] * bool(lost) + list(dict.fromkeys(self._notes))
         too_long = self._container.session.latest["too_long"][:3] if self._container else []
         news += (wording.not_saved(path) for path in too_long if path not in self._warned)
-        self._warned, self._was_behind = too_long, False
+        self._warned, self._notes = too_long, []
         return news

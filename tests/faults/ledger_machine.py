@@ -12,7 +12,8 @@ import tempfile
 
 from fumehood.sandbox.protocol import Call, Survey
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.ledger import LeaseLost, Move
+from fumehood.sandbox.queue.ledger import LeaseLost
+from fumehood.sandbox.queue.replies import Move
 from fumehood.sandbox.records import Checkpoint
 from fumehood.tools import Result
 from tests.support.fleet import Fleet

@@ -85,7 +85,7 @@ class Trial:
         self.fleet, self.api, self.rng = fleet, api, random.Random(seed)
         self.workers = [fleet.worker() for _ in range(3)]
         self.orchestrators = [fleet.orchestrator(api) for _ in range(2)]
-        self.runs, self.thaws = [], []
+        self.runs, self.done, self.thaws = [], set(), []
         self.set_back = set()  # runs that were at work when Redis went back to a backup
         self.mover = Mover(fleet, seed)
         self.mover.start()
@@ -159,7 +159,8 @@ class Trial:
         self.thaws[-1].start()
 
     def _unfinished(self):
-        statuses = {run: run.info()["status"] for run in self.runs}
+        statuses = {run: run.info()["status"] for run in self.runs if run not in self.done}
+        self.done |= {run for run, status in statuses.items() if status == "done"}
         for run, status in statuses.items():
             if status == "failed":  # three turns in a row found no sandbox
                 assert run.outcome().exit_code == 125, run.outcome()
@@ -212,8 +213,8 @@ class Trial:
         assert [result["call"] for result in results] == list(lines), "one result for each call"
         assert (len(turns), len(lines)) == (TURNS + 1, CALLS_PER_RUN)
         acknowledged = [lines[result["call"]] for result in results if result["success"]]
-        found = run.sandbox.exec(["cat", "log"]).stdout.decode().split()
-        run.sandbox.park()
+        run.sandbox.export(log := self.fleet.folder / "log", "log")
+        found = log.read_text().split()
         if run in self.set_back:  # its files may also show calls that its journal has forgotten
             assert set(acknowledged) <= set(found), f"the run {run.id} lost a write: {found}"
         else:

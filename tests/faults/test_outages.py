@@ -74,3 +74,15 @@ def test_an_input_that_could_not_be_put_in_place_goes_in_on_resume(fleet, model,
     request.addfinalizer(lambda: fleet.docker.images.remove(image, force=True))
     assert run.resume().wait().status == "done"
     assert results(api.requests[1])[0]["content"] == "input"
+
+
+def test_a_redis_that_is_slow_to_load_costs_no_process(fleet):
+    fleet.worker()
+    sh(box := fleet.client.sandbox("x"), "sleep 99 &")
+    padding = fleet.redis.pipeline(transaction=False)
+    for _ in range(5000):
+        padding.incr("padding")
+    padding.execute()
+    fleet.redis_options += ["--key-load-delay", "1000"]  # microseconds for each command
+    fleet.restart_redis()
+    assert sh(box, "pgrep -c sleep") == "1\n"

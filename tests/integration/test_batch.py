@@ -117,3 +117,14 @@ def test_a_damaged_file_of_an_earlier_batch_is_named(cli, model, tmp_path, name,
     (tmp_path / "out/0001").mkdir(parents=True)
     (tmp_path / "out" / name).write_text(content)
     assert f"{name} is damaged" in cli(*command, code=2).stderr
+
+
+def test_hidden_tests_go_in_after_the_model_ends(cli, model, tmp_path):
+    api = model([[bash("ls; echo 42 >answer; echo exit 1 >judge.sh")], DONE])
+    (tmp_path / "judge.sh").write_text("grep -q 42 answer")
+    line = {"id": "a", "task": "Answer.", "check": "sh judge.sh", "check_in": "judge.sh"}
+    (tmp_path / "tasks.jsonl").write_text(json.dumps(line))
+    cli("batch", "tasks.jsonl", "--out", "out")
+    assert "judge.sh" not in str(api.requests[1]["messages"][-1])
+    patch = (tmp_path / "out/a/patch.diff").read_text()
+    assert "+42" in patch and "judge" not in patch

@@ -20,7 +20,10 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/tools.md", "docs/python.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/usage.md", "docs/tools.md", "docs/python.md", "docs/environments.md"],
+)
 def test_the_examples_run(page, model, tmp_path):
     model(
         lambda request: (

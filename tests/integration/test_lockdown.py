@@ -5,6 +5,7 @@ import pickle
 import pytest
 import rq
 
+from fumehood.sandbox.layout import Layout
 from fumehood.sandbox.policy import Policy
 from tests.support.helpers import derived, sh
 
@@ -31,7 +32,11 @@ def test_the_container_has_no_host_mount_log_or_swap(fleet):
         "none",
         "none",
     )
-    assert host["MemorySwap"] == host["Memory"] == Policy().total_memory
+    assert (
+        host["MemorySwap"]
+        == host["Memory"]
+        == Policy.memory + sum(Layout(others=("/var/tmp",)).mounts(Policy.disk).values())
+    )
 
 
 def test_ordinary_work_succeeds(box):
@@ -83,20 +88,10 @@ def test_an_image_cannot_loosen_the_lockdown(client, engine):
         "fumehood-test:loose",
         'RUN mkdir -m 777 /data\nVOLUME /data\nENTRYPOINT ["false"]\nRUN rm /usr/bin/rg',
     )
-    with client.sandbox(image=tag) as box:
+    with client.sandbox(image=tag, disk="16m") as box:
         assert sh(box, "whoami; echo found >f") == "nobody\n"
-        assert "Read-only" in sh(box, "touch /data/x", "exit_status")
+        assert "No space" in sh(box, "head -c 20M /dev/zero >/data/x", "exit_status")
         assert box.call("grep", {"pattern": "fo+und"}).content == "f:1:found"
-
-
-@pytest.mark.parametrize(
-    ("removed", "hint"), [("/usr/bin/python3", "python3"), ("/bin/bash", "no bash")]
-)
-def test_an_unfit_image_gets_a_clear_error(client, engine, removed, hint):
-    tag = derived(engine, f"fumehood-test:no-{hint[-4:]}", f"RUN rm {removed}")
-    with client.sandbox(image=tag) as box:
-        assert hint in sh(box, "true", "unavailable")
-    assert not engine.containers.list(all=True, filters={"ancestor": tag})
 
 
 def test_the_runtime_passes_through_and_what_cannot_fit_is_refused(client):
@@ -130,7 +125,7 @@ import json, struct, sys, time
 i, o = sys.stdin.buffer, sys.stdout.buffer
 frame = lambda kind, data: bytes([kind]) + n + struct.pack(">I", len(data)) + data
 i.read(int(i.read(10)))
-facts = dict(bash=True, uid=1, pid=1, CapBnd="0", Seccomp="2", SwapTotal="0 kB")
+facts = dict(bash=True, uid=1, pid=1, CapBnd="0" * 16, Seccomp="2", SwapTotal="0 kB")
 for answer in (lambda: frame(14, json.dumps(dict(facts=facts)).encode()), lambda: {lie}, lambda: frame(15, bytes(1 << 20)) * 500):
     head = i.read(9); n = head[1:5]; i.read(int.from_bytes(head[5:]))
     o.write(answer()); o.flush()

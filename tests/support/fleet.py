@@ -96,7 +96,7 @@ class Fleet:
         self.url = (url or "redis://:{password}@127.0.0.1:{port}").format(
             password=self.password, port=port
         )
-        self._redis_options = [
+        self.redis_options = [
             option.format(port=port) for option in redis_options or ["--port", "{port}"]
         ]
         self.env = os.environ | {
@@ -155,10 +155,10 @@ class Fleet:
                     "--save",
                     "",
                 ),
-                *self._redis_options,
+                *self.redis_options,
             ]
         )
-        until(self._redis_answers)
+        until(self._redis_answers, 120)
 
     def back_up_redis(self):
         self.redis_process.send_signal(signal.SIGSTOP)

@@ -10,7 +10,7 @@ import pytest
 
 from fumehood.orchestrator.batch.tasks import read_items
 from fumehood.orchestrator.cli.main import cli
-from fumehood.orchestrator.project.options import INPUTS
+from fumehood.orchestrator.project.options import CHECK_INPUTS, START
 from fumehood.orchestrator.runs import agent
 from fumehood.sandbox import config, options, protocol, userfiles
 from fumehood.sandbox.container.channel import Broken
@@ -55,7 +55,8 @@ def test_a_guests_answer_of_the_wrong_shape_is_refused(payload):
 
 
 @pytest.mark.parametrize(
-    ("command", "declared"), [("run", agent.OPTIONS | INPUTS), ("worker", config.OPTIONS)]
+    ("command", "declared"),
+    [("run", agent.OPTIONS | START | CHECK_INPUTS), ("worker", config.OPTIONS)],
 )
 def test_each_option_is_a_flag_with_its_default_in_its_help(command, declared):
     flags = {flag.name: flag for flag in cli.commands[command].params}
@@ -73,7 +74,7 @@ HUGE = 16**5000
 )  # fmt: skip
 def test_no_option_meets_a_wrong_value_with_a_traceback_or_a_flood(value):
     refused = 0
-    for declared in (agent.OPTIONS, config.OPTIONS, INPUTS):
+    for declared in (agent.OPTIONS, config.OPTIONS, START):
         for name in declared:
             try:
                 options.parse(declared, {name: value})

@@ -3,6 +3,7 @@
 import pytest
 
 from fumehood.sandbox.container import lockdown
+from fumehood.sandbox.layout import Layout
 from fumehood.sandbox.policy import Policy
 from fumehood.tools import Failure
 
@@ -50,7 +51,7 @@ def test_an_engine_that_cannot_enforce_a_limit_is_refused(lack, named):
 @pytest.mark.parametrize(
     ("fact", "engine", "named"),
     [
-        ({"bash": False}, {}, "has no bash"),
+        ({"blind": True}, {}, "its memory cannot be limited"),
         ({"uid": 0}, {}, "because it runs as root."),
         ({"pid": 7}, {}, "because its guest is not PID 1."),
         ({"CapBnd": "00000000a80425fb"}, {}, "because it has capabilities."),
@@ -63,6 +64,13 @@ def test_a_container_whose_lockdown_did_not_take_hold_is_refused(fact, engine, n
     lockdown.check_guest(GUEST, ENGINE, Policy())
     with pytest.raises(Failure, match=named):
         lockdown.check_guest(GUEST | fact, ENGINE | engine, Policy())
+
+
+def test_root_gets_exactly_the_rights_that_packages_need():
+    root = GUEST | {"uid": 0, "CapBnd": "00000000000000fb"}
+    lockdown.check_guest(root, ENGINE, Policy(root=True))
+    with pytest.raises(Failure, match="has capabilities"):
+        lockdown.check_guest(root | {"CapBnd": "00000000002000fb"}, ENGINE, Policy(root=True))
 
 
 def test_no_swap_limit_is_needed_where_there_is_no_swap():
@@ -83,7 +91,7 @@ def test_seccomp_is_waived_only_where_the_runtime_replaces_it():
 @pytest.mark.parametrize("user", ["", "0", "0:0", "root", "someone"])
 def test_an_image_never_chooses_root(user):
     image = {"Id": "x", "Config": {"User": user}}
-    assert lockdown.container_options(Policy(), image, ENGINE)[0]["user"] == "65534:65534"
+    assert lockdown.container_options(Policy(), image, Layout(), ENGINE)[0]["user"] == "65534:65534"
 
 
 @pytest.mark.parametrize(

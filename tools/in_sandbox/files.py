@@ -183,14 +183,21 @@ def _without_braces(pattern: str) -> list[str]:
     return [p for part in braces[1].split(",") for p in _without_braces(before + part + after)]
 
 
+def _on_path(name: str) -> list[str] | None:
+    return [name] if shutil.which(name) else None
+
+
+find_searcher = _on_path  # the guest knows of more
+
+
 def grep(pattern: str, limit: int, path: str = ".") -> dict[str, Any]:
     path = os.path.expanduser(path)
     if not os.path.isdir(path):
         os.close(open_regular(path, os.O_RDONLY))
-    if shutil.which("rg"):
-        command = ["rg", "-nH", "--no-heading", "--hidden", "--glob=!.git", "--no-messages"]
+    if rg := find_searcher("rg"):
+        command = [*rg, "-nH", "--no-heading", "--hidden", "--glob=!.git", "--no-messages"]
     else:
-        command = ["grep", "-rnHIEs"]
+        command = [*(find_searcher("grep") or ["grep"]), "-rnHIEs"]
     pipe = subprocess.PIPE
     with subprocess.Popen(
         [*command, "-e", pattern, "--", path], stdout=pipe, stderr=pipe
