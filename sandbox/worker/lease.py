@@ -33,7 +33,7 @@ class Lease:
         self.sandbox: LiveSandbox = lane(services, claim, token)
         self.token, self.takes_slot = token, kind != "bare"
         self.calls: dict[str, threading.Event] = {}  # those that run; setting one cancels it
-        self.idle_since = time.monotonic()
+        self.idle_since = self._synced = time.monotonic()
         self.evicted = False  # asked to park, to make room
         self._services, self._ledger = services, services.ledger
         self._idle_limit = services.config.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
@@ -76,6 +76,9 @@ class Lease:
 
     def _take_job(self) -> None:
         sandbox, in_order = self.sandbox, self.sandbox.parallel == 1
+        if self._services.db.lost_at > self._synced:  # as when Redis restarted during a call
+            self._resync()
+            return
         # A call that begins as it is taken counts as tried, even if this worker is frozen by then.
         # With a network that would make its outcome unknown, so there it begins in a second step.
         begin = in_order and sandbox.is_open and not sandbox.policy.allow
@@ -104,6 +107,7 @@ class Lease:
 
     def _resync(self) -> None:
         """Redis may have restarted, and even gone back to a backup."""
+        self._synced = time.monotonic()
         self._over = self._over or not self._ledger.resync(
             self.sandbox.record, running=list(self.calls)
         )

@@ -63,3 +63,19 @@ def test_blocks_that_were_freed_or_moved_since_are_not_taken_on_trust(fleet, tmp
     second.copy_in(tmp_path / "f")
     second.park()
     assert sh(second, "wc -l <f") == "1000\n"
+
+
+def test_a_call_of_the_backup_is_answered_even_if_another_ran_through_the_restore(
+    fleet, background
+):
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    first = background(sh, box, "sleep 1")
+    fleet.await_call()
+    backup = fleet.back_up_redis()
+    first.result()
+    second = background(box.call, "bash", {"command": "sleep 2"})
+    fleet.await_call()
+    fleet.restart_redis(backup)
+    second.result()
+    until(lambda: not fleet.ledger.is_busy("x"))

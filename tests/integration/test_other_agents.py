@@ -11,7 +11,7 @@ from anthropic.lib.tools.agent_toolset import AgentToolContext
 
 from fumehood.orchestrator import adapters
 from tests.support.fake_api import DONE, bash, results
-from tests.support.fleet import FUMEHOOD
+from tests.support.fleet import FUMEHOOD, until
 from tests.support.helpers import PNG
 
 
@@ -89,7 +89,7 @@ def test_each_managed_agents_session_gets_its_own_lasting_sandbox(client, model)
             await tools["bash"].aclose()
 
     asyncio.run(run("sesn_1", "echo one >f"))
-    assert not client.backend.sandboxes.get("sesn_1").worker
+    until(lambda: not client.backend.sandboxes.get("sesn_1").worker, 5)
     assert asyncio.run(run("sesn_1", "cat f")) == "one\n"
     with pytest.raises(ToolError, match="No such file"):
         asyncio.run(run("sesn_2", "cat f"))
