@@ -75,8 +75,8 @@ class State(NamedTuple):
         (data,) = blocks.read([bytes.fromhex(name)]).values()
         fields = json.loads(data)
         records.check_version(fields["version"], VERSION, "The checkpoint")
-        workdir, home, others = fields.get("layout", Layout())
-        pin = fields.get("image")
+        workdir, home, others = fields["layout"]
+        pin = fields["image"]
         return cls(
             {os.fsencode(path): bytes.fromhex(entry) for path, entry in fields["roots"].items()},
             bytes.fromhex(fields["shell"]),
