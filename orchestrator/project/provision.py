@@ -57,12 +57,12 @@ def provide(
         return intake.upload(backend, name, paths, with_secrets)
     if not (record := backend.sandboxes.find(source)):
         raise InvalidInput(f"there is no sandbox {source!r}; `fumehood ps -s` lists them")
-    inherited = {key: value for key, value in record.policy.items() if key not in _NOT_INHERITED}
-    merged = options.layered(policy.OPTIONS, inherited, asked)
-    if asked.get(
-        "setup"
-    ):  # its exports come after the user's variables, and its limits are not ours
+    if asked.get("setup"):
+        # Its exports come after the user's variables, and its limits are not ours.
         merged = policy.with_default_image(asked) | {"env": record.policy.get("env", ())}
+    else:
+        inherited = {key: v for key, v in record.policy.items() if key not in _NOT_INHERITED}
+        merged = options.layered(policy.OPTIONS, inherited, asked)
     backend.sandboxes.fork(source, name, kind, policy=policy.parse_policy(merged))
     with _removed_on_failure(backend, name):
         rebase = protocol.Rebase(forgets_shell=bool(asked.get("setup")))
@@ -114,8 +114,7 @@ def _set_up(backend: Backend, asked: Json, paths: Sequence[str], with_secrets: b
             return cache
         own |= {"root": True, "allow": hosts, "workdir": workdir}
         with _temporary(backend, own) as box:
-            for call in intake.calls(intake.upload(backend, box, paths, with_secrets)):
-                backend.calls.call(box, call).checked()
+            put_in_place(backend, box, intake.upload(backend, box, paths, with_secrets))
             reach = ", ".join(hosts).replace("*,", "every public host,") or "no host"
             reach = "every public host" if reach == "*" else reach
             backend.report(f"setting up as root, with access to {reach}: {asked['setup']}")
