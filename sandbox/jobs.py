@@ -45,7 +45,10 @@ class OwnJob(rq.job.Job):
     ) -> None:
         super().__init__(job_id, connection)
         self.serializer = JSONSerializer  # set here, as RQ's check of the argument is slow
-        self.restore({b"data": data})
+        if data.startswith(b"["):  # as the ledger writes it; `restore` is slow
+            self.data = data
+        else:
+            self.restore({b"data": data})
         self._function, self.handler = function, handler
 
     @property

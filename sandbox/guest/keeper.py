@@ -39,9 +39,12 @@ class Keeper:
         return found | {file for file in outside if not (file.path + b"/").startswith(mounts)}
 
     def is_clean(self, running: list[int], descriptors: set[str]) -> bool:
-        """True only if a save would find nothing."""
-        is_clean = self.tracker.is_clean(self._held(running, descriptors))
-        return is_clean and self._shell.state == self._saved_shell
+        """True only if a save would find no file."""
+        return self.tracker.is_clean(self._held(running, descriptors))
+
+    @property
+    def has_new_shell_state(self) -> bool:
+        return self._shell.state != self._saved_shell
 
     def volatile(self) -> list[str]:
         """The kinds of files that a new container would lack."""
@@ -71,7 +74,7 @@ class Keeper:
                 self.tracker.save(out, open_files, [os.fsencode(path) for path in task["again"]])
         except OSError as error:
             return {"error": str(error)}
-        if self._shell.state != self._saved_shell:
+        if self.has_new_shell_state:
             self._saved_shell = self._shell.state
             out.add(filestream.meta(filestream.SHELL), b"", self._saved_shell)
         out.flush()

@@ -26,7 +26,7 @@ class Guest:
     """Serves the channel until the worker hangs up."""
 
     def __init__(self, hello: Hello) -> None:
-        self.shell = Shell()
+        self.shell = Shell(self.look_early)
         self.keeper = Keeper(self.shell, bool(hello["system_disk"]))
         self.proxy = net.Proxy(hello["connections"])
         self.limits = Limits(hello["memory"], hello["pids"], hello["system_disk"])
@@ -100,17 +100,32 @@ class Guest:
         alone = self.shell.pid and self.limits.tasks.read() == 2  # the guest and its shell
         return [] if alone else procs.alive(but=self.shell.pid)
 
-    def conclude(self, number: int, ending: TaskEnd, had_jobs: bool | None = None) -> None:
+    def look_early(self, command: Command) -> None:
+        """Look at the files while bash prints its state, which takes about as long."""
+        if not (found := self.look())["background"]:
+            command.ending.update(found)
+
+    def look(self, had_jobs: bool | None = None) -> TaskEnd:
         """`had_jobs` is given after a save or a restore. One may have written since, and ended."""
-        ending["overflowed"] = self.limits.hold_system()
+        overflowed = self.limits.hold_system()
         running, descriptors = self.running(), self.shell.descriptors()
-        self.background = ending["background"] = bool(running or had_jobs)
-        ending["unsaved"] = had_jobs is None and not self.keeper.is_clean(running, descriptors)
-        ending["volatile"] = self.keeper.volatile() + ["descriptors"] * bool(descriptors)
+        volatile = self.keeper.volatile() + ["descriptors"] * bool(descriptors)
         if self.limits.growth and self.limits.growth.has_edited_engine_files:
-            ending["volatile"].append("hosts")
-        ending["too_long"] = self.keeper.too_long()
-        ending["memory"] = self.limits.usage.read()
+            volatile.append("hosts")
+        return {
+            "overflowed": overflowed,
+            "background": bool(running or had_jobs),
+            "unsaved": had_jobs is None and not self.keeper.is_clean(running, descriptors),
+            "volatile": volatile,
+            "too_long": self.keeper.too_long(),
+            "memory": self.limits.usage.read(),
+        }
+
+    def conclude(self, number: int, ending: TaskEnd, had_jobs: bool | None = None) -> None:
+        if "background" not in ending or "new_shell" in ending:
+            ending.update(self.look(had_jobs))
+        ending["unsaved"] |= had_jobs is None and self.keeper.has_new_shell_state
+        self.background = ending["background"]
         loop.send_json(wire.END, number, ending)
 
     def pushed_input(self) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fumehood.sandbox.guest import held, loop, places, procs, restorer, shellstate, wire
@@ -28,7 +29,8 @@ shopt -s expand_aliases
 _FUNCTIONS = rf"""
 function __fumehood_save {{ {{ {shellstate.DUMP} }} >|{_STATE}; }}
 function __fumehood_end {{
-  \builtin set +e; __fumehood_save; \builtin jobs -p >|{wire.RUN}/jobs
+  \builtin set +e; \builtin printf '%s ran\n' "$1" >&{_STATUS_FD}
+  __fumehood_save; \builtin jobs -p >|{wire.RUN}/jobs
   \builtin printf '%s %s\n' "$1" "$2" >&{_STATUS_FD}
 }}
 function wait {{
@@ -45,7 +47,8 @@ function wait {{
 class Shell:
     """Keeps bash's `state`, as a SHELL record has it, so that a new bash can take over."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_ran: Callable[[Command], None]) -> None:
+        self.on_ran = on_ran  # the command is over, and bash has yet to print its state
         self.state = self._dump = b""
         self.pid: int | None = None
         self.command: Command | None = None
@@ -108,7 +111,11 @@ class Shell:
         if not data:
             loop.close(status)
         words = data.split()[-2:]
-        if self.command and words[:1] == [b"%d" % self.command.number] and words[-1].isdigit():
+        if not self.command or words[:1] != [b"%d" % self.command.number]:
+            return
+        if words[-1] == b"ran":
+            self.on_ran(self.command)
+        elif words[-1].isdigit():
             if self._take_state(self.command) or not self.pid:
                 self.command.end(int(words[-1]))
             else:  # it can no longer write, as after `set -r`, so it is of no use

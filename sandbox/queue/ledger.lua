@@ -121,10 +121,10 @@ local function forget(read)
 end
 
 local function begin(name, token, id)
-  local target, by, sent = unpack(call('HMGET', CALL .. id, 'box', 'token', 'sent'))
+  local target, by, sent, attempts = unpack(call('HMGET', CALL .. id, 'box', 'token', 'sent', 'attempts'))
   if target ~= name then return false end
-  local attempts = call('HINCRBY', CALL .. id, 'attempts', by == token and 0 or 1)
-  call('HSET', CALL .. id, 'token', token)
+  attempts = (attempts or 0) + (by == token and 0 or 1)
+  call('HSET', CALL .. id, 'token', token, 'attempts', attempts)
   call('HDEL', SANDBOX .. name, 'opens')
   return {attempts, math.max(now() - sent, 0), sent}
 end

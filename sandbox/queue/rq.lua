@@ -26,7 +26,7 @@ end
 
 local function executions_of(worker) return RQ_WORKER .. worker .. ':executions' end
 
--- Take a job out of the started registry. Returns the worker that had it, if one did.
+-- Take a job out of the started registry. Returns the worker that had it, and if RQ lists it.
 function rq.stop(queue, id)
   local token, worker, status = unpack(call('HMGET', RQ_JOB .. id, 'token', 'worker_name', 'status'))
   if status == 'failed' or status == 'finished' or status == 'canceled' then
@@ -40,10 +40,9 @@ function rq.stop(queue, id)
   call('DEL', RQ_EXECUTION .. execution, RQ_EXECUTIONS .. id)
   call('SREM', executions_of(worker), execution)
   call('HDEL', RQ_JOB .. id, 'token')
-  if call('EXISTS', RQ_WORKER .. worker, executions_of(worker)) == 1 and call('EXISTS', RQ_WORKER .. worker) == 1 then
-    call('HSET', RQ_WORKER .. worker, 'state', 'idle')
-  end
-  return worker
+  local is_listed = call('EXISTS', RQ_WORKER .. worker) == 1
+  if is_listed and call('EXISTS', executions_of(worker)) == 0 then call('HSET', RQ_WORKER .. worker, 'state', 'idle') end
+  return worker, is_listed
 end
 
 function rq.delete(queue, id)
@@ -83,7 +82,7 @@ end
 
 -- `failure` is RQ's encoded exc_string, or nil. The argument is dropped, as it may hold secrets.
 function rq.finish(queue, id, func, failure)
-  local worker = rq.stop(queue, id)
+  local worker, is_listed = rq.stop(queue, id)
   if not worker then call('LREM', RQ_QUEUE .. queue, 0, id) end
   call('HSET', RQ_JOB .. id, 'status', failure and 'failed' or 'finished',
     'ended_at', rq.timestamp(now()), 'data', job_data(func, ''))
@@ -95,9 +94,7 @@ function rq.finish(queue, id, func, failure)
     local oldest = call('ZPOPMIN', registry)[1]
     call('DEL', RQ_JOB .. oldest, RQ_RESULTS .. oldest)
   end
-  if worker and call('EXISTS', RQ_WORKER .. worker) == 1 then
-    call('HINCRBY', RQ_WORKER .. worker, failure and 'failed_job_count' or 'successful_job_count', 1)
-  end
+  if is_listed then call('HINCRBY', RQ_WORKER .. worker, failure and 'failed_job_count' or 'successful_job_count', 1) end
 end
 
 function rq.drop_queue(queue)

@@ -18,7 +18,7 @@ from fumehood.sandbox.worker.services import Services
 _LIVE_BYTES = 4 * MIB
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Attempt:
     """It keeps to one container, since a new one would not hold its earlier steps' work."""
 

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from dataclasses import replace
 from typing import NamedTuple
 
 from fumehood.sandbox import faultpoints, protocol
@@ -17,7 +16,7 @@ from fumehood.sandbox.queue.replies import Began
 from fumehood.sandbox.worker import operations, wording
 from fumehood.sandbox.worker.attempt import Attempt
 from fumehood.sandbox.worker.caller import Caller
-from fumehood.sandbox.worker.live import LiveSandbox
+from fumehood.sandbox.worker.live import LiveSandbox, Saved
 from fumehood.sandbox.worker.wording import Executed
 from fumehood.tools.result import Failure, Json, Result
 from fumehood.tools.spec import MAX_OUTPUT
@@ -73,12 +72,7 @@ def answer(
     # Commit.
     if isinstance(request, protocol.Park):
         sandbox.close()  # first, so that the caller who hears of it finds no container
-    result = replace(
-        _finished(sandbox, request, executed, network),
-        changes=saved.changes if saved else [],
-        checkpoint=sandbox.checkpoint_after(saved),
-        seconds=round(time.monotonic() - started, 4),
-    )
+    result = _finished(sandbox, request, executed, network, saved, time.monotonic() - started)
     faultpoints.reach("worker.before_commit", detail)
     committed = sandbox.commit(call, result, saved)
     if committed:
@@ -154,7 +148,12 @@ def _roll_back(sandbox: LiveSandbox, attempt: Attempt, error: Exception) -> Resu
 
 
 def _finished(
-    sandbox: LiveSandbox, request: Request, executed: Executed, network: list[Json]
+    sandbox: LiveSandbox,
+    request: Request,
+    executed: Executed,
+    network: list[Json],
+    saved: Saved | None,
+    seconds: float,
 ) -> Result:
     """The result as its reader gets it: within its limit, and with its notes."""
     result, notes = executed.result, list(executed.notes)
@@ -167,6 +166,14 @@ def _finished(
     limit, as_json = MAX_OUTPUT, False
     if isinstance(request, UseTool):
         limit, as_json = request.limit, bool(request.spec)
-    return replace(
-        wording.finished(result, notes, limit, as_json), network=network, notes=own_notes
+    worded = wording.finished(result, notes, limit, as_json)
+    return Result(
+        worded.content,
+        worded.data,
+        worded.error,
+        network,
+        changes=saved.changes if saved else [],
+        checkpoint=sandbox.checkpoint_after(saved),
+        seconds=round(seconds, 4),
+        notes=own_notes,
     )

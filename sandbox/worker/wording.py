@@ -64,6 +64,8 @@ def error_of(end: TaskEnd, timeout: float, policy: Policy) -> Error | None:
 
 
 def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
+    if not (end["hit"] or end["crowded"] or end["new_shell"] or end["state_lost"]):
+        return []
     pids, disk = policy.show("pids"), policy.show("disk")
     state = "the same directory, variables and functions"
     if end["new_shell"] == "before":
@@ -86,6 +88,8 @@ def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
 
 def losses(end: TaskEnd) -> list[str]:
     """What a new container would lack, each as a clause."""
+    if not (end["background"] or end["volatile"] or end["too_long"]):
+        return []
     return [
         *[RESTART] * end["background"],
         *(clause for kind, clause in _VOLATILE.items() if kind in end["volatile"]),
@@ -149,6 +153,8 @@ def file_result(answer: dict[str, Any], limit: int) -> Result:
 
 def finished(result: Result, notes: list[str], limit: int, as_json: bool) -> Result:
     """The result within its limit and with its notes. Users' tools answer in a JSON envelope."""
+    if not (result.error or notes or as_json) and len(result.text) <= limit:
+        return result
     error = result.error and Error(result.error.code, clip(result.error.message, limit // 4))
     if as_json:
         envelope = {"success": not error, "data": result.data, "error": error and vars(error)}

@@ -43,7 +43,7 @@ def test_all_results_of_a_turn_come_back_in_order_in_one_message(client, model, 
     assert all(
         fact in first["system"] for fact in ("memory 300m", "no network", "git", "python3 (3.")
     )
-    assert not client.backend.sandboxes.get(outcome.id).worker
+    until(lambda: not client.backend.sandboxes.get(outcome.id).worker, 10)  # it follows the park
 
 
 def cut_inside_the_call(events):

@@ -1,5 +1,6 @@
 """Real Redis, workers and orchestrators as child processes, for tests and benchmarks."""
 
+import contextlib
 import functools
 import json
 import os
@@ -232,11 +233,12 @@ class Fleet:
         return [row["Id"] for row in self.docker.api.containers(all=all, filters=label)]
 
     def objects(self):
-        return {
-            p.name: p.stat().st_size
-            for p in self.store.glob("*/*")
-            if not p.name.startswith("store-")
-        }
+        sizes = {}
+        for path in self.store.glob("*/*"):
+            with contextlib.suppress(FileNotFoundError):  # a worker has just freed it
+                if not path.name.startswith("store-"):
+                    sizes[path.name] = path.stat().st_size
+        return sizes
 
     def leftovers(self):
         """Keys other than the few that an empty fleet has."""
