@@ -1,7 +1,7 @@
 SHELL := bash
 DEV := source .dev/env &&
 
-.PHONY: setup demo test unit lint faults bench docs stop
+.PHONY: setup demo test unit lint faults engines projects bench docs stop
 
 setup:  ## The virtual environment, a Docker engine, the sandbox image and .dev/env
 	@scripts/setup.sh
@@ -21,6 +21,14 @@ unit: setup  ## The quick tests, which need no Docker
 
 faults: setup  ## The long fault test; SEED=n picks the schedule
 	$(DEV) python -m tests.faults.storm --calls 1200 --faults 110 --seed $(or $(SEED),1)
+
+engines: setup  ## doctor and the lockdown, shell and checkpoint tests on other engines; ON=gvisor picks one
+	@for engine in $(or $(ON),docker unconfined podman gvisor); do echo "== $$engine"; \
+	scripts/other-engine.sh $$engine python -m pytest -q -n 2 --dist loadfile \
+	$(patsubst %,tests/integration/test_%.py,lockdown shell checkpoints saving) || exit; done
+
+projects: setup  ## Real Python, Node and Go projects, each set up, fixed and applied
+	$(DEV) python -m pytest tests/projects
 
 bench: setup  ## Beside docker exec, docker run, llm-sandbox and SWE-ReX; ONLY=name picks parts
 	@scripts/bench-tools.sh

@@ -1,6 +1,5 @@
 """The `fumehood` command."""
 
-import gc
 import sys
 
 from fumehood.orchestrator import UNSUPPORTED, is_supported
@@ -11,11 +10,8 @@ def main() -> None:
     if not is_supported():
         print(UNSUPPORTED, file=sys.stderr)
         sys.exit(125)
-    gc.disable()  # collecting during imports, and at exit, was a quarter of a short command's time
     from fumehood.orchestrator.cli import main as cli
 
-    gc.freeze()
-    gc.enable()
     cli.main()
 
 

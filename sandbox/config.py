@@ -62,6 +62,13 @@ class WorkerConfig:
     max_bytes: int = option(
         size(), 4096 * MIB, "SIZE", "Over the network, for each call.", shown="4g"
     )
+    max_tmpfs: int = option(
+        size(),
+        Policy.disk,
+        "SIZE",
+        "A larger `disk` is kept on the engine's disk, and not in its memory.",
+        shown="2g",
+    )
     expire_runs: float | None = option(
         duration, None, "AGE", "Delete runs that ended this long ago, such as 30d.", shown="never"
     )
@@ -87,7 +94,7 @@ def read(path: Path) -> Json:
     """The keys of a worker's file, checked. Raises `InvalidInput` that names the file."""
     table = userfiles.read_toml(path)
     with userfiles.naming(path):
-        return options.parse(OPTIONS, table)
+        return options.parse(OPTIONS, policy.relative_to(path.parent, table))
 
 
 def load(path: Path | None, flags: Json, unlimited: bool = False) -> WorkerConfig:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 Name = Literal[
+    "worker.after_disks",
     "worker.before_execute",
     "worker.before_store",
     "worker.before_commit",

@@ -24,14 +24,9 @@ class Layout(NamedTuple):
         """The folders that a checkpoint holds."""
         return (self.workdir, self.home, "/tmp", *self.others)
 
-    def mounts(self, disk: int) -> dict[str, int]:
-        """The size of each writable folder."""
-        return {
-            **dict.fromkeys(self.saved, max(disk // 2, 16 * MIB)),
-            self.workdir: disk,
-            wire.SHARED_MEMORY: max(disk // 8, 128 * MIB),
-            wire.RUN: 32 * MIB,
-        }
+    def sizes(self, disk: int) -> dict[str, int]:
+        """The quota of each saved folder."""
+        return dict.fromkeys(self.saved, max(disk // 2, 16 * MIB)) | {self.workdir: disk}
 
 
 def overlap(one: str, other: str) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from fumehood.sandbox import options, settings
+from fumehood.sandbox import options, requirements, settings
 from fumehood.sandbox.allowlist import Rule, covered
 from fumehood.sandbox.layout import parse_workdir
 from fumehood.sandbox.options import (
@@ -24,7 +26,6 @@ from fumehood.sandbox.options import (
 from fumehood.tools.result import Failure, InvalidInput, Json
 
 LIMITS = ("memory", "disk", "cpus", "pids")
-_PACKAGE = r"[a-z0-9][a-z0-9._-]*(\[[a-z0-9,._-]+\])?(,?[<>=!~]=?[a-z0-9.*+!]++)*|\*"
 _MAX_ENV = 30_000
 _SAFE_RUNTIMES = (None, "runc", "runsc")
 
@@ -37,16 +38,6 @@ def _docker_name(value: Any, name: str) -> str:
 
 def _hosts(value: Any, name: str) -> tuple[str, ...]:
     return tuple(str(Rule.parse(rule)) for rule in words(value, name))
-
-
-def _packages(value: Any, name: str) -> tuple[str, ...]:
-    packages = sorted(word.lower().replace(" ", "") for word in words(value, name))
-    for package in packages:
-        if not re.fullmatch(_PACKAGE, package) or package.endswith((".whl", ".zip", ".tar.gz")):
-            raise InvalidInput(
-                f"{quoted(package)} is not a package name, such as numpy or numpy==2.1"
-            )
-    return tuple(packages)
 
 
 def _variables(value: Any, name: str) -> tuple[str, ...]:
@@ -88,7 +79,7 @@ class Policy:
         _docker_name, None, "NAME", "A Docker runtime, such as runsc for gVisor."
     )
     packages: tuple[str, ...] = option(
-        _packages, (), "A,B", "Python wheels to add to the image.", alias="with"
+        requirements.parse, (), "A,B|FILE.txt", "Python wheels to add to the image.", alias="with"
     )
     workdir: str | None = option(
         parse_workdir,
@@ -138,6 +129,8 @@ class Policy:
 
     def grant(self, asked: Json, unlimited: bool = False) -> Policy:
         """The policy for a job under this ceiling. Raises `denied` if it asks for more."""
+        if any(map(requirements.is_file, requirements.given(_packages_in(asked), "with"))):
+            raise InvalidInput("a worker reads no requirements file for a job")
         start = {limit: min(OPTIONS[limit].default, getattr(self, limit)) for limit in LIMITS}
         base = Policy(image=self.image, runtime=self.runtime, **start)
         policy = replace(base, **parse_policy(asked))
@@ -164,8 +157,9 @@ class Policy:
             return f"the image {job.image}", f"--image {job.image}"
         if job.runtime not in ((self.runtime,) if self.runtime else _SAFE_RUNTIMES):
             return f"the runtime {job.runtime}", f"--runtime {job.runtime}"
-        for package in job.packages:
-            if not {"*", package, re.split(r"[^\w.-]", package)[0]} & set(self.packages):
+        allowed = set(map(requirements.short, self.packages))
+        for package in map(requirements.short, job.packages):
+            if not {"*", package, re.split(r"[^\w.-]", package)[0]} & allowed:
                 return f"the package {package}", f"--with '{package}'"
         return None
 
@@ -186,6 +180,17 @@ def parse_policy(given: Json) -> Json:
     return options.parse(OPTIONS, given)
 
 
+def _packages_in(keys: Json) -> Any:
+    return keys.get("packages") or keys.get("with") or ()
+
+
+def relative_to(folder: Path, keys: Json) -> Json:
+    """The keys of a file in `folder`, with the paths of requirements files made to start there."""
+    given = requirements.given(_packages_in(keys), "with")
+    paths = [str(folder / os.path.expanduser(w)) if requirements.is_file(w) else w for w in given]
+    return keys | {name: paths for name in ("packages", "with") if keys.get(name)}
+
+
 def with_default_image(asked: Json) -> Json:
     """The policy keys for a new sandbox, whose image is FUMEHOOD_IMAGE unless they name one."""
     return {"image": image, **asked} if (image := settings.get("FUMEHOOD_IMAGE")) else asked
@@ -199,8 +204,8 @@ def described(keys: Json) -> str:
             return Policy(**keys).show(name)
         if isinstance(found := keys[name], bool | str):
             return str(found).lower() if isinstance(found, bool) else found
-        return (
-            ", ".join(item.partition("=")[0] if name == "env" else item for item in found) or "none"
-        )
+        if name == "packages":
+            found = map(requirements.short, found)
+        return ", ".join(i.partition("=")[0] if name == "env" else i for i in found) or "none"
 
     return "; ".join(f"{OPTIONS[name].alias or name} {value(name)}" for name in keys)

@@ -25,6 +25,7 @@ VARIABLES = {
     "FUMEHOOD_SEARCH": "For web_search: `duckduckgo` (default), `brave`, or a SearXNG URL.",
     "BRAVE_API_KEY": "On workers: the key for Brave search.",
     "DOCKER_HOST": "On workers: the Docker engine.",
+    "HTTPS_PROXY": "On workers: a proxy for allowed hosts, with `HTTP_PROXY` and `NO_PROXY`.",
     "ANTHROPIC_API_KEY": "Where the model loop runs: the key for the Messages API.",
     "ANTHROPIC_BASE_URL": "Where the model loop runs: another address for that API.",
 }

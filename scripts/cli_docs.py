@@ -5,7 +5,7 @@ import inspect
 
 import click
 
-from fumehood.orchestrator.cli.main import SECTIONS
+from fumehood.orchestrator.cli.main import sections
 from fumehood.sandbox import policy
 from fumehood.sandbox.settings import VARIABLES
 
@@ -58,12 +58,12 @@ def options_of(command: click.Command) -> list[click.Option]:
 
 
 def main() -> None:
-    commands = [command for section in SECTIONS.values() for command in section]
+    commands = [command for section in sections().values() for command in section]
     uses = collections.Counter(row(option) for c in commands for option in options_of(c))
     shared = [line for line, count in uses.items() if count > 1]
     header = "| option | meaning |\n|---|---|"
     print(INTRO)
-    for title, section in SECTIONS.items():
+    for title, section in sections().items():
         print(f"## {title}\n")
         for command in section:
             usage = " ".join(command.collect_usage_pieces(click.Context(command))[1:])

@@ -22,13 +22,24 @@ except OSError:
 for _ in range(count):
     os.wait()
 """
+# gVisor's clock of CPU time runs on while it is throttled, so this counts the pauses instead.
 _SPIN = """
 import time
-start = time.monotonic()
-while time.monotonic() - start < 1.5:
-    pass
-print("held" if time.process_time() < 1.0 else time.process_time())
+start = last = time.monotonic()
+paused = 0
+while last - start < 1.5:
+    step = time.monotonic() - last
+    last, paused = last + step, paused + step * (step > 0.001)
+print("held" if paused > 0.5 else paused)
 """
+# Some kernels put tunnel devices, which are down, into every namespace.
+_INTERFACES = """
+import fcntl, socket, struct
+def is_up(name):
+    return fcntl.ioctl(socket.socket(), 0x8913, struct.pack("40s", name.encode()))[16] & 1
+print([name for _, name in socket.if_nameindex() if is_up(name)])
+"""
+_NO_NEW_PRIVILEGES = "import ctypes; assert ctypes.CDLL(None).prctl(39, 0, 0, 0, 0) == 1"
 
 
 @dataclass(frozen=True)
@@ -54,14 +65,10 @@ PROBES = [
     Probe("ordinary work succeeds", "echo kept >f; python3 -c 'print(6 * 7)'", "42"),
     Probe("not root", "(( UID != 0 ))"),
     Probe("no capabilities", _status("CapBnd", "0" * 16)),
-    Probe("no new privileges", _status("NoNewPrivs", "1")),
-    Probe("system calls are filtered", _status("Seccomp", "2")),
+    Probe("no new privileges", _python(_NO_NEW_PRIVILEGES)),
+    Probe("system calls are filtered", f"{_status('Seccomp', '2')} || dmesg | grep -q gVisor"),
     Probe("read-only root", _python("open('/probe', 'w')"), "Read-only", "exit_status"),
-    Probe(
-        "no network interface but loopback",
-        _python("import socket; print([n for _, n in socket.if_nameindex() if n[0] in 'le'])"),
-        "['lo']",
-    ),
+    Probe("no network interface but loopback", _python(_INTERFACES), "['lo']"),
     Probe(
         "hosts outside the allow-list are blocked",
         _python("import urllib.request as u; u.urlopen('http://example.com')"),
@@ -69,7 +76,12 @@ PROBES = [
         "exit_status",
     ),
     Probe("no Docker socket", "[[ ! -e /var/run/docker.sock && ! -e /run/docker.sock ]]"),
-    Probe("the guest is out of reach", "echo forged >/proc/1/fd/1", "denied", "exit_status"),
+    Probe(
+        "the guest is out of reach",
+        "kill -9 1; sleep 0.1; echo forged >/proc/1/fd/1",
+        "denied",
+        "exit_status",
+    ),
     Probe("memory limit", _python("x = b'x' * (900 << 20)"), code="out_of_memory"),
     Probe(
         "disk limit", _python("open('big', 'wb').write(bytes(40 << 20))") + "\nrm big", "No space"

@@ -8,7 +8,7 @@ import click
 
 from fumehood.orchestrator.cli import options, terminal
 from fumehood.orchestrator.cli.options import command, connect
-from fumehood.orchestrator.cli.runs import run_argument, see_through
+from fumehood.orchestrator.cli.runs import budgets, run_argument, see_through
 from fumehood.tools.result import Failure, InvalidInput
 
 COMMANDS: list[click.Command] = []
@@ -18,7 +18,7 @@ COMMANDS: list[click.Command] = []
 @run_argument
 @click.argument("text", required=False)
 @click.option("--at", type=click.IntRange(0), metavar="TURN", help="Default: the last.")
-@options.budgets
+@budgets
 @options.detach
 @options.out
 def fork(

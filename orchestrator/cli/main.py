@@ -1,36 +1,53 @@
 """The group of commands, and how any of them ends."""
 
+import gc
+import importlib
 import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
 
 import click
 
-from fumehood.orchestrator.cli import (
-    files,
-    history,
-    keeping,
-    operate,
-    runs,
-    sandboxes,
-    terminal,
-    trust,
-)
+from fumehood.orchestrator.cli import terminal
 from fumehood.tools.result import Failure, InvalidInput
 
-SECTIONS = {
-    "Runs": [*runs.COMMANDS, *keeping.COMMANDS],
-    "History": history.COMMANDS,
-    "Files": files.COMMANDS,
-    "Sandboxes": sandboxes.COMMANDS,
-    "Operating": [*trust.COMMANDS, *operate.COMMANDS],
+_SECTIONS = {
+    "Runs": ("runs", "keeping"),
+    "History": ("history",),
+    "Files": ("files",),
+    "Sandboxes": ("sandboxes",),
+    "Operating": ("trust", "operate"),
 }
+_QUICKEST_FIRST = ("sandboxes", "files", "trust", "keeping", "runs", "history", "operate")
+
+
+def _commands(*modules: str) -> Iterator[click.Command]:
+    """A module is loaded only when it is reached, as imports are most of a command's time."""
+    for name in modules:
+        yield from importlib.import_module(f"{__package__}.{name}").COMMANDS
+
+
+def sections() -> dict[str, list[click.Command]]:
+    return {title: list(_commands(*modules)) for title, modules in _SECTIONS.items()}
 
 
 class _Sections(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for command in _commands(*_QUICKEST_FIRST):
+            self.add_command(command)
+            if command.name == cmd_name:
+                gc.freeze()
+                gc.enable()
+                return command
+        return None
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [command.name or "" for command in _commands(*_QUICKEST_FIRST)]
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, commands in SECTIONS.items():
+        for title, commands in sections().items():
             with formatter.section(title):
                 formatter.write_dl([(f"{c.name:12}", c.get_short_help_str(70)) for c in commands])
 
@@ -38,7 +55,6 @@ class _Sections(click.Group):
 @click.group(
     "fumehood",
     cls=_Sections,
-    commands=[command for commands in SECTIONS.values() for command in commands],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="fumehood")
@@ -48,6 +64,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    gc.disable()  # until the command is loaded: collecting was a quarter of a short one's time
     for number in (signal.SIGTERM, signal.SIGHUP):  # clean up as after Ctrl-C
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)

@@ -8,8 +8,7 @@ import click
 
 from fumehood.orchestrator.cli import terminal
 from fumehood.orchestrator.client.client import Client
-from fumehood.orchestrator.project.options import CHECK_INPUTS, INPUTS, START
-from fumehood.orchestrator.runs import agent as agents
+from fumehood.orchestrator.project.options import INPUTS, START
 from fumehood.orchestrator.runs import toolbox
 from fumehood.sandbox import policy
 from fumehood.sandbox.options import Options
@@ -56,8 +55,6 @@ image = flags(policy.OPTIONS, "image", "runtime")
 limits = flags(policy.OPTIONS)
 tools = flags(toolbox.OPTIONS)
 inputs, start = flags(INPUTS), flags(START)
-budgets = flags(agents.CHANGEABLE)
-agent = flags(agents.OPTIONS | CHECK_INPUTS)
 named = click.option(
     "-s", "--sandbox", "name", metavar="NAME", help="Use and keep a named sandbox."
 )

@@ -11,10 +11,13 @@ from fumehood.orchestrator.cli import display, files, options, terminal, trust
 from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.model.prices import dollars
+from fumehood.orchestrator.project.options import CHECK_INPUTS
 from fumehood.orchestrator.runs import agent
 from fumehood.tools.result import Failure
 
 COMMANDS: list[click.Command] = []
+budgets = options.flags(agent.CHANGEABLE)
+agent_flags = options.flags(agent.OPTIONS | CHECK_INPUTS)
 run_argument = click.argument("name", metavar="RUN")
 
 
@@ -60,7 +63,7 @@ def demo(**flags: Any) -> int:
 @click.argument("task")
 @options.start
 @options.out
-@options.agent
+@agent_flags
 def run(task: str, out: Path | None, **flags: Any) -> int:
     """Give the model a task, and watch it work.
 
@@ -74,7 +77,7 @@ def run(task: str, out: Path | None, **flags: Any) -> int:
 @command(COMMANDS)
 @click.argument("task")
 @options.start
-@options.agent
+@agent_flags
 def submit(task: str, **flags: Any) -> int:
     """Queue a task for an orchestrator, and print the run's id."""
     return see_through(
@@ -94,7 +97,7 @@ def submit(task: str, **flags: Any) -> int:
     "-j", "--jobs", type=click.IntRange(1, 1000), default=4, help="Tasks at once. Default: 4."
 )
 @options.inputs
-@options.agent
+@agent_flags
 def batch(
     tasks: Path, out: Path, jobs: int, max_cost: str | None, in_secrets: bool | None, **flags: Any
 ) -> int:
@@ -178,7 +181,7 @@ def wait(name: str, timeout: float | None, out: Path | None) -> int:
 
 @command(COMMANDS)
 @run_argument
-@options.budgets
+@budgets
 @options.detach
 @options.out
 def resume(name: str, detach: bool, out: Path | None, **changes: Any) -> int:
@@ -189,7 +192,7 @@ def resume(name: str, detach: bool, out: Path | None, **changes: Any) -> int:
 @command(COMMANDS, "continue")
 @run_argument
 @click.argument("text")
-@options.budgets
+@budgets
 @options.detach
 @options.out
 def continue_(name: str, text: str, detach: bool, out: Path | None, **changes: Any) -> int:

@@ -32,7 +32,8 @@ def _read() -> _File:
     text = userfiles.read_text(_PATH)  # once, so that what is hashed is what is used
     with userfiles.naming(_PATH):
         keys = policy.parse_policy(userfiles.parse_toml(text, "policy"))
-    digest = hashlib.sha256(text.encode()).hexdigest()
+    # A requirements file that it names can change by itself.
+    digest = hashlib.sha256("\0".join([text, *keys.get("packages", ())]).encode()).hexdigest()
     return _File(keys, json.dumps({"version": VERSION, "folder": os.getcwd(), "sha256": digest}))
 
 

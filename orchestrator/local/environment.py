@@ -9,16 +9,18 @@ from fumehood.sandbox import settings
 
 Role = Literal["redis", "worker", "orchestrator"]
 
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 # The model key is not here: only the orchestrator gets it.
 _INHERITED = (
     *("PATH", "HOME", "USER", "LANG", "LC_", "TMPDIR", "XDG_", "PYTHONPATH", "LD_LIBRARY_PATH"),
     *("DOCKER_", "AWS_", "SSL_CERT_", "REQUESTS_CA_BUNDLE", "PIP_", "BRAVE_API_KEY"),
-    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
+    *_PROXIES,
     *("FUMEHOOD_BASE_IMAGE", "FUMEHOOD_REDIS_IMAGE", "FUMEHOOD_IDLE", "FUMEHOOD_WAIT"),
 )
 _WORKER_READS = (
     *("DOCKER_HOST", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH", "DOCKER_CONTEXT"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "BRAVE_API_KEY", "FUMEHOOD_BASE_IMAGE"),
+    *_PROXIES,
 )
 
 

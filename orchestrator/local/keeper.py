@@ -67,6 +67,12 @@ def _keep_container(url: str, folder: Path) -> None:
         api.remove_container(name, force=True)
 
 
+def container_user(engine: dict[str, Any]) -> str:
+    """The one that owns our files. A rootless engine shows them as root's."""
+    is_rootless = "name=rootless" in (engine.get("SecurityOptions") or ())
+    return "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}"
+
+
 def _start_container(api: Any, image: str, name: str, url: str, folder: Path) -> None:
     try:
         api.inspect_image(image)
@@ -86,9 +92,10 @@ def _start_container(api: Any, image: str, name: str, url: str, folder: Path) ->
     network: dict[str, Any] = published if bridged else {"network_mode": "host"}
     api.create_container(
         image,
-        ["redis-server", "/data/redis.conf", *_SETTINGS],
+        ["/data/redis.conf", *_SETTINGS],
+        entrypoint=["redis-server"],  # the image's own script would give root's folder away
         name=name,
-        user=f"{os.getuid()}:{os.getgid()}",
+        user=container_user(api.info()),
         ports=[address.port],
         host_config=api.create_host_config(binds=[f"{folder}:/data"], **network),
     )

@@ -136,7 +136,7 @@ OPTIONS = {
 
 def relative_to(folder: Path, keys: Json) -> Json:
     """The keys of a file in `folder`, checked, and with their paths made to start there."""
-    keys = options.parse(OPTIONS, keys)
+    keys = options.parse(OPTIONS, policy.relative_to(folder, keys))
     if "tools" in keys:
         keys["tools"] = [str(folder / w) if toolbox.is_file(w) else w for w in keys["tools"]]
     if keys.get("agent", "").lower().endswith(".toml"):

@@ -3,6 +3,7 @@
 import time
 
 from fumehood.orchestrator.runs.agent import Agent
+from fumehood.sandbox import requirements
 from fumehood.sandbox.policy import Policy
 from fumehood.tools.spec import DEFAULT_TIMEOUT
 from fumehood.tools.text import one_line
@@ -31,7 +32,8 @@ def system(agent: Agent, policy: Policy, installed: str) -> str:
             f"The network is limited to these hosts: {hosts}. HTTP_PROXY and HTTPS_PROXY are set, "
             "and only HTTP and HTTPS pass."
         )
-    packages = f" Python packages: {', '.join(policy.packages)}." if policy.packages else ""
+    wheels = one_line(", ".join(map(requirements.short, policy.packages)), 2000)
+    packages = f" Python packages: {wheels}." if wheels else ""
     rights = "HOME and /tmp are writable too. All else is read-only, and you are not root."
     if policy.root:
         rights = "You are root, and the whole system is writable. No init system runs."

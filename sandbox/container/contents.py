@@ -125,7 +125,7 @@ def survey(engine: Engine, image: Json, policy: Policy) -> Survey:
 def _survey(contents: Contents, config: Json, workdir: str, disk: int) -> Survey:
     if (real := contents.real(workdir)) != workdir:
         raise Failure(f"{workdir} is a link in the image. Use --workdir {real}.", "invalid_input")
-    room, notes = Layout().mounts(disk)["/tmp"], []
+    room, notes = Layout().sizes(disk)["/tmp"], []
     size = functools.cache(lambda path: contents.size(path, room))
     places = [workdir]
 

@@ -5,14 +5,15 @@ import logging
 import re
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 import docker
 
-from fumehood.sandbox.container import bundle, lockdown, runtime
+from fumehood.sandbox import faultpoints
+from fumehood.sandbox.container import bundle, disks, lockdown, runtime
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.session import Overdue, Session
 from fumehood.sandbox.guest.messages import Hello
@@ -24,6 +25,8 @@ from fumehood.tools.text import one_line
 
 ERRORS = (docker.errors.DockerException, OSError)  # requests' errors are OSErrors
 STACK_LABEL, WORKER_LABEL = "fumehood.stack", "fumehood.worker"
+STARVED = "it ran out of memory"
+Mounts = Callable[[], contextlib.AbstractContextManager[Json | None]]  # good within the block
 log = logging.getLogger("fumehood")
 
 
@@ -55,8 +58,9 @@ def _unreachable(error: Exception) -> str:
 class Engine:
     """Raises `Failure` if no engine answers, or if it cannot enforce the lockdown."""
 
-    def __init__(self, connections: int = 1) -> None:
+    def __init__(self, connections: int = 1, in_memory: int = Policy.disk) -> None:
         self._connections = connections  # through each guest's proxy at once
+        self._in_memory = in_memory  # the largest `disk` that is a tmpfs by choice
         try:
             self.api: Any = docker.from_env(timeout=60, max_pool_size=32).api
             self._probe: Any = docker.from_env(timeout=5, version=self.api.api_version).api
@@ -65,7 +69,7 @@ class Engine:
             raise Failure(_unreachable(error)) from None
         lockdown.check_engine(self.info)
         self.runtime = runtime.Runtime(self.api, self.info)
-        self.default_image: Callable[[], str] = str  # the id of a source for the runtime
+        self.default_image: Callable[[], str] = str  # its id; helpers run in it
         self._unfit: set[str] = set()  # ids of images that need it
         self.labels: dict[str, str] = {}
         self._starting = threading.Semaphore(8)  # more at once only slows each of them down
@@ -84,24 +88,67 @@ class Engine:
 
     def fit(self, policy: Policy) -> Policy:
         """The policy as this engine can give it. What can never fit is refused."""
-        for limit in ("memory", "disk"):
-            if getattr(policy, limit) > self.info["MemTotal"]:
-                raise Failure(
-                    f"{limit} {policy.show(limit)} can never fit: the Docker engine has "
-                    f"{show_size(self.info['MemTotal'])} of memory, and files live there too. "
-                    f"Lower --{limit}.",
-                    "denied",
-                )
+        lockdown.check_policy(self.info, policy)
+        if policy.memory > self.info["MemTotal"]:
+            raise Failure(
+                f"memory {policy.show('memory')} can never fit: the Docker engine has "
+                f"{show_size(self.info['MemTotal'])}. Lower --memory.",
+                "denied",
+            )
         return replace(policy, cpus=min(policy.cpus, self.info["NCPU"]))
 
     def start(self, policy: Policy, image: Json, layout: Layout) -> Container:
-        """A container whose lockdown has been checked. Raises `Failure`, and leaves nothing.
+        """A container whose lockdown has been checked. Raises `Failure`, and leaves nothing."""
+        if policy.disk > self._in_memory:
+            try:
+                return self._start_on_disk(policy, image, layout)
+            except disks.NoDisk as lack:
+                if policy.disk > self.info["MemTotal"]:
+                    raise Failure(
+                        f"disk {policy.show('disk')} does not fit on the Docker engine: {lack}, "
+                        f"and it has {show_size(self.info['MemTotal'])} of memory. Lower --disk.",
+                        "denied",
+                    ) from None
+                log.warning("files kept in memory", extra={"error": str(lack)})
+        return self._start_any_image(policy, image, layout, contextlib.nullcontext)
 
-        Root could change the image's Python under the guest, so it always gets the runtime.
-        """
+    def _start_on_disk(self, policy: Policy, image: Json, layout: Layout) -> Container:
+        kind = lockdown.dialect(self.info, None)
+        if kind.is_podman:
+            raise disks.NoDisk("Podman gives a container no volume with a quota")
+
+        @contextlib.contextmanager
+        def mounts() -> Iterator[Json]:
+            with contextlib.ExitStack() as undo:
+                try:
+                    options = disks.helper_options(
+                        self.default_image(), "runc" if kind.is_gvisor else None
+                    )
+                    helper = self._launch(*options, undo).session
+                    uid = lockdown.user_of(policy, image)
+                    made = disks.make(helper, policy, layout.sizes(policy.disk), uid)
+                except disks.NoDisk:
+                    raise
+                except (Failure, Broken) as error:
+                    raise disks.NoDisk(f"the helper for loop devices failed ({error})") from None
+                faultpoints.reach("worker.after_disks", "")
+                yield made
+                try:
+                    disks.confirm(helper)  # or a device may by now be another sandbox's
+                except Broken:
+                    raise Failure("The helper for loop devices was killed.") from None
+                undo.pop_all()
+                helper.end(Broken("it has done its work"))  # it removes itself
+
+        return self._start_any_image(policy, image, layout, mounts)
+
+    def _start_any_image(
+        self, policy: Policy, image: Json, layout: Layout, mounts: Mounts
+    ) -> Container:
+        """Root could change the image's Python under the guest, so it always gets the runtime."""
         if not policy.root and image["Id"] not in self._unfit:
             with contextlib.suppress(_Unfit):
-                return self._start(policy, image, layout, None)
+                return self._start(policy, image, layout, mounts, None)
             self._unfit.add(image["Id"])
         try:
             volume = self.runtime.volume(image["Id"], self.labels, self.default_image)
@@ -109,33 +156,47 @@ class Engine:
             raise self.failure(
                 "Docker could not make the volume for fumehood's runtime", error
             ) from None
-        return self._start(policy, image, layout, volume)
+        return self._start(policy, image, layout, mounts, volume)
 
-    def _start(self, policy: Policy, image: Json, layout: Layout, volume: str | None) -> Container:
-        options, host = lockdown.container_options(policy, image, layout, self.info)
-        host["mounts"] = [runtime.mount(volume)] if volume else None
+    def _start(
+        self, policy: Policy, image: Json, layout: Layout, mounts: Mounts, volume: str | None
+    ) -> Container:
         python = runtime.PYTHON if volume else ["python3"]
         with self._starting, contextlib.ExitStack() as undo:
-            try:
-                container_id = self.api.create_container(
-                    **options,
-                    entrypoint=[*python, "-I", "-S", "-X", "utf8", "-c", bundle.BOOT],
-                    command=["fumehood-guest"],
-                    labels=self.labels,
-                    host_config=self.api.create_host_config(**host),
-                )["Id"]
-                undo.callback(self.remove, container_id)
-                session = Session(self._attach(container_id), self._connections)
-            except ERRORS as error:
-                raise self.failure("Docker could not create the sandbox", error) from None
-            undo.callback(session.end, Broken("it did not start"))
-            container = Container(container_id, session)
-            self._launch(container, policy)
-            if not (facts := self._greet(container, policy, layout)).get("bash"):
+            with mounts() as on_disk:
+                options, host = lockdown.container_options(
+                    policy, image, layout, self.info, on_disk
+                )
+                host["mounts"] += [runtime.mount(volume)] if volume else []
+                options["entrypoint"] = [*python, "-I", "-S", "-X", "utf8", "-c", bundle.BOOT]
+                container = self._launch(options | {"command": ["fumehood-guest"]}, host, undo)
+            facts = self._greet(container, self._hello(policy, image, layout, bool(on_disk)))
+            if not facts.get("bash"):
                 raise _Unfit("The sandbox has no bash.")
             lockdown.check_guest(facts, self.info, policy)
             undo.pop_all()
         return container
+
+    def _launch(self, options: Json, host: Json, undo: contextlib.ExitStack) -> Container:
+        """A container that runs. `undo` removes it."""
+        try:
+            config = self.api.create_host_config(**host)
+            made = self.api.create_container(**options, labels=self.labels, host_config=config)
+            undo.callback(self.remove, made["Id"])
+            session = Session(self._attach(made["Id"]), self._connections)
+        except ERRORS as error:
+            raise self.failure("Docker could not create the sandbox", error) from None
+        undo.callback(session.end, Broken("it did not start"))
+        try:
+            self.api.start(made["Id"])
+        except ERRORS as error:
+            if re.search(r"""["`]python3["`]""", explain(error)):  # it got as far as looking for it
+                raise _Unfit(explain(error)) from None
+            if "/dev/loop" in explain(error):
+                raise disks.NoDisk(f"it cannot use loop devices ({explain(error)})") from None
+            name = host["runtime"] or self.info.get("DefaultRuntime")
+            raise self.failure(f"The runtime {name} could not start the sandbox", error) from None
+        return Container(made["Id"], session)
 
     def _attach(self, container_id: str) -> Channel:
         streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
@@ -145,17 +206,9 @@ class Engine:
             raise Failure("A worker needs a unix:// or tcp:// DOCKER_HOST. Run it on that host.")
         return Channel(connection, attached._response.close)
 
-    def _launch(self, container: Container, policy: Policy) -> None:
-        try:
-            self.api.start(container.id)
-        except ERRORS as error:
-            if re.search(r"""["`]python3["`]""", explain(error)):  # it got as far as looking for it
-                raise _Unfit(explain(error)) from None
-            name = policy.runtime or self.info.get("DefaultRuntime")
-            raise self.failure(f"The runtime {name} could not start the sandbox", error) from None
-
-    def _greet(self, container: Container, policy: Policy, layout: Layout) -> Json:
-        hello = Hello(
+    def _hello(self, policy: Policy, image: Json, layout: Layout, is_on_disk: bool) -> Hello:
+        kind = lockdown.dialect(self.info, policy.runtime)
+        return Hello(
             op="hello",
             memory=policy.memory,
             pids=policy.pids,
@@ -165,7 +218,12 @@ class Engine:
             saved=list(layout.saved),
             env=policy.variables,
             system_disk=policy.disk * policy.root,
+            reserve=disks.reserve(policy) * is_on_disk,
+            trusts_atime=kind.trusts_atime,
+            gvisor_user=lockdown.user_of(policy, image) * kind.is_gvisor,
         )
+
+    def _greet(self, container: Container, hello: Hello) -> Json:
         try:
             with contextlib.suppress(Exited):  # the reading end hears why
                 container.session.channel.send_raw(bundle.guest_program())
@@ -210,7 +268,7 @@ class Engine:
             return f"its guest exited with status {status}"
         last = deaths[0]["time"]
         starved = any(event["Action"] == "oom" and last - event["time"] < 3 for event in events)
-        return "it ran out of memory" if starved else "it was killed from outside"
+        return STARVED if starved else "it was killed from outside"
 
     def destroy(self, container: Container) -> None:
         """It removes itself. Forcing that too can leave it half removed, on a busy engine."""

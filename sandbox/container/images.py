@@ -14,7 +14,7 @@ from pathlib import Path
 
 import docker
 
-from fumehood.sandbox import settings
+from fumehood.sandbox import requirements, settings
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import ERRORS, Engine
 from fumehood.sandbox.guest.messages import Program
@@ -169,19 +169,24 @@ def _build_with(
     engine: Engine, tag: str, image: Json, packages: tuple[str, ...], progress: Progress
 ) -> None:
     """Wheels are fetched with the worker's own pip settings, and unpacked with no network."""
-    progress(f"fetching wheels for {', '.join(packages)}; this happens once")
+    shown = one_line(",".join(map(requirements.short, packages)), 200)
+    progress(f"fetching wheels for {shown}; this happens once")
     with tempfile.TemporaryDirectory() as folder:
         markers, options = _platform(engine, image)
         command = [sys.executable, "-I", "-c", _PIP, json.dumps(markers), "download", "--no-input"]
-        command += ["--only-binary=:all:", "--dest=wheels", *options, *packages]
+        command += ["--only-binary=:all:", "--dest=wheels", *options, "-r", "wanted.txt"]
+        Path(folder, "wanted.txt").write_text("\n".join(packages))
+        Path(folder, "wheels").mkdir()  # a marker may leave nothing to fetch
         fetched = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if fetched.returncode:
-            reason = one_line(fetched.stderr.strip().rpartition("\n")[2], 300)
-            raise Failure(f"No wheels for --with {','.join(packages)}: {reason}", "invalid_input")
+            reason = one_line(fetched.stderr.strip().rpartition("ERROR: ")[2], 300)
+            raise Failure(f"No wheels for --with {shown}: {reason}", "invalid_input")
+        wheels = [f"/wheels/{path.name}\n" for path in Path(folder, "wheels").iterdir()]
+        Path(folder, "wheels/all.txt").write_text("".join(wheels))
         Path(folder, "Dockerfile").write_text(
             f"FROM {image['Id']}\nUSER 0\nCOPY wheels /wheels\n"
             "RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-index --no-deps "
-            "--ignore-installed --no-cache-dir /wheels/*.whl && rm -r /wheels\n"
+            "--ignore-installed --no-cache-dir -r /wheels/all.txt && rm -r /wheels\n"
             f"USER {image['Config'].get('User') or 0}\n"
         )
         _build(engine, folder, tag, progress, network_mode="none")

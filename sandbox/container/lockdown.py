@@ -2,11 +2,14 @@
 
 import math
 import posixpath
+import re
+from typing import NamedTuple
 
 from docker.types import LogConfig, Ulimit
 
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.layout import Layout
+from fumehood.sandbox.options import MIB
 from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import Failure, Json
 
@@ -22,6 +25,9 @@ _ROOTS_RIGHTS = {
     "SETGID": 6,
     "SETUID": 7,
 }
+# Under gVisor the guest starts with these, and no command gets any. See guest/identity.py.
+_TO_STAND_APART = ("SETUID", "SETGID", "SETPCAP", "SYS_PTRACE")
+_GVISOR = ("runsc", "io.containerd.runsc.v1", "containerd-shim-runsc-v1")
 _JAVA = "JAVA_TOOL_OPTIONS"
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS NUMEXPR_NUM_THREADS RAYON_NUM_THREADS "
@@ -29,26 +35,57 @@ _THREAD_COUNTS = (
 )
 
 
+class Dialect(NamedTuple):
+    """Where an engine or a runtime differs from Docker with runc."""
+
+    is_podman: bool
+    is_gvisor: bool
+
+    @property
+    def trusts_atime(self) -> bool:
+        """Whether mapping a file moves its time of access. A checkpoint finds such writes by it."""
+        return not self.is_podman and not self.is_gvisor
+
+
+def dialect(engine: Json, runtime: str | None) -> Dialect:
+    """gVisor is known by its program, since an operator may give any runtime any name."""
+    found = (engine.get("Runtimes") or {}).get(runtime or engine.get("DefaultRuntime")) or {}
+    program = posixpath.basename(found.get("path") or found.get("runtimeType") or "")
+    return Dialect("BuildahVersion" in engine, program in _GVISOR)
+
+
+def user_of(policy: Policy, image: Json) -> int:
+    """Of commands. An image may name a number, but never chooses root."""
+    named = ((image.get("Config") or {}).get("User") or "").partition(":")[0]
+    return 0 if policy.root else int(named) if named.isdigit() and int(named) else _NOBODY
+
+
 def container_options(
-    policy: Policy, image: Json, layout: Layout, engine: Json
+    policy: Policy, image: Json, layout: Layout, engine: Json, disks: Json | None = None
 ) -> tuple[Json, Json]:
-    """Arguments for Docker's `create_container` and `create_host_config`."""
-    config = image.get("Config") or {}
-    named = (config.get("User") or "").partition(":")[0]
-    uid = int(named) if named.isdigit() and int(named) else _NOBODY
-    uid, mounts = 0 if policy.root else uid, layout.mounts(policy.disk)
-    memory = policy.memory + sum(mounts.values())  # files on a tmpfs count as memory
+    """Arguments for Docker's `create_container` and `create_host_config`.
+
+    `disks` has a mount for each saved folder, or else those are in memory.
+    """
+    config, uid = image.get("Config") or {}, user_of(policy, image)
+    kind = dialect(engine, policy.runtime)
+    in_memory = {} if disks else layout.sizes(policy.disk)
+    in_memory[wire.SHARED_MEMORY] = max(
+        policy.memory // 2 if disks else policy.disk // 8, 128 * MIB
+    )
+    in_memory[wire.RUN] = 32 * MIB
+    memory = policy.memory + sum(in_memory.values())  # files on a tmpfs count as memory
+    memory += (64 * MIB + policy.disk // 256) * bool(disks)  # for the guest's index of the files
+    memory += 256 * MIB * kind.is_gvisor  # it ends whole at this limit, so the guest must act first
     # An image's VOLUME would be writable disk without a quota.
-    tmpfs = dict.fromkeys(map(posixpath.normpath, config.get("Volumes") or ()), "ro,size=4k")
-    for path, size in mounts.items():
-        # strictatime lets a checkpoint notice writes through mmap.
-        tmpfs[path] = (
-            f"rw,exec,nosuid,nodev,strictatime,size={size},nr_inodes={max(size // 4096, 4096)},"
-            f"uid={uid},gid={uid},mode={1777 if path.endswith(('/tmp', '/dev/shm')) else 755}"
-        )
+    volumes = {posixpath.normpath(path) for path in config.get("Volumes") or ()}
+    tmpfs = dict.fromkeys(volumes - set(disks or ()), "ro,size=4k")
+    if kind.is_podman and not policy.root:  # or it adds these itself, with no size
+        tmpfs |= dict.fromkeys({"/run", "/var/tmp"} - set(layout.saved), "size=64k,mode=755")
+    tmpfs |= {path: _tmpfs(path, size, uid, kind) for path, size in in_memory.items()}
     container = {
         "image": image["Id"],
-        "user": f"{uid}:{uid}",
+        "user": "0:0" if kind.is_gvisor else f"{uid}:{uid}",
         "hostname": HOSTNAME,
         "working_dir": "/",
         "environment": _environment(policy, layout, config),
@@ -61,9 +98,10 @@ def container_options(
         "extra_hosts": {HOSTNAME: "127.0.0.1"},
         "read_only": not policy.root,
         "tmpfs": tmpfs,
+        "mounts": list((disks or {}).values()),
         "cap_drop": ["ALL"],
-        "cap_add": list(_ROOTS_RIGHTS) if policy.root else None,
-        "security_opt": ["no-new-privileges"],
+        "cap_add": list(_ROOTS_RIGHTS if policy.root else _TO_STAND_APART * kind.is_gvisor),
+        "security_opt": ["no-new-privileges", *["seccomp=builtin"] * _is_unconfined(engine)],
         "ipc_mode": "private",
         # Or on cgroup v2 the guest could take the host's counters for its own.
         "cgroupns": "private" if engine.get("CgroupVersion") == "2" else None,
@@ -71,7 +109,8 @@ def container_options(
         "mem_limit": memory,
         "memswap_limit": memory,
         "nano_cpus": int(policy.cpus * 1e9),
-        "pids_limit": policy.pids,
+        # gVisor needs threads of its own for each process, so there the guest sets the limit.
+        "pids_limit": 256 + 8 * policy.pids if kind.is_gvisor else policy.pids,
         "ulimits": [Ulimit(name="core", soft=0, hard=0)],
         "runtime": policy.runtime,
         "log_config": LogConfig(type="none"),
@@ -79,6 +118,14 @@ def container_options(
         "auto_remove": True,
     }
     return container, host
+
+
+def _tmpfs(path: str, size: int, uid: int, kind: Dialect) -> str:
+    mode = 1777 if path.endswith(("/tmp", "/dev/shm")) else 755
+    own = f"strictatime,nr_inodes={max(size // 4096, 4096)},uid={uid},gid={uid}"
+    return (
+        f"rw,exec,nosuid,nodev,size={size},mode={mode},{'U,notmpcopyup' if kind.is_podman else own}"
+    )
 
 
 def _environment(policy: Policy, layout: Layout, config: Json) -> dict[str, str]:
@@ -110,12 +157,26 @@ def _environment(policy: Policy, layout: Layout, config: Json) -> dict[str, str]
     }
 
 
+def _seccomp(info: Json) -> str:
+    return next((o for o in info.get("SecurityOptions") or () if "name=seccomp" in o), "")
+
+
+def _is_unconfined(info: Json) -> bool:
+    """By default, as on some releases of Docker Desktop."""
+    return "unconfined" in _seccomp(info)
+
+
 def check_engine(info: Json) -> None:
     """Docker drops a limit that the kernel lacks with only a warning. Refuse instead."""
     needs = {"MemoryLimit": "memory", "PidsLimit": "process", "CpuCfsQuota": "CPU"}
+    if dialect(info, None).is_podman:
+        if info.get("Rootless"):
+            raise Failure("Rootless Podman is not supported. Use its system socket.")
+        if info.get("CgroupVersion") == "2":  # it denies having this there, and fails if it has not
+            del needs["CpuCfsQuota"]
     missing = [f"a {name} limit" for key, name in needs.items() if not info.get(key)]
-    profiles = [option for option in info.get("SecurityOptions") or () if "name=seccomp" in option]
-    if not profiles or "unconfined" in profiles[0]:
+    can_ask_for_one = int(re.split(r"\D", info.get("ServerVersion", ""))[0] or 0) >= 23
+    if not _seccomp(info) or (_is_unconfined(info) and not can_ask_for_one):
         missing.append("a seccomp profile")
     if missing:
         raise Failure(
@@ -124,27 +185,35 @@ def check_engine(info: Json) -> None:
         )
 
 
+def check_policy(info: Json, policy: Policy) -> None:
+    """Raises `Failure` for what this engine's runtime cannot keep safe."""
+    kind = dialect(info, policy.runtime)
+    if kind.is_gvisor and policy.root:
+        raise Failure(
+            "gVisor does not keep the guest out of root's reach, so --root and --setup need "
+            "another runtime. Under gVisor, build what you need into the image.",
+            "denied",
+        )
+    if kind.is_gvisor and kind.is_podman:
+        raise Failure("Podman cannot set a folder's owner for gVisor. Use Docker.", "denied")
+
+
 def check_guest(facts: Json, info: Json, policy: Policy) -> None:
     """Raises `Failure` unless what the guest sees of itself is locked down."""
     rights = sum(1 << bit for bit in _ROOTS_RIGHTS.values()) if policy.root else 0
+    sizes = facts["sizes"].values() if isinstance(facts.get("sizes"), dict) else ()
+    most = max(policy.disk, 16 * MIB) * 1.1 + MIB
     faults = {
         "it runs as root": facts.get("uid") == 0 and not policy.root,
         "its guest is not PID 1": facts.get("pid") != 1,
         "it has capabilities": facts.get("CapBnd") != f"{rights:016x}",
         "the engine hides its cgroup, so its memory cannot be limited": facts.get("blind"),
-        "it has no seccomp filter": facts.get("Seccomp") != "2" and not _is_gvisor(info, policy),
+        "its folders have no quota": any(type(size) is not int or size > most for size in sizes),
+        # gVisor filters system calls outside the sandbox, where the guest cannot see it.
+        "it has no seccomp filter": facts.get("Seccomp") != "2"
+        and not dialect(info, policy.runtime).is_gvisor,
         "its swap cannot be limited": not info.get("SwapLimit")
         and facts.get("SwapTotal") != "0 kB",
     }
     if found := [fault for fault, is_so in faults.items() if is_so]:
         raise Failure(f"The sandbox was not started, because {' and '.join(found)}.")
-
-
-def _is_gvisor(info: Json, policy: Policy) -> bool:
-    """gVisor filters system calls outside the sandbox, where the guest cannot see it.
-
-    It is known by its program, since an operator may give any runtime any name.
-    """
-    runtime = (info.get("Runtimes") or {}).get(policy.runtime or info.get("DefaultRuntime")) or {}
-    program = posixpath.basename(runtime.get("path") or runtime.get("runtimeType") or "")
-    return program in ("runsc", "io.containerd.runsc.v1", "containerd-shim-runsc-v1")

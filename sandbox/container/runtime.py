@@ -38,7 +38,8 @@ class Runtime:
 
     def __init__(self, api: Any, info: Json) -> None:
         self._api, self._lock, self._volume = api, threading.Lock(), ""
-        self.is_from_here = sys.platform == "linux" and platform.machine() == info["Architecture"]
+        theirs = {"amd64": "x86_64", "arm64": "aarch64"}.get(name := info["Architecture"], name)
+        self.is_from_here = sys.platform == "linux" and platform.machine() == theirs
 
     def volume(self, image: str, labels: dict[str, str], default_image: Callable[[], str]) -> str:
         """Any `image` serves to fill it. The default one is its source, if the worker is unfit."""

@@ -13,7 +13,7 @@ from typing import Any, cast, get_origin, get_type_hints
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.connections import Connections, Serve
 from fumehood.sandbox.guest import wire
-from fumehood.sandbox.guest.messages import GuestTask, Restore, Save, TaskEnd
+from fumehood.sandbox.guest.messages import GuestTask, MakeDisks, Restore, Save, TaskEnd
 
 Sink = Callable[[bytes], None]
 
@@ -67,7 +67,7 @@ class Session:
 
     def run(
         self,
-        task: GuestTask,
+        task: GuestTask | MakeDisks,
         timeout: float,
         sinks: Mapping[int, Sink] | None = None,
         stdin: Iterable[bytes] | None = None,

@@ -1,18 +1,23 @@
 """Decides each connection that leaves a sandbox, and keeps the record of them."""
 
+import re
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from fumehood.sandbox.allowlist import Rule, as_address, endpoint, is_public, normal_host
 from fumehood.sandbox.config import Secret, WorkerConfig
+from fumehood.sandbox.egress.upstream import Upstream
 from fumehood.sandbox.options import show_size
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 
 _MAX_RECORDS = 200
+_INTERNAL = re.compile(
+    r"[^.]+|.*\.(internal|local|localhost|localdomain|lan|corp|home|arpa|svc|\d+)"
+)
 
 
 def resolve(host: str, port: int) -> list[str]:
@@ -27,6 +32,7 @@ class Egress:
     secrets: Sequence[Secret] = ()
     max_bytes: int = WorkerConfig.max_bytes  # from one result to the next
     resolver: Callable[[str, int], list[str]] = resolve
+    upstream: Upstream = field(default_factory=lambda: Upstream({}))
 
 
 class Gate:
@@ -38,8 +44,14 @@ class Gate:
         self._attempts: dict[tuple[str, int, str], Json] = {}
         self._bytes = 0
 
-    def admit(self, host: str, port: int, connect_port: int | None = None) -> list[str]:
-        """The checked addresses for a host. Connect to these, and never resolve the name again."""
+    def admit(
+        self, host: str, port: int, connect_port: int | None = None, is_proxied: bool = False
+    ) -> list[str]:
+        """The checked addresses for a host. Connect to these, and never resolve the name again.
+
+        A proxy wants the name. If it `is_proxied`, that need not resolve here, but where it does,
+        all its addresses must pass.
+        """
         try:
             host = normal_host(host)
         except ValueError:
@@ -52,14 +64,19 @@ class Gate:
         try:
             found = [host] if as_address(host) else self.egress.resolver(host, port)
         except OSError:
-            self._record(host, port, True, "the name did not resolve")
-            raise
+            if not is_proxied:
+                self._record(host, port, True, "the name did not resolve")
+                raise
+            if _INTERNAL.fullmatch(host) and all(rule.host != host for rule in self._rules):
+                self.refuse(host, port, "it is an internal name", endpoint(host, shown_port))
+            self._record(host, port, True)
+            return []
         addresses = [a for a in map(as_address, dict.fromkeys(found)) if a]
         written = [*self._rules, *self.egress.rules]
         usable = [
             a for a in addresses if is_public(a) or any(r.matches(str(a), port) for r in written)
         ]
-        if not usable:
+        if not usable or (is_proxied and usable != addresses):
             flag = endpoint(str(addresses[0]), shown_port) if addresses else None
             self.refuse(host, port, "it resolves to a private or reserved address", flag)
         self._record(host, port, True)

@@ -14,6 +14,7 @@ import httpx
 from fumehood.sandbox.allowlist import as_address, normal_host
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import IDLE_SECONDS, Connection
+from fumehood.sandbox.egress import upstream
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.egress.transport import GuardedTransport
 from fumehood.sandbox.guest import wire
@@ -99,8 +100,10 @@ def _forward(gate: Gate, peer: _Peer, request: h11.Request) -> None:
 def _tunnel(gate: Gate, peer: _Peer, request: h11.Request) -> None:
     host, _, digits = request.target.decode().rpartition(":")
     port = int(digits)
-    with _connect(gate.admit(host, port), port) as server:
-        host = normal_host(host)
+    via = gate.egress.upstream.url_for("https", host, port)
+    addresses, host = gate.admit(host, port, is_proxied=bool(via)), normal_host(host)
+    with upstream.tunnel(via, host, port) if via else _connect(addresses, port) as server:
+        server.settimeout(IDLE_SECONDS)
         peer.next_event()
         peer.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
         # A shared front end picks its site by this name, not by the address that was checked.
@@ -130,13 +133,11 @@ def _tunnel(gate: Gate, peer: _Peer, request: h11.Request) -> None:
 
 def _connect(addresses: list[str], port: int) -> socket.socket:
     try:
-        server = socket.create_connection((addresses[0], port), timeout=10)
+        return socket.create_connection((addresses[0], port), timeout=10)
     except OSError:
         if len(addresses) == 1:
             raise
         return _connect(addresses[1:], port)
-    server.settimeout(IDLE_SECONDS)
-    return server
 
 
 def read_hello(start: bytes, connection: Connection) -> tuple[bytes, str | None]:

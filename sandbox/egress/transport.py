@@ -48,9 +48,14 @@ class GuardedTransport(httpx.BaseTransport):
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
+        self._inner: dict[str | None, httpx.HTTPTransport] = {}  # by the worker's own proxy
+
+    def _transport(self, via: str | None) -> httpx.HTTPTransport:
         # No keep-alive: the pool knows only addresses, and would reuse one name's TLS for another.
-        limits = httpx.Limits(max_keepalive_connections=0)
-        self._inner = httpx.HTTPTransport(verify=_tls(), limits=limits)
+        if via not in self._inner:
+            limits = httpx.Limits(max_keepalive_connections=0)
+            self._inner[via] = httpx.HTTPTransport(verify=_tls(), limits=limits, proxy=via)
+        return self._inner[via]
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         url, headers = request.url, request.headers.copy()
@@ -66,7 +71,8 @@ class GuardedTransport(httpx.BaseTransport):
         secrets = [
             secret for secret in self._gate.egress.secrets if secret.rule.matches(host, port)
         ]
-        addresses = self._gate.admit(host, port, secure_port if secrets else None)
+        via = self._gate.egress.upstream.url_for("https" if secrets else url.scheme, host, port)
+        addresses = self._gate.admit(host, port, secure_port if secrets else None, bool(via))
         headers["Host"] = url.netloc.decode()
         if secrets:
             url = url.copy_with(scheme="https", port=secure_port)
@@ -75,7 +81,7 @@ class GuardedTransport(httpx.BaseTransport):
             headers.pop("Range", None)
             headers.update({secret.header: secret.prefix + secret.value for secret in secrets})
         extensions = {"timeout": _TIMEOUT, **request.extensions, "sni_hostname": host}
-        response = self._send(request, url, headers, extensions, addresses)
+        response = self._send(request, url, headers, extensions, [host] if via else addresses, via)
         hidden = [secret.value.encode() for secret in secrets]
         if hidden and response.headers.get("Content-Encoding", "identity") != "identity":
             response.close()
@@ -102,6 +108,7 @@ class GuardedTransport(httpx.BaseTransport):
         headers: httpx.Headers,
         extensions: dict[str, object],
         addresses: list[str],
+        via: str | None,
     ) -> httpx.Response:
         try:
             pinned = httpx.Request(
@@ -111,14 +118,15 @@ class GuardedTransport(httpx.BaseTransport):
                 stream=request.stream,
                 extensions=extensions,
             )
-            return self._inner.handle_request(pinned)
+            return self._transport(via).handle_request(pinned)
         except (httpx.ConnectError, httpx.ConnectTimeout):
             if len(addresses) == 1:
                 raise
-            return self._send(request, url, headers, extensions, addresses[1:])
+            return self._send(request, url, headers, extensions, addresses[1:], via)
         except httpx.ProtocolError:
             # Its message quotes the offending line, which may hold a secret.
             raise httpx.RemoteProtocolError("the server did not answer in valid HTTP") from None
 
     def close(self) -> None:
-        self._inner.close()
+        for transport in self._inner.values():
+            transport.close()

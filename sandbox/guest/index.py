@@ -17,7 +17,7 @@ KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: SYMLINK, stat.S
 _STAMP = struct.Struct("<Qqq")  # inode, ctime, atime
 UNCHANGED, UNREAD = 16, _STAMP.size  # how much of a stamp stays the same while a file is so
 _CLOCK_TICK_NS = 20_000_000
-_UID, _GID = os.getuid(), os.getgid()
+_own = [0, 0]  # the user and the group of commands
 
 
 class Folder:
@@ -43,6 +43,7 @@ class Index:
     """One tree for each folder that is saved."""
 
     def __init__(self, roots: list[bytes]) -> None:
+        _own[:] = os.geteuid(), os.getegid()
         self.roots = {path: Folder(path, path) for path in roots}
         for root in self.roots.values():
             info = os.lstat(root.path)
@@ -77,8 +78,8 @@ def meta_of(info: os.stat_result, link: int = 0) -> bytes:
     return META.pack(
         kind,
         info.st_mode & 0o7777,
-        OWN if uid == _UID else uid,
-        OWN if gid == _GID else gid,
+        OWN if uid == _own[0] else uid,
+        OWN if gid == _own[1] else gid,
         filestream.clamped(info.st_mtime_ns),
         info.st_size if kind in (FILE, SYMLINK) else 0,
         link,

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 class Keeper:
     """`running` names the processes other than the guest and its shell."""
 
-    def __init__(self, shell: Shell, is_root: bool) -> None:
-        self.tracker = Tracker([*map(os.fsencode, places.saved), *[system.ROOT] * is_root])
+    def __init__(self, shell: Shell, is_root: bool, trusts_atime: bool) -> None:
+        roots = [*map(os.fsencode, places.saved), *[system.ROOT] * is_root]
+        self.tracker = Tracker(roots, trusts_atime)
         self._is_root = is_root
         self._shell, self._saved_shell = shell, shell.state
 

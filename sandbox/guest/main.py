@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fumehood.sandbox.guest import loop, net, places, procs, wire
+from fumehood.sandbox.guest import identity, loop, net, places, procs, wire
 from fumehood.sandbox.guest.child import Child
 from fumehood.sandbox.guest.keeper import Keeper
-from fumehood.sandbox.guest.limits import Limits
+from fumehood.sandbox.guest.limits import Events, GvisorLimits, Limits
 from fumehood.sandbox.guest.shell import Command, Shell
 from fumehood.sandbox.guest.task import QUIET_SECONDS, RunningTask
 
@@ -27,10 +27,10 @@ class Guest:
 
     def __init__(self, hello: Hello) -> None:
         self.shell = Shell(self.look_early)
-        self.keeper = Keeper(self.shell, bool(hello["system_disk"]))
+        self.keeper = Keeper(self.shell, bool(hello["system_disk"]), hello["trusts_atime"])
         self.proxy = net.Proxy(hello["connections"])
-        self.limits = Limits(hello["memory"], hello["pids"], hello["system_disk"])
-        self.tasks: dict[int, tuple[RunningTask, tuple[int, int]]] = {}
+        self.limits = (GvisorLimits if hello["gvisor_user"] else Limits)(hello)
+        self.tasks: dict[int, tuple[RunningTask, Events]] = {}
         self.background = False
 
     def serve(self) -> None:
@@ -44,7 +44,7 @@ class Guest:
             if now >= next_tick:
                 next_tick = now + _TICK
                 self.limits.hold_memory()
-                self.limits.hold_system()
+                self.limits.hold_disks()
                 self.keeper.tracker.listen()
             for task, events in list(self.tasks.values()):
                 if now >= task.deadline:
@@ -97,7 +97,7 @@ class Guest:
         return Child(number, task, self.shell.cwd if task["op"] == "file_tool" else places.workdir)
 
     def running(self) -> list[int]:
-        alone = self.shell.pid and self.limits.tasks.read() == 2  # the guest and its shell
+        alone = self.shell.pid and self.limits.tasks() == 2  # the guest and its shell
         return [] if alone else procs.alive(but=self.shell.pid)
 
     def look_early(self, command: Command) -> None:
@@ -107,7 +107,7 @@ class Guest:
 
     def look(self, had_jobs: bool | None = None) -> TaskEnd:
         """`had_jobs` is given after a save or a restore. One may have written since, and ended."""
-        overflowed = self.limits.hold_system()
+        overflowed = self.limits.hold_disks()
         running, descriptors = self.running(), self.shell.descriptors()
         volatile = self.keeper.volatile() + ["descriptors"] * bool(descriptors)
         if self.limits.growth and self.limits.growth.has_edited_engine_files:
@@ -144,12 +144,12 @@ def _facts(guest: Guest) -> dict[str, Any]:
     with open("/proc/self/status") as status, open("/proc/meminfo") as memory:
         rows = dict(line.split(":", 1) for line in (*status, *memory))
     facts = {name: rows.get(name, "").strip() for name in ("CapBnd", "Seccomp", "SwapTotal")}
-    own = {"uid": os.getuid(), "pid": os.getpid(), "bash": bool(places.bash())}
-    return {**facts, **own, "blind": guest.limits.is_blind}
+    own = {"uid": os.geteuid(), "pid": os.getpid(), "bash": bool(places.bash())}
+    sizes = {path: (space := os.statvfs(path)).f_blocks * space.f_frsize for path in places.saved}
+    return {**facts, **own, "blind": guest.limits.is_blind, "sizes": sizes}
 
 
 def main() -> None:
-    procs.set_dumpable(False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # PID 1 gets no signal that it has no handler for
     wakeup, wakeup_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
@@ -161,7 +161,10 @@ def main() -> None:
 
     loop.readers[wakeup] = reap
     _, number, payload = loop.receive()
-    places.configure(hello := json.loads(payload))
+    if (hello := json.loads(payload))["gvisor_user"]:
+        identity.stand_apart(hello["gvisor_user"], hello["pids"])
+    procs.set_dumpable(False)
+    places.configure(hello)
     facts = _facts(guest := Guest(hello))
     if facts["bash"]:
         guest.shell.start()

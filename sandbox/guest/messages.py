@@ -25,6 +25,9 @@ class Hello(_Task):
     saved: list[str]
     env: dict[str, str]
     system_disk: int  # by how much the system may grow, or 0 if it is read-only
+    reserve: int  # what must stay free on the engine's disk, or 0 if the folders are in memory
+    trusts_atime: bool  # mapping a file is sure to move its time of access
+    gvisor_user: int  # under gVisor, the guest starts as root and commands get this user
 
 
 class Bash(_Task):
@@ -81,6 +84,14 @@ class Restore(_Task):
     afresh: bool  # also drop all that no checkpoint holds, as a new container would
 
 
+class MakeDisks(_Task):
+    """For the helper in `loopdevices.py`, not the guest. Its `facts` are `devices` and `free`."""
+
+    op: Literal["make_disks"]
+    sizes: list[int]
+    uid: int
+
+
 ChildTask = Program | FileTool | Transfer
 GuestTask = Hello | Bash | ChildTask | Save | Restore
 
@@ -90,7 +101,7 @@ class TaskEnd(TypedDict, total=False):
 
     exit_code: int
     stopped: str  # "timeout" or "cancelled"
-    hit: list[str]  # limits: "memory", "pids", "disk"
+    hit: list[str]  # "pids", "disk", and "memory" or "engine_memory", perhaps after "earlier_"
     head: str
     tail: str
     bytes: int
@@ -104,5 +115,5 @@ class TaskEnd(TypedDict, total=False):
     error: str
     facts: dict[str, Any]
     volatile: list[str]  # what else no checkpoint holds: "shm", "sockets", "descriptors", "hosts"
-    overflowed: bool  # the system has grown past the disk
+    overflowed: str  # "system" if that has grown past the disk, or "engine" if its disk is full
     too_long: list[str]  # some of the paths that no checkpoint can hold

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 from typing import TYPE_CHECKING
@@ -23,6 +24,10 @@ def configure(hello: Hello) -> None:
     _image_path = os.environ.get("PATH", os.defpath)
     os.environ["PATH"] = f"{home}/.local/bin:{_image_path}"
     os.environ.update(env)
+    for folder in saved if hello["reserve"] else ():  # make a new ext4 look like a tmpfs
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(f"{folder}/lost+found")
+            os.chmod(folder, 0o1777 if folder.endswith("/tmp") else 0o755)
 
 
 def from_runtime(name: str) -> list[str] | None:

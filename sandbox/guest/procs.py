@@ -16,7 +16,9 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
-_TAG_BASE = 1 << 50
+from fumehood.sandbox.guest import identity
+
+_TAG_BASE = 1 << 40  # in KiB
 _PR_SET_DUMPABLE = 4
 _prctl = ctypes.CDLL(None).prctl
 
@@ -48,6 +50,7 @@ def spawn(fds: dict[int, int], body: Callable[[], int], ended: Callable[[int], N
             os.dup2(spare + offset, wanted)
         for fd in {*ours, *range(spare, spare + len(fds))} - fds.keys():
             os.closerange(fd, fd + 1)
+        identity.join_commands()
         set_dumpable(True)
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")  # when memory runs out, anything is killed before the guest
@@ -86,15 +89,19 @@ def alive(but: int | None) -> list[int]:
     return [pid for pid in pids() if pid != but and _state(pid) not in (b"Z", b"")]
 
 
-def tag(pid: int, task: int) -> None:
-    with contextlib.suppress(OSError, ValueError):  # untagged, it dies with the next timeout
-        resource.prlimit(pid, resource.RLIMIT_RSS, (_TAG_BASE + task, resource.RLIM_INFINITY))
+def tag(pid: int, task: int) -> str:
+    """Returns a command by which a bash tags itself, if the guest may not do it."""
+    try:
+        resource.prlimit(pid, resource.RLIMIT_RSS, (_TAG_BASE + task << 10, resource.RLIM_INFINITY))
+    except (OSError, ValueError):  # untagged, it dies with the next timeout
+        return f"\\builtin ulimit -Sm {_TAG_BASE + task}\n"
+    return ""
 
 
 def _owner(pid: int) -> int:
     """The task in a process's tag, or 0. Another user's limits can be read only from /proc."""
     found = re.search(rb"Max resident set +(\d+)", proc_file(pid, "limits"))
-    owner = int(found[1]) - _TAG_BASE if found else 0
+    owner = (int(found[1]) >> 10) - _TAG_BASE if found else 0
     return owner if 0 < owner < 1 << 32 else 0
 
 

@@ -87,12 +87,12 @@ class Saver:
                     self._remove(folder, name)
         return True
 
-    def scan(self, root: Folder, is_blind: bool, watcher: Watcher | None) -> list[bytes]:
+    def scan(self, root: Folder, same: int | None, watcher: Watcher | None) -> list[bytes]:
         """Look at everything, and return the paths that are too long to save.
 
-        With no events to go by, a file that was only read may have been written through mmap.
+        A file is read unless so much of its stamp is the `same`. With None, only a system is spared.
         """
-        same = UNREAD if is_blind else UNCHANGED
+        same = same or (UNREAD if root.path == system.ROOT else 0)
         by_inode = {folder.inode: folder for folder in root.walk()}
         del by_inode[root.inode]
         skipped = self._index.skipped if root.path == system.ROOT else None
@@ -149,7 +149,7 @@ class Saver:
 
     def _check_file(self, folder: Folder, name: bytes, info: os.stat_result, same: int) -> None:
         entry, inode = folder.files.get(name), info.st_ino
-        if entry and inode not in self._rewritten:
+        if entry and same and inode not in self._rewritten:
             same = UNREAD if inode in self._open else same
             if entry[:same] == index.stamp(info)[:same]:
                 return

@@ -169,17 +169,18 @@ class Command(RunningTask):
         if shell.pid is None:
             shell.start()
         assert shell.pid
-        procs.tag(shell.pid, number)
+        tagging = procs.tag(shell.pid, number)
         shell.command = self
         # Two lines, because an error such as $((1/0)) abandons the rest of its line.
         shell.tell(
-            f"\\builtin . {_COMMAND} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
+            f"{tagging}\\builtin . {_COMMAND} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
             f'__fumehood_end {number} "$?"\n'
         )
 
     def _prepare(self) -> None:
         space = os.statvfs(wire.RUN)
-        if space.f_bavail * space.f_frsize < 2 * shellstate.MAX_SIZE or space.f_favail < 16:
+        lacks_inodes = space.f_files and space.f_favail < 16
+        if space.f_bavail * space.f_frsize < 2 * shellstate.MAX_SIZE or lacks_inodes:
             raise OSError("no room for the shell's state")
         _write(_COMMAND, self._text.encode("utf-8", "surrogateescape"))
         os.mkfifo(self._fifo)

@@ -29,19 +29,17 @@ class Growth:
 
     def __init__(self, disk: int) -> None:
         self._disk, self._began, self._skipped = disk, time.time_ns(), not_its_own()
-        self._free, self._unchecked = _free(), disk
+        self._free, self._unchecked = engine_space(), disk
         self._engine_files = _engine_files()
-        self.is_over = False
 
     def check(self) -> bool:
         """Whether the system has just grown past the disk. Free space is only a hint of that."""
-        self._free = max(self._free, free := _free())
-        if self.is_over or self._free - free <= self._unchecked:
+        self._free = max(self._free, free := engine_space())
+        if self._free - free <= self._unchecked:
             return False
         used = self._used()
         self._free, self._unchecked = free, max(self._disk - used, self._disk // 16)
-        self.is_over = used > self._disk
-        return self.is_over
+        return used > self._disk
 
     def _used(self) -> int:
         used, folders = sum(size for _, size in _engine_files()), [ROOT]
@@ -59,7 +57,8 @@ class Growth:
         return _engine_files() != self._engine_files
 
 
-def _free() -> int:
+def engine_space() -> int:
+    """What is free on the disk that holds the engine's containers."""
     space = os.statvfs("/")
     return space.f_bfree * space.f_frsize
 

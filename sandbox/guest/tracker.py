@@ -19,15 +19,29 @@ _RETRY_SECONDS = 60  # after the host had no instance or watch to spare
 
 
 class Tracker:
-    """Keeps the index in step with the last checkpoint."""
+    """Keeps the index in step with the last checkpoint.
 
-    def __init__(self, roots: list[bytes]) -> None:
+    Unless it `trusts_atime`, a write through mmap shows only as an event. Then even a small tree
+    is watched, and whatever no event can vouch for is read.
+    """
+
+    def __init__(self, roots: list[bytes], trusts_atime: bool = True) -> None:
+        self._trusts_atime = trusts_atime
         self.index = Index(roots)
         self.watcher: Watcher | None = None
         self.unsaved: dict[bytes, list[bytes]] = {}  # by root: paths that no checkpoint can hold
         self.sockets: set[bytes] = set()
         self._held: set[Held] = set()  # at any time since the last save
         self._next_try = 0.0
+        self.begin_watching()
+
+    @property
+    def _is_small(self) -> bool:
+        return self._trusts_atime and not self.index.is_larger_than(_SMALL)
+
+    def _among_ours(self, held: set[Held]) -> set[Held]:
+        ours = {file for file in held if self.index.root_of(file.path)}
+        return ours if self._trusts_atime else {file._replace(is_mapped=True) for file in ours}
 
     def listen(self) -> None:
         """To be called often, since the kernel keeps only so many events."""
@@ -37,7 +51,7 @@ class Tracker:
     def is_clean(self, held: set[Held]) -> bool:
         """True only if nothing has changed. It is quick, and leaves every doubt to `save`."""
         self.listen()
-        held = {file for file in held if self.index.root_of(file.path)}
+        held = self._among_ours(held)
         self._held |= held
         if held != self._held or any(file.is_mapped for file in held):
             return False
@@ -45,7 +59,7 @@ class Tracker:
             if self.watcher:
                 return not self.watcher.has_news and all(map(self._is_untouched, held))
             roots = self.index.roots.values()
-            return not self.index.is_larger_than(_SMALL) and all(map(_matches, roots))
+            return self._is_small and all(map(_matches, roots))
         except OSError:
             return False
 
@@ -61,12 +75,14 @@ class Tracker:
     def save(self, out: filestream.Writer, held: set[Held], again: list[bytes]) -> None:
         """Write what has changed, and the files in `again`. No other process may be running."""
         self.listen()
-        held = {file for file in held if self.index.root_of(file.path)}
+        held = self._among_ours(held)
         suspects = self._held | held | {Held(path, os.lstat(path).st_ino, True) for path in again}
         self._held, old = held, self.watcher
         doubted = self._doubts(old, suspects) if old else set()
         touched = old.touched if old else {}
         is_blind = not old or old.blind
+        # With no events to go by, a file that was only read may have been written through mmap.
+        same = index.UNCHANGED if not is_blind else index.UNREAD if self._trusts_atime else None
         if old:
             old.clear()
         with Saver(self.index, out, suspects, touched, self.sockets) as saver:
@@ -74,7 +90,7 @@ class Tracker:
                 if is_blind or path in doubted or not saver.follow_events(root):
                     if old:
                         old.forget(path)
-                    self.unsaved[path] = saver.scan(root, is_blind, old)
+                    self.unsaved[path] = saver.scan(root, same, old)
             self.begin_watching()
         if self.watcher and saver.changed_modes:
             self.watcher.drain(ignore_modes=True)
@@ -83,7 +99,7 @@ class Tracker:
         """Index a root that is as its image made it, and write only its skeleton."""
         self.index.skipped, root.meta = skipped, b""
         with Saver(self.index, out, set(), {}, set(), is_skeleton=True) as saver:
-            saver.scan(root, True, None)
+            saver.scan(root, index.UNREAD, None)
             self.begin_watching()
 
     def _doubts(self, watcher: Watcher, suspects: set[Held]) -> set[bytes]:
@@ -101,7 +117,7 @@ class Tracker:
     def begin_watching(self) -> None:
         """Once the tree is large. The index must be up to date, and every folder readable."""
         if not self.watcher and time.monotonic() >= self._next_try:
-            if not self.index.is_larger_than(_SMALL):
+            if self._is_small:
                 return
             self._next_try = time.monotonic() + _RETRY_SECONDS
             with contextlib.suppress(OSError):

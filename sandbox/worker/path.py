@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fumehood.sandbox import faultpoints, protocol
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.container.engine import STARVED, Container
 from fumehood.sandbox.container.session import Overdue
 from fumehood.sandbox.egress.gate import blocked
 from fumehood.sandbox.protocol import Request, UseTool
@@ -128,6 +128,8 @@ def _roll_back(sandbox: LiveSandbox, attempt: Attempt, error: Exception) -> Resu
             f"The sandbox's container ended during the call, because {cause}.",
             "outcome_unknown" if has_network else "unavailable",
         )
+        if cause == STARVED and not has_network:
+            failure.code = "out_of_memory"
         if isinstance(error, Overdue):
             seconds = attempt.request.timeout
             failure = Failure(

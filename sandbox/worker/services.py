@@ -1,6 +1,7 @@
 """What all the sandboxes of one worker share."""
 
 import threading
+import urllib.request
 
 from fumehood.sandbox import settings
 from fumehood.sandbox.checkpoints.blocks import Blocks
@@ -11,6 +12,7 @@ from fumehood.sandbox.container import images
 from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.container.pool import Pool
 from fumehood.sandbox.egress.gate import Egress
+from fumehood.sandbox.egress.upstream import Upstream
 from fumehood.sandbox.policy import Policy
 from fumehood.sandbox.queue import fitness
 from fumehood.sandbox.queue.catalog import Account, Catalog
@@ -25,7 +27,7 @@ class Services:
 
     def __init__(self, url: str, config: WorkerConfig) -> None:
         self.config = config
-        self.engine = Engine(config.max_connections)
+        self.engine = Engine(config.max_connections, config.max_tmpfs)
         self.engine.default_image = lambda: images.prepare(self.engine, Policy(), str)[1].id
         self.db = Connection(url, patience=float("inf"))
         self.engine_problem = self.redis_problem = ""  # while there is one, no work is taken
@@ -38,7 +40,10 @@ class Services:
         self.store = open_store(settings.store(), self.stack)
         self.store_ids = StoreIds(self.store, self.catalog)
         self._nodes = NodeCache()
-        self.egress = Egress(config.ceiling.rules, config.secrets, config.max_bytes)
+        upstream = Upstream(urllib.request.getproxies_environment())
+        self.egress = Egress(
+            config.ceiling.rules, config.secrets, config.max_bytes, upstream=upstream
+        )
         self.pool = Pool(self.engine, config.warm)
         self.metrics = Metrics()
         self.draining = threading.Event()  # calls finish, and every sandbox is parked

@@ -40,6 +40,10 @@ UNKNOWN = (
     "The call was cut off and was not run again, because it may have had effects outside the "
     f"sandbox. Check before repeating it. {ROLLED_BACK}"
 )
+_ENGINE_MEMORY = (
+    ", because the Docker engine ran out of memory. This sandbox was below its own limit, but the "
+    "files and processes of all sandboxes there count."
+)
 _TOO_LONG = f"its path is longer than {MAX_PATH:,} bytes"
 _IMAGE_TYPES = {b"\x89PN": "png", b"\xff\xd8\xff": "jpeg", b"GIF": "gif", b"RIF": "webp"}
 
@@ -60,19 +64,30 @@ def error_of(end: TaskEnd, timeout: float, policy: Policy) -> Error | None:
         )
     if end["exit_code"] and "memory" in end["hit"]:
         return Error("out_of_memory", f"Out of memory: the limit is {policy.show('memory')}.")
+    if end["exit_code"] and "engine_memory" in end["hit"]:
+        return Error("out_of_memory", f"A process was killed{_ENGINE_MEMORY}")
     return Error("exit_status", f"Exit status {end['exit_code']}.") if end["exit_code"] else None
 
 
 def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
     if not (end["hit"] or end["crowded"] or end["new_shell"] or end["state_lost"]):
         return []
-    pids, disk = policy.show("pids"), policy.show("disk")
+    pids, disk, memory = map(policy.show, ("pids", "disk", "memory"))
     state = "the same directory, variables and functions"
     if end["new_shell"] == "before":
         state = "the directory, variables and functions from before this call"
     notes = {
-        f"A process was killed at the memory limit of {policy.show('memory')}.": (
+        f"A process was killed at the memory limit of {memory}.": (
             "memory" in end["hit"] and not end["exit_code"]
+        ),
+        f"A process was killed{_ENGINE_MEMORY}": (
+            "engine_memory" in end["hit"] and not end["exit_code"]
+        ),
+        f"Since the last call, a background process was killed at the memory limit of {memory}.": (
+            "earlier_memory" in end["hit"]
+        ),
+        f"Since the last call, a background process was killed{_ENGINE_MEMORY}": (
+            "earlier_engine_memory" in end["hit"]
         ),
         f"The limit of {pids} processes and threads was hit.": "pids" in end["hit"],
         f"A disk is full. The workspace holds {disk}; HOME and /tmp half as much.": "disk"
@@ -84,6 +99,16 @@ def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
         ],
     }
     return [note for note, applies in notes.items() if applies]
+
+
+def overflow(which: str, policy: Policy) -> Failure:
+    if which == "engine":
+        return Failure("The Docker engine's own disk is nearly full, so every process was killed.")
+    return Failure(
+        f"The system grew past the disk's limit of {policy.show('disk')}, so every process was "
+        "killed.",
+        "tool_failed",
+    )
 
 
 def losses(end: TaskEnd) -> list[str]:

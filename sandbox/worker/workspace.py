@@ -110,12 +110,8 @@ class Workspace(LiveSandbox):
         container, mirror = self._container, self._mirror
         if not container or not mirror:
             return None
-        if container.session.latest["overflowed"]:
-            raise Failure(
-                f"The system grew past the disk's limit of {self.policy.show('disk')}, so every "
-                "process was killed.",
-                "tool_failed",
-            )
+        if which := container.session.latest["overflowed"]:
+            raise wording.overflow(which, self.policy)
         if container.session.latest["unsaved"]:
             mirror.pull(self.progress("saving the changes"))
         if mirror.state == (before := self.history.current()):

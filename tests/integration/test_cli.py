@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from fumehood.orchestrator.cli.main import SECTIONS
+from fumehood.orchestrator.cli.main import sections
 from tests.support.fake_api import DONE, HttpError, bash, results, text, turn_of
 from tests.support.fleet import FUMEHOOD, free_port, until
 from tests.support.helpers import Terminal
@@ -143,7 +143,7 @@ def test_exec_passes_bytes_and_exit_codes_through(cli, tmp_path):
 
 
 def test_every_command_has_json_and_help_imports_nothing_heavy():
-    for command in (command for commands in SECTIONS.values() for command in commands):
+    for command in (command for commands in sections().values() for command in commands):
         assert any("--json" in parameter.opts for parameter in command.params)
     done = subprocess.run(
         [sys.executable, "-X", "importtime", FUMEHOOD, "--help"], capture_output=True, text=True

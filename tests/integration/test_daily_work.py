@@ -72,7 +72,10 @@ def test_with_picks_wheels_for_the_image_and_runs_no_packages_code_on_the_worker
         "import needed",
         f"Requires-Dist: needed; python_full_version == '{version}'\n",
     )
-    sh(fleet.client.sandbox(packages="picky"), "python3 -m picky")
+    (tmp_path / "Requirements.txt").write_text(
+        "# ours\nPicky==1.0\nsource; sys_platform == 'win32'"
+    )
+    sh(fleet.client.sandbox(packages=tmp_path / "Requirements.txt"), "python3 -m picky")
 
 
 PROBE = """<iframe src="report.html" onload="const page = this.contentDocument;

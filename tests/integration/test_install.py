@@ -29,7 +29,7 @@ def run(*command, **options):
     return done
 
 
-def demo(folder, **settings):
+def demo(folder, *flags, **settings):
     env = {
         name: value
         for name, value in os.environ.items()
@@ -37,7 +37,7 @@ def demo(folder, **settings):
     }
     env |= {"FUMEHOOD_HOME": str(folder / "home"), **settings}
     try:
-        return run(folder / "bin/fumehood", "demo", env=env, cwd=folder)
+        return run(folder / "bin/fumehood", "demo", *flags, env=env, cwd=folder)
     finally:
         run(folder / "bin/fumehood", "down", env=env)
 
@@ -74,7 +74,7 @@ def test_the_wheel_is_whole_and_builds_its_image_on_first_use(repository, engine
         engine.images.remove(image)
 
 
-def test_it_installs_from_a_git_url(repository, tmp_path):
+def test_it_installs_from_a_git_url(repository, engine, tmp_path):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     run(
@@ -99,4 +99,7 @@ def test_it_installs_from_a_git_url(repository, tmp_path):
             venv / "bin/python", "-c", "import fumehood.tools as t; print(t.__file__)", cwd=venv
         ).stdout
     )
-    assert demo(venv).stdout.startswith("Fixed")
+    no_bash = derived(
+        engine, "fumehood-test:no-bash", "RUN rm /bin/bash"
+    )  # so it needs the runtime
+    assert demo(venv, "--image", no_bash).stdout.startswith("Fixed")

@@ -5,9 +5,8 @@ import pickle
 import pytest
 import rq
 
-from fumehood.sandbox.layout import Layout
 from fumehood.sandbox.policy import Policy
-from tests.support.helpers import derived, sh
+from tests.support.helpers import derived, is_gvisor, sh
 
 
 def test_doctor_proves_every_limit(cli):
@@ -35,7 +34,7 @@ def test_the_container_has_no_host_mount_log_or_swap(fleet):
     assert (
         host["MemorySwap"]
         == host["Memory"]
-        == Policy.memory + sum(Layout(others=("/var/tmp",)).mounts(Policy.disk).values())
+        == Policy.memory + int(2.625 * Policy.disk) + ((32 + 256 * is_gvisor(fleet.docker)) << 20)
     )
 
 

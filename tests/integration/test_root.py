@@ -9,6 +9,8 @@ import pytest
 from fumehood.orchestrator import Failure, InvalidInput
 from tests.support.fake_api import DONE, bash, results
 from tests.support.helpers import derived, host, sh
+from tests.support.indexes import apt_index, use_apt_index
+from tests.support.websites import Site
 
 INSTALL = r"""mkdir -p /tmp/p/{DEBIAN,usr/bin}; printf '#!/bin/sh\necho hello\n' >/tmp/p/usr/bin/hello; chmod +x /tmp/p/usr/bin/hello
 printf 'Package: hello\nVersion: 1\nArchitecture: all\nMaintainer: a <a@example.com>\nDescription: x\n' >/tmp/p/DEBIAN/control
@@ -227,3 +229,32 @@ def test_with_root_the_images_owners_stay(client, engine):
     tag = derived(engine, "fumehood-test:owned", "RUN install -d -o 1000 /data\nVOLUME /data")
     with client.sandbox(image=tag, root=True) as box:
         assert box.exec(["touch", "/data/f"], user="1000").exit_code == 0
+
+
+def test_a_terminal_bench_task_passes_though_its_worker_is_killed_half_way(
+    fleet, model, engine, tmp_path
+):
+    host(INSTALL.replace("/tmp/", "").partition(" && apt-get")[0], tmp_path)
+    apt_index(tmp_path)
+    (tmp_path / "test_task.py").write_text(
+        "import subprocess\ndef test_it():\n    assert subprocess.getoutput('su svc -c hello; cat /etc/hello.conf') == 'hello\\nport=1'"
+    )
+    image = derived(engine, "fumehood-test:task", "WORKDIR /app")
+    with Site(folder=tmp_path) as site:
+        flags = ("--root", "--allow", site.address)
+        doomed = fleet.worker(*flags, fault=("worker.before_commit", "die", "useradd"))
+        configure = "useradd svc && echo port=1 >>/etc/hello.conf"
+        install = f"{use_apt_index(site.url)}; apt-get update && apt-get install -y hello"
+        api = model([[bash(install)], [bash(configure)], [bash(configure)], DONE])
+        run = fleet.client.start(
+            "Go.",
+            image=image,
+            root=True,
+            allow=site.address,
+            check="pytest -q /app",
+            check_in=tmp_path / "test_task.py",
+        )
+        doomed.wait(90)
+        fleet.worker(*flags)
+        assert run.wait().exit_code == 0
+    assert "Check before repeating it" in results(api.requests[2])[0]["content"]

@@ -16,10 +16,14 @@ from tests.support.fleet import until
 class OwnEngine:
     """It has the sandbox image and no network."""
 
-    def __init__(self, logs, settings=None):
+    def __init__(self, logs, settings=None, disk=None):
         self._folder = Path(tempfile.mkdtemp(prefix="fumehood-", dir="/var/tmp"))  # a short path
         self._log, self.env = Path(logs, "dockerd.log"), {"DOCKER_HOST": f"unix://{self._folder}/s"}
-        self.api = docker.APIClient(self.env["DOCKER_HOST"], version="1.41")
+        self.client = docker.DockerClient(self.env["DOCKER_HOST"], version="1.41")
+        self.api, self.data = self.client.api, self._folder / "data-root"
+        if disk:
+            make = f"truncate -s {disk} disk; mkfs.ext4 -qm 0 disk; mkdir data-root; mount -o loop disk data-root"
+            subprocess.run(["bash", "-ec", make], cwd=self._folder, check=True)
         own = {name: f"{self._folder}/{name}" for name in ("data-root", "exec-root", "pidfile")}
         quiet = dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False) | {"bridge": "none"}
         (self._folder / "daemon.json").write_text(json.dumps(own | quiet | (settings or {})))
@@ -33,9 +37,8 @@ class OwnEngine:
 
     def __exit__(self, *_):
         self.stop()
-        subprocess.run(
-            ["umount", "--lazy", self._folder / "exec-root/netns/default"], capture_output=True
-        )
+        for mount in (self._folder / "exec-root/netns/default", self.data):
+            subprocess.run(["umount", "--lazy", mount], capture_output=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def start(self):

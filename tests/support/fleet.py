@@ -32,6 +32,8 @@ def clear_environment():
             and name != "FUMEHOOD_IMAGE"
         ):
             del os.environ[name]
+    for name in ("no_proxy", "NO_PROXY"):  # or a developer's proxy would get the loopback sites
+        os.environ[name] = f"{os.environ.get(name, '')},127.0.0.0/8,127.0.0.1,localhost".lstrip(",")
 
 
 def free_port():
@@ -47,14 +49,14 @@ def until(condition, seconds=30):
     return value
 
 
-def fumehood(*arguments, env, code=0, cwd=None, stdin=b"", text=True):
+def fumehood(*arguments, env, code=0, cwd=None, stdin=b"", text=True, timeout=200):
     done = subprocess.run(
         [FUMEHOOD, *map(str, arguments)],
         env=env,
         cwd=cwd,
         input=stdin,
         capture_output=True,
-        timeout=200,
+        timeout=timeout,
     )
     assert code is None or done.returncode == code, done.stderr.decode(errors="replace")
     if text:

@@ -7,6 +7,7 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+from fumehood.sandbox.container import lockdown
 from tests.support.fleet import FUMEHOOD
 
 ROOT = Path(__file__).parents[2]
@@ -89,3 +90,7 @@ def derived(engine, tag, steps):
         fileobj=io.BytesIO(dockerfile.encode()), tag=tag, network_mode="none", rm=True
     )
     return tag
+
+
+def is_gvisor(engine):
+    return lockdown.dialect(engine.info(), None).is_gvisor

@@ -147,3 +147,20 @@ def test_a_secret_is_hidden_wherever_the_chunks_are_cut():
         cuts = [0, *sorted(rng.choices(range(len(data)), k=4)), len(data)]
         chunks = [data[start:end] for start, end in itertools.pairwise(cuts)]
         assert b"".join(redacted(chunks, [b"abac"])) == data.replace(b"abac", b"****")
+
+
+def test_behind_a_proxy_a_name_need_not_resolve_but_none_may_be_private():
+    def unknown(*_):
+        raise OSError
+
+    blind = Gate([Rule.parse("*"), Rule.parse("wiki.corp")], Egress(resolver=unknown))
+    assert (
+        blind.admit("example.com", 443, is_proxied=True)
+        == blind.admit("wiki.corp", 80, is_proxied=True)
+        == []
+    )
+    for name in ("metadata", "metadata.example.internal", "db.corp", "a.localhost"):
+        with pytest.raises(Failure, match="internal name"):
+            blind.admit(name, 80, is_proxied=True)
+    with pytest.raises(Failure, match="private or reserved"):
+        gate("*", [PUBLIC, "10.0.0.1"]).admit("example.com", 443, is_proxied=True)

@@ -59,7 +59,7 @@ def test_a_guests_answer_of_the_wrong_shape_is_refused(payload):
     [("run", agent.OPTIONS | START | CHECK_INPUTS), ("worker", config.OPTIONS)],
 )
 def test_each_option_is_a_flag_with_its_default_in_its_help(command, declared):
-    flags = {flag.name: flag for flag in cli.commands[command].params}
+    flags = {flag.name: flag for flag in cli.get_command(None, command).params}
     for name, option in declared.items():
         if not option.in_file_only:
             assert flags[name].opts == [f"--{option.alias or name}".replace("_", "-")]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fumehood.orchestrator.local.keeper import container_user
 from fumehood.sandbox.container import lockdown
 from fumehood.sandbox.layout import Layout
 from fumehood.sandbox.policy import Policy
@@ -52,6 +53,7 @@ def test_an_engine_that_cannot_enforce_a_limit_is_refused(lack, named):
     ("fact", "engine", "named"),
     [
         ({"blind": True}, {}, "its memory cannot be limited"),
+        ({"sizes": {"/workspace": 1 << 40}}, {}, "because its folders have no quota."),
         ({"uid": 0}, {}, "because it runs as root."),
         ({"pid": 7}, {}, "because its guest is not PID 1."),
         ({"CapBnd": "00000000a80425fb"}, {}, "because it has capabilities."),
@@ -111,3 +113,30 @@ def test_a_job_that_asks_for_more_than_the_ceiling_is_denied(asked):
     with pytest.raises(Failure, match=f"fumehood worker --{next(iter(asked))}") as refusal:
         Policy(image="fixed").grant(asked)
     assert refusal.value.code == "denied"
+
+
+def test_an_unconfined_engine_is_asked_for_its_own_profile_where_it_has_one():
+    desktop = ENGINE | {
+        "SecurityOptions": ["name=seccomp,profile=unconfined"],
+        "ServerVersion": "27.4.0",
+    }
+    lockdown.check_engine(desktop)
+    _, host = lockdown.container_options(Policy(), {"Id": "x"}, Layout(), desktop)
+    assert "seccomp=builtin" in host["security_opt"]
+
+
+def test_what_podman_and_gvisor_cannot_keep_safe_is_refused():
+    podman = ENGINE | {"BuildahVersion": "1.39", "CgroupVersion": "2", "CpuCfsQuota": False}
+    lockdown.check_engine(podman)
+    with pytest.raises(Failure, match="Rootless Podman"):
+        lockdown.check_engine(podman | {"Rootless": True})
+    with pytest.raises(Failure, match="for gVisor"):
+        lockdown.check_policy(podman, Policy(runtime="gvisor"))
+    with pytest.raises(Failure, match="out of root's reach"):
+        lockdown.check_policy(ENGINE, Policy(runtime="gvisor", root=True))
+
+
+def test_the_local_redis_is_the_containers_root_only_under_a_rootless_engine(monkeypatch):
+    monkeypatch.setattr("os.getuid", lambda: 1000)
+    assert container_user({"SecurityOptions": ["name=rootless"]}) == "0:0"
+    assert container_user(ENGINE).startswith("1000:")
