@@ -33,6 +33,7 @@ _LENGTHS = struct.Struct(">HI")
 _HEAD = META.size + _LENGTHS.size
 _MAX_DATA = 3 * 1024 * 1024
 _BATCH = 400 * 1024
+_MAX_BLIND_SPARSE = 16 << 30  # all of such a file must be read
 _LATEST = 2**63 - 1
 
 Record = tuple[bytes, bytes, bytes]  # meta, path, data. The first byte of the meta is the kind.
@@ -140,7 +141,7 @@ def decoded(chunks: Iterable[bytes]) -> Iterator[Record]:
 
 def blocks_of(fd: int, info: os.stat_result) -> Iterator[tuple[int, bytes]]:
     """An open file's content up to its size in `info`, as (offset, bytes), without its holes."""
-    size, offset = info.st_size, 0
+    size, offset, is_blind = info.st_size, 0, False
     end = size if info.st_blocks * 512 >= size else 0  # of the data that `offset` is in
     while offset < size:
         if offset >= end:
@@ -150,9 +151,13 @@ def blocks_of(fd: int, info: os.stat_result) -> Iterator[tuple[int, bytes]]:
             except OSError as error:
                 if error.errno == errno.ENXIO:  # only a hole is left
                     return
-                end = size  # this file system does not reveal holes
+                if size > _MAX_BLIND_SPARSE:
+                    why = "a sparse file is over 16g, and this file system does not reveal holes"
+                    raise OSError(why) from None
+                end, is_blind = size, True
         data = os.pread(fd, max(min(end - offset, BLOCK_SIZE - offset % BLOCK_SIZE), 0), offset)
         if not data:
             return
-        yield offset, data
+        if not is_blind or data != bytes(len(data)):
+            yield offset, data
         offset += len(data)

@@ -29,7 +29,7 @@ if [ ! -x $root/usr/bin/runsc ]; then
 fi
 mkdir -p $run $root/etc/docker
 echo '{"runtimes": {"runsc": {"path": "/usr/bin/runsc",
-    "runtimeArgs": ["--network=none", "--platform=systrap"]}}}' >$root/etc/docker/fumehood.json
+    "runtimeArgs": ["--network=none", "--platform=systrap", "--overlay2=none"]}}}' >$root/etc/docker/fumehood.json
 
 rm -f $run/s
 unshare --mount --net bash -ec '

@@ -1,5 +1,6 @@
 """Tries a repeatable tool again. Only a `TransientError` counts as worth it, never some text."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +23,8 @@ def with_retries(
         try:
             return attempt()
         except TransientError as error:
-            if not pauses or time.monotonic() + pauses[0] >= deadline or cancel.wait(pauses.pop(0)):
+            asked = getattr(error, "pause", 0)  # by a server's Retry-After
+            pause = max(pauses.pop(0), asked) if pauses else math.inf
+            if time.monotonic() + pause >= deadline or cancel.wait(pause):
                 tried = f" (tried {tries} times)" if tries > 1 else ""
                 raise Failure(f"{error}{tried}", "tool_failed") from None

@@ -4,6 +4,7 @@ import codecs
 import itertools
 
 from fumehood.orchestrator import events
+from fumehood.orchestrator.model import pictures
 from fumehood.orchestrator.model.api import Stopped
 from fumehood.orchestrator.runs import prompt
 from fumehood.orchestrator.runs.owned import OwnedRun
@@ -42,7 +43,9 @@ class TurnCalls:
             calls = [plan for plan in plans if isinstance(plan, Call)]
             self.submit(calls)
             for use, plan in zip(ready, plans, strict=True):
-                results.append(self.wait(plan, calls) if isinstance(plan, Call) else plan)
+                result = self.wait(plan, calls) if isinstance(plan, Call) else plan
+                so_far = itertools.chain(run.state.messages, map(dict, run.state.results.values()))
+                results.append(pictures.admitted(result, so_far))
                 run.write_result(use.call, use.name, results[-1])
         return results
 

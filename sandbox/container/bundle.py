@@ -40,7 +40,10 @@ def guest_program() -> bytes:
     modules = (path for path in _GUEST.glob("*.py") if path.stem != "messages")
     sources = {f"{guest.__name__}.{path.stem}": path.read_text() for path in modules}
     sources[filestream.__name__] = Path(filestream.__file__).read_text()
-    sources |= {guest.__name__: "", **_tools("in_sandbox.files")}
+    sources |= {
+        guest.__name__: "",
+        **_tools("in_sandbox.files", "in_sandbox.search", "in_sandbox.images"),
+    }
     return _message(sources, f"{guest.__name__}.main")
 
 

@@ -220,6 +220,7 @@ class Engine:
             system_disk=policy.disk * policy.root,
             reserve=disks.reserve(policy) * is_on_disk,
             trusts_atime=kind.trusts_atime,
+            max_files=0 if is_on_disk or kind.limits_files else policy.max_files * 5 // 6,
             gvisor_user=lockdown.user_of(policy, image) * kind.is_gvisor,
         )
 

@@ -187,6 +187,7 @@ def _build_with(
             f"FROM {image['Id']}\nUSER 0\nCOPY wheels /wheels\n"
             "RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-index --no-deps "
             "--ignore-installed --no-cache-dir -r /wheels/all.txt && rm -r /wheels\n"
+            "RUN test ! -e /wheels  # as the default runtime, gVisor needs --overlay2=none\n"
             f"USER {image['Config'].get('User') or 0}\n"
         )
         _build(engine, folder, tag, progress, network_mode="none")

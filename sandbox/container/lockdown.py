@@ -46,6 +46,11 @@ class Dialect(NamedTuple):
         """Whether mapping a file moves its time of access. A checkpoint finds such writes by it."""
         return not self.is_podman and not self.is_gvisor
 
+    @property
+    def limits_files(self) -> bool:
+        """Whether a tmpfs takes a limit on their number. If not, the guest holds one."""
+        return not self.is_podman and not self.is_gvisor
+
 
 def dialect(engine: Json, runtime: str | None) -> Dialect:
     """gVisor is known by its program, since an operator may give any runtime any name."""

@@ -118,10 +118,10 @@ class Child(RunningTask):
 def _function(task: FileTool | Transfer) -> Any:
     """Imported on first use, as most sandboxes never need them, and in the guest, so only once."""
     if task["op"] == "file_tool":
-        from fumehood.tools.in_sandbox import files
+        from fumehood.tools.in_sandbox import files, search
 
-        files.find_searcher = places.searcher
-        return getattr(files, task["name"])
+        search.find_searcher = places.searcher
+        return getattr(search if task["name"] in ("glob", "grep") else files, task["name"])
     from fumehood.sandbox.guest import transfer
 
     return getattr(transfer, task["name"])

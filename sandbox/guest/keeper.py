@@ -12,15 +12,16 @@ from fumehood.sandbox.guest.shell import Shell
 from fumehood.sandbox.guest.tracker import Tracker
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import Restore, Save, TaskEnd
+    from fumehood.sandbox.guest.messages import Hello, Restore, Save, TaskEnd
 
 
 class Keeper:
     """`running` names the processes other than the guest and its shell."""
 
-    def __init__(self, shell: Shell, is_root: bool, trusts_atime: bool) -> None:
+    def __init__(self, shell: Shell, hello: Hello) -> None:
+        is_root, self._max_files = bool(hello["system_disk"]), hello["max_files"]
         roots = [*map(os.fsencode, places.saved), *[system.ROOT] * is_root]
-        self.tracker = Tracker(roots, trusts_atime)
+        self.tracker = Tracker(roots, hello["trusts_atime"])
         self._is_root = is_root
         self._shell, self._saved_shell = shell, shell.state
 
@@ -75,6 +76,8 @@ class Keeper:
                 self.tracker.save(out, open_files, [os.fsencode(path) for path in task["again"]])
         except OSError as error:
             return {"error": str(error)}
+        if self._max_files and self.tracker.index.is_larger_than(self._max_files):
+            return {"error": f"there are more files than the limit of {self._max_files:,}"}
         if self.has_new_shell_state:
             self._saved_shell = self._shell.state
             out.add(filestream.meta(filestream.SHELL), b"", self._saved_shell)

@@ -27,7 +27,7 @@ class Guest:
 
     def __init__(self, hello: Hello) -> None:
         self.shell = Shell(self.look_early)
-        self.keeper = Keeper(self.shell, bool(hello["system_disk"]), hello["trusts_atime"])
+        self.keeper = Keeper(self.shell, hello)
         self.proxy = net.Proxy(hello["connections"])
         self.limits = (GvisorLimits if hello["gvisor_user"] else Limits)(hello)
         self.tasks: dict[int, tuple[RunningTask, Events]] = {}

@@ -27,6 +27,7 @@ class Hello(_Task):
     system_disk: int  # by how much the system may grow, or 0 if it is read-only
     reserve: int  # what must stay free on the engine's disk, or 0 if the folders are in memory
     trusts_atime: bool  # mapping a file is sure to move its time of access
+    max_files: int  # where the mounts have no such limit, or else 0
     gvisor_user: int  # under gVisor, the guest starts as root and commands get this user
 
 
@@ -52,7 +53,7 @@ class Program(_Task):
 
 
 class FileTool(_Task):
-    """A function of `tools.in_sandbox.files`, in the shell's directory."""
+    """A function of `tools.in_sandbox`, in the shell's directory."""
 
     op: Literal["file_tool"]
     name: str

@@ -90,7 +90,7 @@ class Saver:
     def scan(self, root: Folder, same: int | None, watcher: Watcher | None) -> list[bytes]:
         """Look at everything, and return the paths that are too long to save.
 
-        A file is read unless so much of its stamp is the `same`. With None, only a system is spared.
+        A file is read unless so much of its stamp is the `same`. None spares only a system.
         """
         same = same or (UNREAD if root.path == system.ROOT else 0)
         by_inode = {folder.inode: folder for folder in root.walk()}

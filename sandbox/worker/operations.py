@@ -215,7 +215,8 @@ def _web(attempt: Attempt, request: UseTool) -> Result:
     if request.name == "web_search":
         once = functools.partial(search.search, client, deadline, request.search, **request.input)
     else:
-        once = functools.partial(fetch.fetch, client, deadline, **request.input)
+        room = request.limit - wording.NOTES_ROOM
+        once = functools.partial(fetch.fetch, client, deadline, room, **request.input)
     outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
 
     def work() -> None:

@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from tests.support.helpers import PNG, sh
+from tests.support.helpers import PNG, derived, sh
 
 
 def test_read_numbers_lines_and_takes_ranges(box):
@@ -112,3 +112,68 @@ def test_a_wrong_call_says_what_would_work(shared_box, tool, arguments, code, hi
     assert (result.is_error, result.success, result.error.code) == (True, False, code)
     assert hint in result.content
     assert len(result.content) < 1000
+
+
+def test_a_file_in_another_encoding_is_never_given_a_second(box):
+    box.write_bytes("s", old := "// 表示 TODO\n".encode("shift_jis"))
+    shown = box.call("read", {"file_path": "s"}).text
+    assert "not UTF-8" in shown
+    for tool, arguments in (
+        ("edit", {"old_string": "TODO", "new_string": "保存"}),
+        ("edit", {"old_string": "\\", "new_string": "/"}),  # the second byte of 表
+        ("write", {"content": shown}),
+    ):
+        assert "not UTF-8" in box.call(tool, {"file_path": "s", **arguments}).error.message
+    assert box.call("edit", {"file_path": "s", "old_string": "TODO", "new_string": "DONE"}).success
+    assert box.read_bytes("s") == old.replace(b"TODO", b"DONE")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_byte_order_mark_and_line_endings_are_hidden_and_kept(shared_box, encoding):
+    box, path = shared_box, {"file_path": "marked"}
+    box.write_bytes("marked", "\ufeffé\r\ntwo\r\n".encode(encoding))
+    assert box.call("read", path).text == "     1\té\n     2\ttwo"
+    box.call("write", path | {"content": "é\n2\n"}).checked()
+    box.call("edit", path | {"old_string": "2", "new_string": "2\nü"}).checked()
+    assert box.read_bytes("marked") == "\ufeffé\r\n2\r\nü\r\n".encode(encoding)
+
+
+def test_edit_matches_what_read_showed_whatever_the_line_endings(box):
+    for before, old, new, after in (
+        (b"one\ntwo\r\nthree", "one\ntwo\nthree", "1\n2\n3", b"1\n2\r\n3"),
+        (b"a\nb\n-\r\na\r\nb\r\n", "a\nb", "a\nz\nb", b"a\nz\nb\n-\r\na\r\nz\r\nb\r\n"),
+        (b"a\r\nb", "\nb", "\nc", b"a\r\nc"),
+    ):
+        box.write_bytes("e", before)
+        edit = {
+            "file_path": "e",
+            "old_string": old,
+            "new_string": new,
+            "replace_all": b"-" in before,
+        }
+        box.call("edit", edit).checked()
+        assert box.read_bytes("e") == after
+
+
+def test_a_name_that_only_looks_the_same_is_suggested(box):
+    box.write_bytes(real := "cafe\u0301/Shot 9\u202fAM.txt", b"x")
+    assert real in box.call("read", {"file_path": "caf\xe9/Shot 9 AM.txt"}).error.message
+    assert "Did you mean" not in box.call("read", {"file_path": "other"}).error.message
+
+
+@pytest.mark.parametrize("hide_rg", [False, True])
+def test_searches_show_what_was_looked_for(client, engine, hide_rg):
+    image = derived(engine, "fumehood-test:no-rg", "RUN rm /usr/bin/rg") if hide_rg else None
+    with client.sandbox(image=image) as box:
+        sh(
+            box,
+            "mkdir -p .venv 'app/[id]' app/i; set -f; touch -d 2001-01-01 main.py; touch .venv/{1..600}.py app/{i,[id]}/page.tsx\n"
+            "printf 'é%.0s' {1..24000} >long; echo ' needle end' >>long; echo .venv >.gitignore",
+        )
+        assert box.call("glob", {"pattern": "**/*.py"}).text.startswith("main.py\n.venv/")
+        assert "app/[id]/page.tsx" in box.call("glob", {"pattern": "app/[id]/*.tsx"}).text
+        assert box.call("glob", {"pattern": r"app/\[id\]/*.tsx"}).text == "app/[id]/page.tsx"
+        found = box.call("grep", {"pattern": "ne+dle"}).text
+        assert found.startswith("long:1:[23,501 characters left out] é") and found.endswith(
+            "needle end"
+        )

@@ -6,7 +6,7 @@ import pytest
 import rq
 
 from fumehood.sandbox.policy import Policy
-from tests.support.helpers import derived, is_gvisor, sh
+from tests.support.helpers import derived, dialect, sh
 
 
 def test_doctor_proves_every_limit(cli):
@@ -34,7 +34,9 @@ def test_the_container_has_no_host_mount_log_or_swap(fleet):
     assert (
         host["MemorySwap"]
         == host["Memory"]
-        == Policy.memory + int(2.625 * Policy.disk) + ((32 + 256 * is_gvisor(fleet.docker)) << 20)
+        == Policy.memory
+        + int(2.625 * Policy.disk)
+        + ((32 + 256 * dialect(fleet.docker).is_gvisor) << 20)
     )
 
 
@@ -56,7 +58,7 @@ def test_processes_cannot_take_the_room_that_files_have(client):
         sh(box, "bash -c 'kill -9 $$'", "exit_status")
 
 
-def test_a_full_disk_is_named_and_destroys_nothing(client):
+def test_a_full_disk_is_named_and_destroys_nothing(client, engine):
     with client.sandbox(disk="8m") as box:
         assert "8m" in sh(box, "echo old >f; cat /dev/zero >fill", "exit_status")
         for path in ("f", "new"):
@@ -66,7 +68,10 @@ def test_a_full_disk_is_named_and_destroys_nothing(client):
             )
         box.park()
         assert sh(box, "rm fill; ls; cat f") == "f\nold\n"
-        assert "No space" in sh(box, "touch $(seq 5000)", "exit_status")
+        if dialect(engine).limits_files:
+            assert "No space" in sh(box, "touch $(seq 5000)", "exit_status")
+        else:
+            assert "more files than the limit" in sh(box, "touch {1..21000}", "tool_failed")
 
 
 def test_the_sandbox_recovers_from_a_fork_bomb_and_from_a_full_process_table(client):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from tests.support.fleet import until
-from tests.support.helpers import sh
+from tests.support.helpers import dialect, sh
 from tests.support.trees import MANY_FILES, snapshot
 
 # Keeps files open and mapped from one call to the next, and acts only when it is told to.
@@ -45,12 +45,14 @@ def box(client, request):
         box.remove()
 
 
-def test_a_parked_sandbox_comes_back_whole(box):
+def test_a_parked_sandbox_comes_back_whole(box, engine):
+    size = "1G" if dialect(engine).is_gvisor else "1T"
+    sh(box, f"truncate -s {size} sparse")
     sh(
         box,
         r"""mkdir -p empty a/b ~/.cache; echo x >a/b/f; ln a/b/f hard; ln -s /nowhere dangling; mkfifo pipe
         touch $'new\nline' $'\xff\xfe' -- -dash ~/home /tmp/tmp ~/.cache/kept; chmod 4711 hard; chmod 500 a/b
-        truncate -s 1T sparse; echo end >>sparse; mkdir locked; echo secret >locked/f; chmod 0 locked/f locked
+        echo end >>sparse; mkdir locked; echo secret >locked/f; chmod 0 locked/f locked
         touch -d 1960-01-01 old; touch gone; cd a""",
     )
     sh(box, "rm ../gone; head -c 9M /dev/urandom >large")

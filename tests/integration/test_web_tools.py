@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import re
 import threading
 import time
 
@@ -114,3 +115,42 @@ def test_searxng(box, site):
         {"title": f"T{n}", "url": f"https://example.com/{n}", "snippet": "An error"} for n in (0, 1)
     ]
     assert site.seen[-1].path == "/search?q=a%26b&format=json"
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "wanted"),
+    [
+        ("“quoted” – €".encode("cp1252"), "text/html; charset=iso-8859-1", "“quoted” – €"),  # noqa: RUF001
+        ("<meta charset=shift_jis><p>①<p>末尾".encode("cp932"), "text/html", "①\n\n末尾"),
+        ("é".encode("utf-16"), "text/plain; charset=utf-8", "é"),
+    ],
+)
+def test_a_page_is_decoded_as_a_browser_would(fetch, body, kind, wanted):
+    assert fetch(page(body, kind)).content.endswith(wanted)
+
+
+def test_a_long_page_can_be_paged(box, site):
+    site.routes["/long"] = page(
+        "".join(f"<h2>Section {n}</h2><p>{'word ' * 200}" for n in range(100))
+    )
+    offset, text = 0, ""
+    while offset is not None:
+        part = box.call("web_fetch", {"url": f"{site.url}/long", "offset": offset}).text
+        more = re.search(r"\n\[.*offset (\d+)\.\]$", part)
+        text, offset = (
+            text + part[: more and more.start()].partition("\n\n")[2],
+            more and int(more[1]),
+        )
+    assert re.findall(r"Section (\d+)", text) == list(map(str, range(100)))
+
+
+def test_retry_after_is_obeyed(fetch, site):
+    times = []
+
+    def answer(_):
+        times.append(time.monotonic())
+        return page("now") if times[1:] else page("", status=429, **{"Retry-After": "2"})
+
+    assert fetch(answer).success and times[1] - times[0] >= 2
+    assert "wait 900 s" in fetch(page("", status=503, **{"Retry-After": "900"})).error.message
+    assert len(site.seen) == 1

@@ -92,5 +92,5 @@ def derived(engine, tag, steps):
     return tag
 
 
-def is_gvisor(engine):
-    return lockdown.dialect(engine.info(), None).is_gvisor
+def dialect(engine):
+    return lockdown.dialect(engine.info(), None)

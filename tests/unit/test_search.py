@@ -57,3 +57,12 @@ def test_brave():
 def test_a_rate_limit_or_a_block_page_is_never_no_results(backend, status, body):
     with pytest.raises((Failure, TransientError)):
         ask(backend, status, body)
+
+
+def test_duckduckgo_gets_a_form_as_from_its_own_page():
+    def answer(request):
+        assert (request.method, request.content) == ("POST", b"q=a+b&b=")
+        return httpx.Response(200, stream=httpx.ByteStream(b'<p class="no-results">'))
+
+    client = httpx.Client(transport=httpx.MockTransport(answer))
+    assert search.search(client, time.monotonic() + 5, "duckduckgo", "a b").success

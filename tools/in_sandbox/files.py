@@ -6,32 +6,42 @@ Each returns the fields of its answer, or raises OSError or ValueError with a me
 from __future__ import annotations
 
 import base64
+import codecs
 import contextlib
 import errno
+import io
+import json
 import os
 import re
-import shutil
 import stat
-import subprocess
+import unicodedata
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, BinaryIO
+
+from fumehood.tools.in_sandbox import images
 
 MAX_IMAGE = 5 * 1024 * 1024 * 3 // 4  # the API takes 5 MiB of base64
 MAX_EDIT = 64 * 1024 * 1024
 MAX_LINE = 2000
-MAX_MATCHES = 500
-_IMAGES = {
-    rb"\x89PNG\r\n\x1a\n": "image/png",
-    rb"\xff\xd8\xff": "image/jpeg",
-    rb"GIF8[79]a": "image/gif",
-    rb"RIFF....WEBP": "image/webp",
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it starts
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
 }
+_NOT_UTF8 = (
+    "\n[This file is not UTF-8, so some bytes are shown as \ufffd. To see them, use iconv with its "
+    "encoding.]"
+)
 
 
 def open_regular(path: str, flags: int) -> int:
     """Open a regular file. A FIFO would block and a device would never end."""
-    fd = os.open(os.path.expanduser(path), flags | os.O_NONBLOCK, 0o666)
+    try:
+        fd = os.open(os.path.expanduser(path), flags | os.O_NONBLOCK, 0o666)
+    except FileNotFoundError:
+        raise missing(path, f"No such file or directory: {path}") from None
     mode = os.fstat(fd).st_mode
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, "Is a directory", path)
@@ -58,51 +68,75 @@ def store(path: str, size: int, chunks: Iterable[bytes]) -> None:
         file.truncate()
 
 
+def missing(path: str, message: str) -> OSError:
+    """With the real name, if one differs only in ways that cannot be seen, or in case."""
+
+    def folded(name: str) -> str:
+        name = unicodedata.normalize("NFKC", name).casefold().replace("\u2019", "'")
+        return "".join(" " if c.isspace() else c for c in name if unicodedata.category(c) != "Cf")
+
+    found = "/" * os.path.isabs(full := os.path.expanduser(path))
+    with contextlib.suppress(OSError, StopIteration):
+        for part in filter(None, full.split("/")):
+            if not os.path.lexists(os.path.join(found, part)):
+                part = next(n for n in os.listdir(found or ".") if folded(n) == folded(part))
+            found = os.path.join(found, part)
+        if found != full.rstrip("/"):
+            message = f"{message.rstrip('.')}. Did you mean {found}? In JSON: {json.dumps(found)}"
+    return FileNotFoundError(errno.ENOENT, message)
+
+
+def _encoding(start: bytes) -> tuple[bytes, str]:
+    """A file's byte order mark, and the encoding that it names. Nothing else is guessed."""
+    return next((pair for pair in _MARKS.items() if start.startswith(pair[0])), (b"", "utf-8"))
+
+
 def read(file_path: str, limit: int, view_range: list[int] | None = None) -> dict[str, Any]:
     with open(open_regular(file_path, os.O_RDONLY), "rb") as file:
-        start = file.read(8192)
-        size = os.fstat(file.fileno()).st_size
-        file.seek(0)
-        for magic, media_type in _IMAGES.items():
-            if re.match(magic, start, re.DOTALL):
-                if size > MAX_IMAGE:
-                    raise ValueError(
-                        f"{file_path} has {size:,} bytes, and the limit for an image is "
-                        f"{MAX_IMAGE:,}. Scale it down first."
-                    )
-                _check_image(file_path, data := file.read(), media_type)
-                image = base64.b64encode(data).decode()
-                return {"text": f"{file_path} ({media_type}, {size:,} bytes)", "image": image}
-        if b"\0" in start:
+        start, size = file.read(8192), os.fstat(file.fileno()).st_size
+        mark, encoding = _encoding(start)
+        file.seek(len(mark))
+        if media_type := images.media_type(start):
+            return _image(file_path, file, size, media_type)
+        if encoding == "utf-8" and b"\0" in start:
             raise ValueError(f"{file_path} is binary ({size:,} bytes). Inspect it with bash.")
         first, last = view_range or (1, 0)
-        return {"text": _numbered(file, max(int(first), 1), int(last), limit)}
+        errors = "surrogateescape" if encoding == "utf-8" else "replace"
+        lines = lines_of(io.TextIOWrapper(file, encoding, errors, newline="\n"), MAX_LINE + 2)
+        text = _numbered(lines, max(int(first), 1), int(last), limit - len(_NOT_UTF8))
+    shown, count = re.subn("[\udc80-\udcff]", "\ufffd", text)
+    return {"text": shown + _NOT_UTF8 * bool(count)}
 
 
-def _check_image(path: str, data: bytes, media_type: str) -> None:
-    """The usual reasons for the API to refuse one."""
+def _image(path: str, file: BinaryIO, size: int, media_type: str) -> dict[str, Any]:
+    """Refuses one for the usual reasons that the API would."""
+    if size > MAX_IMAGE:
+        raise ValueError(
+            f"{path} has {size:,} bytes, and the limit for an image is {MAX_IMAGE:,}. "
+            "Scale it down first."
+        )
+    data = file.read()
     if {"image/png": b"IEND", "image/jpeg": b"\xff\xd9"}.get(media_type, b"") not in data:
         raise ValueError(f"{path} is an image that ends early.")
-    if media_type == "image/png" and max(data[16:20], data[20:24]) > (8000).to_bytes(4, "big"):
+    if images.longest_side(data) > images.MAX_SIDE:
         raise ValueError(f"{path} is over 8,000 pixels wide or high. Scale it down first.")
+    text = f"{path} ({media_type}, {size:,} bytes)"
+    return {"text": text, "image": base64.b64encode(data).decode()}
 
 
-def _numbered(file: BinaryIO, first: int, last: int, limit: int) -> str:
+def _numbered(lines: Iterable[str], first: int, last: int, limit: int) -> str:
     if 0 < last < first:
         raise ValueError(f"view_range ends at line {last}, before its start at line {first}.")
     shown: list[str] = []
     number = 0
-    for number, line in enumerate(_lines(file), 1):
+    for number, line in enumerate(lines, 1):
         if 0 < last < number:
             break
         if number >= first:
-            text = f"{number:6}\t{_shortened(line)}"
+            text = f"{number:6}\t{shortened(line)}"
             limit -= len(text) + 1
             if limit < 0 and shown:
-                left = os.fstat(file.fileno()).st_size - file.tell() + len(line)
-                shown.append(
-                    f"[{left:,} more bytes left out. Go on with view_range [{number}, {last}].]"
-                )
+                shown.append(f"[More is left out. Go on with view_range [{number}, {last}].]")
                 break
             shown.append(text)
     if number and not shown:
@@ -110,24 +144,53 @@ def _numbered(file: BinaryIO, first: int, last: int, limit: int) -> str:
     return "\n".join(shown) or "(empty file)"
 
 
-def _lines(file: Any) -> Iterator[bytes]:
-    """The start of each line, without holding a huge one in memory."""
-    while line := file.readline(MAX_LINE * 8):
+def lines_of(file: Any, longest: int) -> Iterator[Any]:
+    """The start of each line, as text or bytes, without holding a huge one in memory."""
+    while line := file.readline(longest):
         rest = line
-        while rest and not rest.endswith(b"\n"):
+        while rest and rest[-1:] not in ("\n", b"\n"):
             rest = file.readline(1 << 20)
         yield line
 
 
-def _shortened(line: bytes) -> str:
-    text = line.decode("utf-8-sig", "replace").rstrip("\r\n")
+def shortened(line: str) -> str:
+    text = line.rstrip("\r\n")
     if len(text) <= MAX_LINE:
         return text
     return f"{text[:MAX_LINE]} [line cut at {MAX_LINE:,} characters; use bash for the rest]"
 
 
+def _load(path: str) -> tuple[bytes, str, str]:
+    """A file's mark, encoding and text. Bytes that are not UTF-8 are kept, as lone surrogates."""
+    with open(open_regular(path, os.O_RDONLY), "rb") as file:
+        if os.fstat(file.fileno()).st_size > MAX_EDIT:
+            raise ValueError(f"{path} is over the edit limit of 64 MiB. Use sed.")
+        data = file.read()
+    mark, encoding = _encoding(data)
+    return mark, encoding, data[len(mark) :].decode(encoding, "surrogateescape")
+
+
+def _is_foreign(text: str) -> bool:
+    return bool(re.search("[\udc80-\udcff]", text))
+
+
+def _not_utf8(path: str, why: str) -> ValueError:
+    return ValueError(
+        f"{path} is not UTF-8, and {why}. Nothing was changed. Use bash, with iconv or Python, "
+        "and name its encoding."
+    )
+
+
 def write(file_path: str, content: str, limit: int) -> dict[str, Any]:
-    data = content.encode()
+    """`read` shows neither a byte order mark nor carriage returns, so a file keeps its own."""
+    mark, encoding, old = b"", "utf-8", ""
+    with contextlib.suppress(OSError, ValueError):
+        mark, encoding, old = _load(file_path)
+    if "\ufffd" in content and _is_foreign(old):
+        raise _not_utf8(file_path, "what read showed as \ufffd would be lost")
+    if "\r" not in content and 2 * old.count("\r\n") > old.count("\n") and "\0" not in old:
+        content = content.replace("\n", "\r\n")
+    data = mark + (content.removeprefix("\ufeff") if mark else content).encode(encoding)
     store(file_path, len(data), [data])
     return {"text": f"Wrote {len(data):,} bytes to {file_path}."}
 
@@ -135,82 +198,37 @@ def write(file_path: str, content: str, limit: int) -> dict[str, Any]:
 def edit(
     file_path: str, old_string: str, new_string: str, limit: int, replace_all: bool = False
 ) -> dict[str, Any]:
-    with open(open_regular(file_path, os.O_RDONLY), "rb") as file:
-        if os.fstat(file.fileno()).st_size > MAX_EDIT:
-            raise ValueError(f"{file_path} is over the edit limit of 64 MiB. Use sed.")
-        data = file.read()
-    old, new = old_string.encode(), new_string.encode()
+    mark, encoding, text = _load(file_path)
+    if (is_foreign := _is_foreign(text)) and not (old_string + new_string).isascii():
+        raise _not_utf8(file_path, "text other than ASCII would give it two encodings")
     # `read` shows no carriage returns, so the model cannot be expected to send them.
-    if b"\r\n" in data and (old not in data or data.count(b"\r\n") == data.count(b"\n")):
-        old, new = (re.sub(rb"\r?\n", b"\r\n", text) for text in (old, new))
-    count = data.count(old)
-    if not count:
+    pattern = re.compile(r"(?:\r\n|(?<!\r)\n)".join(map(re.escape, old_string.split("\n"))))
+    if is_exact := "\r" in old_string:
+        pattern = re.compile(re.escape(old_string))
+    if not (found := list(pattern.finditer(text))):
         raise ValueError(f"old_string was not found in {file_path}. Read it and copy the text.")
-    if not replace_all and data.find(old) != data.rfind(old):
+    after = found[0].start() + 1 + found[0][0].startswith("\r\n")
+    if not replace_all and pattern.search(text, after):
         raise ValueError(
-            f"old_string occurs {max(count, 2)} times in {file_path}. Add surrounding text to "
+            f"old_string occurs {max(len(found), 2)} times in {file_path}. Add surrounding text to "
             "pick one, or set replace_all."
         )
-    data = data.replace(old, new)
+    # In Shift-JIS and its like, the second byte of a character can look like ASCII from @ on.
+    before = "".join(text[max(match.start() - 1, 0) : match.start()] for match in found)
+    if is_foreign and old_string[0] >= "@" and not before.isascii():
+        raise _not_utf8(file_path, "the match may begin inside a character")
+    text = pattern.sub(lambda match: new_string if is_exact else _fitted(new_string, match), text)
+    data = mark + text.encode(encoding, "surrogateescape")
     store(file_path, len(data), [data])
-    return {"text": f"Replaced {count} occurrence{'s' * (count > 1)} in {file_path}."}
+    return {"text": f"Replaced {len(found)} occurrence{'s' * (len(found) > 1)} in {file_path}."}
 
 
-def glob(pattern: str, limit: int, path: str = ".") -> dict[str, Any]:
-    root = Path(path).expanduser()
-    if not root.is_dir():
-        raise ValueError(f"{path} is not a folder.")
-    found: set[Path] = set()
-    for choice in _without_braces(os.path.expanduser(pattern)):
-        base = Path("/") if choice.startswith("/") else root
-        choice += "/*" if choice.endswith("**") else ""
-        matches = base.glob(choice.lstrip("/") or "*")
-        found.update(
-            p for p in matches if ".git" in choice or ".git" not in p.relative_to(base).parts
-        )
-    paths = sorted(found, key=lambda p: (-p.lstat().st_mtime_ns, p))
-    lines = [str(p) for p in paths[:MAX_MATCHES]]
-    if len(paths) > MAX_MATCHES:
-        lines.append(f"[{len(paths) - MAX_MATCHES:,} older matches left out]")
-    return {"text": "\n".join(lines) or "No matches."}
-
-
-def _without_braces(pattern: str) -> list[str]:
-    braces = re.search(r"\{([^{}]*,[^{}]*)\}", pattern)
-    if not braces:
-        return [pattern]
-    before, after = pattern[: braces.start()], pattern[braces.end() :]
-    return [p for part in braces[1].split(",") for p in _without_braces(before + part + after)]
-
-
-def _on_path(name: str) -> list[str] | None:
-    return [name] if shutil.which(name) else None
-
-
-find_searcher = _on_path  # the guest knows of more
-
-
-def grep(pattern: str, limit: int, path: str = ".") -> dict[str, Any]:
-    path = os.path.expanduser(path)
-    if not os.path.isdir(path):
-        os.close(open_regular(path, os.O_RDONLY))
-    if rg := find_searcher("rg"):
-        command = [*rg, "-nH", "--no-heading", "--hidden", "--glob=!.git", "--no-messages"]
-    else:
-        command = [*(find_searcher("grep") or ["grep"]), "-rnHIEs"]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [*command, "-e", pattern, "--", path], stdout=pipe, stderr=pipe
-    ) as search:
-        lines: list[str] = []
-        for line in _lines(search.stdout):
-            lines.append(_shortened(line).removeprefix("./"))
-            limit -= len(lines[-1]) + 1
-            if limit < 0 or len(lines) > MAX_MATCHES:
-                lines[-1] = "[more matches left out; narrow the pattern or the path]"
-                search.kill()
-                break
-        complaint = search.communicate()[1].decode(errors="replace").strip()
-    if complaint and not lines:
-        raise ValueError(complaint)
-    return {"text": "\n".join(lines) or "No matches."}
+def _fitted(new: str, match: re.Match[str]) -> str:
+    """With the line endings that the match had, and further lines like the one that it ends in."""
+    if "\n" not in new:
+        return new
+    text, endings = match.string, re.findall(r"\r?\n", match[0])
+    near = text.find("\n", match.end() - 1)
+    near = near if near >= 0 else text.rfind("\n")
+    usual, own = "\r\n" if near > 0 and text[near - 1] == "\r" else "\n", iter(endings)
+    return re.sub(r"\r?\n", lambda end: max(end[0], next(own, usual), key=len), new)

@@ -1,6 +1,7 @@
 """web_fetch. The client that it is given enforces the network policy."""
 
 import contextlib
+import email.utils
 import re
 import ssl
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import httpx
 import lxml.etree
 import lxml.html
+import w3lib.encoding
 
 from fumehood.tools.decorator import TransientError
 from fumehood.tools.result import Failure, InvalidInput, Result
@@ -44,37 +46,47 @@ class Page:
     cut: bool
 
     def html(self) -> Any:
-        # Left to itself, lxml honours a <meta> charset but would otherwise assume Latin-1.
-        declared = re.search(rb"<meta[^>]{1,200}charset", self.body[:4096], re.IGNORECASE)
-        body = self.body if declared and not self.charset else self.text().encode()
-        parser = lxml.html.HTMLParser(
-            encoding=None if body is self.body else "utf-8", remove_comments=True, remove_pis=True
-        )
+        parser = lxml.html.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True)
         try:
-            return lxml.html.document_fromstring(body, parser)
+            return lxml.html.document_fromstring(self.text().encode(errors="replace"), parser)
         except lxml.etree.ParserError:
             return lxml.html.Element("html")
 
     def text(self) -> str:
-        try:
-            return self.body.decode(self.charset or "utf-8-sig", "replace")
-        except (LookupError, ValueError):  # the server made the charset up
-            return self.body.decode("utf-8-sig", "replace")
+        """As a browser decodes it."""
+        return w3lib.encoding.html_to_unicode(f"charset={self.charset or ''}", self.body)[1]
 
 
-def get(client: httpx.Client, url: str, deadline: float, headers: dict[str, str]) -> Page:
-    """Follows redirects by hand, as httpx would read each one's body without bound."""
+class Busy(TransientError):
+    """A server's refusal, with the seconds for which it asked to be left alone."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        asked, self.pause = response.headers.get("Retry-After", "").strip(), 0.0
+        with contextlib.suppress(ValueError, OverflowError):
+            date = None if asked.isdigit() else email.utils.parsedate_to_datetime(asked)
+            self.pause = max(date.timestamp() - time.time(), 0) if date else float(asked)
+        limited = " (rate limit)" * (response.status_code == 429)
+        wait = f", and asked to wait {self.pause:.0f} s" * (self.pause >= 1)
+        super().__init__(f"{response.url.host} answered HTTP {response.status_code}{limited}{wait}")
+
+
+def get(
+    client: httpx.Client,
+    url: str,
+    deadline: float,
+    headers: dict[str, str],
+    form: dict[str, str] | None = None,
+) -> Page:
+    """With a `form`, that is posted. httpx would read each redirect's body without bound."""
     try:
-        request = client.build_request("GET", url, headers=_HEADERS | headers)
+        method = "POST" if form else "GET"
+        request = client.build_request(method, url, headers=_HEADERS | headers, data=form)
         for _ in range(_MAX_REDIRECTS + 1):
             if request.url.scheme not in ("http", "https") or not request.url.host:
                 raise InvalidInput(f"Cannot fetch {request.url}: it is not an http or https URL.")
             with contextlib.closing(client.send(request, stream=True)) as response:
                 if response.status_code in (408, 429, 500, 502, 503, 504):
-                    limited = " (rate limit)" * (response.status_code == 429)
-                    raise TransientError(
-                        f"{request.url.host} answered HTTP {response.status_code}{limited}"
-                    )
+                    raise Busy(response)
                 if not response.next_request:
                     return _read(response, deadline)
                 request = response.next_request
@@ -117,7 +129,8 @@ def _read(response: httpx.Response, deadline: float) -> Page:
     )
 
 
-def fetch(client: httpx.Client, deadline: float, url: str) -> Result:
+def fetch(client: httpx.Client, deadline: float, limit: int, url: str, offset: int = 0) -> Result:
+    """At most `limit` characters of the page's text, from `offset` on."""
     page = get(client, url.strip(), deadline, {})
     if page.status >= 300:
         raise Failure(f"{page.url} answered HTTP {page.status}.", "tool_failed")
@@ -131,7 +144,12 @@ def fetch(client: httpx.Client, deadline: float, url: str) -> Result:
         title = " ".join((document.findtext(".//title") or "").split())
         text = _prose(document, page.url)
     ending = "\n[The page is larger than 5 MiB; the rest was not read.]" * page.cut
-    content = readable(f"{title}\n{page.url}\n\n{text}{ending}").strip()
+    heading, text, offset = f"{title[:300]}\n{str(page.url)[:500]}", readable(text), int(offset)
+    if offset > len(text):
+        raise InvalidInput(f"The offset is past the page's {len(text):,} characters.")
+    if (end := offset + limit - len(heading) - 200) < len(text):
+        ending += f"\n[{len(text) - end:,} more characters. Go on with offset {end}.]"
+    content = readable(f"{heading}\n\n{text[offset:end]}{ending}").strip()
     return Result(content, {"url": str(page.url), "title": readable(title), "status": page.status})
 
 

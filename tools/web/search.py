@@ -22,15 +22,16 @@ def search(
     client: httpx.Client, deadline: float, backend: str, query: str, max_results: int = 5
 ) -> Result:
     """`backend` is "duckduckgo", "brave" or the URL of a SearXNG. The worker adds Brave's key."""
-    accept = {"Accept": "application/json"}
-    if backend == "duckduckgo":
-        url, parse, accept = httpx.URL(DUCKDUCKGO, params={"q": query}), _duckduckgo, {}
+    accept, form = {"Accept": "application/json"}, None
+    if backend == "duckduckgo":  # as its own page sends it
+        url, parse, form = httpx.URL(DUCKDUCKGO), _duckduckgo, {"q": query, "b": ""}
+        accept = {"Referer": "https://html.duckduckgo.com/"}
     elif backend == "brave":
         url, parse = httpx.URL(BRAVE, params={"q": query, "count": int(max_results)}), _brave
     else:
         address = backend.rstrip("/").removesuffix("/search") + "/search"
         url, parse = httpx.URL(address, params={"q": query, "format": "json"}), _searxng
-    page = fetch.get(client, str(url), deadline, accept)
+    page = fetch.get(client, str(url), deadline, accept, form)
     try:
         hits = list(parse(page))[: int(max_results)]
         results = [
