@@ -24,7 +24,7 @@ faults: setup  ## The long fault test; SEED=n picks the schedule
 
 engines: setup  ## doctor and the lockdown, shell and checkpoint tests on other engines; ON=gvisor picks one
 	@for engine in $(or $(ON),docker unconfined podman gvisor); do echo "== $$engine"; \
-	scripts/other-engine.sh $$engine python -m pytest -q -n 2 --dist loadfile \
+	scripts/other-engine.sh $$engine python -m pytest -q -n 2 -m "not docker_exec" \
 	$(patsubst %,tests/integration/test_%.py,lockdown shell checkpoints saving) || exit; done
 
 projects: setup  ## Real Python, Node and Go projects, each set up, fixed and applied

@@ -22,6 +22,8 @@ class User(_Journaled):
 
     type: Literal["user"]
     text: str
+    checkpoint: NotRequired[int]  # the sandbox's, when a later message was sent
+    mail: NotRequired[Literal["message", "note"]]  # it came while the run went on; a note is ours
 
 
 class Start(_Journaled):
@@ -33,6 +35,7 @@ class Start(_Journaled):
     system: str
     tools: list[Json]
     checkpoint: int
+    instructions: NotRequired[str]  # the project's file that is part of `system`
 
 
 class Turn(_Journaled):
@@ -124,6 +127,13 @@ class Resumed(_Journaled):
     fresh: bool  # the budgets count anew
 
 
+class Undo(_Journaled):
+    """The last message is taken back, with all that followed it. The files go back too."""
+
+    type: Literal["undo"]
+    checkpoint: int
+
+
 class End(_Journaled):
     """The run has come to rest. It can be resumed."""
 
@@ -142,6 +152,14 @@ class Output(_Live):
 
     type: Literal["output"]
     call: str
+    text: str
+
+
+class Text(_Live):
+    """Some of the model's reply as it comes, after `offset` characters of it."""
+
+    type: Literal["text"]
+    offset: int
     text: str
 
 
@@ -170,6 +188,7 @@ Event = (
     | Decision
     | Compact
     | Resumed
+    | Undo
     | End
 )
-LiveEvent = Output | Progress | Checking
+LiveEvent = Output | Text | Progress | Checking

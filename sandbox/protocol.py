@@ -23,6 +23,8 @@ TRANSFER_SECONDS = 6 * 3600.0  # a transfer that stalls is ended long before, by
 
 # The first byte of a streamed message or path, where a request says so.
 OFFER, FILES, NOW, BASE = b"o", b"f", b"n", b"b"
+# In place of a state's name: before a tree's ref, or before the JSON of a name and a `Source`
+TREE, INPUT = "tree:", "input:"
 LINK, EXECUTABLE, PLAIN, FOLDER = "120000", "100755", "100644", "040000"  # git's modes
 
 T = TypeVar("T")
@@ -153,6 +155,24 @@ class LayInput(_Request):
 
 
 @_request
+class SyncInput(_Request):
+    """Bring in what differs between a stored tree and the last one from its source.
+
+    The caller has merged `paths` as they were in `state`. The tree `merged` has each one's new base
+    and file, as b and v with its place in the list. The answer has the `changes` and the `news` for
+    a model, or else, with nothing changed, the `contested` paths that must be merged too.
+    """
+
+    op = "sync"
+    tree: str
+    source: Source
+    state: str
+    paths: list[str]
+    merged: str
+    tells: bool  # the next result of a tool carries the news
+
+
+@_request
 class ListChanges(_Request):
     """Stream lists of `Changed` as JSON. Like the next two, it gives the `Source` of each input.
 
@@ -227,6 +247,7 @@ class Park(_Request):
     """Take a last checkpoint, end the container, and give up the lease."""
 
     op = "park"
+    spares_visits: bool = False  # with one open, it only saves
     label: str = "background jobs"
 
 
@@ -243,13 +264,13 @@ class Changed(NamedTuple):
     path: str
     old: str
     new: str
-    input: int  # the one that the old file came with
+    input: int  # the one that it came with or belongs in, or -1 if that could be several
     size: int  # of the new one
 
 
 _InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
 OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | CollectGarbage
-OnHistory = LayInput | Save | Rebase | Rewind | Park
+OnHistory = LayInput | SyncInput | Save | Rebase | Rewind | Park
 Request = _InContainer | OnStore | OnHistory | FindImage
 
 
@@ -286,6 +307,7 @@ TRAITS: dict[type[Request] | str, Traits] = {
     ReadFile: _READS,
     ReadTree: _READS,
     LayInput: Traits(repeatable=True),
+    SyncInput: Traits(repeatable=True),
     **dict.fromkeys((Save, Rebase, Rewind, Park), Traits(needs_container=False, repeatable=True)),
     **dict.fromkeys((*get_args(OnStore), FindImage), _IN_THE_WORKER),
 }

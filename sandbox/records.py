@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from fumehood.sandbox.options import quoted
 from fumehood.tools.result import Failure, InvalidInput, Json
@@ -54,6 +54,8 @@ class Source(TypedDict):
     is_whole: bool  # rather than single files from it
     prefix: str  # its place in a larger repository
     rules: dict[str, str]  # that repository's ignore files above it
+    head: NotRequired[str]  # the commit that it had checked out
+    secrets: NotRequired[bool | list[str]]  # all were let in, or those at these paths
 
 
 class Pin(NamedTuple):

@@ -112,7 +112,8 @@ _SPECS = [
     ),
     Spec(
         "glob",
-        "List paths that match a pattern, newest first, and ignored ones last. Use it to find files by name.",
+        "List paths that match a pattern, newest first, and ignored ones last. Use it to find "
+        "files by name.",
         _object(["pattern"], pattern=_line("Such as **/*.py or src/*.{c,h}."), path=_FOLDER),
     ),
     Spec(
@@ -135,9 +136,7 @@ _SPECS = [
         _object(
             ["url"],
             url=_line("An http or https URL."),
-            offset=_field(
-                "integer", "Where to go on in a long page.", minimum=0
-            ),
+            offset=_field("integer", "Where to go on in a long page.", minimum=0),
         ),
         stateless=True,
         repeatable=True,

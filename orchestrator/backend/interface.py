@@ -10,6 +10,7 @@ from fumehood.orchestrator.backend.journal import Journal
 from fumehood.orchestrator.backend.memories import Memories
 from fumehood.orchestrator.backend.sandboxes import Sandboxes
 from fumehood.orchestrator.backend.transfers import Transfers
+from fumehood.orchestrator.backend.visits import Visits
 from fumehood.orchestrator.local import space
 from fumehood.orchestrator.local.stack import LocalStack
 from fumehood.sandbox import settings
@@ -33,8 +34,9 @@ class Status(TypedDict):
 class Backend:
     """The Redis at `url` or FUMEHOOD_REDIS_URL with its workers, or else the local stack.
 
-    Its parts are `sandboxes`, `calls`, `transfers`, `runs` and `memories`. Their methods sit out an
-    outage of 30 s, then raise `Failure`. Threads may share it. `report` gets lines of progress.
+    Its parts are `sandboxes`, `calls`, `transfers`, `visits`, `runs` and `memories`. Their methods
+    sit out an outage of 30 s, then raise `Failure`. Threads may share it. `report` gets lines of
+    progress.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Backend:
         self.calls = Calls(self._db, self._ledger, self._revive_worker, self._tell)
         self.sandboxes = Sandboxes(self._ledger, self.calls)
         self.transfers = Transfers(self.calls, self._tell)
+        self.visits = Visits(self._db, self._ledger, self.calls)
         self.runs = Journal(self._db)
         self.memories = Memories(self._db)
 

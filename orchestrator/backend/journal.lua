@@ -43,6 +43,7 @@ function ops.claim(a)
   end
   call('SET', OWNER .. a.run, a.token, 'PX', a.lease)
   call('HSET', RUN .. a.run, 'token', a.token, 'status', 'running')
+  call('HDEL', RUN .. a.run, 'closed')
   return 1
 end
 
@@ -61,6 +62,7 @@ function ops.append(a)
   if call('LINDEX', JOURNAL .. a.run, a.index) == a.event then return 1 end
   if not owns(a) or call('LLEN', JOURNAL .. a.run) ~= tonumber(a.index) then return 0 end
   push(a.run, a.event)
+  if a.takes_mail then call('LPOP', MAIL .. a.run) end
   call('HSET', RUN .. a.run, 'totals', a.totals, 'status', a.status, 'updated', now())
   for _, id in ipairs(cjson.decode(a.answered)) do
     call('DEL', RESULT .. id, BLOB .. id)
@@ -94,6 +96,26 @@ function ops.decide(a)
   return call('HGET', DECISIONS .. a.run, a.call)
 end
 
+-- A message is taken only while some loop is sure to read it. A note waits for the next message.
+function ops.post(a)
+  local status, closed, cancel = unpack(call('HMGET', RUN .. a.run, 'status', 'closed', 'cancel'))
+  local is_driven = call('EXISTS', OWNER .. a.run) == 1 or call('ZSCORE', QUEUED, a.run) or status == 'waiting'
+  if call('LPOS', MAIL .. a.run, a.mail) then return 'posted' end
+  if not status or not (a.is_quiet or is_driven and not closed and not cancel) then return 'closed' end
+  if call('LLEN', MAIL .. a.run) >= 100 then return 'full' end
+  call('RPUSH', MAIL .. a.run, a.mail)
+  return 'posted'
+end
+
+function ops.close_mail(a)
+  if not owns(a) then return 1 end
+  for _, mail in ipairs(a.unless_waiting and call('LRANGE', MAIL .. a.run, 0, -1) or {}) do
+    if mail:sub(1, 18) == '{"kind": "message"' then return 0 end
+  end
+  call('HSET', RUN .. a.run, 'closed', 1)
+  return 1
+end
+
 function ops.cancel(a)
   if call('EXISTS', RUN .. a.run) == 1 then call('HSET', RUN .. a.run, 'cancel', 1) end
 end
@@ -119,7 +141,7 @@ function ops.info(a)
 end
 
 function ops.remove(a)
-  call('DEL', RUN .. a.run, JOURNAL .. a.run, OWNER .. a.run, DECISIONS .. a.run)
+  call('DEL', RUN .. a.run, JOURNAL .. a.run, OWNER .. a.run, DECISIONS .. a.run, MAIL .. a.run)
   call('ZREM', RUNS, a.run)
   call('ZREM', QUEUED, a.run)
 end

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict, cast
@@ -51,6 +52,7 @@ class Setup(TypedDict):
     task: str
     agent: Json
     inputs: dict[str, Json | int]  # `LayInput`'s fields by call; in version 1, only its `archive`
+    warm: NotRequired[bool]  # the sandbox is not parked when the run comes to rest
     check_inputs: NotRequired[dict[str, Json | int]]  # the same, for after the model ends
 
 
@@ -59,6 +61,14 @@ class Verdict(TypedDict):
 
     approved: bool
     reason: str
+
+
+class Mail(TypedDict):
+    """Text for the model that waits to be journaled. Only a message makes it take a turn."""
+
+    kind: Literal["message", "note"]
+    id: str
+    text: str
 
 
 class News(TypedDict):
@@ -106,12 +116,19 @@ class RunLease:
             status=status,
             totals=json.dumps(totals),
             answered=json.dumps(list(answered)),
+            takes_mail="mail" in event,
         ):
             raise Deposed
 
     def announce(self, event: LiveEvent, *, after: int) -> None:
         """Tell those who follow the run of something that is not worth keeping."""
         self._db("PUBLISH", keys.NEWS + self.run, json.dumps(News(after=after, event=event)))
+
+    def close_mail(self, *, unless_waiting: bool) -> bool:
+        """Refuse further messages, as the run is about to end. False if one waits."""
+        return bool(
+            self._op("close_mail", run=self.run, token=self.token, unless_waiting=unless_waiting)
+        )
 
     def hand_over(self) -> None:
         """End the lease, and queue the run for an orchestrator."""
@@ -241,6 +258,30 @@ class Journal:
         """The answer to a call, if there is one yet."""
         stored = self._db("HGET", keys.DECISIONS + run, call)
         return cast(Verdict, json.loads(stored)) if stored else None
+
+    def post(self, run: str, text: str, *, is_quiet: bool = False) -> bool:
+        """Leave a message for a run that is going on. False if it is not, and then none is left.
+
+        One that `is_quiet` is left in any case. Raises `InvalidInput` if 100 messages wait.
+        """
+        mail = Mail(kind="note" if is_quiet else "message", id=secrets.token_hex(8), text=text)
+        outcome = self._op("post", run=run, mail=json.dumps(mail), is_quiet=is_quiet)
+        if outcome == b"full" and not is_quiet:
+            raise InvalidInput(f"the run {run} has 100 messages that it has not read yet")
+        return bool(outcome == b"posted")
+
+    def mail(self, run: str) -> list[Mail]:
+        """What waits, oldest first. Journaling a "user" event with `mail` takes the first away."""
+        return [json.loads(mail) for mail in self._db("LRANGE", keys.MAIL + run, 0, -1)]
+
+    def has_live_owner(self, run: str) -> bool:
+        """A dead one's lease lasts a few seconds, so this waits to see it renewed or lapse."""
+        left = self._db("PTTL", keys.OWNER + run)
+        while left > 0:
+            time.sleep(0.05)
+            if left < (left := self._db("PTTL", keys.OWNER + run)):
+                return True
+        return False
 
     def cancel(self, run: str) -> None:
         """Ask the run's owner to stop. It hears when it next renews its lease."""

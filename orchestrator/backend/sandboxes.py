@@ -1,8 +1,10 @@
 """Sandboxes, as records: made, listed, forked, rewound, parked and removed."""
 
+import contextlib
 import json
 import secrets
 import threading
+from collections.abc import Iterator
 
 from fumehood.orchestrator.backend.calls import Calls
 from fumehood.sandbox import options, protocol, records
@@ -12,6 +14,7 @@ from fumehood.sandbox.queue.ledger import LANE_SUFFIXES, Ledger
 from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord
 from fumehood.tools.result import Failure, InvalidInput, Json, Result
 
+_APPLIED_VERSION = 1
 _WITH_CONTAINERS: tuple[protocol.Lane, ...] = ("workspace", "stateless")
 
 
@@ -34,6 +37,29 @@ class Sandboxes:
         record = self._ledger.create(name, kind=kind, policy=policy)
         records.check_version(record.version, records.VERSION, f"The sandbox {name}")
         return record
+
+    @contextlib.contextmanager
+    def temporary(self, policy: Json, copy_of: tuple[str, int] | None = None) -> Iterator[str]:
+        """A sandbox for the block: a new one, or a copy of a checkpoint with that one's policy."""
+        name = temporary_name()
+        if copy_of:
+            self.fork(copy_of[0], name, "temporary", copy_of[1])
+        else:
+            self.open(name, "temporary", policy)
+        try:
+            yield name
+        finally:
+            self.remove(name)
+
+    def applied(self, name: str, target: str) -> Json | None:
+        """The record of what a folder or a branch has been given of a sandbox's changes."""
+        if record := self._ledger.applied(name, target=target):
+            records.check_version(record.pop("version"), _APPLIED_VERSION, "The record of an apply")
+        return record
+
+    def set_applied(self, name: str, target: str, record: Json) -> None:
+        """Replace that record. A fork of the sandbox starts with the same."""
+        self._ledger.set_applied(name, target=target, record=record | {"version": _APPLIED_VERSION})
 
     def find(self, name: str) -> SandboxRecord | None:
         """A sandbox's record, if it exists."""
@@ -69,15 +95,18 @@ class Sandboxes:
         self.park(name)
         self._ledger.set_policy(name, policy=policy)
 
-    def park(self, name: str, stop: threading.Event | None = None) -> Result:
+    def park(
+        self, name: str, stop: threading.Event | None = None, spares_visits: bool = False
+    ) -> Result:
         """Take a last checkpoint, and return once the sandbox has no container.
 
         The result says whether that worked. Its data lists what the next container will lack.
+        With `spares_visits`, one that somebody is attached to is only saved.
         """
         results = []
         for lane in _WITH_CONTAINERS:
             if (record := self.find(name + LANE_SUFFIXES[lane])) and record.token:
-                call = Call(protocol.Park(timeout=0), lane=lane)
+                call = Call(protocol.Park(timeout=0, spares_visits=spares_visits), lane=lane)
                 results.append(self._calls.call(name, call, stop=stop))
         return results[0] if results else Result("Parked.", [])
 

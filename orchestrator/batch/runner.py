@@ -17,6 +17,7 @@ from fumehood.orchestrator.batch.tasks import Item
 from fumehood.orchestrator.client.client import Client
 from fumehood.orchestrator.client.run import Outcome, Run
 from fumehood.orchestrator.model.api import Model
+from fumehood.orchestrator.project.private import Secrets
 from fumehood.orchestrator.runs import lifecycle
 from fumehood.sandbox import userfiles
 from fumehood.sandbox.options import MIB
@@ -64,7 +65,7 @@ class Batch:
         tasks: list[Item],
         out: Path,
         cap: float | None,
-        with_secrets: bool = False,
+        with_secrets: Secrets = False,
     ) -> None:
         for task in tasks:
             task.agent.check_cap(cap)

@@ -1,31 +1,41 @@
 """Shows a run as it happens, and asks for approvals."""
 
+import contextlib
 import dataclasses
+import os
 import select
 import signal
 import sys
-from typing import assert_never
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, assert_never
 
 import click
 
 from fumehood.orchestrator import events
-from fumehood.orchestrator.cli import terminal
+from fumehood.orchestrator.cli import edits, terminal
 from fumehood.orchestrator.cli.terminal import styled
 from fumehood.orchestrator.client.run import Outcome, Run
 from fumehood.orchestrator.model.prices import dollars
 from fumehood.orchestrator.runs.toolbox import summary
-from fumehood.tools.result import Result
-from fumehood.tools.text import one_line, readable
+from fumehood.tools.result import Failure, Result
+from fumehood.tools.text import one_line, printable, readable
 
-_HEAD, _TAIL, _LIVE_LINES = 2, 6, 200
+_HEAD, _TAIL, _LIVE_LINES, _EDIT_LINES = 2, 6, 200, 30
 
 
 class Display:
-    """Prints events as they come. Without `err` it is a transcript, on stdout and uncut."""
+    """Prints events as they come. Without `err` it is a transcript, on stdout and uncut.
 
-    def __init__(self, run: Run, err: bool = True) -> None:
-        self._run, self._err = run, err
-        self._calls: list[tuple[str, str]] = []  # of this turn, still without a result
+    If it `keeps_answer`, the model's last words are left for the result, unless they were streamed.
+    """
+
+    def __init__(self, run: Run, err: bool = True, keeps_answer: bool = True) -> None:
+        self._run, self._err, self._keeps_answer = run, err, keeps_answer and err
+        self._calls: list[tuple[str, Any]] = []  # of this turn, still without a result
+        self._streamed = ""  # of the reply that is coming
+        self.has_shown_answer = False
         self._announced, self._partial, self._live = False, "", 0
 
     def show(self, event: events.Event | events.LiveEvent) -> None:
@@ -33,11 +43,16 @@ class Display:
             case "start":
                 self._on_start(event)
             case "user":
-                if not self._err:
+                if not self._err or event.get("mail") == "note":
                     self._say(styled(f"> {event['text']}", fg="magenta"))
+            case "text":
+                self._on_text(event["offset"], event["text"])
+            case "undo":
+                self._say(styled("the last message was taken back", dim=True))
             case "progress":
                 self._say(styled(event["text"], dim=True))
             case "spent":
+                self._streamed = ""
                 if (why := event["why"]) not in ("summary", "stopped"):
                     self._say(styled(f"the model gave no usable reply: {why}", fg="yellow"))
             case "compact":
@@ -49,9 +64,9 @@ class Display:
             case "result":
                 self._on_result(Result.from_json(event))
             case "checking":
-                self.expect([("check", event["command"])])
+                self.expect([("check", {"command": event["command"]})])
             case "check":
-                self.expect([("check", event["command"])])
+                self.expect([("check", {"command": event["command"]})])
                 self._on_result(Result.from_json(event))
             case "approval":
                 self._on_approval(event)
@@ -62,8 +77,8 @@ class Display:
             case _:
                 assert_never(event)
 
-    def expect(self, calls: list[tuple[str, str]]) -> None:
-        """Name the calls whose results come next, each with its input in words."""
+    def expect(self, calls: list[tuple[str, Any]]) -> None:
+        """Name the calls whose results come next, each with its input."""
         self._calls = calls
         self._announce()
 
@@ -77,20 +92,36 @@ class Display:
             styled(f"run {self._run.id}", bold=True),
             styled(f" · {event['model']} · {network}", dim=True),
         )
+        if name := event.get("instructions"):
+            self._say(styled(f"the model gets the project's instructions from {name}", dim=True))
+
+    def _on_text(self, offset: int, text: str) -> None:
+        if offset == len(self._streamed):  # or else some was missed, and the turn will have it all
+            is_first = not self._streamed.strip()
+            self._streamed += text
+            if self._streamed.strip():
+                terminal.screen.stream(
+                    printable(f"\n{text.lstrip()}" if is_first else text), self._err
+                )
 
     def _on_turn(self, event: events.Turn) -> None:
         uses = [block for block in event["content"] if block["type"] == "tool_use"]
         words = "".join(block["text"] for block in event["content"] if block["type"] == "text")
-        if words and (uses or not self._err):  # the last words are the result, and go to stdout
+        streamed, self._streamed = self._streamed.strip(), ""
+        if streamed and words.strip().startswith(streamed):
+            terminal.screen.stream(printable(words.strip()[len(streamed) :]), self._err)
+        elif words and (uses or not self._keeps_answer):
             self._say("\n", styled(words.strip()))
-        self.expect([(use["name"], summary(use["input"], 100)) for use in uses])
+        terminal.screen.end_line()
+        self.has_shown_answer = bool(streamed) and words.strip().startswith(streamed)
+        self.expect([(use["name"], use["input"]) for use in uses])
 
     def _announce(self) -> None:
         if self._calls and not self._announced:
-            name, text = self._calls[0]
+            name, arguments = self._calls[0]
             self._say(
                 styled(f"▸ {one_line(name, 64)}", fg="cyan", bold=True),
-                styled(f" {one_line(text, 100)}"),
+                styled(f" {summary(arguments, 100)}"),
             )
             self._announced = True
 
@@ -109,7 +140,12 @@ class Display:
 
     def _on_result(self, result: Result) -> None:
         error = result.error
-        if not self._live and not self._partial:
+        if self._calls and not error and (changed := edits.lines_of(*self._calls[0])):
+            most = _EDIT_LINES if self._err else len(changed)
+            more = [f"@@ {len(changed) - most:,} more lines"] * (len(changed) > most)
+            shown = (terminal.diff_line(line[:300], "  │ ") for line in changed[:most] + more)
+            self._say("\n".join(shown))
+        elif not self._live and not self._partial:
             body = (
                 result.text.replace(f"[{error.message}]", "").removeprefix(error.message)
                 if error
@@ -134,9 +170,9 @@ class Display:
     def _on_approval(self, event: events.Approval) -> None:
         terminal.preview(event["tool"], event["input"])
         if not self._run.backend.runs.verdict(self._run.id, event["call"]):
-            terminal.note(
-                f"waiting for `fumehood approve {self._run.id}` or `fumehood deny {self._run.id}`"
-            )
+            elsewhere = f"`fumehood approve {self._run.id}` or `fumehood deny {self._run.id}`"
+            is_chat = self._err and not self._keeps_answer
+            terminal.note(f"waiting for {'/approve or /deny' if is_chat else elsewhere}")
 
 
 def _ask(run: Run, call: str) -> None:
@@ -153,39 +189,70 @@ def _ask(run: Run, call: str) -> None:
     click.echo(err=True)
 
 
-def follow(run: Run) -> Outcome:
-    """Show a run from where this command came in. Ctrl-C stops it, and kills its call."""
+@contextlib.contextmanager
+def status_line(run: Run) -> Iterator[None]:
+    """Show the time, the tokens and the cost so far, on a terminal."""
+    over, began = threading.Event(), time.monotonic()
+
+    def tick() -> None:
+        with contextlib.suppress(Failure):
+            while not over.is_set():
+                info, (minutes, seconds) = run.info(), divmod(int(time.monotonic() - began), 60)
+                cost = f" · {dollars(info['cost'])}" * bool(info["tokens"])
+                text = f"{minutes}:{seconds:02} · {info['tokens']:,} tokens{cost}"
+                terminal.screen.status("" if info["status"] == "waiting" else text)
+                over.wait(0.5)
+
+    if not sys.stderr.isatty():
+        yield
+        return
+    (thread := threading.Thread(target=tick, name="status", daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join(2)
+        terminal.screen.status("")
+
+
+def follow(run: Run) -> tuple[Outcome, bool]:
+    """Show a run from where this command came in. Ctrl-C stops it, and kills its call.
+
+    Also returns whether its answer has already appeared where stdout goes.
+    """
     display = Display(run)
     try:
-        _watch(run, display)
+        watch(run, display, asks=terminal.is_interactive())
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C leaves at once
         terminal.note("\nstopping")
         if run.join(0):
             run.cancel()
         run.interrupt()
-    return run.outcome()
+    return run.outcome(), display.has_shown_answer and os.path.sameopenfile(1, 2)
 
 
-def _watch(run: Run, display: Display) -> None:
+def watch(run: Run, display: Display, asks: bool) -> None:
+    """Until the run comes to rest. If it `asks`, approvals are taken at the terminal."""
     state = run.state() if run.first_new > 1 else None
     if state and state.open_uses:  # a resumed turn
-        display.expect([(use.name, summary(use.input, 100)) for use in state.open_uses])
+        display.expect([(use.name, use.input) for use in state.open_uses])
     index = 0
-    for event in run.events():
-        index += "live" not in event
-        if event["type"] == "approval" and not run.backend.runs.verdict(run.id, event["call"]):
-            display.show(event)
-            if terminal.is_interactive():
-                _ask(run, event["call"])
-        elif index > run.first_new or "live" in event:
-            display.show(event)
+    with status_line(run):
+        for event in run.events():
+            index += "live" not in event
+            if event["type"] == "approval" and not run.backend.runs.verdict(run.id, event["call"]):
+                display.show(event)
+                if asks:
+                    terminal.screen.status("")
+                    _ask(run, event["call"])
+            elif index > run.first_new or "live" in event:
+                display.show(event)
 
 
-def conclude(outcome: Outcome) -> int:
-    terminal.result(
-        dataclasses.asdict(outcome), outcome.text if outcome.status in ("done", "failed") else ""
-    )
+def conclude(outcome: Outcome, has_shown_answer: bool = False) -> int:
+    has_answer = outcome.status in ("done", "failed") and not has_shown_answer
+    terminal.result(dataclasses.asdict(outcome), outcome.text * has_answer)
     summarise(outcome)
     return outcome.exit_code
 

@@ -3,16 +3,23 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from fumehood.orchestrator.cli import terminal
 from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.client.sandbox import Sandbox
-from fumehood.tools.result import Failure, InvalidInput
+from fumehood.tools.result import Failure, InvalidInput, Json
 
 COMMANDS: list[click.Command] = []
 id_argument = click.argument("name", metavar="ID")
+accept_option = click.option(
+    "--accept",
+    multiple=True,
+    metavar="PATH",
+    help="Write this file or folder, though tools run it by themselves. Repeatable.",
+)
 
 
 def _tell(notes: list[str]) -> None:
@@ -22,58 +29,93 @@ def _tell(notes: list[str]) -> None:
         terminal.note(f"and {len(notes) - 20:,} more were left out")
 
 
-def export(box: Sandbox, target: Path | str, path: str = ".") -> list[str]:
-    _tell(notes := box.export(target, path))
+def export(
+    box: Sandbox, target: Path | str, path: str = ".", accept: tuple[str, ...] = ()
+) -> list[str]:
+    _tell(notes := box.export(target, path, accept=accept))
     terminal.note(f"exported to {target}")
     return notes
+
+
+def show_diff(box: Sandbox, stat: bool = False, unapplied: bool = False) -> bool:
+    """Returns whether there is any change."""
+    with box.changes(unapplied=unapplied) as changes:
+        _tell(changes.left_out)
+        patch = changes.patch(stat)
+    if terminal.as_json:
+        terminal.result({"files": changes.summary(), "patch": os.fsdecode(patch)}, "")
+    elif not sys.stdout.isatty():
+        sys.stdout.buffer.write(patch)
+    elif patch:
+        lines = patch.decode(errors="replace").removesuffix("\n").split("\n")
+        terminal.say("\n".join(map(terminal.diff_line, lines)), err=False)
+    return bool(patch)
+
+
+def _listing(files: list[Json], last: str, otherwise: str) -> str:
+    lines = [f"{file['status']:8} {file['path']}" for file in files]
+    return "\n".join([*lines, last]) if files else otherwise
+
+
+def make_changes(
+    box: Sandbox,
+    to: Path | None = None,
+    branch: str | None = None,
+    accept: tuple[str, ...] = (),
+    squash: bool = False,
+) -> None:
+    with box.changes() as changes:
+        _tell(changes.left_out)
+        files = changes.apply(to, branch, accept=accept, squash=squash)
+    where = f"the branch {branch}" if branch else to or changes.folder
+    text = _listing(files, f"applied to {where}", "nothing changed")
+    terminal.result({"files": files, "branch": branch}, text)
+
+
+def bring_edits(box: Sandbox, markers: bool = False) -> None:
+    files = box.sync(markers=markers)
+    terminal.result({"files": files}, _listing(files, f"synced into {box.name}", "nothing changed"))
 
 
 @command(COMMANDS)
 @id_argument
 @click.option("--stat", is_flag=True, help="Only the files, with counts of lines.")
-def diff(name: str, stat: bool) -> None:
-    """Show what changed since the input went in, as a patch."""
-    with connect().find_sandbox(name).changes() as changes:
-        _tell(changes.left_out)
-        patch = changes.patch(stat)
-    if terminal.as_json or sys.stdout.isatty():
-        terminal.result(
-            {"files": changes.summary(), "patch": os.fsdecode(patch)},
-            patch.decode(errors="replace"),
-        )
-    else:
-        sys.stdout.buffer.write(patch)
+@click.option("--unapplied", is_flag=True, help="Only what your folder has not been given yet.")
+def diff(name: str, stat: bool, unapplied: bool) -> None:
+    """Show what the sandbox has changed, as a patch."""
+    show_diff(connect().find_sandbox(name), stat, unapplied)
 
 
 @command(COMMANDS)
 @id_argument
 @click.option(
-    "--branch", metavar="NAME", help="Commit to a new branch, and leave the working files alone."
+    "--branch", metavar="NAME", help="Commit to a branch, and leave the working files alone."
 )
+@click.option("--squash", is_flag=True, help="With --branch: one commit, not the agent's own.")
 @click.option(
     "--to",
     type=click.Path(file_okay=False, path_type=Path),
     help="Default: the folder that went in.",
 )
-def apply(name: str, branch: str | None, to: Path | None) -> None:
-    """Make those changes in your folder: all of them, or none."""
-    with connect().find_sandbox(name).changes() as changes:
-        _tell(changes.left_out)
-        if changes.summary():
-            changes.apply(to, branch)
-    files = changes.summary()
-    where = f"the branch {branch}" if branch else to or changes.folder
-    lines = [f"{file['status']:8} {file['path']}" for file in files]
-    terminal.result(
-        {"files": files, "branch": branch},
-        "\n".join([*lines, f"applied to {where}"]) if files else "nothing changed",
-    )
+@accept_option
+def apply(name: str, **how: Any) -> None:
+    """Merge those changes into your folder: all of them, or none."""
+    make_changes(connect().find_sandbox(name), **how)
+
+
+@command(COMMANDS)
+@id_argument
+@click.option("--markers", is_flag=True, help="Put conflicts into the files, for the agent.")
+def sync(name: str, markers: bool) -> None:
+    """Bring your later edits in, and keep the agent's."""
+    bring_edits(connect().find_sandbox(name), markers)
 
 
 @command(COMMANDS)
 @click.argument("source")
 @click.argument("target")
-def cp(source: str, target: str) -> None:
+@accept_option
+def cp(source: str, target: str, accept: tuple[str, ...]) -> None:
     """Copy a file or a folder out: cp ID:PATH TARGET.
 
     The other way, cp FILE NAME:PATH, puts one file into a named sandbox.
@@ -81,7 +123,7 @@ def cp(source: str, target: str) -> None:
     client = connect()
     if ":" in source and not Path(source).exists():
         name, _, path = source.partition(":")
-        notes = export(client.find_sandbox(name), target, path or ".")
+        notes = export(client.find_sandbox(name), target, path or ".", accept)
         terminal.result({"path": target, "left_out": notes}, "")
     elif ":" in target:
         name, _, path = target.partition(":")

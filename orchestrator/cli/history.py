@@ -1,6 +1,5 @@
-"""Commands that look back: fork, rewind, shell, report and memory."""
+"""Commands that look back: fork, rewind, report and memory."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -55,52 +54,6 @@ def rewind(name: str, checkpoint: int | None) -> None:
             {"sandbox": box.name, "checkpoint": checkpoint},
             f"{box.name} is at checkpoint {checkpoint}",
         )
-
-
-@command(COMMANDS)
-@click.argument("name", metavar="ID")
-@click.option(
-    "--at", type=click.IntRange(0), metavar="TURN", help="A run's turn, or a sandbox's checkpoint."
-)
-def shell(name: str, at: int | None) -> int:
-    """Get a prompt in a copy of a run's or a named sandbox.
-
-    Each line is one bash call. There is no terminal inside, and the copy is thrown away.
-    """
-    from fumehood.orchestrator.runs import lifecycle
-
-    client = connect()
-    box = client.find_sandbox(name)
-    if at is not None and client.backend.runs.info(box.name):
-        at = lifecycle.state_at(client.backend, box.name, at).checkpoint
-    prompt, code = "", 0
-    if terminal.is_interactive():
-        import readline  # noqa: F401  # gives input() editing and history
-
-        prompt = f"{box.name} (copy)$ "
-        terminal.note("Nothing that you do here is kept. Leave with exit or Ctrl-D.")
-    with box.fork(at) as copy:
-        while True:
-            try:
-                line = input(prompt) if prompt else sys.stdin.read()  # a script is one call
-                if line.strip() == "exit" or not (line or prompt):
-                    return code
-                if line.strip():
-                    result = copy.call("bash", {"command": line}, 3600)
-                    code = (
-                        result.data["exit_code"]
-                        if result.data
-                        else terminal.exit_code(result.error)
-                    )
-                    terminal.result(
-                        result.to_json(), result.text.removeprefix("(no output)").strip("\n")
-                    )
-            except EOFError:
-                return code
-            except KeyboardInterrupt:
-                if not prompt:
-                    raise
-                click.echo(err=True)
 
 
 @command(COMMANDS)

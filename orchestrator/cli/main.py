@@ -17,10 +17,10 @@ _SECTIONS = {
     "Runs": ("runs", "keeping"),
     "History": ("history",),
     "Files": ("files",),
-    "Sandboxes": ("sandboxes",),
+    "Sandboxes": ("sandboxes", "inside"),
     "Operating": ("trust", "operate"),
 }
-_QUICKEST_FIRST = ("sandboxes", "files", "trust", "keeping", "runs", "history", "operate")
+_QUICKEST_FIRST = ("sandboxes", "files", "trust", "keeping", "runs", "history", "operate", "inside")
 
 
 def _commands(*modules: str) -> Iterator[click.Command]:

@@ -1,5 +1,6 @@
 """Commands that start runs and steer them."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -11,9 +12,9 @@ from fumehood.orchestrator.cli import display, files, options, terminal, trust
 from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.model.prices import dollars
-from fumehood.orchestrator.project.options import CHECK_INPUTS
+from fumehood.orchestrator.project.options import CHECK_INPUTS, secrets_in
 from fumehood.orchestrator.runs import agent
-from fumehood.tools.result import Failure
+from fumehood.tools.result import Failure, InvalidInput
 
 COMMANDS: list[click.Command] = []
 budgets = options.flags(agent.CHANGEABLE)
@@ -29,7 +30,7 @@ def see_through(run: Run, detach: bool = False, out: Path | None = None) -> int:
     if detach:
         terminal.result({"id": run.id}, run.id)
         return 0
-    outcome = display.follow(run)
+    outcome, has_shown_answer = display.follow(run)
     if out and outcome.exit_code != 130 and run.state().system is not None:
         try:
             files.export(run.sandbox, out)
@@ -38,7 +39,7 @@ def see_through(run: Run, detach: bool = False, out: Path | None = None) -> int:
                 f"the run {run.id} ended as {outcome.status}; export it with `fumehood cp`"
             )
             raise
-    return display.conclude(outcome)
+    return display.conclude(outcome, has_shown_answer)
 
 
 @command(COMMANDS)
@@ -75,6 +76,34 @@ def run(task: str, out: Path | None, **flags: Any) -> int:
 
 
 @command(COMMANDS)
+@click.argument("name", metavar="[RUN]", required=False)
+@options.start
+@agent_flags
+def chat(name: str | None, **flags: Any) -> None:
+    """Talk with the model, in one warm sandbox.
+
+    With RUN, take that run up again; only budgets, --model and --allow can then be given. Without
+    a terminal, each line of stdin is a message or a command.
+    """
+    from fumehood.orchestrator.cli.conversation import Conversation
+
+    if terminal.as_json:
+        raise InvalidInput("a chat has no JSON form; use `run`, `continue` and `logs --json`")
+    given, client = {key: value for key, value in flags.items() if value}, connect()
+    if name:
+        conversation = Conversation.take_up(client.find_run(name), given)
+    else:
+        conversation = Conversation.begin(client, given | {"defaults": trust.project_policy(flags)})
+    with contextlib.closing(conversation):
+        if terminal.is_interactive() and sys.stdout.isatty():
+            from fumehood.orchestrator.cli import prompt
+
+            prompt.converse(conversation)
+        else:
+            conversation.play(sys.stdin)
+
+
+@command(COMMANDS)
 @click.argument("task")
 @options.start
 @agent_flags
@@ -98,9 +127,7 @@ def submit(task: str, **flags: Any) -> int:
 )
 @options.inputs
 @agent_flags
-def batch(
-    tasks: Path, out: Path, jobs: int, max_cost: str | None, in_secrets: bool | None, **flags: Any
-) -> int:
+def batch(tasks: Path, out: Path, jobs: int, max_cost: str | None, **flags: Any) -> int:
     """Run a JSON Lines file of tasks. Run it again to go on.
 
     Here --max-cost caps the whole batch; the key max_cost in a line caps that task.
@@ -108,12 +135,13 @@ def batch(
     from fumehood.orchestrator.batch.runner import Batch
     from fumehood.orchestrator.batch.tasks import read_items
 
+    secrets = secrets_in({name: flags.pop(name) for name in ("in_secrets", "let_in")})
     flags = {name: value for name, value in flags.items() if value is not None}
     cap = None if max_cost is None else agent.OPTIONS["max_cost"].parse(max_cost, "max_cost")
     todo = read_items(tasks, flags, trust.project_policy(flags))
     client = connect()
     client.backend.report = lambda text: None if text.startswith("copied") else terminal.note(text)
-    work = Batch(client, todo, out, cap, bool(in_secrets))
+    work = Batch(client, todo, out, cap, secrets)
 
     def progress(result: dict[str, Any]) -> None:
         count = f"[{len(work.results)}/{len(todo)}] {result['id']} "
@@ -153,13 +181,15 @@ def logs(name: str, follow: bool) -> None:
     """Show what a run has done."""
     run = connect().find_run(name)
     screen = display.Display(run, err=False)
-    for event in run.events(follow):
-        if terminal.as_json:
-            click.echo(json.dumps(event))
-        elif event["type"] == "end":
-            terminal.result(None, f"{event['status']} {event['reason']}".strip())
-        else:
-            screen.show(event)
+    has_status = follow and not terminal.as_json and sys.stdout.isatty()
+    with display.status_line(run) if has_status else contextlib.nullcontext():
+        for event in run.events(follow):
+            if terminal.as_json:
+                click.echo(json.dumps(event))
+            elif event["type"] == "end":
+                terminal.result(None, f"{event['status']} {event['reason']}".strip())
+            else:
+                screen.show(event)
 
 
 @command(COMMANDS)
@@ -196,7 +226,10 @@ def resume(name: str, detach: bool, out: Path | None, **changes: Any) -> int:
 @options.detach
 @options.out
 def continue_(name: str, text: str, detach: bool, out: Path | None, **changes: Any) -> int:
-    """Add a message to a run, and go on."""
+    """Add a message to a run, and go on.
+
+    A run that is still going on gets it with its next results.
+    """
     return see_through(
         connect().find_run(name).resume(_text(text), detach=detach, **changes), detach, out
     )

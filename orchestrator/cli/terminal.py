@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from fumehood.orchestrator.cli.screen import Screen
 from fumehood.tools.result import Error, Failure, Json
 from fumehood.tools.text import one_line, printable
 
@@ -20,6 +21,7 @@ _EXIT_CODES = {
     "cancelled": 130,
 }
 as_json = False
+screen = Screen()
 
 
 def _choose_json(_: click.Context, __: click.Parameter, value: bool) -> None:
@@ -45,9 +47,18 @@ def styled(text: str, **style: Any) -> str:
     return click.style(printable(text), **style)
 
 
+def diff_line(line: str, indent: str = "") -> str:
+    """A line of a patch, in git's colours."""
+    if line.startswith(("diff --git", "+++ ", "--- ")):
+        return styled(indent + line, bold=True)
+    return styled(
+        indent + line.removesuffix("\r"), fg={"+": "green", "-": "red", "@": "cyan"}.get(line[:1])
+    )
+
+
 def say(*parts: str, err: bool = True) -> None:
-    """Print parts that came from `styled`. click drops the colours where there is no terminal."""
-    click.echo("".join(parts), err=err)
+    """Print a line, of parts that came from `styled`."""
+    screen.say("".join(parts), err)
 
 
 def note(text: str) -> None:
@@ -58,7 +69,7 @@ def result(value: Any, text: str) -> None:
     if as_json:
         click.echo(json.dumps(value))
     elif text:
-        click.echo(printable(text).removesuffix("\n"))
+        screen.say(printable(text).removesuffix("\n"), err=False)
 
 
 def error_json(failure: Failure) -> Json:

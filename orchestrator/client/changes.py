@@ -1,10 +1,11 @@
 """A sandbox's changes, as a program sees them."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from fumehood.orchestrator.project import apply
-from fumehood.orchestrator.project.changes import Comparison
+from fumehood.orchestrator.project import apply, changes
+from fumehood.sandbox.options import strings
 from fumehood.tools.result import Json
 
 
@@ -15,24 +16,34 @@ class Changes:
     in, if one did. Methods raise `Failure` if git is missing.
     """
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: changes.Comparison, unapplied: bool) -> None:
         self._comparison = comparison
         self.left_out, self.folder = comparison.left_out, comparison.origin.folder
+        self._files = comparison.unapplied(self.folder) if unapplied else comparison.files
 
     def summary(self) -> list[Json]:
         """Each file's `path`, and its `status`: added, changed or deleted."""
-        return self._comparison.summary()
+        return changes.summary(self._files)
 
     def patch(self, stat: bool = False) -> bytes:
         """A patch for `git apply`, or with `stat` git's summary of it."""
-        return self._comparison.patch(stat)
+        return self._comparison.patch(self._files, stat)
 
     def apply(
-        self, folder: str | os.PathLike[str] | None = None, branch: str | None = None
-    ) -> None:
-        """Make the changes in `folder`, or in the one that went in: all of them, or none.
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        branch: str | None = None,
+        *,
+        accept: Iterable[str] | str = (),
+        squash: bool = False,
+    ) -> list[Json]:
+        """Give `folder`, or the one that went in, the changes that it lacks: all of them, or none.
 
-        With `branch` they are committed to that new branch instead. Raises `Failure` that names
-        each file which is in the way or must not be written.
+        The user's own edits are merged in. With `branch` the changes are committed to that branch
+        instead, with the agent's commits unless `squash` is set. `accept` names the files that
+        tools run by themselves, and that may be written. Returns a `summary` of what was changed.
+        Raises `Failure` that names each file which conflicts or must not be written.
         """
-        apply.apply(self._comparison, None if folder is None else Path(folder), branch)
+        to = None if folder is None else Path(folder)
+        accepted = strings(accept if isinstance(accept, str) else list(accept), "accept")
+        return changes.summary(apply.apply(self._comparison, to, branch, accepted, squash))

@@ -8,7 +8,7 @@ from fumehood.orchestrator.backend.journal import RunInfo
 from fumehood.orchestrator.backend.sandboxes import temporary_name
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.client.sandbox import Sandbox
-from fumehood.orchestrator.project.options import CHECK_INPUTS, START
+from fumehood.orchestrator.project.options import CHECK_INPUTS, START, secrets_in
 from fumehood.orchestrator.runs import toolbox
 from fumehood.orchestrator.runs.driver import Driver, stop_all
 from fumehood.sandbox import options, policy, protocol, records
@@ -43,7 +43,8 @@ class Client:
     def sandbox(self, name: str | None = None, **given: Any) -> Sandbox:
         """A sandbox that lasts until it is closed, or with a `name`, until it is removed.
 
-        The keywords are a policy, a choice of tools, `inputs`, `in_secrets` and `start_from`.
+        The keywords are a policy, a choice of tools, `inputs`, `in_secrets`, `let_in` and
+        `start_from`.
         Policy keys that are given change an existing sandbox: lists add up, an empty one clears its
         key, and the rest stay as they were. If it cannot open with them, this raises `Failure` and
         changes nothing. A new sandbox gets its container with its first call.
@@ -110,7 +111,8 @@ class Client:
         """Begin a run whose loop is a thread of this process, with the options of `fumehood run`.
 
         Without a model key it is left to an orchestrator, and raises `Failure` if there is none.
-        What goes wrong later is in the run's `Outcome`.
+        What goes wrong later is in the run's `Outcome`. With `warm=True` the sandbox and its
+        processes stay when the run ends, until they have been idle for a while.
         """
         return self._begin(task, given, detach=False)
 
@@ -124,11 +126,18 @@ class Client:
 
         rest = {key: value for key, value in given.items() if key not in options.pick(START, given)}
         defaults, start = rest.pop("defaults", None), _start(given)
+        warm = options.switch(rest.pop("warm", False), "warm")
         hidden = options.parse(CHECK_INPUTS, {"check_in": rest.pop("check_in", None)})
         task, agent = lifecycle.check_text(task, "task"), Agent.parse(rest, defaults)
         detach = lifecycle.needs_orchestrator(self.backend, detach)
         owned = lifecycle.create(
-            self.backend, lifecycle.new_run_id(), task, agent, *start, hidden.get("check_in", ())
+            self.backend,
+            lifecycle.new_run_id(),
+            task,
+            agent,
+            *start,
+            hidden.get("check_in", ()),
+            warm,
         )
         return Run.launch(owned, self.drivers, detach)
 
@@ -150,16 +159,13 @@ class Client:
 
         It is safe beside running work. Raises `Failure` if no worker or no store answers.
         """
-        backend, name = self.backend, temporary_name()
+        backend = self.backend
         backend.need_worker()
-        backend.sandboxes.open(name, "temporary", {})
-        try:
+        with backend.sandboxes.temporary({}) as name:
             call = protocol.Call(protocol.CollectGarbage(timeout=3600))
             return dict(backend.calls.call(name, call).checked().data)
-        finally:
-            backend.sandboxes.remove(name)
 
 
-def _start(given: Json) -> tuple[tuple[str, ...], bool, str | None]:
+def _start(given: Json) -> tuple[tuple[str, ...], bool | tuple[str, ...], str | None]:
     asked = options.parse(START, options.pick(START, given))
-    return asked.get("inputs", ()), asked.get("in_secrets", False), asked.get("start_from")
+    return asked.get("inputs", ()), secrets_in(asked), asked.get("start_from")

@@ -161,10 +161,40 @@ class Run:
         finally:
             left.set()
 
-    def resume(self, message: str | None = None, *, detach: bool = False, **changes: Any) -> Run:
+    def send(self, message: str) -> bool:
+        """Give a run that is going on a message, with its next results. It cancels nothing.
+
+        False if the run has come to rest or is about to. Then nothing was sent; use `resume`.
+        """
+        from fumehood.orchestrator.runs import lifecycle
+
+        message, info = lifecycle.check_text(message, "message"), self.info()
+        is_here = not self.join(0)
+        if not (is_here or info["detached"] or self.backend.runs.has_live_owner(self.id)):
+            return False
+        return self.backend.runs.post(self.id, message)
+
+    def undo(self) -> str:
+        """Take back the last message, with the conversation and the files that followed it.
+
+        Returns that message. Raises `InvalidInput` if there is none, or the run is going on.
+        """
+        from fumehood.orchestrator.runs import lifecycle
+
+        return lifecycle.undo(self.backend, self.info()["id"])
+
+    def resume(
+        self,
+        message: str | None = None,
+        *,
+        detach: bool = False,
+        warm: bool = False,
+        **changes: Any,
+    ) -> Run:
         """Go on, with a further message if given. `changes` are budgets, `model` or `allow`.
 
-        With `detach` an orchestrator drives it. Raises `InvalidInput` if another process does.
+        With `detach` an orchestrator drives it, and `warm` is as for `Client.start`. A run that is
+        going on gets the message by `send`, and raises `InvalidInput` for anything else.
         """
         from fumehood.orchestrator.runs import lifecycle
 
@@ -175,11 +205,20 @@ class Run:
         if not message and not agent and (info["status"] == "done" or goes_on_by_itself):
             self.first_new = info["events"]
             return self  # there is nothing to do but follow it
+        if message and not agent and info["status"] in ACTIVE:
+            if self.send(message):
+                backend.report("the run is going on, and gets the message with its next results")
+                self.first_new = info["events"]
+                return self
+            while self.info()["owned"] and backend.runs.has_live_owner(self.id):  # it is ending
+                if backend.runs.post(self.id, message):
+                    return self
         detach = lifecycle.needs_orchestrator(backend, detach)
         if not info["owned"]:  # or else the claim refuses
             backend.need_worker()
             lifecycle.allow(backend, self.id, agent)
-        owned = lifecycle.reopen(backend, lifecycle.claim(backend, self.id), message, agent)
+        lifecycle.set_warm(backend, lease := lifecycle.claim(backend, self.id), warm)
+        owned = lifecycle.reopen(backend, lease, message, agent)
         return Run.launch(owned, self._drivers, detach)
 
     def fork(

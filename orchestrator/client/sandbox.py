@@ -17,7 +17,7 @@ from fumehood.orchestrator.backend.sandboxes import temporary_name
 from fumehood.orchestrator.backend.transfers import Piece
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.runs.toolbox import Toolbox, ToolChoice, parse_timeout
-from fumehood.sandbox import options, protocol, records
+from fumehood.sandbox import options, protocol, records, visits
 from fumehood.sandbox.options import quoted
 from fumehood.sandbox.protocol import Call
 from fumehood.sandbox.records import Checkpoint
@@ -26,6 +26,8 @@ from fumehood.tools.spec import DEFAULT_TIMEOUT, Spec
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.client.changes import Changes
+    from fumehood.orchestrator.client.forward import Forward
+    from fumehood.orchestrator.client.process import Process
 
 StrPath = str | os.PathLike[str]
 _MAX_OUTPUT = 256 * options.MIB  # of exec's stdout and stderr, each
@@ -131,13 +133,9 @@ class Sandbox:
         them, and there is no limit. `stdin` may be a binary file, which is read as it is needed.
         `user` is a name or a number, in a sandbox with root. Setting `stop` kills the program.
         """
-        is_list = isinstance(argv, Sequence) and not isinstance(argv, str | bytes)
-        if not is_list or not (words := options.strings(list(argv), "argv")) or not words[0]:
-            raise InvalidInput(
-                'argv must be a list that starts with a program, such as ["ls", "-l"]'
-            )
+        words = _argv(argv)
         request = protocol.Exec(
-            argv=list(words),
+            argv=words,
             env=_variables({} if env is None else env),
             cwd=None if cwd is None else _path(cwd, "cwd"),
             timeout=DEFAULT_TIMEOUT if timeout is None else parse_timeout(timeout),
@@ -174,6 +172,44 @@ class Sandbox:
     async def aexec(self, argv: Sequence[StrPath], **given: Any) -> Completed:
         """`exec` for asyncio. Cancelling the task kills the program."""
         return await in_thread(lambda stop: self.exec(argv, stop=stop, **given))
+
+    def spawn(
+        self,
+        argv: Sequence[StrPath] | None,
+        pty: bool | tuple[int, int] = False,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        user: str | None = None,
+    ) -> Process:
+        """Start a program beside the line of calls. It has no time limit, and holds up no call.
+
+        With `pty` it has a terminal, of 24 rows and 80 columns or of the pair that is given. An
+        `argv` of None is then a shell in the lasting one's folder, with its exports. What the
+        program writes is saved every few seconds, and when it ends.
+        """
+        from fumehood.orchestrator.client.process import Process, terminal_size
+
+        visit = visits.Spawn(
+            op="spawn",
+            argv=[] if pty and argv is None else _argv(argv),
+            env=_variables({} if env is None else env),
+            cwd=None if cwd is None else _path(cwd, "cwd"),
+            user=_user(user),
+            terminal=terminal_size(*((24, 80) if pty is True else pty)) if pty else None,
+        )
+        return Process(self._backend, self.name, visit)
+
+    def forward(self, port: int, local: int | None = None) -> Forward:
+        """Show a port of the sandbox on this machine's loopback, until the `Forward` is closed.
+
+        Its own port is `local`, where 0 means any. By default it is the same one, if that is free.
+        """
+        from fumehood.orchestrator.client.forward import Forward
+
+        port = options.number(1, 65535, whole=True)(port, "port")
+        local = None if local is None else options.number(0, 65535, whole=True)(local, "local")
+        return Forward(self._backend, self.name, port, local)
 
     def write_bytes(
         self, path: StrPath, data: bytes | IO[bytes], *, user: str | None = None
@@ -235,40 +271,62 @@ class Sandbox:
         self._backend.sandboxes.fork(self.name, name, kind, checkpoint)
         return Sandbox(self._backend, name, self._toolbox)
 
-    def copy_in(self, *paths: StrPath, secrets: bool = False) -> None:
+    def copy_in(self, *paths: StrPath, secrets: bool | Sequence[str] = False) -> None:
         """Copy folders or files into the workspace, as the state that `changes` compares with.
 
-        Ignored files stay out, and so do secrets unless `secrets` is set.
+        Ignored files stay out, and so do secrets unless `secrets` is True or names their paths. A
+        path that went in before is brought up to date, as by `sync`.
         """
-        from fumehood.orchestrator.project import intake
+        from fumehood.orchestrator.project import sync
 
-        backend, inputs = self._backend, options.strings(paths, "paths")
-        for call in intake.calls(intake.upload(backend, self.name, inputs, secrets)):
-            backend.calls.call(self.name, call).checked()
+        allowed = secrets if isinstance(secrets, bool) else options.strings(secrets, "secrets")
+        sync.copy_in(self._backend, self.name, options.strings(paths, "paths"), allowed)
 
-    def export(self, target: StrPath, path: str = ".") -> list[str]:
+    def sync(self, *, markers: bool = False) -> list[Json]:
+        """Bring in the user's edits and deletions since the inputs went in, and tell the model.
+
+        Returns each file's `path` and `status`. A conflict raises `Failure` and changes nothing,
+        unless it is in text and `markers` is set. Then the file gets git's conflict markers.
+        """
+        from fumehood.orchestrator.project import sync
+
+        return sync.sync(self._backend, self.name, markers)
+
+    def export(self, target: StrPath, path: str = ".", *, accept: Sequence[str] = ()) -> list[str]:
         """Copy a file, or a folder's content, out: all of it or none.
 
-        Returns notes on what was left out as unsafe.
+        Returns notes on what was left out as unsafe. That includes new or changed files that
+        tools run by themselves, unless `accept` names them.
         """
         from fumehood.orchestrator.project import export
 
-        return export.export(self._backend, self.name, _path(path, "path"), _path(target, "target"))
+        path, accepted = _path(path, "path"), options.strings(accept, "accept")
+        return export.export(self._backend, self.name, path, _path(target, "target"), accepted)
 
     @contextlib.contextmanager
-    def changes(self) -> Iterator[Changes]:
-        """How the workspace differs from what went in. Use it within the block."""
+    def changes(self, *, unapplied: bool = False) -> Iterator[Changes]:
+        """How the workspace differs from what went in, or from what was last applied.
+
+        Use it within the block.
+        """
         from fumehood.orchestrator.client.changes import Changes
         from fumehood.orchestrator.project import changes
 
         with changes.compare(self._backend, self.name) as found:
-            yield Changes(found)
+            yield Changes(found, unapplied)
 
 
 def _check_file_result(result: Result) -> None:
     if result.error and result.data:
         raise OSError(getattr(errno, result.data["errno"], errno.EIO), result.error.message)
     result.checked()
+
+
+def _argv(argv: Any) -> list[str]:
+    is_list = isinstance(argv, Sequence) and not isinstance(argv, str | bytes)
+    if not is_list or not (words := options.strings(list(argv), "argv")) or not words[0]:
+        raise InvalidInput('argv must be a list that starts with a program, such as ["ls", "-l"]')
+    return list(words)
 
 
 def _user(value: Any) -> str | None:

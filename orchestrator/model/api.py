@@ -18,6 +18,7 @@ from fumehood.orchestrator.model.prices import KINDS
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import encodable, one_line
 
+OnText = Callable[[int, str], None]  # takes how much of the reply came before, and more of it
 _TRIES = 9  # about two minutes of backoff
 _TRIES_UNREACHABLE = 5
 _PASSING = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
@@ -65,16 +66,20 @@ class Model:
         self._not_before = 0.0
 
     def ask(
-        self, request: Json, stop: threading.Event, wasted: Callable[[Json, str], None]
+        self,
+        request: Json,
+        stop: threading.Event,
+        wasted: Callable[[Json, str], None],
+        show: OnText,
     ) -> Response:
-        """`wasted` hears of each failed try, with the tokens that it used."""
+        """`wasted` hears of each failed try, with its tokens. `show` gets the text as it comes."""
         tries = 0
         while True:
             while (pause := self._not_before - time.monotonic()) > 0 and not stop.is_set():
                 stop.wait(pause + random.uniform(0, 0.25))
             usage: Json = {}
             try:
-                return self._stream_or_stop(request, usage, stop)
+                return self._stream_or_stop(request, usage, stop, show)
             except Stopped:
                 if usage:
                     wasted(dict(usage), "stopped")
@@ -92,13 +97,15 @@ class Model:
                     ) from None
                 stop.wait(pause)
 
-    def _stream_or_stop(self, request: Json, usage: Json, stop: threading.Event) -> Response:
+    def _stream_or_stop(
+        self, request: Json, usage: Json, stop: threading.Event, show: OnText
+    ) -> Response:
         """In a thread, as a read from a silent stream cannot be interrupted."""
         reply: concurrent.futures.Future[Response] = concurrent.futures.Future()
 
         def work() -> None:
             try:
-                reply.set_result(self._stream(request, usage, stop))
+                reply.set_result(self._stream(request, usage, stop, show))
             except Exception as error:
                 reply.set_exception(error)
 
@@ -109,21 +116,23 @@ class Model:
                 raise Stopped
         return reply.result()
 
-    def _stream(self, request: Json, usage: Json, stop: threading.Event) -> Response:
+    def _stream(self, request: Json, usage: Json, stop: threading.Event, show: OnText) -> Response:
         inputs: dict[int, list[str]] = collections.defaultdict(list)
         try:
             with self._api.messages.stream(**request) as stream:
-                message = None
+                message, shown = None, 0
                 for event in stream:
                     if stop.is_set():
                         raise Stopped
                     message = stream.current_message_snapshot
                     usage.update({kind: getattr(message.usage, kind, 0) or 0 for kind in KINDS})
-                    if (
-                        event.type == "content_block_delta"
-                        and event.delta.type == "input_json_delta"
-                    ):
+                    if event.type != "content_block_delta":
+                        continue
+                    if event.delta.type == "input_json_delta":
                         inputs[event.index].append(event.delta.partial_json)
+                    elif event.delta.type == "text_delta":
+                        show(shown, event.delta.text)
+                        shown += len(event.delta.text)
             if message is None or message.stop_reason is None:
                 raise _Again("the stream ended early")
             if message.stop_reason == "tool_use":

@@ -2,83 +2,120 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 from pathlib import Path
 
-from fumehood.orchestrator.project.branch import commit
+from fumehood.orchestrator.project import branch as branches
 from fumehood.orchestrator.project.changes import Change, Comparison
 from fumehood.orchestrator.project.guard import Guard
-from fumehood.orchestrator.project.origin import (
-    Origin,
-    Version,
-    is_on_disk,
-    version_on_disk,
-)
+from fumehood.orchestrator.project.merging import Conflict, content, listed, merge
+from fumehood.orchestrator.project.origin import Version, is_on_disk, is_same, version_on_disk
 from fumehood.orchestrator.project.writer import Writer
 from fumehood.sandbox.protocol import EXECUTABLE, LINK
 from fumehood.tools.result import Failure, InvalidInput
 
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
-def apply(changes: Comparison, folder: Path | None, branch: str | None) -> None:
-    if not (folder := folder or changes.origin.folder):
+
+def apply(
+    changes: Comparison,
+    to: Path | None,
+    branch: str | None,
+    accepted: Collection[str],
+    squash: bool,
+) -> list[Change]:
+    """Returns those that the folder or the branch did not have yet. Raises `Failure`."""
+    if not (folder := to or changes.origin.folder):
+        if not changes.files:
+            return []
         raise InvalidInput(
             "nothing was copied in, so name the folder with --to, or use `fumehood cp`"
         )
     if not folder.is_dir():
         raise InvalidInput(f"the folder {folder} is not here; name another with --to")
-    guard, deleted = Guard(folder), {change.path for change in changes.files if not change.new}
-    obstacles = [
-        f"{change.path} ({why})"
-        for change in changes.files
-        if (why := _obstacle(folder, guard, change, changes.origin, deleted))
-    ]
+    guard = Guard(folder, accepted)
+
+    def objection(change: Change) -> str | None:
+        return _objection(guard, change) or _is_astray(changes, change, is_chosen=bool(to))
+
+    if branch:
+        return branches.commit(folder, changes, branch, objection, squash)
+    due = changes.unapplied(folder)
+    deleted = {change.path for change in due if not change.new}
+    writes, obstacles = [], {}
+    for change in due:
+        try:
+            if why := objection(change):
+                raise Conflict(why)
+            now = (
+                None if _gives_way(folder, change.path, deleted) else _on_disk(folder, change.path)
+            )
+            if not is_same(new := merge(change.old, change.new, now, changes.spool), now):
+                writes.append(Change(change.path, now, new, change.source))
+        except Conflict as conflict:
+            obstacles[change.path] = str(conflict)
     if obstacles:
-        more = f" and {len(obstacles) - 5} more" if len(obstacles) > 5 else ""
         raise Failure(
-            f"Nothing was applied to {folder}, because of {', '.join(obstacles[:5])}{more}. "
-            "`fumehood diff` gives a patch to read and merge by hand.",
+            f"Nothing was applied to {folder}, because of {listed(obstacles)}. `fumehood diff "
+            "--unapplied` gives a patch to read, and `fumehood sync --markers` hands conflicts to "
+            "the agent.",
             "tool_failed",
         )
-    if branch:
-        commit(folder, changes, branch)
+    _write(folder, writes)
+    if due:
+        changes.mark_applied(folder)
+    return writes
+
+
+def _objection(guard: Guard, change: Change) -> str | None:
+    old, new = change.old, change.new
+    if old and new and _is_pointer(new) and not _is_pointer(old):
+        return "a Git LFS pointer would replace its content"
+    return guard.objection(
+        change.path, os.fsdecode(content(new)) if new and new.mode == LINK else None
+    )
+
+
+def _is_pointer(version: Version) -> bool:
+    return version.file.stat().st_size < 1024 and content(version).startswith(_LFS_POINTER)
+
+
+def _is_astray(changes: Comparison, change: Change, is_chosen: bool) -> str | None:
+    if change.source is None and changes.origin.folder:
+        return None if is_chosen else "it is new, and several folders went in; name one with --to"
+    if change.source != changes.origin.folder:
+        return (
+            f"it {'came from' if change.old else 'belongs in'} {change.source}; use `fumehood cp`"
+        )
+    return None
+
+
+def _gives_way(folder: Path, path: str, deleted: set[str]) -> bool:
+    """Whether a file or a link above the path is to become a folder."""
+    return any(str(up) in deleted and is_on_disk(folder / up) for up in Path(path).parents)
+
+
+def _on_disk(folder: Path, path: str) -> Version | None:
+    try:
+        return version_on_disk(folder / path)
+    except OSError as error:
+        raise Conflict(error.strerror or str(error)) from None
+
+
+def _write(folder: Path, writes: list[Change]) -> None:
+    if not writes:
         return
     with Writer(folder) as writer:
-        for change in changes.files:
+        for change in writes:
             if not change.new:
-                if is_on_disk(folder / change.path):
-                    writer.delete(change.path)
+                writer.delete(change.path)
             elif change.new.mode == LINK:
-                writer.link(change.path, _target(change.new))
+                writer.link(change.path, os.fsdecode(content(change.new)))
             else:
                 with open(change.new.file, "rb") as source:
-                    writer.file(
-                        change.path, source, 0o777 if change.new.mode == EXECUTABLE else 0o666
-                    )
-    for path in deleted:
+                    mode = 0o777 if change.new.mode == EXECUTABLE else 0o666
+                    writer.file(change.path, source, mode)
+    for change in writes:
         with contextlib.suppress(OSError):  # as git does, take emptied folders away too
-            for parent in Path(path).parents[:-1]:
+            for parent in () if change.new else Path(change.path).parents[:-1]:
                 (folder / parent).rmdir()
-
-
-def _target(version: Version) -> str:
-    return os.fsdecode(version.file.read_bytes())
-
-
-def _obstacle(
-    folder: Path, guard: Guard, change: Change, origin: Origin, deleted: set[str]
-) -> str | None:
-    old, new = change.old, change.new
-    if reason := guard.objection(change.path, _target(new) if new and new.mode == LINK else None):
-        return reason
-    if old and change.source != origin.folder:
-        return f"it came from {change.source}; use `fumehood cp`"
-    parents = (parent for parent in Path(change.path).parents if str(parent) in deleted)
-    if any(is_on_disk(folder / parent) for parent in parents):
-        return None  # a file or a link gives way to a folder
-    try:
-        now = version_on_disk(folder / change.path)
-    except OSError as error:
-        return error.strerror
-    # A file that an earlier apply brought to this very state is no conflict.
-    if any(version.matches(now) if version else not now for version in (old, new)):
-        return None
-    return "changed since it went in" if old else "you have one that did not go in"

@@ -1,80 +1,213 @@
-"""Commits a sandbox's changes to a new branch. The working files and the index stay as they are."""
+"""Commits a sandbox's changes to a branch. The working files and the index stay as they are.
+
+The branch gets the user's uncommitted work that went in, then the agent's own commits, and last
+what the agent has not committed.
+"""
 
 import os
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from fumehood.orchestrator.project.changes import Comparison
+from fumehood.orchestrator.project import commits
+from fumehood.orchestrator.project.changes import Change, Comparison
 from fumehood.orchestrator.project.git import git, is_repository, names
-from fumehood.orchestrator.project.origin import Version, version_on_disk
+from fumehood.orchestrator.project.merging import Conflict, content, listed, merge
+from fumehood.orchestrator.project.origin import Version, digest_of, version_on_disk
 from fumehood.sandbox.protocol import LINK
-from fumehood.tools.result import Failure, InvalidInput
+from fumehood.tools.result import Failure, InvalidInput, Json
 
-Tree = dict[str, Version | None]  # None deletes
+Blob = tuple[str, str] | None  # a mode and an id; None stands for a file's absence
 
 
-def commit(folder: Path, changes: Comparison, branch: str) -> None:
+class _Builder:
+    """Makes commits from an index of its own. No ref moves until the last one is made."""
+
+    def __init__(self, folder: Path, spool: Path, tip: str) -> None:
+        self._folder, self._spool, self.tip = folder, spool, tip
+        self._prefix = git(folder, "rev-parse", "--show-prefix").rstrip(b"\n")
+        self.variables = {"GIT_INDEX_FILE": f"{tempfile.mkdtemp(dir=spool)}/index"}
+        if not git(folder, "var", "GIT_COMMITTER_IDENT", ok=(0, 128)):
+            for role in ("GIT_AUTHOR", "GIT_COMMITTER"):
+                self.variables[f"{role}_NAME"] = "fumehood"
+                self.variables[f"{role}_EMAIL"] = "fumehood@example.com"
+        self.run("read-tree", tip or "--empty")
+        self._tree = self.run("write-tree")
+        rows = (row.split("\t", 1) for row in names(self._git("ls-files", "-z", "--stage")))
+        self.files: dict[str, Blob] = {path: (m.split()[0], m.split()[1]) for m, path in rows}
+        self.modules = tuple(f"{p}/" for p, b in self.files.items() if b and b[0] == "160000")
+
+    def _git(self, *arguments: str, stdin: bytes = b"", **more: str) -> bytes:
+        return git(self._folder, *arguments, stdin=stdin, env=self.variables | more)
+
+    def run(self, *arguments: str, stdin: bytes = b"", **more: str) -> str:
+        return os.fsdecode(self._git(*arguments, stdin=stdin, **more)).strip("\n")
+
+    def blob(self, path: str, version: Version | None) -> Blob:
+        if not version:
+            return None
+        filters = "--no-filters" if version.mode == LINK else f"--path={path}"
+        return version.mode, self.run(
+            "hash-object", "-w", "--stdin", filters, stdin=content(version)
+        )
+
+    def version(self, blob: Blob) -> Version | None:
+        if not blob:
+            return None
+        (copy := self._spool / blob[1]).write_bytes(self._git("cat-file", "blob", blob[1]))
+        return Version(blob[0], digest_of(copy), copy)
+
+    def merged(self, path: str, before: Blob, after: Blob) -> Blob:
+        """The branch's file with one change of the agent's. Raises `Conflict`."""
+        if (now := self.files.get(path)) in (before, after):
+            return after
+        versions = [self.version(blob) for blob in (before, after, now)]
+        return self.blob(path, merge(versions[0], versions[1], versions[2], self._spool))
+
+    def commit(self, files: Mapping[str, Blob], message: str, **author: str) -> None:
+        """Unless it would change nothing."""
+        entries = b"".join(
+            "{} {}\t".format(*blob or ("0", "0" * len(self._tree))).encode()
+            + self._prefix
+            + os.fsencode(path)
+            + b"\0"
+            for path, blob in sorted(files.items(), key=lambda item: bool(item[1]))
+        )
+        self.run("update-index", "-z", "--replace", "--index-info", stdin=entries)
+        self.files |= files
+        last, self._tree = self._tree, self.run("write-tree")
+        if self._tree != last:
+            parent = ["-p", self.tip] if self.tip else []
+            self.tip = self.run(
+                "commit-tree", self._tree, *parent, stdin=f"{message}\n".encode(), **author
+            )
+
+
+def commit(
+    folder: Path,
+    changes: Comparison,
+    branch: str,
+    objection: Callable[[Change], str | None],
+    squash: bool,
+) -> list[Change]:
+    """Returns the files that differ from what the branch had. Raises `Failure`."""
+    target, ref = f"{folder.resolve()}\0{branch}", f"refs/heads/{branch}"
+    record = changes.snapshot.applied_to(target)
+    existing = _existing(folder, branch, is_ours=bool(record))
+    went_in = _resolved(folder, changes.origin.head)
+    builder = _Builder(folder, changes.spool, existing or went_in or _resolved(folder, "HEAD"))
+    record = record if existing and record else {"files": {}, "commits": []}
+    if not existing:
+        _commit_uncommitted(builder, folder, changes, is_exact=bool(went_in))
+    started, start = builder.tip, dict(builder.files)
+    steps = [] if squash else _agents_commits(builder, changes, record)
+    _replay(builder, changes, steps, record, objection)
+    if builder.tip != started:
+        builder.run("update-ref", "-m", "fumehood apply", ref, builder.tip, existing)
+        record["commits"] += [step.id for step in steps]
+        changes.snapshot.set_applied(target, record)
+    return [
+        Change(path, builder.version(start.get(path)), builder.version(blob), folder)
+        for path, blob in sorted(builder.files.items())
+        if blob != start.get(path)
+    ]
+
+
+def _resolved(folder: Path, name: str) -> str:
+    asked = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+    return git(folder, *asked, ok=(0, 1, 128)).decode().strip() if name else ""
+
+
+def _existing(folder: Path, branch: str, is_ours: bool) -> str:
+    """The branch's last commit, or nothing if it is new."""
     if not is_repository(folder):
         raise InvalidInput(f"--branch needs a git repository, and {folder} is not in one")
-    if not git(folder, "check-ref-format", "--branch", branch, ok=(0, 128)):
+    if git(folder, "check-ref-format", "--branch", branch, ok=(0, 128)).decode().strip() != branch:
         raise InvalidInput(f"{branch!r} is not a valid branch name")
-    prefix = git(folder, "rev-parse", "--show-prefix").rstrip(b"\n")
-    head = git(folder, "rev-parse", "--verify", "--quiet", "HEAD", ok=(0, 1)).decode().strip()
-    identity: dict[str, str] = {}
-    if not git(folder, "var", "GIT_COMMITTER_IDENT", ok=(0, 128)):
-        for role in ("GIT_AUTHOR", "GIT_COMMITTER"):
-            identity |= {f"{role}_NAME": "fumehood", f"{role}_EMAIL": "fumehood@example.com"}
-
-    with tempfile.TemporaryDirectory() as scratch:
-        variables = {"GIT_INDEX_FILE": f"{scratch}/index", **identity}
-
-        def run(*arguments: str, stdin: bytes = b"") -> str:
-            return os.fsdecode(git(folder, *arguments, stdin=stdin, env=variables)).strip("\n")
-
-        def entry(path: str, version: Version | None) -> bytes:
-            mode, blob = "0", "0" * len(tree)
-            if version:
-                file, filters = version.file, f"--path={path}"
-                if version.mode == LINK:
-                    filters = "--no-filters"
-                data = os.readlink(bytes(file)) if file.is_symlink() else file.read_bytes()
-                mode, blob = version.mode, run("hash-object", "-w", "--stdin", filters, stdin=data)
-            return f"{mode} {blob}\t".encode() + prefix + os.fsencode(path) + b"\0"
-
-        run("read-tree", head or "--empty")
-        tree, listed = run("write-tree"), run("ls-files", "-z", "--stage").split("\0")
-        modules = tuple(row.partition("\t")[2] + "/" for row in listed if row.startswith("160000"))
-        if inside := [change.path for change in changes.files if change.path.startswith(modules)]:
-            raise Failure(
-                f"Nothing was applied: {inside[0]} is in a submodule, which a branch of this "
-                "repository cannot change. Apply without --branch.",
-                "tool_failed",
-            )
-        # The user's own uncommitted work goes first, so that the last commit is the agent's alone.
-        differing = git(folder, "ls-files", "-z", "--modified", "--others", env=variables)
-        before = _as_it_went_in(folder, changes, names(differing))
-        before |= {change.path: change.old for change in changes.files}
-        after = {change.path: change.new for change in changes.files}
-        for files, message in (
-            (before, "Uncommitted work that went into fumehood"),
-            (after, "Apply changes from fumehood"),
-        ):
-            deletions_first = sorted(files.items(), key=lambda item: bool(item[1]))
-            entries = b"".join(entry(*item) for item in deletions_first)
-            run("update-index", "-z", "--replace", "--index-info", stdin=entries)
-            last, tree = tree, run("write-tree")
-            if tree != last or files is after:
-                head = run("commit-tree", tree, *(["-p", head] if head else []), "-m", message)
-        run("branch", "--", branch, head)
+    tip = _resolved(folder, f"refs/heads/{branch}")
+    if tip and not is_ours:
+        raise Failure(
+            f"The branch {branch} exists, and this sandbox did not make it.", "tool_failed"
+        )
+    if f"branch refs/heads/{branch}".encode() in git(
+        folder, "worktree", "list", "--porcelain"
+    ).split(b"\n"):
+        raise Failure(
+            f"The branch {branch} is checked out, so its files would fall behind. Leave it first.",
+            "tool_failed",
+        )
+    return tip
 
 
-def _as_it_went_in(folder: Path, changes: Comparison, uncommitted: list[str]) -> Tree:
-    found: Tree = {}
-    versions = changes.went_in(uncommitted)
-    for path in uncommitted:
+def _commit_uncommitted(
+    builder: _Builder, folder: Path, changes: Comparison, is_exact: bool
+) -> None:
+    """Unless the branch starts at the very commit that went in, only what is still so counts."""
+    listing = ("ls-files", "-z", "--modified", "--others", "--exclude-standard")
+    paths = {*names(git(folder, *listing, env=builder.variables)), *(c.path for c in changes.files)}
+    versions, files = changes.went_in(paths), {}
+    for path in paths:
+        if path.startswith(builder.modules) or f"{path}/".startswith(builder.modules):
+            continue
         if went_in := versions.get(path):
-            if went_in.matches(now := version_on_disk(folder / path)):
-                found[path] = now
+            if is_exact or went_in.matches(version_on_disk(folder / path)):
+                files[path] = builder.blob(path, went_in)
         elif changes.origin.is_whole and not os.path.lexists(folder / path):
-            found[path] = None
-    return found
+            files[path] = None
+    builder.commit(files, "Uncommitted work that went into fumehood")
+
+
+def _agents_commits(builder: _Builder, changes: Comparison, record: Json) -> list[commits.Commit]:
+    def known(line: list[str]) -> set[str]:
+        rows = builder.run(
+            "cat-file", "--batch-check", stdin="".join(f"{c}\n" for c in line).encode()
+        )
+        return {
+            *record["commits"],
+            *(row.split()[0] for row in rows.split("\n") if " commit " in row),
+        }
+
+    return commits.read(changes.snapshot, known, bool(changes.origin.prefix), changes.spool)
+
+
+def _replay(
+    builder: _Builder,
+    changes: Comparison,
+    steps: list[commits.Commit],
+    record: Json,
+    objection: Callable[[Change], str | None],
+) -> None:
+    """`record` has the agent's version of each file as the branch last got it, and is updated."""
+    final = changes.including({*record["files"], *(path for step in steps for path in step.files)})
+    last: dict[str, Blob] = {p: b and (b[0], b[1]) for p, b in record["files"].items()}
+    leftover = {path: change.new for path, change in final.items()}
+    for step in (*steps, None):
+        files, obstacles = {}, {}
+        for path, version in (step.files if step else leftover).items():
+            try:
+                if not (change := final.get(path)):
+                    raise Conflict("it can never be applied")
+                before = last[path] if path in last else builder.blob(path, change.old)
+                last[path] = after = builder.blob(path, version)
+                if before == after:
+                    continue
+                if path.startswith(builder.modules):
+                    raise Conflict(
+                        "it is in a submodule, which a branch of this repository cannot change"
+                    )
+                if why := objection(Change(path, change.old, version, change.source)):
+                    raise Conflict(why)
+                files[path] = builder.merged(path, before, after)
+            except Conflict as conflict:
+                obstacles[path] = str(conflict)
+        if obstacles:
+            way_out = " Add --squash to do without the agent's commits." * bool(step)
+            raise Failure(
+                f"Nothing was applied, because of {listed(obstacles)}.{way_out}", "tool_failed"
+            )
+        if step:
+            author = {"NAME": step.name, "EMAIL": step.email, "DATE": f"@{step.date}"}
+            builder.commit(files, step.message, **{f"GIT_AUTHOR_{k}": v for k, v in author.items()})
+        else:
+            builder.commit(files, "Apply changes from fumehood")
+    record["files"] = last

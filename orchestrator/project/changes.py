@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.project import guard, ignored
+from fumehood.orchestrator.project import applied, guard, ignored
 from fumehood.orchestrator.project.git import git, scratch_repository
-from fumehood.orchestrator.project.origin import Version
+from fumehood.orchestrator.project.origin import Version, is_same
 from fumehood.orchestrator.project.snapshot import Snapshot
 from fumehood.sandbox.protocol import BASE, FOLDER, NOW, Changed
 from fumehood.tools.result import Json
@@ -24,32 +24,54 @@ class Change:
     path: str
     old: Version | None
     new: Version | None
-    source: Path | None  # the folder that the old one came from
+    source: Path | None  # the folder that it came from or belongs in, if there is just one
 
 
 class Comparison:
-    """The files that differ, each with local copies of its two versions."""
+    """The files that differ, each with local copies of its two versions below `spool`."""
 
     def __init__(self, snapshot: Snapshot, spool: Path, left_out: list[str]) -> None:
-        self._snapshot, self._spool = snapshot, spool
+        self.snapshot, self.spool = snapshot, spool
         self.origin, self.left_out = snapshot.origin, left_out
         self.files: list[Change] = []
+        self._seen: dict[str, Change] = {}  # by the last `unapplied`
 
     def went_in(self, paths: Iterable[str]) -> dict[str, Version]:
         """Those of these files that went in, as they were then."""
-        return self._snapshot.went_in(paths, self._spool)
+        return self.snapshot.went_in(paths, self.spool)
 
-    def summary(self) -> list[Json]:
-        kinds = {(False, True): "added", (True, True): "changed", (True, False): "deleted"}
-        return [{"path": c.path, "status": kinds[bool(c.old), bool(c.new)]} for c in self.files]
+    def including(self, paths: Iterable[str]) -> dict[str, Change]:
+        """`files` by path, and with them these, even if they are unchanged or ignored."""
+        found = {change.path: change for change in self.files}
+        more = [path for path in paths if path not in found and not guard.objection(path)]
+        fetched = self.snapshot.fetch(((side, p) for p in more for side in (BASE, NOW)), self.spool)
+        for path in more:
+            old, new = fetched.get((BASE, path)), fetched.get((NOW, path))
+            found[path] = Change(path, old, new, self.origin.folder)
+        return dict(sorted(found.items()))
 
-    def patch(self, stat: bool = False) -> bytes:
+    def unapplied(self, folder: Path | None) -> list[Change]:
+        """What a folder has yet to get. Each old version is the one that both sides last shared."""
+        record = applied.load(self.snapshot, folder, self.spool) if folder else {}
+        self._seen, due = self.including(record), []
+        for path, change in self._seen.items():
+            old = record[path].on(change.old, self.spool) if path in record else change.old
+            if not is_same(old, change.new):
+                due.append(Change(path, old, change.new, change.source))
+        return due
+
+    def mark_applied(self, folder: Path) -> None:
+        """Record that the folder has got all that `unapplied` gave."""
+        files = {path: applied.Shared(c.old, c.new) for path, c in self._seen.items()}
+        applied.save(self.snapshot.backend, self.snapshot.sandbox, folder, files)
+
+    def patch(self, files: list[Change], stat: bool = False) -> bytes:
         """A patch for `git apply`, or git's summary of it. Paths start at the repository's top."""
         with scratch_repository() as variables:
             run = functools.partial(git, Path(variables["GIT_DIR"]), env=variables)
             script = b""
             for side in ("old", "new"):
-                versions = {c.path: version for c in self.files if (version := getattr(c, side))}
+                versions = {c.path: version for c in files if (version := getattr(c, side))}
                 listing = b"".join(os.fsencode(v.file) + b"\n" for v in versions.values())
                 blobs = run("hash-object", "-w", "--no-filters", "--stdin-paths", stdin=listing)
                 script += b"commit refs/heads/%s\ncommitter - <-> 0 +0000\ndata 0\n" % side.encode()
@@ -60,6 +82,11 @@ class Comparison:
             run("fast-import", "--quiet", stdin=script)
             form = ["--stat=100", "--summary"] if stat else ["--binary"]
             return run("diff", "--no-renames", "--no-ext-diff", *form, "old", "new", "--")
+
+
+def summary(files: list[Change]) -> list[Json]:
+    kinds = {(False, True): "added", (True, True): "changed", (True, False): "deleted"}
+    return [{"path": c.path, "status": kinds[bool(c.old), bool(c.new)]} for c in files]
 
 
 def _quoted(path: str) -> bytes:
@@ -91,9 +118,7 @@ def compare(backend: Backend, sandbox: str) -> Iterator[Comparison]:
         for row in rows:
             old, new = found.get((BASE, row.path)), found.get((NOW, row.path))
             if not (old and old.matches(new)):
-                changes.files.append(
-                    Change(row.path, old, new, snapshot.folder_of(row) if old else None)
-                )
+                changes.files.append(Change(row.path, old, new, snapshot.folder_of(row)))
         yield changes
 
 

@@ -4,20 +4,23 @@ import contextlib
 import os
 import posixpath
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.project import private
-from fumehood.orchestrator.project.guard import POLICY, Guard
-from fumehood.orchestrator.project.origin import digest_of
+from fumehood.orchestrator.project.guard import NEEDS_CONSENT, POLICY, Guard
+from fumehood.orchestrator.project.origin import digest_of, version_on_disk
 from fumehood.orchestrator.project.snapshot import Received, Snapshot
 from fumehood.orchestrator.project.writer import Writer
 from fumehood.sandbox.filestream import FILE, FOLDER, SYMLINK
-from fumehood.sandbox.protocol import BASE
+from fumehood.sandbox.protocol import WORKSPACE
 from fumehood.tools.result import Failure
 
 
-def export(backend: Backend, sandbox: str, path: str, target: str) -> list[str]:
+def export(
+    backend: Backend, sandbox: str, path: str, target: str, accepted: Collection[str]
+) -> list[str]:
     """A folder's content goes into `target`. A file goes to it, or into it if it is a folder."""
     destination, snapshot = Path(target).expanduser(), Snapshot(backend, sandbox)
     with _spool_near(destination) as spool:
@@ -30,19 +33,21 @@ def export(backend: Backend, sandbox: str, path: str, target: str) -> list[str]:
             members = {posixpath.basename(path): found[0]}
         else:
             destination, members = destination.parent, {destination.name: found[0]}
-        refusals = _refusals(snapshot, members, destination.resolve(), Path(spool))
+        guard = Guard(destination, accepted if is_folder else list(members))  # it was named
+        inside = posixpath.relpath(path, WORKSPACE) if path.startswith("/") else path
+        refusals = _refusals(snapshot, members, guard, destination.resolve(), inside, Path(spool))
         if refusals and not is_folder:
             raise Failure("Refused to write {}: {}.".format(*refusals.popitem()), "denied")
         with Writer(destination) as writer:
-            for inside, member in members.items():
-                if inside in refusals:
+            for name, member in members.items():
+                if name in refusals:
                     continue
                 if member.meta.kind == FOLDER:
-                    writer.folder(inside)
+                    writer.folder(name)
                 elif member.meta.kind == SYMLINK:
-                    writer.link(inside, _target(member))
+                    writer.link(name, _target(member))
                 else:
-                    writer.move(inside, Path(member.copy))
+                    writer.move(name, Path(member.copy))
     return [f"left out ({reason}): {inside}" for inside, reason in sorted(refusals.items())]
 
 
@@ -62,32 +67,47 @@ def _target(link: Received) -> str:
 
 
 def _refusals(
-    snapshot: Snapshot, members: dict[str, Received], real: Path, spool: Path
+    snapshot: Snapshot,
+    members: dict[str, Received],
+    guard: Guard,
+    real: Path,
+    top: str,
+    spool: Path,
 ) -> dict[str, str]:
-    """Why each member that must stay behind does."""
+    """Why each member that must stay behind does. They are from `top` in the workspace."""
     beside = {inside.lower() for inside, member in members.items() if member.meta.kind != FOLDER}
-    guard, origin, refusals = Guard(real), snapshot.origin.folder, {}
+    origin, refusals = snapshot.origin.folder, {}
     secrets = {}  # of the user's, which members would replace: by their path in the input
     for inside, member in members.items():
         kind = member.meta.kind
         reason = guard.objection(inside, _target(member) if kind == SYMLINK else None, beside)
+        if kind == FOLDER and reason and reason.startswith(NEEDS_CONSENT):
+            continue  # each of its files is judged
         if reason or kind not in (FOLDER, FILE, SYMLINK):
             refusals[inside] = reason or "not a regular file"
         elif kind != FOLDER and origin and _is_secret(real / inside, origin):
             secrets[str((real / inside).relative_to(origin))] = inside
-    went_in = snapshot.present((BASE, path) for path in secrets)
+    went_in = snapshot.went_in(secrets, spool)
     for path, inside in secrets.items():
-        if (BASE, path) not in went_in:
+        now = version_on_disk(real / inside)
+        is_kept = path in went_in and went_in[path].matches(now)
+        if not is_kept and not (now and now.digest == digest_of(members[inside].copy)):
             refusals[inside] = "it would replace a secret that did not go in"
-    policies = [n for n, why in refusals.items() if why == POLICY and members[n].meta.kind == FILE]
-    for inside, old in snapshot.went_in(policies, spool).items():
-        if old.digest == digest_of(members[inside].copy):
-            del refusals[inside]
+    guarded = {
+        posixpath.normpath(f"{top}/{inside}"): inside
+        for inside, why in refusals.items()
+        if why.startswith((POLICY, NEEDS_CONSENT)) and members[inside].meta.kind == FILE
+    }
+    for path, old in snapshot.went_in(guarded, spool).items():
+        if old.digest == digest_of(members[guarded[path]].copy):
+            del refusals[guarded[path]]  # it is the user's own
     return refusals
 
 
 def _is_secret(path: Path, origin: Path) -> bool:
     if not (os.path.isfile(path) and path.is_relative_to(origin)):
         return False
-    named = any(private.by_name(part, part != path.name) for part in path.relative_to(origin).parts)
+    named = any(
+        private.by_name(str(up), up != path) for up in (path, *path.parents) if origin in up.parents
+    )
     return named or bool(private.by_content(path))

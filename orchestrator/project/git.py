@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
@@ -20,6 +21,7 @@ def git(
     stdin: bytes = b"",
     ok: tuple[int, ...] = (0,),
     env: dict[str, str] | None = None,
+    stdout: IO[bytes] | int = subprocess.PIPE,
 ) -> bytes:
     outer = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     environment = {k: v for k, v in os.environ.items() if k not in outer} | (env or {})
@@ -29,7 +31,8 @@ def git(
             ["git", *guards, *arguments],
             cwd=folder,
             input=stdin,
-            capture_output=True,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
             env=environment,
             check=False,
         )

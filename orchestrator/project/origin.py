@@ -22,6 +22,11 @@ class Version:
         return other is not None and (self.mode, self.digest) == (other.mode, other.digest)
 
 
+def is_same(one: Version | None, other: Version | None) -> bool:
+    """None stands for a file's absence."""
+    return one.matches(other) if one else other is None
+
+
 def digest_of(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -48,10 +53,17 @@ class Origin:
     is_whole: bool = False
     prefix: str = ""
     rules: dict[str, str] = field(default_factory=dict)
+    head: str = ""
 
     @classmethod
     def of(cls, sources: list[Source]) -> Self:
         if not sources:
             return cls()
         main = max(sources, key=lambda source: source["is_whole"])
-        return cls(Path(main["folder"]), main["is_whole"], main["prefix"], main["rules"])
+        return cls(
+            Path(main["folder"]),
+            main["is_whole"],
+            main["prefix"],
+            main["rules"],
+            main.get("head", ""),
+        )

@@ -1,45 +1,67 @@
 """Which of the user's files stay out of a sandbox by default."""
 
+import fnmatch
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from fumehood.orchestrator.project.git import git, names
 
+Secrets = bool | Sequence[str]  # to let in: all, none, or those at these paths
+
 _ENV = re.compile(r"\.envrc|\.env([._-].*)?|.*\.env")
 _TEMPLATE = re.compile(
-    r".*[._-](example|sample|template|dist)(\.env)?|(example|sample|template)\.env"
+    r".*[._-](example|sample|template|dist)(\.env|\.tfvars)?|(example|sample|template)\.(env|tfvars)"
 )
 _KEY_NAME = re.compile(r"id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(p12|pfx|ppk|jks|keystore)")
-_CREDENTIALS = (
-    ".netrc",
-    "_netrc",
-    ".git-credentials",
-    ".pypirc",
-    ".pgpass",
-    ".ssh",
-    ".aws",
-    ".gnupg",
+_CREDENTIALS = """
+    .netrc _netrc .git-credentials .pypirc .pgpass .pg_service.conf .my.cnf .mylogin.cnf .ssh .aws
+    .azure .gnupg .password-store .s3cfg .boto .passwd-s3fs .dockercfg .vault-token .vault_pass*
+    .vault-password* .dev.vars .dev.vars.* .htpasswd .terraformrc .databrickscfg .sentryclirc
+    .secrets .secrets.toml .claude.json kubeconfig *.kubeconfig *.tfstate *.tfstate.* *.tfvars
+    *.tfvars.json credentials.tfrc.json application_default_credentials.json client_secret*.json
+    rclone.conf *.kdbx *.ovpn .kube/config .kube/cache .docker/config.json containers/auth.json
+    .config/gcloud gcloud/*credentials* gcloud/*.db gh/hosts.yml glab-cli/config.yml .config/hub
+    doctl/config.yaml .cargo/credentials* .gem/credentials gem/credentials .streamlit/secrets.toml
+    config/master.key credentials/*.key .claude/.credentials.json .codex/auth.json
+    .composer/auth.json .m2/settings-security.xml huggingface/token .kaggle/kaggle.json .oci/config
+    .fly/config.yml .netlify/config.json .pulumi/credentials.json pypoetry/auth.toml
+"""
+_NAME, _NAME_IN_FOLDER = (
+    re.compile("|".join(fnmatch.translate(p) for p in _CREDENTIALS.split() if ("/" in p) == deep))
+    for deep in (False, True)
 )
 _KEY_TEXT = re.compile(
     rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----(\s|\\[rn])+([A-Za-z0-9+/]{16}|[\w-]+: )"
 )
-_NPM_TOKEN = re.compile(rb"_(auth|authToken|password) *= *[^$\s]")
+# Settings that projects also commit, so only a value tells. One that names a variable is no secret.
+_SETTINGS = {
+    *(".npmrc", ".yarnrc", ".yarnrc.yml", "bunfig.toml", "pip.conf", "pip.ini", ".condarc"),
+    *("gradle.properties", "nuget.config", "settings.xml", "auth.json", ".gemrc"),
+}
+_TOKEN = re.compile(
+    rb'(?i)(_auth|auth_?token|authident|password|token|secret)(" value)?'
+    rb"""["']? *[=:> ] *["']?(?!\$|false)[\w+/-]{4}"""
+    rb"|://[^/\s:@$]+:[^/\s@$]+@"
+)
 _SNIFFED = 64 * 1024
 
 # Settings that a repository needs. Any other may hold a token or name a program.
 _PLAIN_SETTING = re.compile(
     r"core\.(repositoryformatversion|filemode|bare|worktree|autocrlf|eol|sparsecheckout)"
-    r"|extensions\.\w+|user\.(name|email)|(remote|submodule)\..*\.(url|fetch|active|promisor)"
+    r"|extensions\.\w+|user\.(name|email)|lfs\.repositoryformatversion|(remote|submodule)\..*\.(url|fetch|active|promisor)"
     r"|branch\..*\.(remote|merge)"
 )
 # In git's folder, these record commands as typed, URLs included, or are run by it.
-_GIT_TRACES = ("logs", "hooks", "FETCH_HEAD", "worktrees", "credentials", "lfs")
+_GIT_TRACES = ("logs", "hooks", "FETCH_HEAD", "worktrees", "credentials", "lfs", "git-crypt")
 
 
-def by_name(name: str, is_folder: bool) -> str | None:
-    name = name.lower()
-    if name in _CREDENTIALS:
-        return "credentials"
+def by_name(path: str, is_folder: bool) -> str | None:
+    """Why a path is taken for a secret, by its last two parts."""
+    parts = path.lower().rsplit("/", 2)
+    name = parts[-1]
+    if _NAME.match(name) or _NAME_IN_FOLDER.match("/".join(parts[-2:])):
+        return None if _TEMPLATE.fullmatch(name) else "credentials"
     if not is_folder and _ENV.fullmatch(name) and not _TEMPLATE.fullmatch(name):
         return "environment file"
     return "private key" if _KEY_NAME.fullmatch(name) else None
@@ -47,13 +69,15 @@ def by_name(name: str, is_folder: bool) -> str | None:
 
 def by_content(path: Path) -> str | None:
     with open(path, "rb") as file:
-        return by_start(path.name, file.read(_SNIFFED))
+        return by_start(str(path), file.read(_SNIFFED))
 
 
-def by_start(name: str, data: bytes) -> str | None:
+def by_start(path: str, data: bytes) -> str | None:
     """`by_content`, for a file whose first bytes are at hand."""
     start = data[:_SNIFFED]
-    if name.lower() == ".npmrc" and _NPM_TOKEN.search(start):
+    name = path.rpartition("/")[2].lower()
+    is_settings = name in _SETTINGS or path.lower().endswith(".bundle/config")
+    if is_settings and _TOKEN.search(start):
         return "credentials"
     return "private key" if b"PRIVATE KEY" in start and _KEY_TEXT.search(start) else None
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.backend.sandboxes import temporary_name
 from fumehood.orchestrator.project import intake
 from fumehood.orchestrator.project.intake import Stored
 from fumehood.orchestrator.project.origin import digest_of, version_on_disk
+from fumehood.orchestrator.project.private import Secrets
 from fumehood.orchestrator.project.snapshot import Snapshot
 from fumehood.sandbox import options, policy, protocol
 from fumehood.sandbox.protocol import Call
@@ -44,7 +44,7 @@ def provide(
     kind: Kind,
     asked: Json,
     paths: Sequence[str] = (),
-    with_secrets: bool = False,
+    with_secrets: Secrets = False,
     source: str | None = None,
 ) -> Stored:
     """Make the sandbox, and store its inputs. Returns what `intake.calls` takes."""
@@ -67,7 +67,7 @@ def provide(
     with _removed_on_failure(backend, name):
         rebase = protocol.Rebase(forgets_shell=bool(asked.get("setup")))
         backend.calls.call(name, Call(rebase)).checked()
-        stored = intake.upload(backend, name, paths, with_secrets, is_new=True)
+        stored = intake.upload(backend, name, paths, with_secrets)
     if asked.get("setup") and stored:
         return {next(iter(stored)): {"fresh": list(stored.values())}}
     return stored
@@ -89,11 +89,11 @@ def _removed_on_failure(backend: Backend, name: str) -> Iterator[None]:
         raise
 
 
-def _set_up(backend: Backend, asked: Json, paths: Sequence[str], with_secrets: bool) -> str:
+def _set_up(backend: Backend, asked: Json, paths: Sequence[str], with_secrets: Secrets) -> str:
     """The name of a sandbox that holds the set-up's result. It is made if there is none."""
     hosts = asked["setup_allow"] if "setup_allow" in asked else backend.widest_hosts()
     own = {key: value for key, value in asked.items() if key not in ("setup", "setup_allow")}
-    with _temporary(backend, own | {"root": True, "allow": hosts}) as probe:
+    with backend.sandboxes.temporary(own | {"root": True, "allow": hosts}) as probe:
         image = backend.calls.call(probe, Call(protocol.FindImage())).checked().data
     workdir = asked.get("workdir") or (
         image["workdir"] if asked.get("root") else protocol.WORKSPACE
@@ -113,7 +113,7 @@ def _set_up(backend: Backend, asked: Json, paths: Sequence[str], with_secrets: b
             backend.report(f"the set-up is cached; `fumehood rm {cache}` makes it run again")
             return cache
         own |= {"root": True, "allow": hosts, "workdir": workdir}
-        with _temporary(backend, own) as box:
+        with backend.sandboxes.temporary(own) as box:
             put_in_place(backend, box, intake.upload(backend, box, paths, with_secrets))
             reach = ", ".join(hosts).replace("*,", "every public host,") or "no host"
             reach = "every public host" if reach == "*" else reach
@@ -127,15 +127,6 @@ def _set_up(backend: Backend, asked: Json, paths: Sequence[str], with_secrets: b
     return cache
 
 
-@contextlib.contextmanager
-def _temporary(backend: Backend, asked: Json) -> Iterator[str]:
-    backend.sandboxes.open(name := temporary_name(), "temporary", asked)
-    try:
-        yield name
-    finally:
-        backend.sandboxes.remove(name)
-
-
 def _is_outdated(backend: Backend, cache: str) -> bool:
     """Whether the user has changed a file that the set-up changed too. One would be lost."""
     snapshot = Snapshot(backend, cache)
@@ -147,7 +138,7 @@ def _is_outdated(backend: Backend, cache: str) -> bool:
 
 
 def _manifests(
-    paths: Sequence[str], with_secrets: bool, command: str, workdir: str
+    paths: Sequence[str], with_secrets: Secrets, command: str, workdir: str
 ) -> list[object]:
     """What a set-up is taken to depend on: its project, its manifests, and files that it names."""
     named = {

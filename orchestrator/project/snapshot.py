@@ -1,5 +1,8 @@
 """One checkpoint of a sandbox, read from the store by way of a worker."""
 
+import contextlib
+import copy
+import json
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -7,16 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.backend.sandboxes import temporary_name
 from fumehood.orchestrator.backend.transfers import Meter
 from fumehood.orchestrator.project.origin import Origin, Version, digest_of
 from fumehood.sandbox import filestream, protocol
 from fumehood.sandbox.filestream import BLOCK, FILE, SYMLINK, Meta
 from fumehood.sandbox.options import show_size
 from fumehood.sandbox.policy import Policy
-from fumehood.sandbox.protocol import BASE, EXECUTABLE, LINK, PLAIN, Changed
+from fumehood.sandbox.protocol import BASE, EXECUTABLE, LINK, NOW, PLAIN, Changed
 from fumehood.sandbox.records import Source
-from fumehood.tools.result import Failure
+from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 
 Key = tuple[bytes, str]  # protocol.NOW or BASE, and a path in the workspace
@@ -34,11 +36,51 @@ class Snapshot:
     """The sandbox as it is now, whatever its calls do later. Methods raise `Failure`."""
 
     def __init__(self, backend: Backend, sandbox: str) -> None:
-        self._backend, self._sandbox = backend, sandbox
+        self.backend, self.sandbox = backend, sandbox
         record = backend.sandboxes.settled(sandbox)
-        self._head, self._state = record.head, backend.sandboxes.state_of(record)
+        self._head, self.state = record.head, backend.sandboxes.state_of(record)
         self._policy = Policy(disk=record.policy.get("disk", Policy.disk))
         self._sources: list[Source] = []
+
+    def of_tree(self, tree: str) -> "Snapshot":
+        """One whose workspace is a tree that was stored for the sandbox."""
+        return self._of(protocol.TREE + tree)
+
+    def _of(self, state: str) -> "Snapshot":
+        other = copy.copy(self)
+        other.state = state
+        return other
+
+    def is_current(self) -> bool:
+        return self.backend.sandboxes.get(self.sandbox).head == self._head
+
+    def copy(self) -> contextlib.AbstractContextManager[str]:
+        """A sandbox with these files, so that one at work is neither held up nor changed."""
+        return self.backend.sandboxes.temporary({}, (self.sandbox, self._head))
+
+    def applied_to(self, target: str) -> Json | None:
+        return self.backend.sandboxes.applied(self.sandbox, target)
+
+    def set_applied(self, target: str, record: Json) -> None:
+        self.backend.sandboxes.set_applied(self.sandbox, target, record)
+
+    def sources(self) -> list[Source]:
+        """Of the inputs, oldest first."""
+        request = protocol.ReadFiles(state=self.state, content=False)
+        self._sources, _ = self.backend.transfers.ask(self.sandbox, request, [], list)
+        return list(self._sources)
+
+    def _input(self, source: Source) -> "Snapshot":
+        return self._of(f"{protocol.INPUT}{json.dumps([self.state, source])}")
+
+    def from_input(self, source: Source, paths: Iterable[str], spool: Path) -> dict[str, Version]:
+        """Those of these files that the last copy of an input had."""
+        found = self._input(source).fetch(((NOW, path) for path in paths), spool)
+        return {path: version for (_, path), version in found.items()}
+
+    def names_from(self, source: Source) -> list[str]:
+        """The single files that came from a folder."""
+        return [row.path for row in self._input(source).changed()]
 
     @property
     def disk(self) -> int:
@@ -50,24 +92,24 @@ class Snapshot:
         return Origin.of(self._sources)
 
     def folder_of(self, row: Changed) -> Path | None:
-        """The folder that a file went in from."""
-        return Path(self._sources[row.input]["folder"]) if self._sources else None
+        """The folder that a file went in from, or belongs in. None if that could be several."""
+        return (
+            Path(self._sources[row.input]["folder"]) if self._sources and row.input >= 0 else None
+        )
 
     def changed(self, folders: Sequence[str] = ()) -> list[Changed]:
         """What differs from the input, less the content of new folders; or else all in those."""
         asked = [os.fsencode(folder) for folder in folders]
-        rows, self._sources = self._backend.transfers.list_changes(
-            self._sandbox, self._state, asked
-        )
+        rows, self._sources = self.backend.transfers.list_changes(self.sandbox, self.state, asked)
         return rows
 
     def present(self, keys: Iterable[Key]) -> set[Key]:
         """Those that are files or links."""
         if not (asked := [side + os.fsencode(path) for side, path in keys]):
             return set()
-        request = protocol.ReadFiles(state=self._state, content=False)
-        _, found = self._backend.transfers.ask(
-            self._sandbox, request, asked, lambda chunks: list(filestream.decoded(chunks))
+        request = protocol.ReadFiles(state=self.state, content=False)
+        _, found = self.backend.transfers.ask(
+            self.sandbox, request, asked, lambda chunks: list(filestream.decoded(chunks))
         )
         return {(path[:1], os.fsdecode(path[1:])) for _, path, _ in found}
 
@@ -75,15 +117,15 @@ class Snapshot:
         """The same, each with a copy below `spool`."""
         if not (asked := [side + os.fsencode(path) for side, path in keys]):
             return {}
-        _, found = self._backend.transfers.ask(
-            self._sandbox,
-            protocol.ReadFiles(state=self._state),
+        _, found = self.backend.transfers.ask(
+            self.sandbox,
+            protocol.ReadFiles(state=self.state),
             asked,
             lambda chunks: self._receive(chunks, spool, "reading the changed files"),
         )
         return {
-            (name[0].encode(), name[1:]): Version(_git_mode(meta), digest_of(copy), Path(copy))
-            for name, meta, copy in found
+            (name[0].encode(), name[1:]): Version(_git_mode(meta), digest_of(file), Path(file))
+            for name, meta, file in found
         }
 
     def went_in(self, paths: Iterable[str], spool: Path) -> dict[str, Version]:
@@ -93,10 +135,10 @@ class Snapshot:
 
     def tree(self, path: str, spool: Path) -> list[Received]:
         """A path, named "", and all below it. What no checkpoint holds comes from a container."""
-        backend, doing = self._backend, f"copying out {path}"
-        request = protocol.ExportFiles(state=self._state)
+        backend, doing = self.backend, f"copying out {path}"
+        request = protocol.ExportFiles(state=self.state)
         self._sources, found = backend.transfers.ask(
-            self._sandbox,
+            self.sandbox,
             request,
             [os.fsencode(path)],
             lambda chunks: self._receive(chunks, spool, doing),
@@ -105,15 +147,12 @@ class Snapshot:
             return found
         if f"{path}/".startswith("/dev/shm/"):
             raise Failure("/dev/shm is not saved, so move the file elsewhere first.", "tool_failed")
-        backend.sandboxes.fork(self._sandbox, copy := temporary_name(), "temporary", self._head)
-        try:  # in a copy, so that a sandbox at work is not held up
+        with self.copy() as sandbox:
             result, received = backend.transfers.pipe(
-                copy,
+                sandbox,
                 protocol.ReadTree(path=path, timeout=protocol.TRANSFER_SECONDS),
                 lambda pieces: self._receive((data for _, data in pieces), spool, doing),
             )
-        finally:
-            backend.sandboxes.remove(copy)
         if result.error and result.error.code == "tool_failed":
             raise Failure(f"Cannot copy from the sandbox: {result.error.message}.", "tool_failed")
         result.checked()
@@ -121,7 +160,7 @@ class Snapshot:
 
     def _receive(self, chunks: Iterable[bytes], spool: Path, doing: str) -> list[Received]:
         """The stream may be hostile, so copies get numbers for names."""
-        room, meter = 2 * self._policy.room, Meter(self._backend.report, doing)
+        room, meter = 2 * self._policy.room, Meter(self.backend.report, doing)
         found: list[Received] = []
         fd = -1
         try:

@@ -9,7 +9,7 @@ from fumehood.orchestrator.model import prices
 from fumehood.orchestrator.runs import toolbox
 from fumehood.orchestrator.runs.toolbox import ToolChoice
 from fumehood.sandbox import options, policy, settings, userfiles
-from fumehood.sandbox.options import Option, duration, number, option, quoted, text
+from fumehood.sandbox.options import Option, duration, number, option, quoted, switch, text
 from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.spec import WEB_TOOLS
 from fumehood.tools.text import one_line
@@ -62,6 +62,9 @@ class Agent:
         number(1000, 10**8, whole=True), 200_000, "TOKENS", "Compact at 75% of this."
     )
     max_reply: int = option(number(1, 10**6, whole=True), 32_000, "TOKENS", "Of one model turn.")
+    no_instructions: bool = option(
+        switch, False, "", "Do not give the model the project's AGENTS.md or CLAUDE.md."
+    )
     prices: list[float] | None = None  # from settings; otherwise the library's
     tools: ToolChoice = field(default_factory=ToolChoice)
     policy: Json = field(default_factory=dict)

@@ -30,6 +30,7 @@ def stopped(run: OwnedRun) -> Ending | None:
 def end(run: OwnedRun, ending: Ending) -> None:
     """End every call of the run, park its sandbox, and journal the end. Raises `Deposed`."""
     calls = run.backend.calls
+    run.lease.close_mail(unless_waiting=False)
     # An earlier owner may have sent calls that this one never waited for.
     uses = [use for use in run.state.open_uses if calls.knows(use.call)]
     check = [run.check_call] if calls.knows(run.check_call) else []
@@ -44,7 +45,8 @@ def end(run: OwnedRun, ending: Ending) -> None:
     timer = threading.Timer(_PARK_SECONDS, impatient.set)
     timer.start()
     try:
-        run.backend.sandboxes.park(run.id, impatient)
+        if not run.setup.get("warm"):
+            run.backend.sandboxes.park(run.id, impatient, spares_visits=True)
     finally:
         timer.cancel()
     calls.forget()

@@ -9,6 +9,7 @@ from fumehood.orchestrator import events
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.backend.journal import ACTIVE, LEASE_SECONDS, RunLease, Setup
 from fumehood.orchestrator.project import intake, provision
+from fumehood.orchestrator.project.private import Secrets
 from fumehood.orchestrator.runs import memory, prompt
 from fumehood.orchestrator.runs.agent import Agent
 from fumehood.orchestrator.runs.ending import Ending, end
@@ -60,9 +61,10 @@ def create(
     task: str,
     agent: Agent,
     inputs: Sequence[str] = (),
-    with_secrets: bool = False,
+    with_secrets: Secrets = False,
     source: str | None = None,
     check_inputs: Sequence[str] = (),
+    warm: bool = False,
 ) -> OwnedRun:
     """A new run. Its inputs are stored, and the calls that put them in place are queued."""
     if check_inputs and not agent.check:
@@ -74,11 +76,9 @@ def create(
         notes = backend.memories.notes(agent.remember) if agent.remember else []
         backend.calls.submit(run, intake.calls(stored))
         first = events.User(type="user", at=time.time(), text=memory.preamble(notes) + task)
-        setup = Setup(task=task, agent=agent.to_json(), inputs=stored)
+        setup = Setup(task=task, agent=agent.to_json(), inputs=stored, warm=warm)
         if check_inputs:
-            setup["check_inputs"] = intake.upload(
-                backend, run, check_inputs, with_secrets, is_new=True
-            )
+            setup["check_inputs"] = intake.upload(backend, run, check_inputs, with_secrets)
         return OwnedRun(backend, backend.runs.create(run, setup, first=first))
     except BaseException:
         backend.sandboxes.remove(run)
@@ -119,12 +119,42 @@ def reopen(
     run = OwnedRun(backend, lease)
     if fresh is None:
         fresh = bool(message or (run.state.end and run.state.end["status"] == "stopped"))
+    if run.state.owes_rewind:
+        run.keep_alive()
+        run.finish_undo()
     run.write(events.Resumed(type="resumed", fresh=fresh))
     if hosts:  # the system prompt cannot change, so the model hears of it from the user
         message = f"{prompt.now_allowed(hosts)}\n\n{message or ''}".strip()
     if message:
-        run.write(events.User(type="user", text=message))
+        run.read_mail(wakes=True)
+        head = backend.sandboxes.get(run.id).head
+        run.write(events.User(type="user", text=message, checkpoint=head))
     return run
+
+
+def set_warm(backend: Backend, lease: RunLease, warm: bool) -> None:
+    """Say whether the sandbox is to stay open when the run next comes to rest."""
+    if (setup := backend.runs.setup(lease.run)).get("warm", False) != warm:
+        lease.set_setup({**setup, "warm": warm})
+
+
+def undo(backend: Backend, run_id: str) -> str:
+    """Take back the last message, and return it. Raises `InvalidInput` if there is none."""
+    state = State(backend.runs.events(run_id))
+    if not state.marks or state.system is None:
+        raise InvalidInput("there is no message to take back")
+    run = OwnedRun(backend, claim(backend, run_id))
+    run.keep_alive()
+    try:
+        if open_calls := backend.calls.unanswered(run_id):  # of a driver that died
+            backend.calls.cancel(open_calls)
+        mark = run.state.marks[-1]
+        run.write(events.Undo(type="undo", checkpoint=mark.kept["checkpoint"]))
+        run.finish_undo()
+        run.write(events.End(type="end", status="done", reason="", exit_code=0))
+    finally:
+        run.let_go()
+    return mark.text
 
 
 def allow(backend: Backend, run: str, agent: Agent | None) -> None:
@@ -144,10 +174,12 @@ def state_at(backend: Backend, run: str, turn: int | None) -> State:
     """A run's state once a turn's calls were answered. Turn 0 is its start, and None its last."""
     journal, state = backend.runs.events(run), State()
     whole = State(journal).finished_turns
+    undone = max((n for n, e in enumerate(journal, 1) if e["type"] == "undo"), default=0)
     for event in journal:
         state.apply(event)
         if (
             state.system is not None
+            and (turn is not None or state.count >= undone)
             and not state.uses
             and state.turns == (whole if turn is None else turn)
         ):

@@ -6,7 +6,7 @@ import logging
 from fumehood.orchestrator import events
 from fumehood.orchestrator.backend.calls import Deposed
 from fumehood.orchestrator.model import compaction, prices
-from fumehood.orchestrator.model.api import Model, Response, Stopped, TooLong, Unsendable
+from fumehood.orchestrator.model.api import Model, OnText, Response, Stopped, TooLong, Unsendable
 from fumehood.orchestrator.project import intake
 from fumehood.orchestrator.runs import memory, prompt, toolbox
 from fumehood.orchestrator.runs.ending import Ending, end, stopped
@@ -60,8 +60,12 @@ class Loop:
         while True:
             if state.open_uses:
                 self._run_calls()
+            self._run.read_mail()
             if state.finished:
-                return self._finish()
+                ending = self._finish()
+                if self._run.lease.close_mail(unless_waiting=True):
+                    return ending
+                continue
             self._check_budgets()
             if state.context > self._window * compaction.THRESHOLD and self._can_compact:
                 self._compact(self._window)
@@ -85,14 +89,18 @@ class Loop:
         survey = calls.call(run.id, Call(protocol.Survey(run=run.id)), None, run.stop, run.report)
         policy = Policy(**parse_policy(survey.checked().data["policy"]))
         tools = toolbox.load(self._backend, run.id, self._agent.tools, run.id, run.stop)
+        found = [] if self._agent.no_instructions else survey.data.get("instructions", [])
+        name, instructions = prompt.instructions(*found) if len(found) == 2 else ("", "")
         start = events.Start(
             type="start",
             model=self._agent.model,
             policy=policy.to_json(),
-            system=prompt.system(self._agent, policy, survey.text),
+            system=prompt.system(self._agent, policy, survey.text) + instructions,
             tools=[vars(spec) for spec in tools.specs.values()],
             checkpoint=survey.checkpoint or 0,
         )
+        if name:
+            start["instructions"] = name
         run.write(start, answered=list(run.setup["inputs"]))
 
     def _unpacked(self, call: Call) -> Result:
@@ -130,7 +138,7 @@ class Loop:
             "max_tokens": min(self._agent.max_reply, self._window // 4),
             "cache_control": {"type": "ephemeral"},
         }
-        reply = self._ask(request)
+        reply = self._ask(request, self._show)
         reason = reply.stop_reason
         if reason not in _KEPT_STOPS:
             self._discard(reply)
@@ -171,8 +179,13 @@ class Loop:
         if self._setbacks > _PATIENCE:
             raise Ending("failed", f"The model cannot go on: {why}.", 1)
 
-    def _ask(self, request: Json) -> Response:
-        return self._model.ask({"model": self._agent.model, **request}, self._run.stop, self._spend)
+    def _ask(self, request: Json, show: OnText = lambda offset, text: None) -> Response:
+        request = {"model": self._agent.model, **request}
+        return self._model.ask(request, self._run.stop, self._spend, show)
+
+    def _show(self, offset: int, text: str) -> None:
+        with contextlib.suppress(Failure):  # Redis is away, and the reply is worth keeping
+            self._run.announce(events.Text(type="text", offset=offset, text=text))
 
     def _cost(self, usage: events.Usage) -> float | None:
         return prices.cost(self._agent.model, usage, self._agent.prices)

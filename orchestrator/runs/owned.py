@@ -80,6 +80,18 @@ class OwnedRun:
         facts = {name: event.get(name) for name in ("call", "status", "stop_reason", "why")}
         log.info(event["type"], extra={"run": self.id, "sandbox": self.id, **facts})
 
+    def read_mail(self, wakes: bool = False) -> None:
+        """Journal what was sent meanwhile. Notes alone wake no run that has finished."""
+        waiting = self.backend.runs.mail(self.id)
+        if wakes or not self.state.finished or any(mail["kind"] == "message" for mail in waiting):
+            for mail in waiting:
+                self.write(events.User(type="user", text=mail["text"], mail=mail["kind"]))
+
+    def finish_undo(self) -> None:
+        """Take the files back too. A crash may have come between the event and this."""
+        if self.state.owes_rewind:
+            self.backend.sandboxes.rewind(self.id, self.state.checkpoint)
+
     def write_result(self, call: str, tool: str, result: Result) -> None:
         self.write({"type": "result", "tool": tool, **_fields(call, result)}, [call])
 

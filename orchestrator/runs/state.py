@@ -1,6 +1,7 @@
 """A run's state, which is nothing but its events applied in order."""
 
 import collections
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, assert_never
@@ -14,6 +15,7 @@ from fumehood.tools.spec import Spec
 
 FINAL_STOPS = ("end_turn", "stop_sequence", "tool_use")  # if the turn has no call
 _IMAGE_TOKENS = 2000
+_UNDONE = ("uses", "results", "awaiting", "answer", "check", "context", "_joins", "_later")
 
 
 class Use(NamedTuple):
@@ -24,6 +26,16 @@ class Use(NamedTuple):
     name: str
     input: Any
     runnable: bool  # false if the reply was cut off or stopped for another reason
+
+
+class Mark(NamedTuple):
+    """How things stood before one of the user's messages."""
+
+    text: str
+    messages: list[Json]  # it grows later, so only so much of its `length` counts
+    length: int
+    requests: int
+    kept: Json  # the attributes in `_UNDONE`
 
 
 @dataclass
@@ -59,6 +71,8 @@ class State:
         self.usage: collections.Counter[str] = collections.Counter()
         self.cost: float | None = 0.0
         self.spent = Spending()  # since the budgets began to count
+        self.marks: list[Mark] = []  # one for each message that can be taken back
+        self.owes_rewind = False  # the files may not yet have followed an undo
         self._joins = False  # the next turn carries on a reply that was cut off
         self._later: list[str] = []
         self._at: float | None = None
@@ -82,6 +96,9 @@ class State:
             self.spent.seconds += event.get("worked", max(0, event["at"] - self._at))
         self._at, self.end = event["at"], None
         self.count += 1
+        self.owes_rewind = event["type"] == "undo" or (
+            self.owes_rewind and event["type"] == "resumed"
+        )
         match event["type"]:
             case "start":
                 self._on_start(event)
@@ -104,6 +121,8 @@ class State:
                 self.check = event
             case "resumed":
                 self._on_resumed(event)
+            case "undo":
+                self._on_undo()
             case "end":
                 self.end, self._at = event, None
             case _:
@@ -111,19 +130,38 @@ class State:
 
     def _on_start(self, event: events.Start) -> None:
         self.system, self.checkpoint = event["system"], event["checkpoint"]
+        for mark in self.marks:
+            mark.kept["checkpoint"] = self.checkpoint
         self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
         self.context += tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
 
     def _on_user(self, event: events.User) -> None:
-        self.requests.append(event["text"])
-        self.finished, self.check = False, None
-        self._say(event["text"])
+        if "mail" not in event:
+            kept = {name: copy.copy(getattr(self, name)) for name in _UNDONE}
+            kept["checkpoint"] = event.get("checkpoint", self.checkpoint)
+            self.marks.append(
+                Mark(event["text"], self.messages, len(self.messages), len(self.requests), kept)
+            )
+        if event.get("mail") != "note":
+            self.requests.append(event["text"])
+            self.finished, self.check = False, None
+        self._say(event["text"], joins="mail" in event)
 
-    def _say(self, text: str) -> None:
+    def _on_undo(self) -> None:
+        mark = self.marks.pop()
+        vars(self).update(mark.kept)
+        self.messages, self.requests = mark.messages[: mark.length], self.requests[: mark.requests]
+        self.finished = not self.uses
+
+    def _say(self, text: str, joins: bool = False) -> None:
+        block = {"type": "text", "text": text}
         if self.uses:
             self._later.append(text)  # the API wants the results first
+        elif joins and self.messages and self.messages[-1]["role"] == "user":
+            self.messages[-1] = {"role": "user", "content": [*self.messages[-1]["content"], block]}
+            self.context += tokens_of(block)
         else:
-            self._add("user", [{"type": "text", "text": text}])
+            self._add("user", [block])
 
     def _add(self, role: str, content: list[Json]) -> None:
         self.messages.append({"role": role, "content": content})

@@ -108,7 +108,7 @@ class TurnCalls:
     def _await_decision(self, use: Use) -> None:
         run = self._run
         if not run.state.awaiting:
-            self._backend.sandboxes.park(run.id)  # the wait may take days
+            self._backend.sandboxes.park(run.id, spares_visits=True)  # the wait may take days
             run.write(
                 events.Approval(type="approval", call=use.call, tool=use.name, input=use.input)
             )

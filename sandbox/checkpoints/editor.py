@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import time
+
+from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints.tree import Trees, folder_ref
 from fumehood.sandbox.filestream import FOLDER, MAX_PATH, META
 
@@ -84,14 +87,12 @@ class Editor:
         folder, name = self._parent(path, MAX_PATH if entry else MAX_PATH + 256)
         folder.changes[name] = entry
 
-    def put_folder(self, path: bytes, meta: bytes) -> None:
-        """Make a folder, or give one that exists another meta."""
-        if path in self._open:
-            self._open[path].meta = meta
-        elif folder := self._subfolder(*self._parent(path)):
-            folder.meta = meta
+    def put_folder(self, path: bytes, meta: bytes | None) -> None:
+        """Make a folder, or give one that exists another meta. None keeps what it has."""
+        if folder := self._open.get(path) or self._subfolder(*self._parent(path)):
+            folder.meta = meta or folder.meta
         else:
-            self.put(path, meta)
+            self.put(path, meta or filestream.meta(FOLDER, 0o755, time.time_ns()))
 
     def graft(self, path: bytes, source: bytes) -> None:
         """Put the folder there that was at `source` when this editor began."""

@@ -49,7 +49,7 @@ class State(NamedTuple):
     def workspace(self) -> bytes:
         return folder_ref(self.roots[self.workdir])
 
-    def _with_workspace(self, ref: bytes) -> Self:
+    def with_workspace(self, ref: bytes) -> Self:
         return self._replace(
             roots=self.roots | {self.workdir: self.roots[self.workdir][: META.size] + ref}
         )
@@ -88,35 +88,24 @@ class State(NamedTuple):
 
     def with_input(self, trees: Trees, source: Source, ref: bytes) -> Self:
         """With an input laid over the workspace. Raises `InvalidInput` if it hits a folder."""
-        files = _laid_over(trees, self.workspace, ref, spare_folders=True)
-        state = self._with_workspace(files)
-        earlier = [own for came, own in self.inputs if came == source and source["is_whole"]]
-        if earlier:  # what both sides have deleted since is no longer a change
-            editor = Editor(trees, rooted(self.base))
-            for path, _, new in trees.differences(WORKSPACE, earlier[-1], ref, lambda _: True):
-                if not new and not trees.find(files, path[len(WORKSPACE) + 1 :]):
-                    with contextlib.suppress(ValueError):  # its folder has gone already
-                        editor.put(path, None)
-            state = state._replace(base=folder_ref(editor.finish()[WORKSPACE]))
-        return state.with_base(trees, source, ref)
+        files = laid_over(trees, self.workspace, ref, spare_folders=True)
+        return self.with_workspace(files).with_base(trees, source, ref)
 
     def refreshed(self, trees: Trees, inputs: list[tuple[Source, bytes]]) -> Self:
         """With these inputs in place of the earlier ones. What was made from those stays."""
         old, new = (
-            functools.reduce(lambda under, over: _laid_over(trees, under, over[1]), group, b"")
+            functools.reduce(lambda under, over: laid_over(trees, under, over[1]), group, b"")
             for group in (self.inputs, inputs)
         )
         files, base = (_moved_on(trees, ref, old, new) for ref in (self.workspace, self.base))
-        return self._with_workspace(files)._replace(base=base, inputs=tuple(inputs))
+        return self.with_workspace(files)._replace(base=base, inputs=tuple(inputs))
 
     def with_base(self, trees: Trees, source: Source, ref: bytes) -> Self:
         """With the record of an input whose files are there already."""
         inputs, own = list(self.inputs), ref
         if inputs and inputs[-1][0] == source:  # the same again, which need not be listed twice
-            own = _laid_over(trees, inputs.pop()[1], ref)
-        return self._replace(
-            base=_laid_over(trees, self.base, ref), inputs=(*inputs, (source, own))
-        )
+            own = laid_over(trees, inputs.pop()[1], ref)
+        return self._replace(base=laid_over(trees, self.base, ref), inputs=(*inputs, (source, own)))
 
 
 def rooted(ref: bytes) -> Roots:
@@ -124,7 +113,7 @@ def rooted(ref: bytes) -> Roots:
     return {WORKSPACE: filestream.meta(FOLDER, 0o755) + ref}
 
 
-def _laid_over(trees: Trees, under: bytes, over: bytes, spare_folders: bool = False) -> bytes:
+def laid_over(trees: Trees, under: bytes, over: bytes, spare_folders: bool = False) -> bytes:
     if not under:
         return over
     editor = Editor(trees, rooted(under))

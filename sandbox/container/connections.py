@@ -1,6 +1,7 @@
-"""The sandbox's proxy connections, carried over the channel. Each is served by its own thread."""
+"""Connections carried over the channel: out of a sandbox to its proxy, and in for a visit."""
 
 import contextlib
+import itertools
 import queue
 import threading
 from collections.abc import Callable
@@ -15,28 +16,27 @@ class Connection:
     """One chunk is in flight each way, so neither end can fill the other's memory."""
 
     def __init__(self, channel: Channel, number: int) -> None:
-        self._channel, self._number = channel, number
+        self._channel, self.number = channel, number
+        self._patience = IDLE_SECONDS if number < wire.INWARD else None
         self.inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.acknowledged = threading.Event()
         self.closed = False
 
     def read(self, timeout: float | None = IDLE_SECONDS) -> bytes:
         try:
-            data = b"" if self.closed else self.inbox.get(timeout=timeout)
+            data = b"" if self.closed and self.inbox.empty() else self.inbox.get(timeout=timeout)
         except queue.Empty:
             raise TimeoutError from None
         if data:
-            self._channel.send(wire.NET_ACK, self._number)
+            self._channel.send(wire.NET_ACK, self.number)
         return data
 
     def write(self, data: bytes) -> None:
         for start in range(0, len(data), wire.NET_CHUNK):
             self.acknowledged.clear()
             if not self.closed:
-                self._channel.send(
-                    wire.NET_DATA, self._number, data[start : start + wire.NET_CHUNK]
-                )
-            if self.closed or not self.acknowledged.wait(IDLE_SECONDS):
+                self._channel.send(wire.NET_DATA, self.number, data[start : start + wire.NET_CHUNK])
+            if self.closed or not self.acknowledged.wait(self._patience):
                 raise ConnectionResetError
 
     def abandon(self) -> None:
@@ -47,7 +47,7 @@ class Connection:
     def close(self) -> None:
         self.abandon()
         with contextlib.suppress(Broken):
-            self._channel.send(wire.NET_CLOSE, self._number)
+            self._channel.send(wire.NET_CLOSE, self.number)
 
 
 Serve = Callable[[Connection], None]
@@ -62,11 +62,22 @@ class Connections:
         """`server_for` gets the number of the task whose port a connection came to."""
         self._channel, self._server_for, self._limit = channel, server_for, limit
         self._open: dict[int, Connection] = {}
+        self._inward: dict[int, Connection] = {}
+        self._numbers = itertools.count(wire.INWARD)
+
+    def inward(self) -> Connection:
+        """One that a task will give a descriptor in the guest. It lasts until `forget`."""
+        connection = Connection(self._channel, next(self._numbers))
+        return self._inward.setdefault(connection.number, connection)
+
+    def forget(self, connection: Connection) -> None:
+        self._inward.pop(connection.number, None)
+        connection.close()
 
     def handle(self, kind: int, number: int, payload: bytes) -> None:
-        connection = self._open.get(number)
+        connection = self._open.get(number) or self._inward.get(number)
         if kind == wire.NET_OPEN:
-            if connection or len(self._open) >= self._limit:
+            if connection or number >= wire.INWARD or len(self._open) >= self._limit:
                 raise Broken("it opened more connections than it may")
             connection = self._open[number] = Connection(self._channel, number)
             serve = self._server_for(int.from_bytes(payload[:4]))
@@ -94,5 +105,5 @@ class Connections:
             connection.close()
 
     def abandon(self) -> None:
-        for connection in list(self._open.values()):
+        for connection in (*self._open.copy().values(), *self._inward.copy().values()):
             connection.abandon()

@@ -49,6 +49,7 @@ class _Listener:
         self.ends: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None only wakes
         self.wants: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False once the task is over
         self.error: Exception | None = None  # of a sink, or of the input
+        self.is_visit = False  # then its end says nothing of the guest's state
 
 
 class Session:
@@ -59,7 +60,7 @@ class Session:
         self.broken: Broken | None = None
         self.latest = parse_end(b"{}")  # the end of the last task, which tells the guest's state
         self.serve: Serve | None = None  # for connections to the shared proxy port
-        self._connections = Connections(channel, self._server_for, max_connections)
+        self.connections = Connections(channel, self._server_for, max_connections)
         self._listeners: dict[int, _Listener] = {}
         self._numbers = itertools.count(1)
         self._sinking_since, self._pulses_until = math.inf, 0.0
@@ -73,21 +74,27 @@ class Session:
         stdin: Iterable[bytes] | None = None,
         cancel: threading.Event | None = None,
         serve: Serve | None = None,
+        started: threading.Event | None = None,
     ) -> TaskEnd:
         """Run a task to its end. `serve` takes the connections to a port of its own.
+
+        `started` is set once the task is on its way, ahead of whatever is sent after it.
 
         If this raises, the guest may be mid-task, so the session is over.
         """
         message = {**task, "timeout": timeout, "stdin": stdin is not None, "own_proxy": bool(serve)}
         with self._started(message, _Listener(sinks or {}, serve)) as (number, listener):
             deadline = time.monotonic() + timeout + GRACE_SECONDS
+            listener.is_visit = task["op"] in ("spawn", "dial")
+            if started:
+                started.set()
             if stdin is not None:
                 feeding = (number, listener, iter(stdin))
                 threading.Thread(target=self._feed, args=feeding, daemon=True).start()
             while not (end := self._end_of(listener)):
                 if (now := time.monotonic()) - self._sinking_since > 1:
                     deadline = max(deadline, now + GRACE_SECONDS)  # we are late, not the guest
-                if now > deadline:
+                if now > deadline and not listener.is_visit:  # a save may keep the guest busy
                     raise Overdue("it stopped answering")
                 if cancel and cancel.is_set():
                     self.channel.send(wire.CANCEL, number)
@@ -145,7 +152,8 @@ class Session:
         if listener.error:
             raise listener.error
         if payload is not None:
-            end = self.latest = parse_end(payload)
+            end = parse_end(payload)
+            self.latest = self.latest if listener.is_visit else end
             return end
         if self.broken:
             raise self.broken
@@ -174,13 +182,13 @@ class Session:
         except Exception as error:
             self.end(error if isinstance(error, Broken) else Broken(f"of {error!r}"))
         finally:
-            self._connections.abandon()
+            self.connections.abandon()
             self.channel.close()
 
     def _route(self, kind: int, number: int, payload: bytes) -> None:
         listener = self._listeners.get(number)
         if wire.NET_OPEN <= kind <= wire.NET_CLOSE:
-            self._connections.handle(kind, number, payload)
+            self.connections.handle(kind, number, payload)
         elif kind == wire.PULSE:
             if (now := time.monotonic()) < self._pulses_until:
                 self.channel.pulsed = now

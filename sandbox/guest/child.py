@@ -12,7 +12,7 @@ from fumehood.sandbox.guest import loop, places, procs, system, wire
 from fumehood.sandbox.guest.task import RunningTask
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import ChildTask, FileTool, Program, Transfer
+    from fumehood.sandbox.guest.messages import ChildTask, FileTool, Program, Spawn, Transfer
 
 
 class Child(RunningTask):
@@ -21,7 +21,7 @@ class Child(RunningTask):
     def __init__(self, number: int, task: ChildTask, cwd: str) -> None:
         super().__init__(number, task)
         if task["op"] == "program":
-            body, answers = functools.partial(self._execute, task), task.get("answers")
+            body, answers = functools.partial(execute, number, task), task.get("answers")
         else:
             body = functools.partial(
                 self._answer, _function(task), task["arguments"], cwd, task.get("user")
@@ -71,28 +71,6 @@ class Child(RunningTask):
         self._close_stdin()
         super().end(exit_code)
 
-    def _execute(self, task: Program) -> int:
-        procs.tag(0, self.number)
-        argv, env = task["argv"], dict(os.environ)
-        if needs := task.get("needs"):
-            argv = [*(places.python() if needs == "python" else places.bash() or [needs]), *argv]
-        try:
-            env.update(system.become(user) if (user := task.get("user")) else {})
-        except LookupError as error:
-            os.write(2, os.fsencode(f"{error}\n"))
-            return 126
-        try:
-            os.chdir(places.workdir)
-            os.chdir(task.get("cwd") or ".")
-        except OSError as error:
-            os.write(2, os.fsencode(f"cannot enter {error.filename}: {error.strerror}\n"))
-            return 126
-        try:
-            os.execvpe(argv[0], argv, {**env, **task.get("env", {})})
-        except OSError as error:
-            os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
-            return 127 if isinstance(error, FileNotFoundError) else 126
-
     def _answer(self, function: Any, arguments: dict[str, Any], cwd: str, user: Any) -> int:
         procs.tag(0, self.number)
         try:
@@ -113,6 +91,30 @@ class Child(RunningTask):
         with open(3, "w") as file:
             json.dump(answer, file)
         return 0
+
+
+def execute(number: int, task: Program | Spawn) -> int:
+    """In the child: become the program."""
+    procs.tag(0, number)
+    argv, env = task["argv"], dict(os.environ)
+    if needs := task.get("needs"):
+        argv = [*(places.python() if needs == "python" else places.bash() or [needs]), *argv]
+    try:
+        env.update(system.become(user) if (user := task.get("user")) else {})
+    except LookupError as error:
+        os.write(2, os.fsencode(f"{error}\n"))
+        return 126
+    try:
+        os.chdir(places.workdir)
+        os.chdir(task.get("cwd") or ".")
+    except OSError as error:
+        os.write(2, os.fsencode(f"cannot enter {error.filename}: {error.strerror}\n"))
+        return 126
+    try:
+        os.execvpe(argv[0], argv, {**env, **task.get("env", {})})
+    except OSError as error:
+        os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
+        return 127 if isinstance(error, FileNotFoundError) else 126
 
 
 def _function(task: FileTool | Transfer) -> Any:

@@ -17,7 +17,15 @@ from fumehood.sandbox.guest.shell import Command, Shell
 from fumehood.sandbox.guest.task import QUIET_SECONDS, RunningTask
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import Bash, ChildTask, GuestTask, Hello, TaskEnd
+    from fumehood.sandbox.guest.messages import (
+        Bash,
+        ChildTask,
+        Dial,
+        GuestTask,
+        Hello,
+        Spawn,
+        TaskEnd,
+    )
 
 _TICK = 0.05
 
@@ -31,7 +39,9 @@ class Guest:
         self.proxy = net.Proxy(hello["connections"])
         self.limits = (GvisorLimits if hello["gvisor_user"] else Limits)(hello)
         self.tasks: dict[int, tuple[RunningTask, Events]] = {}
+        self.spawned: set[int] = set()  # those of the tasks that are beside the line of calls
         self.background = False
+        self._put_off: list[tuple[int, int, bytes]] = []  # frames that came during a restore
 
     def serve(self) -> None:
         loop.readers[0] = self.take_frame
@@ -49,7 +59,11 @@ class Guest:
             for task, events in list(self.tasks.values()):
                 if now >= task.deadline:
                     task.stop("timeout")
-                if task.done:
+                if task.done and task.number in self.spawned:
+                    del self.tasks[task.number]
+                    self.spawned.remove(task.number)
+                    loop.send_json(wire.END, task.number, task.ending)
+                elif task.done:
                     del self.tasks[task.number]
                     self.proxy.stop_listening(task.number)
                     failed = task.ending["exit_code"] != 0
@@ -59,7 +73,11 @@ class Guest:
                     task.tick()
 
     def take_frame(self) -> None:
-        kind, number, payload = loop.receive()
+        self.handle(*loop.receive())
+        while self._put_off:
+            self.handle(*self._put_off.pop(0))
+
+    def handle(self, kind: int, number: int, payload: bytes) -> None:
         if kind == wire.START:
             self.start(number, json.loads(payload))
         elif kind >= wire.NET_OPEN:
@@ -78,8 +96,14 @@ class Guest:
             running = self.running()
             self.conclude(number, self.keeper.save(number, task, running), bool(running))
         elif task["op"] == "restore":
-            ending = self.keeper.restore(task, self.pushed_input(), is_alone=not self.background)
+            ending = self.keeper.restore(
+                task, self.pushed_input(number), is_alone=not self.background
+            )
             self.conclude(number, ending, self.background)
+        elif task["op"] == "look":
+            self.conclude(number, {})
+        elif task["op"] == "spawn" or task["op"] == "dial":
+            self.visit(number, task)
         elif task["op"] != "hello":
             crowded = self.background and self.limits.out_of_pids()
             if crowded:
@@ -87,6 +111,20 @@ class Guest:
             events = self.limits.events()
             self.tasks[number] = (self.launch(number, task), events)
             self.tasks[number][0].ending["crowded"] = crowded
+
+    def visit(self, number: int, task: Spawn | Dial) -> None:
+        from fumehood.sandbox.guest import visits
+
+        if task["op"] == "dial":
+            loop.send_json(wire.END, number, visits.dial(task, self.proxy))
+            return
+        try:
+            process = visits.Spawned(number, task, self.proxy, self.shell.state)
+        except OSError as error:
+            loop.send_json(wire.END, number, {"error": f"it could not start ({error.strerror})"})
+        else:
+            self.tasks[number], self.background = (process, self.limits.events()), True
+            self.spawned.add(number)
 
     def launch(self, number: int, task: Bash | ChildTask) -> RunningTask:
         if task["op"] == "bash":
@@ -128,11 +166,11 @@ class Guest:
         self.background = ending["background"]
         loop.send_json(wire.END, number, ending)
 
-    def pushed_input(self) -> Iterator[bytes]:
+    def pushed_input(self, restore: int) -> Iterator[bytes]:
         while True:
             kind, number, payload = loop.receive()
-            if kind >= wire.NET_OPEN:
-                self.proxy.handle(kind, number, payload)
+            if kind >= wire.NET_OPEN or number != restore:
+                self._put_off.append((kind, number, payload))
             elif payload:
                 yield payload
             elif kind == wire.INPUT:

@@ -39,17 +39,42 @@ class Bash(_Task):
     restart: bool
 
 
-class Program(_Task):
-    """A program in a new process."""
-
-    op: Literal["program"]
+class _Process(_Task):
     argv: list[str]
     env: NotRequired[dict[str, str]]
     cwd: NotRequired[str | None]
     user: NotRequired[str | None]
     needs: NotRequired[Literal["bash", "python"]]  # a program to put before `argv`, from wherever
+
+
+class Program(_Process):
+    """A program in a new process."""
+
+    op: Literal["program"]
     answers: NotRequired[bool]  # it writes JSON to descriptor 3
     own_proxy: NotRequired[bool]  # it gets a port of its own, which tells its connections apart
+
+
+class Spawn(_Process):
+    """A program beside the line of calls, or with no `argv` a shell for a person."""
+
+    op: Literal["spawn"]
+    terminal: tuple[int, int] | None  # its rows and columns
+    connections: list[int]  # for its stdin, its stdout and, with no terminal, its stderr
+
+
+class Dial(_Task):
+    """Connect to a server in the sandbox."""
+
+    op: Literal["dial"]
+    port: int
+    connections: list[int]  # to it, and from it
+
+
+class Look(_Task):
+    """Only say how things stand, as the end of any task does."""
+
+    op: Literal["look"]
 
 
 class FileTool(_Task):
@@ -94,7 +119,7 @@ class MakeDisks(_Task):
 
 
 ChildTask = Program | FileTool | Transfer
-GuestTask = Hello | Bash | ChildTask | Save | Restore
+GuestTask = Hello | Bash | ChildTask | Save | Restore | Look | Spawn | Dial
 
 
 class TaskEnd(TypedDict, total=False):

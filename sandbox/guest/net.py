@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import socket
+import stat
 
 from fumehood.sandbox.guest import loop, wire
 
@@ -14,17 +15,19 @@ from fumehood.sandbox.guest import loop, wire
 class Connection:
     """One chunk is in flight each way."""
 
-    def __init__(self, fd: int, number: int, task: int) -> None:
+    def __init__(self, fd: int, number: int, is_read: bool) -> None:
         os.set_blocking(fd, False)
-        self.fd, self.number = fd, number
+        self.fd, self.number, self._is_read = fd, number, is_read
         self.unwritten = memoryview(b"")
-        loop.send(wire.NET_OPEN, number, task.to_bytes(4, "big"))
-        loop.readers[fd] = self.read
+        if is_read:
+            loop.readers[fd] = self.read
 
     def read(self) -> None:
         try:
             loop.send(wire.NET_DATA, self.number, os.read(self.fd, wire.NET_CHUNK))
-        except ConnectionError:
+        except BlockingIOError:
+            return
+        except OSError:  # also how a terminal says that it has closed
             loop.send(wire.NET_CLOSE, self.number)
         del loop.readers[self.fd]
 
@@ -34,9 +37,18 @@ class Connection:
             if self.unwritten:
                 return
             loop.send(wire.NET_ACK, self.number)
-        except ConnectionError:
+        except BlockingIOError:
+            return
+        except OSError:
             loop.send(wire.NET_CLOSE, self.number)
         del loop.writers[self.fd]
+
+    def close(self) -> None:
+        # A socket that is only written has a second descriptor, so closing would tell nobody.
+        if not self._is_read and stat.S_ISSOCK(os.fstat(self.fd).st_mode):
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.fd)) as copy:
+                copy.shutdown(socket.SHUT_WR)
+        loop.close(self.fd)
 
 
 class Proxy:
@@ -61,7 +73,7 @@ class Proxy:
 
     def _accept_while_there_is_room(self) -> None:
         for task, server in self._servers.items():
-            if len(self._connections) < self._limit:
+            if sum(number < wire.INWARD for number in self._connections) < self._limit:
                 loop.readers[server.fileno()] = functools.partial(self._accept, task)
             else:
                 loop.readers.pop(server.fileno(), None)
@@ -69,8 +81,13 @@ class Proxy:
     def _accept(self, task: int) -> None:
         with contextlib.suppress(ConnectionError):
             fd, number = self._servers[task].accept()[0].detach(), next(self._numbers)
-            self._connections[number] = Connection(fd, number, task)
+            loop.send(wire.NET_OPEN, number, task.to_bytes(4, "big"))
+            self.adopt(number, fd, is_read=True)
         self._accept_while_there_is_room()
+
+    def adopt(self, number: int, fd: int, is_read: bool) -> None:
+        """Carry a descriptor's bytes, until the worker closes the connection of that number."""
+        self._connections[number] = Connection(fd, number, is_read)
 
     def handle(self, kind: int, number: int, payload: bytes) -> None:
         connection = self._connections.get(number)
@@ -82,5 +99,5 @@ class Proxy:
             connection.unwritten = memoryview(payload)
             loop.writers[connection.fd] = connection.write
         else:
-            loop.close(self._connections.pop(number).fd)
+            self._connections.pop(number).close()
             self._accept_while_there_is_room()

@@ -143,13 +143,25 @@ def stopped(running: list[int]) -> Iterator[None]:
     if not running:
         yield
         return
-    resting = [pid for pid in running if _state(pid) == b"T"]
-    kill(-1, signal.SIGSTOP)
-    deadline = time.monotonic() + 0.2
-    while any(_state(pid) in (b"R", b"D") for pid in running) and time.monotonic() < deadline:
-        time.sleep(0.0005)
+    stats = {pid: proc_file(pid, "stat").rpartition(b") ")[2].split() for pid in running}
+    stats = {pid: fields for pid, fields in stats.items() if len(fields) > 19}
+    resting = [pid for pid, fields in stats.items() if fields[0] == b"T"]
+    # A shell on a terminal must not see its job stand still, or it would take that for Ctrl-Z.
+    watchers = {int(fields[1]) for fields in stats.values() if fields[4] != b"0"} & stats.keys()
+    eldest_first = sorted(watchers, key=lambda pid: (int(stats[pid][19]), pid))
+    for pid in eldest_first:
+        _stop(pid, [pid])
+    _stop(-1, running)
     try:
         yield
     finally:
-        for pid in set(pids()).difference(resting):
-            kill(pid, signal.SIGCONT)
+        for pid in (*set(pids()).difference(watchers), *reversed(eldest_first)):
+            if pid not in resting:
+                kill(pid, signal.SIGCONT)
+
+
+def _stop(target: int, awaited: list[int]) -> None:
+    kill(target, signal.SIGSTOP)
+    deadline = time.monotonic() + 0.2
+    while any(_state(pid) in (b"R", b"D") for pid in awaited) and time.monotonic() < deadline:
+        time.sleep(0.0005)

@@ -32,6 +32,12 @@ def steady(dump: bytes) -> bytes:
     return _POSITION.sub(b"", dump, 1)
 
 
+def exports(script: bytes) -> bytes:
+    """The lines of a script from `restoring` that export variables."""
+    lines = (found[0] for found in _DECLARATION.finditer(script))
+    return b"".join(line for line in lines if line.startswith(b"declare -x "))
+
+
 def restoring(dump: bytes) -> bytes | None:
     """The directory, a NUL, and the script. None if the dump was cut off."""
     parts = dump.split(b"\0")

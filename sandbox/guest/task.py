@@ -14,7 +14,7 @@ from fumehood.sandbox.guest import loop, procs, wire
 from fumehood.sandbox.guest.output import Output
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import Bash, ChildTask, TaskEnd
+    from fumehood.sandbox.guest.messages import Bash, ChildTask, Spawn, TaskEnd
 
 QUIET_SECONDS = 0.005
 
@@ -22,7 +22,7 @@ QUIET_SECONDS = 0.005
 class RunningTask:
     """A task that has started. Its `ending` is sent once it is `done`."""
 
-    def __init__(self, number: int, task: Bash | ChildTask) -> None:
+    def __init__(self, number: int, task: Bash | ChildTask | Spawn) -> None:
         self.number, self._limit, self._live = number, task.get("limit", 0), task.get("live")
         self.deadline = time.monotonic() + task["timeout"]
         self._began = time.clock_gettime(time.CLOCK_BOOTTIME)

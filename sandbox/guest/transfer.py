@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
@@ -13,7 +14,10 @@ from fumehood.sandbox import filestream
 from fumehood.sandbox.guest import index, places, wire
 from fumehood.tools.in_sandbox import files
 
-_PROGRAMS = "python3 pip pytest git curl rg jq make patch gcc g++ node npm go cargo java tar zip"
+_PROGRAMS = (
+    "python3 pip pytest git curl rg jq make patch gcc g++ node npm go cargo java tar zip tmux"
+)
+_MAX_INSTRUCTIONS = 40_000  # characters; the model is given fewer
 
 
 def _stream(fd: int, mode: str) -> Any:
@@ -60,8 +64,14 @@ def read_tree(path: str, limit: int) -> dict[str, Any]:
 
 
 def survey() -> dict[str, Any]:
-    """What the system prompt says is installed."""
+    """What the system prompt says is installed, and the project's instructions."""
     found = [name for name in _PROGRAMS.split() if shutil.which(name)]
     version = "" if sys.executable.startswith(wire.RUNTIME) else f" ({sys.version.split()[0]})"
     text = ", ".join(found).replace("python3", f"python3{version}")
-    return {"text": text or "no common development tools", "workdir": places.workdir}
+    answer = {"text": text or "no common development tools", "workdir": places.workdir}
+    for wanted in ("agents.md", "claude.md"):
+        for name in sorted(name for name in os.listdir(places.workdir) if name.lower() == wanted):
+            with contextlib.suppress(OSError, ValueError):
+                if instructions := files.start_of(name, _MAX_INSTRUCTIONS + 1).strip():
+                    return {**answer, "instructions": [name, instructions]}
+    return answer

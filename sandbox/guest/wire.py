@@ -25,6 +25,7 @@ NET_OPEN = 20  # holds the number of the task whose port it came to, or 0
 NET_DATA = 21  # empty at the end; the next waits for NET_ACK
 NET_ACK = 22
 NET_CLOSE = 23
+INWARD = 1 << 31  # the worker opens those with numbers from here on, by a task
 NET_CHUNK = 256 * 1024
 
 WORKSPACE = "/workspace"  # this and HOME are defaults; see `Layout`

@@ -8,7 +8,8 @@ STACK = _ + "stack"  # hash: id (names this Redis's folder in the store), opens,
 SANDBOXES = _ + "boxes"  # set of names
 SANDBOX = _ + "box:"  # hash: version, kind, policy, store, head, last, token, worker, ...
 CHECKPOINTS = _ + "points:"  # hash: number -> JSON
-INPUTS = _ + "inputs:"  # hash: "tree:" and the ref of each input; in version 1, records by call
+# hash: "tree:" and the ref of each input, "applied:" and each target; in version 1, records by call
+INPUTS = _ + "inputs:"
 PENDING = _ + "pending:"  # list of unanswered call ids, in order
 WAITING = _ + "waiting"  # sorted set: sandboxes that wait for a container, by time
 
@@ -34,7 +35,7 @@ WORKERS = _ + "workers"  # set of ids
 WORKER = _ + "worker:"  # JSON that expires: the heartbeat that keeps all its leases
 LAPSED = _ + "lapsed"  # hash: worker -> when its heartbeat was first missed
 HELD = _ + "held:"  # set of sandbox names
-INBOX = _ + "inbox:"  # list of cancellations and revoked tokens
+INBOX = _ + "inbox:"  # list of cancellations, revoked tokens and visits
 
 # The names of RQ queues. Each lane of a sandbox has the queue CALL_QUEUE + its name.
 CALL_QUEUE = "fumehood:"
@@ -62,6 +63,7 @@ RUN = _ + "run:"  # hash: version, status, task, setup, token, cancel, ...
 JOURNAL = _ + "journal:"  # list of JSON events, never expires
 OWNER = _ + "owner:"  # expires: the lease of the process whose token is in the run's hash
 DECISIONS = _ + "decisions:"  # hash: call id -> approval or denial
+MAIL = _ + "mail:"  # list of JSON: messages that the model has yet to be given
 QUEUED = _ + "queued"  # sorted set: runs that an orchestrator should be driving
 NEWS = _ + "news:"  # pub/sub channel: live output, and word of new events
 ORCHESTRATORS = _ + "orchestrators"  # sorted set of ids, by last heartbeat

@@ -145,6 +145,10 @@ function ops.set_policy(a)
   end
 end
 
+function ops.set_applied(a)
+  if call('EXISTS', SANDBOX .. a.sandbox) == 1 then call('HSET', INPUTS .. a.sandbox, a.field, a.record) end
+end
+
 function ops.set_head(a)
   if call('HEXISTS', SANDBOX .. a.sandbox, 'token') + call('EXISTS', PENDING .. a.sandbox) > 0 then return 0 end
   if call('EXISTS', SANDBOX .. a.sandbox) == 1 then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
@@ -248,6 +252,14 @@ function ops.poll(a)
     end
   end
   return cjson.encode(found)
+end
+
+function ops.knock(a)
+  local token, worker = unpack(call('HMGET', SANDBOX .. a.sandbox, 'token', 'worker'))
+  if not token then return 0 end
+  if a.writes then call('HSET', SANDBOX .. a.sandbox, 'background', 1) end
+  tell(worker, a.what, token, a.visit)
+  return 1
 end
 
 function ops.answer(a)
@@ -413,7 +425,7 @@ function ops.expire_runs(a)
     local is_active = token or lease or status == 'queued' or status == 'running' or status == 'waiting'
     if not is_active and math.max(tonumber(updated or 0), tonumber(used or 0)) < long_ago then
       ops.remove({sandbox = run, result = a.result, failure = a.failure})
-      call('DEL', RUN .. run, JOURNAL .. run, DECISIONS .. run)
+      call('DEL', RUN .. run, JOURNAL .. run, DECISIONS .. run, MAIL .. run)
       call('ZREM', RUNS, run)
       removed[#removed + 1] = run
     end

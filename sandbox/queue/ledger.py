@@ -127,6 +127,17 @@ class Ledger:
         """Delete a sandbox with its lanes. Its unanswered calls end as `cancelled`."""
         self._op("remove", sandbox=sandbox, **_ending(_REMOVED))
 
+    def applied(self, sandbox: str, *, target: str) -> Json | None:
+        """What `set_applied` stored."""
+        stored = self._db("HGET", keys.INPUTS + sandbox, _applied_field(target))
+        return cast(Json, json.loads(stored)) if stored else None
+
+    def set_applied(self, sandbox: str, *, target: str, record: Json) -> None:
+        """Keep a record of what a target has been given, for as long as the sandbox exists."""
+        self._op(
+            "set_applied", sandbox=sandbox, field=_applied_field(target), record=json.dumps(record)
+        )
+
     def is_busy(self, sandbox: str) -> bool:
         """Whether a lane has a call that waits or runs."""
         return bool(self._db("EXISTS", keys.PENDING + sandbox))
@@ -232,6 +243,15 @@ class Ledger:
         Forcing a call that runs in the workspace also ends the lease, so its changes never count.
         """
         self._op("answer", call=call, force=force, **_ending(result))
+
+    def knock(
+        self, sandbox: str, *, what: Literal["visit", "cancel"], visit: str, writes: bool
+    ) -> bool:
+        """Tell a sandbox's worker of a visit, past any call that runs. False if it has none.
+
+        After one that `writes`, the sandbox counts as having had processes.
+        """
+        return bool(self._op("knock", sandbox=sandbox, what=what, visit=visit, writes=writes))
 
     def knows(self, call: str) -> bool:
         """Whether a call is unanswered, or has a result that is not yet forgotten."""
@@ -426,6 +446,10 @@ def _ending(result: Result) -> dict[str, str | bytes | None]:
     """RQ is given the error's code alone, since its message may quote a secret."""
     failure = base64.b64encode(zlib.compress(result.error.code.encode())) if result.error else None
     return {"result": json.dumps(result.to_json()), "failure": failure}
+
+
+def _applied_field(target: str) -> str:
+    return f"applied:{json.dumps(target)}"
 
 
 def _pairs(read: Iterable[tuple[str, str]]) -> str | None:

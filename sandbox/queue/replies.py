@@ -65,9 +65,9 @@ class Taken(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Word to a worker: stop a call, or drop a sandbox."""
+    """Word to a worker: stop a call or a visit, drop a sandbox, or take a visit."""
 
-    what: Literal["cancel", "revoke"]
+    what: Literal["cancel", "revoke", "visit"]
     token: str
     call: str
 

@@ -37,10 +37,16 @@ class Stream:
     """One end. One thread may send while another receives, and both may raise `StreamBroken`.
 
     While either waits, it calls `check` a few times a second, which may raise to end the wait.
+    One end `is_first` to listen, and that is the worker's unless both say otherwise.
     """
 
     def __init__(
-        self, db: Connection, name: str, side: Side, check: Callable[[], None] = lambda: None
+        self,
+        db: Connection,
+        name: str,
+        side: Side,
+        check: Callable[[], None] = lambda: None,
+        is_first: bool | None = None,
     ) -> None:
         self._db, self._check = db, check
         self._own = f"{keys.STREAM}{name}:{side}"
@@ -52,7 +58,7 @@ class Stream:
         self._sent = self._received = self._taken = self._in_flight = self._peer_received = 0
         self._asked_for = -1  # the message that the peer was last asked to send again
         self._heard = time.monotonic()
-        self._has_peer = side == "caller"  # the worker listens first
+        self._has_peer = side == "caller" if is_first is None else not is_first
         self._broken = ""
         self._closed = False
         link = db.persist(self._subscribe)
@@ -92,6 +98,11 @@ class Stream:
         """Until either end hangs up, whatever `check` says."""
         with self._changed:
             self._changed.wait_for(lambda: self._broken)
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether either end has hung up, or gone silent."""
+        return bool(self._broken)
 
     @property
     def traffic(self) -> int:

@@ -4,6 +4,7 @@ import functools
 import logging
 import threading
 import time
+from collections.abc import Callable
 
 import redis
 
@@ -12,7 +13,8 @@ from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.replies import Began, Claim, Taken
-from fumehood.sandbox.worker import path
+from fumehood.sandbox.visits import MAX_VISITS
+from fumehood.sandbox.worker import path, visits
 from fumehood.sandbox.worker.live import LiveSandbox
 from fumehood.sandbox.worker.services import Services
 from fumehood.sandbox.worker.stateless import Stateless
@@ -33,6 +35,7 @@ class Lease:
         self.sandbox: LiveSandbox = lane(services, claim, token)
         self.token, self.takes_slot = token, kind != "bare"
         self.calls: dict[str, threading.Event] = {}  # those that run; setting one cancels it
+        self.visits: dict[str, threading.Event] = {}  # the same, of those beside the calls
         self.idle_since = self._synced = time.monotonic()
         self.evicted = False  # asked to park, to make room
         self._services, self._ledger = services, services.ledger
@@ -46,12 +49,14 @@ class Lease:
         try:
             while not self._over and not self._should_park():
                 self._take_job()
+                self._save_visitors_work()
             for _ in range(self.sandbox.parallel):
                 self._room.acquire()
             if not self._over and self.sandbox.has_container:
                 self._park()
         finally:
             self.sandbox.close()
+            self.sandbox.is_given_up = True
             self._ledger.release(self.sandbox.name, token=self.token)
 
     def cancel_calls(self) -> None:
@@ -65,7 +70,27 @@ class Lease:
         self.sandbox.close()
 
     def idle_for(self) -> float:
-        return 0 if self.calls else time.monotonic() - self.idle_since
+        return 0 if self.calls or self.visits else time.monotonic() - self.idle_since
+
+    def take_visit(self, name: str) -> None:
+        """Serve it in a thread of its own."""
+        sandbox, is_crowded = self.sandbox, len(self.visits) >= MAX_VISITS
+        assert isinstance(sandbox, Workspace)
+
+        def serve() -> None:
+            try:
+                visits.serve(sandbox, name, self.visits[name], is_crowded)
+            finally:
+                self.idle_since = time.monotonic()
+                del self.visits[name]
+
+        if name not in self.visits:  # its knock may have been sent twice
+            self.visits[name] = threading.Event()
+            threading.Thread(target=serve, name="visit", daemon=True).start()
+
+    def _save_visitors_work(self) -> None:
+        if isinstance(self.sandbox, Workspace) and self.sandbox.needs_a_look and not self._over:
+            self._save(self.sandbox.look)
 
     def _should_park(self) -> bool:
         services = self._services
@@ -139,6 +164,8 @@ class Lease:
             if began or self._ledger.begin(sandbox.name, token=self.token, call=call):
                 sandbox.commit(call, failure.result(), None)
             return
+        if isinstance(request, protocol.Park) and request.spares_visits and self.visits:
+            request = protocol.Save()
         if isinstance(request, protocol.Park):
             self._over = True
             self._parking.add(call)
@@ -149,13 +176,16 @@ class Lease:
             sandbox.tidy()
         self._over |= sandbox.record.opens > path.MAX_OPENS
 
-    def _park(self) -> None:
-        """Save what background jobs have written."""
+    def _save(self, save: Callable[[], None]) -> None:
         try:
-            self.sandbox.settle()
+            save()
         except (Failure, Broken, LeaseLost) as error:
             log.warning("not saved", extra={"sandbox": self.sandbox.name, "error": str(error)})
             self.sandbox.roll_back()
+
+    def _park(self) -> None:
+        """Save what background jobs have written."""
+        self._save(self.sandbox.settle)
         self.sandbox.close()
         self.sandbox.commit(None, Result(""), None)
 

@@ -47,6 +47,7 @@ class LiveSandbox(abc.ABC):
         self.services, self.record, self.token = services, claim.record, token
         self.name = claim.record.name
         self._container: Container | None = None
+        self.is_given_up = False  # its lease is over
         self._opening = threading.Lock()
         self.answered: collections.deque[tuple[str, bytes]] = collections.deque(maxlen=200)
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import json
+import os
 import threading
 import time
 from typing import Any, assert_never
@@ -11,7 +12,7 @@ from typing import Any, assert_never
 import httpx
 
 from fumehood.sandbox import protocol
-from fumehood.sandbox.checkpoints import version1
+from fumehood.sandbox.checkpoints import syncing, version1
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container import bundle, contents, images
@@ -55,11 +56,13 @@ def execute(attempt: Attempt) -> Executed:
             answer = ask(attempt, Transfer(op="transfer", name="survey", arguments={})).checked()
             programs = one_line(str(answer.get("text")), 500)
             policy = attempt.policy.to_json() | {"workdir": answer.get("workdir")}
-            return Executed(Result(programs, {"policy": policy}))
+            found = answer.get("instructions")
+            notes = [str(part)[:50_000] for part in found[:2]] if isinstance(found, list) else []
+            return Executed(Result(programs, {"policy": policy, "instructions": notes}))
         case protocol.FindImage():
             image, _ = images.prepare(attempt.services.engine, attempt.policy, attempt.sandbox.note)
-            found = {"id": image["Id"], "workdir": contents.default_workdir(image, is_root=True)}
-            return Executed(Result("Done.", found))
+            workdir = contents.default_workdir(image, is_root=True)
+            return Executed(Result("Done.", {"id": image["Id"], "workdir": workdir}))
         case protocol.WriteFile():
             return _write_file(attempt, request)
         case protocol.ReadFile() | protocol.ReadTree():
@@ -67,6 +70,8 @@ def execute(attempt: Attempt) -> Executed:
         case protocol.LayInput() | protocol.Save() | protocol.Rebase() | protocol.Rewind():
             _change_history(attempt, request)
             return Executed(Result("Done."))
+        case protocol.SyncInput():
+            return Executed(Result("Done.", _sync(attempt, request)))
         case protocol.Park():
             attempt.sandbox.settle()
             return Executed(Result("Parked.", attempt.sandbox.volatile()))
@@ -159,6 +164,38 @@ def _change_history(
         workspace.settle()
     else:
         workspace.lay(functools.partial(_with_input, attempt, request))
+
+
+def _sync(attempt: Attempt, request: protocol.SyncInput) -> Json:
+    workspace, outcome = attempt.sandbox, []
+    assert isinstance(workspace, Workspace)
+
+    def with_edits(state: State, trees: Trees) -> State:
+        if syncing.earlier(state, request.source) is None:
+            raise InvalidInput("the sandbox was rewound to before that input went in")
+        seen, tree = (
+            State.load(trees.blocks, request.state).workspace,
+            bytes.fromhex(request.merged),
+        )
+        merged = {
+            path: syncing.Merged(
+                trees.find(tree, b"v%d" % n), trees.find(tree, b"b%d" % n), trees.find(seen, path)
+            )
+            for n, path in enumerate(map(os.fsencode, request.paths))
+        }
+        outcome.append(
+            syncing.sync(trees, state, request.source, bytes.fromhex(request.tree), merged)
+        )
+        return state if outcome[0].contested else outcome[0].state
+
+    workspace.lay(with_edits)
+    if contested := outcome[0].contested:
+        return {"contested": list(map(os.fsdecode, contested))}
+    changes = [(verb, os.fsdecode(path)) for verb, path in outcome[0].changes]
+    news = wording.synced(changes)
+    if news and request.tells:
+        workspace.tell_model(news)
+    return {"contested": [], "changes": changes, "news": news}
 
 
 def _with_input(attempt: Attempt, request: protocol.LayInput, state: State, trees: Trees) -> State:

@@ -179,7 +179,9 @@ class Worker:
         if notice.what == "revoke":
             self._leases.pop(notice.token, None)
             threading.Thread(target=lease.revoke, daemon=True).start()
-        elif cancel := lease.calls.get(notice.call):
+        elif notice.what == "visit":
+            lease.take_visit(notice.call)
+        elif cancel := lease.calls.get(notice.call) or lease.visits.get(notice.call):
             cancel.set()
 
     def _admit(self, queue: str, has_room: Callable[[], bool]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import assert_never
 
 from fumehood.sandbox import filestream, protocol
-from fumehood.sandbox.checkpoints import editor, reading
+from fumehood.sandbox.checkpoints import editor, reading, syncing
 from fumehood.sandbox.checkpoints.builder import Allowance, Builder
 from fumehood.sandbox.checkpoints.gc import Collector
 from fumehood.sandbox.checkpoints.state import WORKSPACE, State, rooted
@@ -32,7 +32,7 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
             case protocol.StoreInput():
                 return Result("Done.", _store_input(attempt, trees, request.folder))
             case protocol.ListChanges() | protocol.ReadFiles() | protocol.ExportFiles():
-                state = State.load(trees.blocks, request.state)
+                state = _load(trees, request.state)
                 if isinstance(request, protocol.ListChanges):
                     _list_changes(attempt, trees, state)
                 elif isinstance(request, protocol.ReadFiles):
@@ -55,6 +55,16 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
         raise Failure(f"The files cannot be transferred: {error}.", "tool_failed") from None
     finally:
         trees.blocks.discard()
+
+
+def _load(trees: Trees, name: str) -> State:
+    if name.startswith(protocol.TREE):
+        return State().with_workspace(bytes.fromhex(name.removeprefix(protocol.TREE)))
+    if not name.startswith(protocol.INPUT):
+        return State.load(trees.blocks, name)
+    name, source = json.loads(name.removeprefix(protocol.INPUT))
+    index = syncing.earlier(state := State.load(trees.blocks, name), source)
+    return State().with_workspace(b"" if index is None else state.inputs[index][1])
 
 
 def _store_input(attempt: Attempt, trees: Trees, folder: str) -> str:
@@ -110,6 +120,24 @@ def _below(trees: Trees, path: bytes, entry: bytes | None) -> Iterator[Differenc
     return trees.differences(path, b"", folder_ref(entry), lambda found: not _is_gits(found))
 
 
+def _input_of(trees: Trees, state: State, path: bytes) -> int:
+    """The input that had a file, or else the only one that had the nearest folder above it."""
+    inputs = list(enumerate(state.inputs))[::-1]
+    for number, (_, ref) in inputs:
+        if trees.find(ref, path):
+            return number
+    while path:
+        path = path.rpartition(b"/")[0]
+        having = {
+            source["folder"]: number
+            for number, (source, ref) in inputs
+            if source["is_whole"] and (not path or trees.find(ref, path))
+        }
+        if having:
+            return having.popitem()[1] if len(having) == 1 else -1
+    return 0
+
+
 def _list_changes(attempt: Attempt, trees: Trees, state: State) -> None:
     allowance = Allowance(attempt.policy, times=4)
     found = trees.differences(
@@ -130,8 +158,7 @@ def _list_changes(attempt: Attempt, trees: Trees, state: State) -> None:
             if before != after or (
                 old and new and old[0] != FOLDER and _content(old) != _content(new)
             ):
-                inputs = range(len(state.inputs) - 1, 0, -1) if old else ()
-                came_with = next((n for n in inputs if trees.find(state.inputs[n][1], path)), 0)
+                came_with = _input_of(trees, state, path) if len(state.inputs) > 1 else 0
                 yield Changed(
                     os.fsdecode(path), before, after, came_with, _content(new)[0] if new else 0
                 )

@@ -129,6 +129,17 @@ def rebuilt(lost: list[str]) -> str:
     )
 
 
+def synced(changes: list[tuple[str, str]]) -> str:
+    if not changes:
+        return ""
+    listed = ", ".join(f"{verb} {one_line(path, 80)}" for verb, path in changes[:12])
+    more = f", and {len(changes) - 12:,} more" * (len(changes) > 12)
+    return (
+        f"The user's own edits were brought into the workspace: {listed}{more}. Your changes were "
+        "kept. Read those files again before you edit them."
+    )
+
+
 def not_saved(path: str) -> str:
     return f"No checkpoint holds {_shortened(path)}, as {_TOO_LONG}. All else is saved."
 

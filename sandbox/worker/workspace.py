@@ -13,9 +13,11 @@ from fumehood.sandbox.checkpoints.state import SYSTEM, State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.container.session import STALL_SECONDS, Session
 from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.filestream import FOLDER
+from fumehood.sandbox.guest.messages import Look
 from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.replies import Claim
 from fumehood.sandbox.worker import blueprint, wording
@@ -46,6 +48,43 @@ class Workspace(LiveSandbox):
         self._losses = {r: claim.record.news.get(r, by_default) for r in _READERS}  # not yet told
         self._warned: list[str] = []  # of paths that are too long
         self._notes: list[str] = []  # for the next reader
+        self._for_model = claim.record.news.get("model", [])
+        self._visitors: set[object] = set()  # processes beside the calls
+        self._was_visited, self._looked = False, 0.0
+
+    @property
+    def session(self) -> Session | None:
+        """With the guest, if there is a container that works."""
+        container = self._container
+        return container.session if container and not container.session.broken else None
+
+    @contextlib.contextmanager
+    def visited(self) -> Iterator[None]:
+        """For as long as a process runs that no call has started."""
+        self._visitors.add(visitor := object())
+        try:
+            yield
+        finally:
+            self._was_visited = True
+            self._visitors.remove(visitor)
+
+    @property
+    def has_processes(self) -> bool:
+        return super().has_processes or (
+            self.has_container and bool(self._visitors or self._was_visited)
+        )
+
+    @property
+    def needs_a_look(self) -> bool:
+        """No call may follow what a visitor does, so it is saved every two seconds."""
+        return self._was_visited or (bool(self._visitors) and time.monotonic() - self._looked > 2)
+
+    def look(self) -> None:
+        """Commit what visitors have changed. Raises as `settle` does."""
+        self._was_visited, self._looked = False, time.monotonic()
+        if session := self.session:
+            session.run(Look(op="look"), STALL_SECONDS)
+            self._commit_unasked(lambda: self.save("", "a visit"))
 
     @functools.cached_property
     def _gate(self) -> Gate:
@@ -139,17 +178,25 @@ class Workspace(LiveSandbox):
         """Commit what background jobs have written. With `kill`, they end first."""
         if not self.is_open:
             self.close()
-        elif self._mirror and (kill or self.has_processes):
+        elif (mirror := self._mirror) and (kill or self.has_processes):
             if kill:
                 self._note_losses()
-            try:
-                self._mirror.pull(self.progress("saving the changes"), kill)
-                saved = self.save("", protocol.Save.label)
-            except (Failure, Broken):
-                self._note_losses(wording.LATE_WRITES)
-                raise
-            if saved and not self.commit(None, Result(""), saved):
-                raise LeaseLost
+
+            def save() -> Saved | None:
+                mirror.pull(self.progress("saving the changes"), kill)
+                return self.save("", protocol.Save.label)
+
+            self._was_visited = False
+            self._commit_unasked(save)
+
+    def _commit_unasked(self, save: Callable[[], Saved | None]) -> None:
+        try:
+            saved = save()
+        except (Failure, Broken):
+            self._note_losses(wording.LATE_WRITES)
+            raise
+        if saved and not self.commit(None, Result(""), saved):
+            raise LeaseLost
 
     def rebase(self, call: str, request: protocol.Rebase) -> None:
         """Make the workspace what `diff` compares with."""
@@ -197,7 +244,8 @@ class Workspace(LiveSandbox):
             call=call,
             result=result,
             had_processes=self.has_processes,
-            news={r: list(dict.fromkeys([*told, *lost])) for r, told in self._losses.items()},
+            news={r: list(dict.fromkeys([*told, *lost])) for r, told in self._losses.items()}
+            | {"model": self._for_model},
         )
         outcome = commit(after=(history.head, history.last), move=step.move if step else None)
         if outcome == "behind":
@@ -232,6 +280,10 @@ class Workspace(LiveSandbox):
         lost = [*self.volatile(), *more]
         self._losses = {r: list(dict.fromkeys([*told, *lost])) for r, told in self._losses.items()}
 
+    def tell_model(self, news: str) -> None:
+        """With the next result of a tool, on whichever worker."""
+        self._for_model = [*self._for_model[-1:], news]
+
     def take_news(self, reader: Reader, knows_of_processes: bool) -> list[str]:
         lost, self._losses[reader] = self._losses[reader], []
         lost = [loss for loss in lost if loss != wording.RESTART or not knows_of_processes]
@@ -239,4 +291,6 @@ class Workspace(LiveSandbox):
         too_long = self._container.session.latest["too_long"][:3] if self._container else []
         news += (wording.not_saved(path) for path in too_long if path not in self._warned)
         self._warned, self._notes = too_long, []
+        if reader == "tool":
+            news, self._for_model = news + self._for_model, []
         return news

@@ -64,8 +64,9 @@ class Mover(threading.Thread):
         if self.rng.random() < 0.5:
             self.box.write_bytes("f", data)
         else:
-            (self.folder / "f").write_bytes(data)
-            self.box.copy_in(self.folder / "f")
+            (self.folder / "input").write_bytes(data)
+            self.box.copy_in(self.folder / "input")
+            assert not self.box.exec(["cp", "input", "f"]).exit_code or self.is_forgiving
         if self.is_forgiving:
             self.forgiven |= self.possible
         self.possible = {hash(data)}

@@ -61,7 +61,7 @@ def test_control_sequences_from_a_sandbox_or_a_model_never_reach_the_terminal(lo
     ):
         terminal = Terminal(*arguments)
         assert terminal.finish() == 0
-        plain = re.sub(r"\x1b\[\d+m|\r\n", "", terminal.screen.decode())  # our own colours
+        plain = re.sub(r"\x1b\[\d+m|\r\n|\r\x1b\[K", "", terminal.screen.decode())  # our own
         assert re.findall(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", plain) == []
         assert "shown" in plain or arguments == ("ps",)
 
@@ -176,7 +176,8 @@ def test_the_local_stack_leaves_when_idle_and_comes_back_with_its_data(own):
     own("down")
     (own.home / "worker.toml").write_text("idle = 0.5")
     own("exec", "-s", "x", "touch", "too", env={"FUMEHOOD_IDLE": "1"})
-    until(lambda: own.status()["redis"] is None)
+    until(lambda: not (own.home / "local/redis.lock").exists())
+    assert own.status()["redis"] is None
     assert own("exec", "-s", "x", "ls").stdout == "kept\ntoo\n"
 
 

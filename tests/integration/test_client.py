@@ -91,7 +91,7 @@ def test_a_name_keeps_a_sandbox_and_its_policy_can_change(client):
     size = "df -m --output=size . | tail -1 | tr -d ' '; cat f"
     assert sh(client.sandbox("kept"), size) == "8\n1\n"
     assert sh(client.sandbox("kept", disk="16m"), size) == "16\n1\n"
-    with pytest.raises(Failure, match="never fit"):
+    with pytest.raises(Failure, match="does not fit"):
         client.sandbox("kept", disk="99t")
     assert sh(client.sandbox("kept"), size) == "16\n1\n"
     client.sandbox("kept").remove()

@@ -79,7 +79,7 @@ def test_with_picks_wheels_for_the_image_and_runs_no_packages_code_on_the_worker
 
 
 PROBE = """<iframe src="report.html" onload="const page = this.contentDocument;
-document.body.textContent = JSON.stringify({title: page.title, text: page.body.innerText,
+document.body.textContent = JSON.stringify({title: page.title, text: page.body.textContent,
   tags: [...new Set([...page.body.querySelectorAll('*')].map(e => e.localName))],
   images: [...page.images].map(image => image.naturalWidth)})"></iframe>"""
 

@@ -87,13 +87,13 @@ def test_the_diff_is_complete_and_applies_both_ways(cli, work, project, tmp_path
     assert tree(project) == wanted | {"later": (b"later\n", False)}
 
 
-def test_apply_refuses_whole_if_a_touched_file_changed(cli, work, project):
+def test_apply_refuses_whole_if_one_file_is_in_the_way(cli, work, project):
     sh(work, EDITS)
-    host("echo mine >>run.sh", project)
+    host("echo mine >>gone", project)
     before = tree(project)
-    assert "run.sh" in cli("apply", "work", code=1).stderr
+    assert "gone (the agent deleted it, and you changed" in cli("apply", "work", code=1).stderr
     assert tree(project) == before
-    host("git checkout run.sh; touch dir/mine", project)
+    host("git checkout gone; touch dir/mine", project)
     before = tree(project)
     assert "Nothing was changed" in cli("apply", "work", code=1).stderr
     assert tree(project) == before
@@ -115,7 +115,8 @@ def test_apply_to_a_branch_leaves_the_working_files_alone(cli, work, project):
     ]
     assert host("git show fix:a.txt", project) == "a.txt\nuncommitted\nagent\n"
     assert host("git show --format= --name-only fix~", project).split() == ["a.txt", "untracked"]
-    assert "exists" in cli("apply", "work", "--branch", "fix", code=1).stderr
+    host("git branch theirs", project)
+    assert "exists" in cli("apply", "work", "--branch", "theirs", code=1).stderr
 
 
 @pytest.mark.parametrize(

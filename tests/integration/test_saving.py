@@ -129,6 +129,7 @@ def test_the_restored_tree_always_equals_the_live_one(box, seed):
     assert len(seen) > 10
 
 
+@pytest.mark.docker_exec
 def test_a_burst_that_overflows_the_event_queue_loses_nothing(fleet):
     fleet.worker()
     box = fleet.client.sandbox("x")
@@ -275,6 +276,7 @@ def test_a_path_that_is_too_long_is_named_and_all_else_is_saved(box):
     assert text.startswith("kept\nlate\n")
 
 
+@pytest.mark.docker_exec
 def test_a_slow_save_finishes_as_long_as_it_makes_progress(fleet, monkeypatch):
     """Every patience is cut to a few seconds, which the save outlasts."""
     monkeypatch.setattr("fumehood.orchestrator.backend.watch.OVERDUE_SECONDS", 9)

@@ -205,4 +205,4 @@ def test_what_both_sides_deleted_is_no_change_after_a_second_input(box, project)
     (project / "small.txt").unlink()
     box.copy_in(project)
     with box.changes() as changes:
-        assert changes.summary() == []
+        assert changes.summary() == [{"path": "big", "status": "deleted"}]

@@ -3,7 +3,10 @@ import contextlib
 import io
 import os
 import pty
+import select
 import subprocess
+import termios
+import time
 import zipfile
 from pathlib import Path
 
@@ -46,26 +49,53 @@ def tree(folder):
 class Terminal:
     """A command on a pseudo-terminal."""
 
-    def __init__(self, *arguments, cwd=None):
+    def __init__(self, *arguments, cwd=None, env=None):
         self._fd, theirs = pty.openpty()
-        command = [FUMEHOOD, *map(str, arguments)]
+        self.resize(30, 100)
+        self.at_first = self.settings()
         self.process = subprocess.Popen(
-            command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=cwd
+            ["setsid", "--ctty", FUMEHOOD, *map(str, arguments)],
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            cwd=cwd,
+            env=(env or os.environ) | {"TERM": "xterm-256color"},
         )
         os.close(theirs)
-        self.screen = b""
+        self.screen, self._seen = b"", 0
+
+    def settings(self):
+        return termios.tcgetattr(self._fd)
+
+    def resize(self, rows, columns):
+        termios.tcsetwinsize(self._fd, (rows, columns))
+
+    def _read(self):
+        assert select.select([self._fd], [], [], 90)[0], f"it is silent after {self.screen[-900:]}"
+        self.screen += (data := os.read(self._fd, 65536))
+        if b"\x1b[6n" in data:  # a line editor asks where the cursor is
+            self.type(b"\x1b[1;1R")
+        return data
 
     def expect(self, words):
-        while words not in self.screen:
-            self.screen += os.read(self._fd, 65536)
+        """Wait for them, after those that were last waited for."""
+        deadline = time.monotonic() + 90
+        while (at := self.screen.find(words, self._seen)) < 0:
+            assert time.monotonic() < deadline, f"no {words} in {self.screen[self._seen :][-900:]}"
+            try:
+                self._read()
+            except OSError:
+                raise AssertionError(f"it ended with no {words}: {self.screen[-900:]}") from None
+        self._seen = at + len(words)
 
     def type(self, keys):
         os.write(self._fd, keys)
 
     def finish(self):
         with contextlib.suppress(OSError):  # the terminal's way of saying that it has closed
-            while data := os.read(self._fd, 65536):
-                self.screen += data
+            while self._read():
+                pass
+        self.at_last = self.settings()
         os.close(self._fd)
         return self.process.wait()
 

@@ -108,6 +108,14 @@ def read(file_path: str, limit: int, view_range: list[int] | None = None) -> dic
     return {"text": shown + _NOT_UTF8 * bool(count)}
 
 
+def start_of(path: str, characters: int) -> str:
+    """Of a text file, however it was saved."""
+    with open(open_regular(path, os.O_RDONLY), "rb") as file:
+        mark, encoding = _encoding(file.read(4))
+        file.seek(len(mark))
+        return io.TextIOWrapper(file, encoding, "replace").read(characters)
+
+
 def _image(path: str, file: BinaryIO, size: int, media_type: str) -> dict[str, Any]:
     """Refuses one for the usual reasons that the API would."""
     if size > MAX_IMAGE:
