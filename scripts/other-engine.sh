@@ -14,7 +14,8 @@ case "${1:-}" in
     docker) daemon=("${docker[@]}") ;;
     unconfined) daemon=("${docker[@]}" --seccomp-profile unconfined) ;;  # as Docker Desktop has it
     gvisor) daemon=("${docker[@]}" --default-runtime runsc) ;;
-    podman) daemon=(podman --runtime runc --cgroup-manager cgroupfs system service -t 0 "unix://$run/s") ;;
+    podman) daemon=(env BUILDAH_ISOLATION=chroot podman --runtime runc --cgroup-manager cgroupfs
+        system service -t 0 "unix://$run/s") ;;
     *) echo "usage: $0 docker | unconfined | gvisor | podman COMMAND..." >&2; exit 2 ;;
 esac
 shift

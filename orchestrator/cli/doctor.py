@@ -67,7 +67,7 @@ PROBES = [
     Probe("no capabilities", _status("CapBnd", "0" * 16)),
     Probe("no new privileges", _python(_NO_NEW_PRIVILEGES)),
     Probe("system calls are filtered", f"{_status('Seccomp', '2')} || dmesg | grep -q gVisor"),
-    Probe("read-only root", _python("open('/probe', 'w')"), "Read-only", "exit_status"),
+    Probe("read-only root", _python("import os; assert os.statvfs('/').f_flag & os.ST_RDONLY")),
     Probe("no network interface but loopback", _python(_INTERFACES), "['lo']"),
     Probe(
         "hosts outside the allow-list are blocked",

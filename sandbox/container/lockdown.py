@@ -201,6 +201,8 @@ def check_policy(info: Json, policy: Policy) -> None:
         )
     if kind.is_gvisor and kind.is_podman:
         raise Failure("Podman cannot set a folder's owner for gVisor. Use Docker.", "denied")
+    if kind.is_podman and policy.runtime not in (None, "", own := info.get("DefaultRuntime")):
+        raise Failure(f"Podman would ignore the runtime {policy.runtime}, and use {own}.")
 
 
 def check_guest(facts: Json, info: Json, policy: Policy) -> None:

@@ -56,13 +56,11 @@ def test_a_parked_sandbox_comes_back_whole(box, engine):
         touch -d 1960-01-01 old; touch gone; cd a""",
     )
     sh(box, "rm ../gone; head -c 9M /dev/urandom >large")
-    before = snapshot(box)
+    before, used = snapshot(box), sh(box, "(cd ..; du -k sparse)")
     assert box.park() == []
     assert snapshot(box) == before
-    assert (
-        sh(box, "cd ..; du -k sparse; tail -c4 sparse; chmod 700 locked locked/f; cat locked/f")
-        == "4\tsparse\nend\nsecret\n"
-    )
+    look = "cd ..; du -k sparse; tail -c4 sparse; chmod 700 locked locked/f; cat locked/f"
+    assert sh(box, look) == f"{used}end\nsecret\n"
 
 
 def random_step(rng):
@@ -264,7 +262,7 @@ def test_each_reader_is_told_once_what_a_new_container_lacks(client, cli):
 
 
 def test_a_path_that_is_too_long_is_named_and_all_else_is_saved(box):
-    deep = "(for i in {1..400}; do mkdir deep-folder-$i; cd deep-folder-$i; done)"
+    deep = "python3 -c \"import os\nfor i in range(400): os.mkdir(n := f'deep-folder-{i + 1}'); os.chdir(n)\""
     text = sh(box, f"echo kept >f; {deep}; echo shown")
     assert text.startswith("shown\n[No checkpoint holds /workspace/deep-folder-1/")
     assert sh(box, "rm -r deep-folder-1") == "(no output)"

@@ -132,6 +132,8 @@ def test_what_podman_and_gvisor_cannot_keep_safe_is_refused():
         lockdown.check_engine(podman | {"Rootless": True})
     with pytest.raises(Failure, match="for gVisor"):
         lockdown.check_policy(podman, Policy(runtime="gvisor"))
+    with pytest.raises(Failure, match="ignore the runtime kata"):
+        lockdown.check_policy(podman, Policy(runtime="kata"))
     with pytest.raises(Failure, match="out of root's reach"):
         lockdown.check_policy(ENGINE, Policy(runtime="gvisor", root=True))
 
