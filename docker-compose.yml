@@ -8,6 +8,7 @@ x-fumehood: &fumehood
     context: .
     args:
       BASE_IMAGE: ${PYTHON_IMAGE:-python:3.12-slim}
+      EXTRAS: ${EXTRAS:-s3,mcp}
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -44,11 +45,34 @@ services:
 
   orchestrator:
     <<: *fumehood
-    command: fumehood orchestrator
+    command: fumehood orchestrator ${ORCHESTRATOR_FLAGS:-}
     environment:
       FUMEHOOD_REDIS_URL: redis://:${REDIS_PASSWORD}@redis
+      OTEL_EXPORTER_OTLP_ENDPOINT:
       ANTHROPIC_API_KEY:
       ANTHROPIC_BASE_URL:
+      # Other ways to reach a model; see docs/models.md. Mount any file that one of them names.
+      ANTHROPIC_AUTH_TOKEN:
+      ANTHROPIC_CUSTOM_HEADERS:
+      ANTHROPIC_PROFILE:
+      ANTHROPIC_CONFIG_DIR:
+      ANTHROPIC_FEDERATION_RULE_ID:
+      ANTHROPIC_ORGANIZATION_ID:
+      ANTHROPIC_SERVICE_ACCOUNT_ID:
+      ANTHROPIC_WORKSPACE_ID:
+      ANTHROPIC_IDENTITY_TOKEN:
+      ANTHROPIC_IDENTITY_TOKEN_FILE:
+      FUMEHOOD_PROVIDER:
+      AWS_REGION:
+      AWS_BEARER_TOKEN_BEDROCK:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
+      ANTHROPIC_VERTEX_PROJECT_ID:
+      CLOUD_ML_REGION:
+      GOOGLE_APPLICATION_CREDENTIALS:
+      ANTHROPIC_FOUNDRY_API_KEY:
+      ANTHROPIC_FOUNDRY_RESOURCE:
     healthcheck:
       test: ["CMD", "fumehood", "status", "--healthy", "orchestrator"]
       interval: 10s
@@ -60,6 +84,7 @@ services:
     user: root  # for the socket, whose group differs from host to host
     environment:
       FUMEHOOD_REDIS_URL: redis://:${REDIS_PASSWORD}@redis
+      OTEL_EXPORTER_OTLP_ENDPOINT:
       FUMEHOOD_STORE: /store
       FUMEHOOD_IMAGE:
       BRAVE_API_KEY:

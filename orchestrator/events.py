@@ -45,18 +45,21 @@ class Turn(_Journaled):
     content: list[Json]
     stop_reason: str
     calls: list[str]
-    then: str | None  # what the model is told next, if its reply was cut off
+    then: str | None  # what the model is told next, if its reply was cut off or empty
     usage: Usage
     cost: float | None
 
 
 class Spent(_Journaled):
-    """Tokens of a request that gave no turn: a summary, or a reply that was thrown away."""
+    """Tokens of a request that gave no turn: a summary, a reply thrown away, or a child's."""
 
     type: Literal["spent"]
     why: str
     usage: Usage
     cost: float | None
+    stop_details: NotRequired[Json]  # of a refusal: its category and explanation
+    run: NotRequired[str]  # the child that spent them
+    turns: NotRequired[int]  # of that child
 
 
 class ErrorFields(TypedDict):
@@ -85,6 +88,7 @@ class CallResult(ResultFields):
 
     type: Literal["result"]
     tool: str
+    handoff: NotRequired[str]  # the agent that takes over after this turn
 
 
 class CheckResult(ResultFields):
@@ -118,6 +122,44 @@ class Compact(_Journaled):
     type: Literal["compact"]
     text: str
     window: int
+
+
+class Note(_Journaled):
+    """fumehood warns the model that it keeps repeating a call that fails."""
+
+    type: Literal["note"]
+    text: str
+
+
+class Child(_Journaled):
+    """A child run begins: a sub-agent for a `call`, or with none the reviewer."""
+
+    type: Literal["child"]
+    call: str
+    run: str
+    agent: str
+    task: str  # its start
+
+
+class Review(_Journaled):
+    """The reviewer's answer. Unless it `passed` or `is_last`, the model gets it and goes on."""
+
+    type: Literal["review"]
+    run: str
+    passed: bool
+    is_last: bool
+    text: str
+
+
+class Handoff(_Journaled):
+    """Another agent takes over, in a fresh conversation that starts with this text."""
+
+    type: Literal["handoff"]
+    agent: str
+    model: str
+    system: str
+    tools: list[Json]
+    text: str
 
 
 class Resumed(_Journaled):
@@ -163,8 +205,15 @@ class Text(_Live):
     text: str
 
 
+class Thinking(_Live):
+    """Some of the API's summary of what the model thinks."""
+
+    type: Literal["thinking"]
+    text: str
+
+
 class Progress(_Live):
-    """Why a call waits."""
+    """Why a call waits, or what a child is doing."""
 
     type: Literal["progress"]
     text: str
@@ -187,8 +236,12 @@ Event = (
     | Approval
     | Decision
     | Compact
+    | Note
+    | Child
+    | Review
+    | Handoff
     | Resumed
     | Undo
     | End
 )
-LiveEvent = Output | Text | Progress | Checking
+LiveEvent = Output | Text | Thinking | Progress | Checking

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fumehood.sandbox import options, policy, settings, userfiles
+from fumehood.sandbox import exporting, options, policy, settings, userfiles
 from fumehood.sandbox.allowlist import Rule
 from fumehood.sandbox.options import MIB, duration, number, option, quoted, size, switch
 from fumehood.sandbox.policy import Policy
@@ -26,12 +26,6 @@ class Secret(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Secret({self.rule}, {self.header})"
-
-
-def _address(value: Any, name: str) -> str:
-    if not re.fullmatch(r"(.*:)?\d{1,5}", spelled := quoted(value).strip("'")):
-        raise InvalidInput(f"{name} must be PORT or HOST:PORT, not {quoted(value)}")
-    return spelled
 
 
 def _bindings(value: Any, _: str) -> tuple[dict[str, str], ...]:
@@ -73,7 +67,7 @@ class WorkerConfig:
         duration, None, "AGE", "Delete runs that ended this long ago, such as 30d.", shown="never"
     )
     metrics: str | None = option(
-        _address, None, "[HOST:]PORT", "Serve Prometheus metrics.", shown="off"
+        exporting.address, None, "[HOST:]PORT", "Serve Prometheus metrics.", shown="off"
     )
     accept_data_loss: bool = option(
         switch,

@@ -12,6 +12,7 @@ Name = Literal[
     "run.before_event",
     "run.after_event",
     "run.after_enqueue",
+    "run.after_fork",
 ]
 _armed: dict[Name, Callable[[str], None]] = {}
 

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, dataclass_transform, get_args
 
+from fumehood.sandbox import tracing
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.records import Source
 from fumehood.tools.result import Failure, Json
@@ -42,6 +43,7 @@ class _Request:
     live: bool = False  # the caller watches the output as it comes
     label: str = ""  # names the checkpoint that follows it
     run: str = ""  # the run that it belongs to
+    trace: str = ""  # the caller's span
 
 
 @_request
@@ -92,6 +94,14 @@ class DescribeTools(_Request):
 
     op = "describe"
     source: str
+
+
+@_request
+class DescribeServer(_Request):
+    """Start or reach an MCP server, and list its tools."""
+
+    op = "describe_server"
+    server: Json
 
 
 @_request
@@ -169,7 +179,22 @@ class SyncInput(_Request):
     state: str
     paths: list[str]
     merged: str
+    spared: list[str]  # paths that were left out of the tree, and so are not deleted
     tells: bool  # the next result of a tool carries the news
+
+
+@_request
+class PutFiles(_Request):
+    """Replace or delete files, unless one of them has changed since `state`.
+
+    `tree` has each new version, as v and the path's place in the list.
+    """
+
+    op = "put_files"
+    state: str
+    paths: list[str]
+    tree: str
+    marked: list[str]  # those with conflict markers
 
 
 @_request
@@ -270,8 +295,8 @@ class Changed(NamedTuple):
 
 _InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
 OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | CollectGarbage
-OnHistory = LayInput | SyncInput | Save | Rebase | Rewind | Park
-Request = _InContainer | OnStore | OnHistory | FindImage
+OnHistory = LayInput | SyncInput | PutFiles | Save | Rebase | Rewind | Park
+Request = _InContainer | OnStore | OnHistory | FindImage | DescribeServer
 
 
 class Traits(NamedTuple):
@@ -308,6 +333,8 @@ TRAITS: dict[type[Request] | str, Traits] = {
     ReadTree: _READS,
     LayInput: Traits(repeatable=True),
     SyncInput: Traits(repeatable=True),
+    PutFiles: Traits(repeatable=True),
+    DescribeServer: _READS,
     **dict.fromkeys((Save, Rebase, Rewind, Park), Traits(needs_container=False, repeatable=True)),
     **dict.fromkeys((*get_args(OnStore), FindImage), _IN_THE_WORKER),
 }
@@ -316,10 +343,14 @@ _KINDS: dict[str, type[Request]] = {kind.op: kind for kind in get_args(Request)}
 
 def traits(request: Request) -> Traits:
     """The row of `TRAITS` for a request, with what a user's tool says of itself."""
+    if isinstance(request, DescribeServer):
+        return TRAITS[DescribeServer]._replace(needs_container="argv" in request.server)
     if not isinstance(request, UseTool):
         return TRAITS[type(request)]
     if not request.spec:
         return TRAITS[request.name]
+    if server := request.spec.get("server"):  # a remote one too keeps its place in the line
+        return TRAITS[UseTool]._replace(needs_container="argv" in server)
     found = TRAITS[UseTool]._replace(repeatable=request.tool.repeatable)
     return found._replace(lane="stateless") if request.tool.stateless else found
 
@@ -331,7 +362,7 @@ def name_of(request: Request) -> str:
 
 def encode(request: Request) -> Json:
     """A request as it travels."""
-    return {"op": request.op, **vars(request)}
+    return {"op": request.op, **vars(request), "trace": request.trace or tracing.current()}
 
 
 def decode(fields: Json) -> Request:

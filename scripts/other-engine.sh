@@ -31,6 +31,9 @@ fi
 mkdir -p $run $root/etc/docker
 echo '{"runtimes": {"runsc": {"path": "/usr/bin/runsc",
     "runtimeArgs": ["--network=none", "--platform=systrap", "--overlay2=none"]}}}' >$root/etc/docker/fumehood.json
+# Podman's builds would otherwise raise these limits, which not every host lets root do.
+printf '[containers]\ndefault_ulimits = ["nofile=%s:%s", "nproc=%s:%s"]\n' \
+    "$(ulimit -n)" "$(ulimit -n)" "$(ulimit -u)" "$(ulimit -u)" >$root/etc/containers/containers.conf
 
 rm -f $run/s
 unshare --mount --net bash -ec '

@@ -130,7 +130,20 @@ def users_specs(described: Any, source: str) -> list[Spec]:
             raise InvalidInput(f"'{name}' is the name of a built-in tool; choose another")
         for schema in (spec.input_schema, spec.output_schema or {}):
             _check_schema(name, schema)
+        _check_for_the_api(name, spec.input_schema)
     return specs
+
+
+def _check_for_the_api(name: str, schema: Json) -> None:
+    """The Messages API would refuse every request that has such a tool."""
+    for word in {"anyOf", "oneOf", "allOf"} & schema.keys():
+        raise InvalidInput(f"{name}: the model API takes no {word} at the top of a schema")
+    for key in schema.get("properties", {}):
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", key):
+            raise InvalidInput(
+                f"{name}: the model API takes no parameter called '{one_line(key, 80)}'; use 1 to "
+                "64 letters, digits, _, . or -"
+            )
 
 
 def _check_schema(name: str, schema: Json) -> None:

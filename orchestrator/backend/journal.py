@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -53,6 +54,7 @@ class Setup(TypedDict):
     agent: Json
     inputs: dict[str, Json | int]  # `LayInput`'s fields by call; in version 1, only its `archive`
     warm: NotRequired[bool]  # the sandbox is not parked when the run comes to rest
+    trace: NotRequired[str]  # the span that all of the run is below
     check_inputs: NotRequired[dict[str, Json | int]]  # the same, for after the model ends
 
 
@@ -185,15 +187,28 @@ class Journal:
         if self._db("EXISTS", keys.RUN + name):
             return name
         if name == "last":
-            found = self.ids(1)
+            found = self._newest_without_parent()
         else:
-            found = [run for run in self.ids() if name and run.startswith(name)]
+            found = [
+                run for run in self.ids() if name and re.match(rf"{re.escape(name)}[^.]*$", run)
+            ]
         if len(found) != 1:
             problem = (
                 f"{name!r} starts several runs' ids" if found else f"there is no {what} {name!r}"
             )
             raise InvalidInput(f"{problem}; `fumehood ps` lists them")
         return found[0]
+
+    def _newest_without_parent(self) -> list[str]:
+        for limit in (50, None):
+            if found := [run for run in self.ids(limit) if "." not in run]:
+                return found[:1]
+        return []
+
+    def family(self, run: str) -> list[RunInfo]:
+        """A run's children, and theirs."""
+        below = [other for other in self.ids() if other.startswith(f"{run}.")]
+        return [info for other in below if (info := self.info(other))]
 
     def info(self, run: str) -> RunInfo | None:
         """None if there is no such run."""

@@ -1,14 +1,16 @@
 """Named memories. Each has one entry for each run, so writers never clash."""
 
+import itertools
 import json
-from typing import TypedDict
+from collections.abc import Collection
+from typing import TypedDict, cast
 
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import Connection
 from fumehood.sandbox.records import check_version
 
 VERSION = 1
-_KEPT = 100
+_KEPT = 10_000
 
 
 class Note(TypedDict):
@@ -42,11 +44,23 @@ class Memories:
         return sorted(found, key=lambda note: note["at"])
 
     def add(self, name: str, note: Note) -> None:
-        """Replace the run's earlier note, if it has one. The newest 100 are kept."""
+        """Replace the run's earlier note, if it has one. The newest 10,000 are kept."""
         self._db("HSET", keys.MEMORY + name, note["run"], json.dumps(note))
-        if old := self.notes(name)[:-_KEPT]:
+        if self._db("HLEN", keys.MEMORY + name) > _KEPT and (old := self.notes(name)[:-_KEPT]):
             self._db("HDEL", keys.MEMORY + name, *(note["run"] for note in old))
+
+    def vectors(self, name: str) -> dict[str, bytes]:
+        """The embeddings that are kept for a memory, by a key of the caller's."""
+        found = self._db.persist(lambda: self._db.redis.hgetall(keys.VECTORS + name))
+        return {key.decode(): vector for key, vector in cast(dict[bytes, bytes], found).items()}
+
+    def update_vectors(self, name: str, new: dict[str, bytes], stale: Collection[str]) -> None:
+        """Add some of those, and drop others."""
+        if new:
+            self._db("HSET", keys.VECTORS + name, *itertools.chain(*new.items()))
+        if stale:
+            self._db("HDEL", keys.VECTORS + name, *stale)
 
     def clear(self, name: str) -> None:
         """Forget all that a memory holds."""
-        self._db("DEL", keys.MEMORY + name)
+        self._db("DEL", keys.MEMORY + name, keys.VECTORS + name)

@@ -86,12 +86,13 @@ class Sandboxes:
         merged = options.layered(POLICY_OPTIONS, record.policy, changes) | cleared
         policy = json.loads(json.dumps(merged))  # as it would be stored
         if policy != record.policy:
-            self._set_policy(record.name, policy)
+            self.set_policy(record.name, policy)
             if (trial := self._calls.call(record.name, Call(protocol.Survey()))).error:
-                self._set_policy(record.name, record.policy)
+                self.set_policy(record.name, record.policy)
                 trial.checked()
 
-    def _set_policy(self, name: str, policy: Json) -> None:
+    def set_policy(self, name: str, policy: Json) -> None:
+        """Park a sandbox, and replace its whole policy."""
         self.park(name)
         self._ledger.set_policy(name, policy=policy)
 

@@ -19,6 +19,7 @@ from fumehood.orchestrator.client.run import Outcome, Run
 from fumehood.orchestrator.model.api import Model
 from fumehood.orchestrator.project.private import Secrets
 from fumehood.orchestrator.runs import lifecycle
+from fumehood.orchestrator.runs.state import Spending
 from fumehood.sandbox import userfiles
 from fumehood.sandbox.options import MIB
 from fumehood.sandbox.records import check_version
@@ -152,9 +153,13 @@ class Batch:
     def _run_id(self, task: Item) -> str:
         return hashlib.sha256(f"{self._id} {task.id} {task.fingerprint}".encode()).hexdigest()[:12]
 
-    def _veto(self, run: str, cost: float) -> str | None:
-        self._costs[run] = cost
-        return _CAPPED if self._cap and self.cost >= self._cap else None
+    @property
+    def _is_capped(self) -> bool:
+        return bool(self._cap and self.cost >= self._cap)
+
+    def _veto(self, run: str, spent: Spending) -> str | None:
+        self._costs[run] = spent.cost
+        return _CAPPED if self._is_capped else None
 
     def _do(self, task: Item) -> Json | None:
         run = Run(self._backend, self._drivers, self._run_id(task))
@@ -163,7 +168,7 @@ class Batch:
             run.remove()
             info = None
         if not info or not _is_final(run):
-            if self._halt.is_set() or self._veto(run.id, self._costs.get(run.id, 0)):
+            if self._halt.is_set() or self._is_capped:
                 return None
             try:
                 self._drive(run.id, task, exists=bool(info))
@@ -237,5 +242,5 @@ def _is_final(run: Run) -> bool:
         end
         and end["status"] != "interrupted"
         and end["exit_code"] != 125
-        and end["reason"] != _CAPPED
+        and not end["reason"].endswith(_CAPPED)
     )

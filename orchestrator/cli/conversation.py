@@ -22,7 +22,7 @@ HELP = {
     "/diff": "what your folder has yet to get; with `all`, every change",
     "/apply": "merge that into your folder; takes the options of `fumehood apply`",
     "/sync": "bring your own later edits in; takes --markers",
-    "/undo": "take back your last message, with all that the model did to the files",
+    "/undo": "take back your last message, and every change to the sandbox's files since",
     "/cost": "tokens and dollars so far",
     "/approve": "let the call that waits go ahead",
     "/deny": "refuse it, with a reason if you give one",
@@ -87,7 +87,7 @@ class Conversation:
         try:
             if word.lower() in HELP:
                 self._command(word.lower(), rest.strip())
-            elif word.startswith("/") and word[1:].isalpha() and not rest:
+            elif word.startswith("/") and word[1:].isalpha():
                 raise InvalidInput(f"there is no command {word}; /help lists them")
             elif word:
                 self._say(line)
@@ -151,17 +151,22 @@ class Conversation:
             terminal.note(f"go on with `fumehood chat {self.run.id}`")
 
     def _command(self, name: str, rest: str) -> None:
-        if name == "/help":
+        if name == "/help" or (rest == "--help" and name != "/apply"):
             terminal.say(
                 terminal.styled("\n".join(f"{word:9} {text}" for word, text in HELP.items()))
             )
             terminal.note("Type while the model works, to steer it. Ctrl-C stops the turn.")
             return
+        if rest == "--help":
+            terminal.say(files.apply.get_help(click.Context(files.apply, info_name=name)))
+            return
         if not (run := self.run):
             raise InvalidInput("send a first message before that")
         match name:
             case "/diff":
-                if not files.show_diff(run.sandbox, unapplied=rest.lower() != "all"):
+                words = [word for word in rest.split() if word.lower() != "all"]
+                stat = _options(files.diff, " ".join(words))["stat"]
+                if not files.show_diff(run.sandbox, stat, unapplied=words == rest.split()):
                     terminal.note("no changes")
             case "/apply":
                 files.make_changes(run.sandbox, **_options(files.apply, rest))
@@ -170,6 +175,7 @@ class Conversation:
             case "/undo":
                 self.stop()
                 terminal.note(f"undone: {one_line(run.undo(), 200)}")
+                terminal.note("the files are as they were then, and all processes have ended")
             case "/cost":
                 state = run.state()
                 kinds = (

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fumehood.orchestrator.client.client import Client
 from fumehood.orchestrator.client.run import Run
+from fumehood.orchestrator.model import providers
 from fumehood.orchestrator.model.api import Model
 from fumehood.orchestrator.model.scripted import ScriptedServer, text, use
 from fumehood.orchestrator.runs import lifecycle
@@ -77,7 +78,7 @@ def started(client: Client, policy: Json) -> Iterator[Run]:
         (project / name).write_text(content)
     agent = Agent.parse({"model": "scripted-demo", "check": _TEST}, policy)
     with ScriptedServer(_script) as server:
-        model = Model("no-key-needed", server.url)
+        model = Model(providers.keyless(server.url))
         owned = lifecycle.create(
             client.backend, lifecycle.new_run_id(), TASK, agent, [str(project)]
         )

@@ -35,7 +35,7 @@ class Display:
         self._run, self._err, self._keeps_answer = run, err, keeps_answer and err
         self._calls: list[tuple[str, Any]] = []  # of this turn, still without a result
         self._streamed = ""  # of the reply that is coming
-        self.has_shown_answer = False
+        self.has_shown_answer = self._has_thought = False
         self._announced, self._partial, self._live = False, "", 0
 
     def show(self, event: events.Event | events.LiveEvent) -> None:
@@ -47,13 +47,29 @@ class Display:
                     self._say(styled(f"> {event['text']}", fg="magenta"))
             case "text":
                 self._on_text(event["offset"], event["text"])
+            case "thinking":
+                self._on_thinking(event["text"])
+            case "note":
+                self._say(
+                    styled("the model was warned that it repeats a failing call", fg="yellow")
+                )
+            case "child":
+                self._on_child(event)
+            case "review":
+                verdict, colour = (
+                    ("passed", "green") if event["passed"] else ("did not pass", "red")
+                )
+                self._line(*event["text"].split("\n")[-40:])
+                self._say(styled(f"  the review {verdict}", fg=colour))
+            case "handoff":
+                self._say(styled(f"{event['agent']} takes over · {event['model']}", bold=True))
             case "undo":
                 self._say(styled("the last message was taken back", dim=True))
             case "progress":
                 self._say(styled(event["text"], dim=True))
             case "spent":
                 self._streamed = ""
-                if (why := event["why"]) not in ("summary", "stopped"):
+                if (why := event["why"]) not in ("summary", "stopped", "child"):
                     self._say(styled(f"the model gave no usable reply: {why}", fg="yellow"))
             case "compact":
                 self._say(styled("the context was compacted", dim=True))
@@ -95,11 +111,26 @@ class Display:
         if name := event.get("instructions"):
             self._say(styled(f"the model gets the project's instructions from {name}", dim=True))
 
+    def _on_child(self, event: events.Child) -> None:
+        if not event["call"]:
+            self._say("\n", styled("▸ review", fg="cyan", bold=True))
+        task = f": {one_line(event['task'], 70)}" * bool(event["call"])
+        self._say(styled(f"  {event['run']} is {event['agent']}{task}", dim=True))
+
+    def _on_thinking(self, text: str) -> None:
+        if text := text if self._has_thought else text.lstrip():
+            terminal.screen.stream(
+                styled("\n" * (not self._has_thought) + text, dim=True), self._err
+            )
+            self._has_thought = True
+
     def _on_text(self, offset: int, text: str) -> None:
         if offset == len(self._streamed):  # or else some was missed, and the turn will have it all
             is_first = not self._streamed.strip()
             self._streamed += text
             if self._streamed.strip():
+                if is_first:
+                    terminal.screen.end_line()
                 terminal.screen.stream(
                     printable(f"\n{text.lstrip()}" if is_first else text), self._err
                 )
@@ -107,7 +138,7 @@ class Display:
     def _on_turn(self, event: events.Turn) -> None:
         uses = [block for block in event["content"] if block["type"] == "tool_use"]
         words = "".join(block["text"] for block in event["content"] if block["type"] == "text")
-        streamed, self._streamed = self._streamed.strip(), ""
+        streamed, self._streamed, self._has_thought = self._streamed.strip(), "", False
         if streamed and words.strip().startswith(streamed):
             terminal.screen.stream(printable(words.strip()[len(streamed) :]), self._err)
         elif words and (uses or not self._keeps_answer):

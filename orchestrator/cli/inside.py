@@ -66,7 +66,9 @@ def _converse(box: Sandbox, argv: Sequence[str], user: str | None) -> int:
                 os.write(1, sieve.reset().encode())
                 # What the terminal has answered to the sandbox must not reach the user's shell.
                 termios.tcsetattr(0, termios.TCSAFLUSH, settings)
-        return process.wait()
+        if (code := process.wait()) == 137:
+            terminal.note("\nthe terminal was ended")
+        return code
 
 
 @command(COMMANDS, context_settings={"allow_interspersed_args": False})

@@ -54,10 +54,12 @@ def ps(limit: int, sandboxes: bool) -> None:
             ),
         )
         return
+    from fumehood.orchestrator.runs import team
+
     runs = client.runs(limit)
     rows = [
         (
-            r["id"],
+            f"{'·' * (depth - 1)}└ " * bool(depth) + r["id"],
             r["status"],
             terminal.age(r["created"]),
             r["turns"],
@@ -65,7 +67,7 @@ def ps(limit: int, sandboxes: bool) -> None:
             show_size(r["bytes"]),
             r["task"],
         )
-        for r in runs
+        for depth, r in team.tree(runs)
     ]
     terminal.result(
         runs, terminal.table(("RUN", "STATUS", "STARTED", "TURNS", "COST", "STORED", "TASK"), rows)

@@ -13,9 +13,10 @@ from fumehood.orchestrator.local.stack import LocalStack
 from fumehood.orchestrator.runs.driver import CAPACITY
 from fumehood.sandbox import config, policy, settings
 from fumehood.sandbox.logs import log_to_stderr
-from fumehood.sandbox.options import show_size
+from fumehood.sandbox.options import declared, show_size
 
 COMMANDS: list[click.Command] = []
+_METRICS = declared(config.WorkerConfig)["metrics"]
 
 
 @command(COMMANDS)
@@ -39,14 +40,14 @@ def worker(path: Path | None, **flags: Any) -> None:
 
 
 @command(COMMANDS)
-@options.flags({"capacity": CAPACITY})
-def orchestrator(capacity: str | None) -> None:
+@options.flags({"capacity": CAPACITY, "metrics": _METRICS})
+def orchestrator(capacity: str | None, metrics: str | None) -> None:
     """Drive submitted runs. Only this needs the model key."""
     from fumehood.orchestrator.runs import server
 
     runs = CAPACITY.parse(capacity or CAPACITY.default, "capacity")
     log_to_stderr()
-    server.serve(Backend(), runs)
+    server.serve(Backend(), runs, metrics_address=metrics and _METRICS.parse(metrics, "metrics"))
 
 
 @command(COMMANDS)

@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 from fumehood.orchestrator.cli import edits
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.model.prices import KINDS, dollars
+from fumehood.orchestrator.runs import team
 from fumehood.orchestrator.runs.toolbox import summary
 from fumehood.sandbox import policy
 from fumehood.tools.result import Failure, Json, Result
@@ -80,6 +81,7 @@ def render(run: Run) -> str:
         events=events,
         results=results,
         state=state,
+        family=team.tree([info, *run.backend.runs.family(run.id)])[1:] if state.children else [],
         is_short=state.turns <= _FEW_TURNS,
     )
 

@@ -12,8 +12,8 @@ from fumehood.orchestrator.cli import display, files, options, terminal, trust
 from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.model.prices import dollars
-from fumehood.orchestrator.project.options import CHECK_INPUTS, secrets_in
-from fumehood.orchestrator.runs import agent
+from fumehood.orchestrator.project.options import CHECK_INPUTS, RUN_ID, secrets_in
+from fumehood.orchestrator.runs import agent, team
 from fumehood.tools.result import Failure, InvalidInput
 
 COMMANDS: list[click.Command] = []
@@ -64,6 +64,7 @@ def demo(**flags: Any) -> int:
 @click.argument("task")
 @options.start
 @options.out
+@options.flags(RUN_ID)
 @agent_flags
 def run(task: str, out: Path | None, **flags: Any) -> int:
     """Give the model a task, and watch it work.
@@ -82,7 +83,7 @@ def run(task: str, out: Path | None, **flags: Any) -> int:
 def chat(name: str | None, **flags: Any) -> None:
     """Talk with the model, in one warm sandbox.
 
-    With RUN, take that run up again; only budgets, --model and --allow can then be given. Without
+    With RUN, take that run up again; only the options of `resume` can then be given. Without
     a terminal, each line of stdin is a message or a command.
     """
     from fumehood.orchestrator.cli.conversation import Conversation
@@ -106,6 +107,7 @@ def chat(name: str | None, **flags: Any) -> None:
 @command(COMMANDS)
 @click.argument("task")
 @options.start
+@options.flags(RUN_ID)
 @agent_flags
 def submit(task: str, **flags: Any) -> int:
     """Queue a task for an orchestrator, and print the run's id."""
@@ -190,6 +192,8 @@ def logs(name: str, follow: bool) -> None:
                 terminal.result(None, f"{event['status']} {event['reason']}".strip())
             else:
                 screen.show(event)
+    if not terminal.as_json and run.children():
+        terminal.result(None, "\n" + team.outline([run.info(), *run.backend.runs.family(run.id)]))
 
 
 @command(COMMANDS)

@@ -139,7 +139,7 @@ def call(tool: str, text: str, name: str | None, yes: bool, **flags: Any) -> int
 def tools(**flags: Any) -> None:
     """List the tools; --json gives their schemas."""
     choice = toolbox.ToolChoice.parse(pick(toolbox.OPTIONS, flags))
-    if choice.sources:
+    if choice.needs_a_sandbox:
         with _open(None, flags) as box:
             specs = box.tools
     else:
@@ -164,4 +164,4 @@ def mcp(name: str | None, **flags: Any) -> None:
     except ModuleNotFoundError:
         raise Failure("This needs fumehood's `mcp` extra. Install it.") from None
     with _open(name, flags) as box:
-        mcp_server.serve(box)
+        mcp_server.serve(box, click.get_current_context().close)

@@ -1,5 +1,6 @@
 """The entry point for programs: sandboxes and runs, on the local stack or a fleet."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,9 +9,9 @@ from fumehood.orchestrator.backend.journal import RunInfo
 from fumehood.orchestrator.backend.sandboxes import temporary_name
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.client.sandbox import Sandbox
-from fumehood.orchestrator.project.options import CHECK_INPUTS, START, secrets_in
+from fumehood.orchestrator.project.options import CHECK_INPUTS, RUN_ID, START, secrets_in
 from fumehood.orchestrator.runs import toolbox
-from fumehood.orchestrator.runs.driver import Driver, stop_all
+from fumehood.orchestrator.runs.driver import Drivers, stop_all
 from fumehood.sandbox import options, policy, protocol, records
 from fumehood.tools.result import InvalidInput, Json
 
@@ -20,14 +21,23 @@ class Client:
 
     Threads may share a client. `report` gets lines of progress, such as why a call waits. Any
     method raises `InvalidInput` for a wrong argument, and `Failure` if Redis stays away for 30 s
-    or the local stack does not start.
+    or the local stack does not start. `anthropic` is a ready client of the SDK, for the runs that
+    this process drives.
     """
 
     def __init__(
-        self, url: str | None = None, *, report: Callable[[str], None] = lambda _: None
+        self,
+        url: str | None = None,
+        *,
+        report: Callable[[str], None] = lambda _: None,
+        anthropic: Any = None,
     ) -> None:
+        stream = getattr(getattr(anthropic, "messages", None), "stream", None)
+        if anthropic is not None and (not stream or "Async" in type(anthropic.messages).__name__):
+            raise InvalidInput("anthropic must be one of the SDK's synchronous clients")
         self.backend = Backend(url, report)
-        self.drivers: set[Driver] = set()  # of the runs whose loop is in this process
+        self.drivers = Drivers()  # of the runs whose loop is in this process
+        self.drivers.model_client = anthropic
 
     def __enter__(self) -> Self:
         return self
@@ -113,6 +123,9 @@ class Client:
         Without a model key it is left to an orchestrator, and raises `Failure` if there is none.
         What goes wrong later is in the run's `Outcome`. With `warm=True` the sandbox and its
         processes stay when the run ends, until they have been idle for a while.
+
+        With an `id` that exists, this gives that run, and takes it up again if it was cut short by
+        a crash, Ctrl-C or an outage. It raises `InvalidInput` if that run has another task.
         """
         return self._begin(task, given, detach=False)
 
@@ -128,18 +141,35 @@ class Client:
         defaults, start = rest.pop("defaults", None), _start(given)
         warm = options.switch(rest.pop("warm", False), "warm")
         hidden = options.parse(CHECK_INPUTS, {"check_in": rest.pop("check_in", None)})
+        chosen = options.parse(RUN_ID, {"id": rest.pop("id", None)}).get("id")
         task, agent = lifecycle.check_text(task, "task"), Agent.parse(rest, defaults)
-        detach = lifecycle.needs_orchestrator(self.backend, detach)
-        owned = lifecycle.create(
-            self.backend,
-            lifecycle.new_run_id(),
-            task,
-            agent,
-            *start,
-            hidden.get("check_in", ()),
-            warm,
-        )
-        return Run.launch(owned, self.drivers, detach)
+        with contextlib.ExitStack() as alone:
+            if chosen:
+                alone.enter_context(self.backend.turn(f"run-{chosen}", f"waiting for {chosen}"))
+                if run := self._existing(chosen, task, detach):
+                    return run
+            has_client = bool(self.drivers.model_client)
+            detach = lifecycle.needs_orchestrator(self.backend, detach, has_client)
+            name, more = chosen or lifecycle.new_run_id(), hidden.get("check_in", ())
+            owned = lifecycle.create(self.backend, name, task, agent, *start, more, warm)
+            return Run.launch(owned, self.drivers, detach)
+
+    def _existing(self, name: str, task: str, detach: bool) -> Run | None:
+        backend, run = self.backend, Run(self.backend, self.drivers, name)
+        if not (info := backend.runs.info(name)):
+            if (record := backend.sandboxes.find(name)) and record.kind != "run":
+                raise InvalidInput(f"a sandbox is called {name}; choose another id")
+            backend.sandboxes.remove(name)  # a crash may have left one without its run
+            return None
+        if backend.runs.setup(name)["task"] != task:
+            raise InvalidInput(f"the run {name} has another task; remove it, or choose another id")
+        run.first_new, end = info["events"], run.state().end
+        if end:
+            is_cut_short = end["status"] == "interrupted" or end["exit_code"] == 125
+        else:
+            is_cut_short = not info["detached"] and not backend.runs.has_live_owner(name)
+            is_cut_short = is_cut_short and not run.state().end  # it may have ended meanwhile
+        return run.resume(detach=detach) if is_cut_short else run
 
     def find_run(self, name: str) -> Run:
         """A run by its id, a unique start of it, or "last". Raises `InvalidInput` if none is."""

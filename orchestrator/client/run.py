@@ -13,7 +13,7 @@ from fumehood.orchestrator.backend.journal import ACTIVE, LEASE_SECONDS, News, R
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.events import Event, LiveEvent
-from fumehood.orchestrator.runs.driver import Driver
+from fumehood.orchestrator.runs.driver import Driver, Drivers
 from fumehood.orchestrator.runs.state import State
 from fumehood.tools.result import InvalidInput, Json
 
@@ -43,14 +43,14 @@ class Run:
     Any method raises `InvalidInput` if the run was removed, and `Failure` if Redis stays away.
     """
 
-    def __init__(self, backend: Backend, drivers: set[Driver], run_id: str) -> None:
+    def __init__(self, backend: Backend, drivers: Drivers, run_id: str) -> None:
         self.backend, self._drivers, self.id = backend, drivers, run_id
         self.first_new = 0  # the index of the first event that is not old news to this handle
         self._driver: Driver | None = None
         self._told = False
 
     @classmethod
-    def launch(cls, owned: OwnedRun, drivers: set[Driver], detach: bool, **driving: Any) -> Run:
+    def launch(cls, owned: OwnedRun, drivers: Drivers, detach: bool, **driving: Any) -> Run:
         """For fumehood's own use: drive an owned run here, or with `detach` queue it."""
         run = cls(owned.backend, drivers, owned.id)
         run.first_new = owned.state.count
@@ -76,6 +76,14 @@ class Run:
         """Its sandbox, which lasts until the run is removed."""
         self.backend.need_worker()
         return Sandbox(self.backend, self.info()["id"])
+
+    def children(self) -> list[Run]:
+        """The runs of its sub-agents and reviewers, oldest first."""
+        found = (e["run"] for e in self.backend.runs.events(self.id) if e["type"] == "child")
+        own = [
+            run for run in found if run.startswith(f"{self.id}.") and self.backend.runs.info(run)
+        ]
+        return [Run(self.backend, self._drivers, run) for run in dict.fromkeys(own)]
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait for a loop that runs in this process. True if there is none, or it has ended."""
@@ -191,7 +199,7 @@ class Run:
         warm: bool = False,
         **changes: Any,
     ) -> Run:
-        """Go on, with a further message if given. `changes` are budgets, `model` or `allow`.
+        """Go on, with a further message if given. `changes` are the command's options.
 
         With `detach` an orchestrator drives it, and `warm` is as for `Client.start`. A run that is
         going on gets the message by `send`, and raises `InvalidInput` for anything else.
@@ -213,7 +221,7 @@ class Run:
             while self.info()["owned"] and backend.runs.has_live_owner(self.id):  # it is ending
                 if backend.runs.post(self.id, message):
                     return self
-        detach = lifecycle.needs_orchestrator(backend, detach)
+        detach = lifecycle.needs_orchestrator(backend, detach, bool(self._drivers.model_client))
         if not info["owned"]:  # or else the claim refuses
             backend.need_worker()
             lifecycle.allow(backend, self.id, agent)
@@ -240,15 +248,15 @@ class Run:
         backend.runs.setup(self.id)  # refuses a later format
         state = lifecycle.state_at(backend, self.id, at)
         agent = lifecycle.changed_agent(backend, self.id, changes)
-        detach = lifecycle.needs_orchestrator(backend, detach)
+        detach = lifecycle.needs_orchestrator(backend, detach, bool(self._drivers.model_client))
         owned = lifecycle.fork(backend, self.id, state, message, agent)
         return Run.launch(owned, self._drivers, detach)
 
     def cancel(self) -> None:
-        """End the run and all its calls, whichever process drives it. It can be resumed."""
-        from fumehood.orchestrator.runs import lifecycle
+        """End the run, its calls and its children, whoever drives it. It can be resumed."""
+        from fumehood.orchestrator.runs import ending
 
-        lifecycle.cancel(self.backend, self.info()["id"])
+        ending.cancel(self.backend, self.info()["id"])
 
     def decide(self, approved: bool, reason: str = "", call: str | None = None) -> Json:
         """Answer the call that waits for approval, and return its `call`, `tool` and `input`.
@@ -274,7 +282,12 @@ class Run:
         return {**shown, "approved": approved}
 
     def remove(self) -> None:
-        """Delete the run, its journal and its sandbox. One that is active is cancelled first."""
+        """Delete the run, its sandbox and its children. One that is active is cancelled first."""
         self.cancel()
+        for child in self.children():
+            child.remove()
+        for event in self.backend.runs.events(self.id):  # a crash may have left only its sandbox
+            if event["type"] == "child" and event["run"].startswith(f"{self.id}."):
+                self.backend.sandboxes.remove(event["run"])
         self.backend.sandboxes.remove(self.id)
         self.backend.runs.remove(self.id)

@@ -292,6 +292,16 @@ class Sandbox:
 
         return sync.sync(self._backend, self.name, markers)
 
+    def take(self, other: Sandbox, *, markers: bool = False) -> list[Json]:
+        """Merge another sandbox's `changes` into this one: all of them, or none.
+
+        It returns and raises as `sync` does. Taking the same changes again does nothing.
+        """
+        from fumehood.orchestrator.project import taking
+
+        request = taking.request(self._backend, other.name, self.name, markers, label="take")
+        return list(self._backend.calls.call(self.name, Call(request)).checked().data)
+
     def export(self, target: StrPath, path: str = ".", *, accept: Sequence[str] = ()) -> list[str]:
         """Copy a file, or a folder's content, out: all of it or none.
 

@@ -13,25 +13,32 @@ _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy"
 # The model key is not here: only the orchestrator gets it.
 _INHERITED = (
     *("PATH", "HOME", "USER", "LANG", "LC_", "TMPDIR", "XDG_", "PYTHONPATH", "LD_LIBRARY_PATH"),
-    *("DOCKER_", "AWS_", "SSL_CERT_", "REQUESTS_CA_BUNDLE", "PIP_", "BRAVE_API_KEY"),
+    *("DOCKER_", "AWS_", "SSL_CERT_", "REQUESTS_CA_BUNDLE", "PIP_", "OTEL_", "BRAVE_API_KEY"),
     *_PROXIES,
     *("FUMEHOOD_BASE_IMAGE", "FUMEHOOD_REDIS_IMAGE", "FUMEHOOD_IDLE", "FUMEHOOD_WAIT"),
+)
+_FOR_THE_MODEL = (
+    *("ANTHROPIC_", "FUMEHOOD_PROVIDER", "FUMEHOOD_EMBEDDINGS", "CLOUD_ML_REGION", "HF_"),
+    *("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_PROJECT", "AWS_BEARER_TOKEN_BEDROCK"),
 )
 _WORKER_READS = (
     *("DOCKER_HOST", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH", "DOCKER_CONTEXT"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "BRAVE_API_KEY", "FUMEHOOD_BASE_IMAGE"),
+    *("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"),
     *_PROXIES,
 )
 
 
 def inherited(role: Role, home: Path) -> dict[str, str]:
     """The variables for a new process."""
-    names = _INHERITED + ("ANTHROPIC_",) * (role == "orchestrator")
+    names = _INHERITED + _FOR_THE_MODEL * (role == "orchestrator")
+    withheld = () if role == "orchestrator" else _FOR_THE_MODEL
     chosen = {"FUMEHOOD_HOME": str(home), "FUMEHOOD_STORE": settings.store()}
     if role != "redis" and (config := settings.worker_config()):
         chosen["FUMEHOOD_WORKER_CONFIG"] = str(config)
         chosen |= {name: os.environ[name] for name in _secret_names(config) if name in os.environ}
-    return {k: v for k, v in os.environ.items() if k.startswith(names)} | chosen
+    wanted = [name for name in os.environ if name.startswith(names)]
+    return {name: os.environ[name] for name in wanted if not name.startswith(withheld)} | chosen
 
 
 def wishes(role: Role, home: Path) -> dict[str, str]:
@@ -41,7 +48,8 @@ def wishes(role: Role, home: Path) -> dict[str, str]:
     starts commands with a bare environment.
     """
     if role == "orchestrator":  # all of them, or a key could go to an address set for another
-        model = sorted(pair for pair in os.environ.items() if pair[0].startswith("ANTHROPIC_"))
+        read = _FOR_THE_MODEL + ("AWS_",) * (settings.provider() == "bedrock")
+        model = sorted(pair for pair in os.environ.items() if pair[0].startswith(read))
         return {"model": _digest(repr(model))}
     names, config = list(_WORKER_READS), settings.worker_config()
     if settings.store().startswith("s3://"):

@@ -2,6 +2,8 @@
 
 import collections
 import concurrent.futures
+import contextvars
+import functools
 import json
 import random
 import re
@@ -14,29 +16,25 @@ from typing import Any
 import anthropic
 import httpx2
 
+from fumehood.orchestrator.model import providers
+from fumehood.orchestrator.model.errors import Again, NoDisplay, judged
 from fumehood.orchestrator.model.prices import KINDS
 from fumehood.tools.result import Failure, Json
-from fumehood.tools.text import encodable, one_line
+from fumehood.tools.text import encodable
 
-OnText = Callable[[int, str], None]  # takes how much of the reply came before, and more of it
-_TRIES = 9  # about two minutes of backoff
+# Takes how much of the reply's text came before, or None for thinking, and more of it.
+OnText = Callable[[int | None, str], None]
 _TRIES_UNREACHABLE = 5
-_PASSING = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
+_SHOWN_THINKING = {"thinking": {"type": "adaptive", "display": "summarized"}}
 
 
 class Stopped(Exception):
     """The run was asked to stop."""
 
 
-class Unsendable(Exception):
-    """The API will not take something in the conversation, such as an image."""
-
-
-class TooLong(Unsendable):
-    """`window` is the model's, if the API named it."""
-
-    def __init__(self, window: int | None) -> None:
-        self.window = window
+def always_thinks(model: str) -> bool:
+    """Claude does from version 5 on, and says what it is doing only in its thinking."""
+    return bool(re.search(r"claude-[a-z]+-([5-9]|[1-9]\d)\b", model))
 
 
 @dataclass(frozen=True)
@@ -46,45 +44,52 @@ class Response:
     content: list[Json]
     stop_reason: str
     usage: Json
-
-
-class _Again(Exception):
-    def __init__(
-        self, why: str, tries: int = _TRIES, pause: float = 0, shared: bool = False
-    ) -> None:
-        self.why, self.tries, self.pause, self.shared = why, tries, pause, shared
+    stop_details: Json
 
 
 class Model:
-    """Runs that share a Model back off together when the API pushes back on one of them."""
+    """Runs that share a Model back off together when the API pushes back on one of them.
 
-    def __init__(self, api_key: str | None = None, base_url: str | None = None) -> None:
-        # The SDK retries nothing once a stream has begun, so all retries are done here.
-        self._api = anthropic.Anthropic(
-            api_key=api_key, base_url=base_url, max_retries=0, timeout=300
-        )
-        self._not_before = 0.0
+    `ready` is one of the SDK's synchronous clients. Without it, one is made from the settings.
+    """
+
+    def __init__(self, ready: Any = None) -> None:
+        self._ready, self._not_before, self._can_display = ready, 0.0, True
+
+    @functools.cached_property
+    def api(self) -> Any:
+        """Raises `Failure` if the credentials cannot be read."""
+        return providers.connect(self._ready)
 
     def ask(
         self,
         request: Json,
         stop: threading.Event,
         wasted: Callable[[Json, str], None],
-        show: OnText,
+        show: OnText | None = None,
     ) -> Response:
-        """`wasted` hears of each failed try, with its tokens. `show` gets the text as it comes."""
-        tries = 0
+        """`wasted` hears of each failed try, with its tokens.
+
+        `show` is given for a turn of a conversation, which is cached. It gets each new word.
+        """
+        tries, request = 0, providers.cached(self.api, request) if show else request
         while True:
             while (pause := self._not_before - time.monotonic()) > 0 and not stop.is_set():
                 stop.wait(pause + random.uniform(0, 0.25))
             usage: Json = {}
+            displays = bool(show and self._can_display and always_thinks(request["model"]))
             try:
-                return self._stream_or_stop(request, usage, stop, show)
+                whole = request | _SHOWN_THINKING if displays else request
+                return self._stream_or_stop(whole, usage, stop, show or (lambda *_: None))
+            except NoDisplay:
+                if not displays:
+                    raise
+                self._can_display = False
             except Stopped:
                 if usage:
                     wasted(dict(usage), "stopped")
                 raise
-            except _Again as again:
+            except Again as again:
                 tries += 1
                 pause = max(again.pause, min(0.5 * 2 ** (tries - 1), 60) * random.uniform(0.8, 1.2))
                 if again.shared:
@@ -92,7 +97,7 @@ class Model:
                 wasted(usage, again.why)
                 if tries >= again.tries:
                     raise Failure(
-                        f"The model API at {self._api.base_url.host} failed {tries} times "
+                        f"The model API at {self.api.base_url.host} failed {tries} times "
                         f"({again.why}). Check ANTHROPIC_BASE_URL, or resume the run later."
                     ) from None
                 stop.wait(pause)
@@ -110,7 +115,8 @@ class Model:
                 reply.set_exception(error)
 
         if not stop.is_set():
-            threading.Thread(target=work, name="model", daemon=True).start()
+            traced = contextvars.copy_context().run  # so that the SDK's spans are below the turn's
+            threading.Thread(target=traced, args=(work,), name="model", daemon=True).start()
         while not concurrent.futures.wait([reply], 0.1).done:
             if stop.is_set():
                 raise Stopped
@@ -118,9 +124,10 @@ class Model:
 
     def _stream(self, request: Json, usage: Json, stop: threading.Event, show: OnText) -> Response:
         inputs: dict[int, list[str]] = collections.defaultdict(list)
+        message = None
         try:
-            with self._api.messages.stream(**request) as stream:
-                message, shown = None, 0
+            with self.api.messages.stream(**request) as stream:
+                shown = 0
                 for event in stream:
                     if stop.is_set():
                         raise Stopped
@@ -133,18 +140,25 @@ class Model:
                     elif event.delta.type == "text_delta":
                         show(shown, event.delta.text)
                         shown += len(event.delta.text)
+                    elif event.delta.type == "thinking_delta":
+                        show(None, event.delta.thinking)
             if message is None or message.stop_reason is None:
-                raise _Again("the stream ended early")
+                raise Again("the stream ended early")
             if message.stop_reason == "tool_use":
                 for parts in inputs.values():  # the SDK would accept a plausible fragment
                     json.loads("".join(parts) or "{}")
         except anthropic.APIStatusError as error:
-            raise _judged(error, request["model"]) from None
+            raise judged(error, request["model"]) from None
         except anthropic.APIConnectionError:
-            raise _Again("no connection", _TRIES_UNREACHABLE) from None
-        except (httpx2.HTTPError, ValueError, RuntimeError, IndexError):
-            raise _Again("the stream broke") from None
-        return Response(_sendable(message.content), message.stop_reason, usage)
+            raise Again("no connection", _TRIES_UNREACHABLE) from None
+        except (httpx2.HTTPError, ValueError, RuntimeError, IndexError) as error:
+            if "credentials" in str(error):  # as the client for Bedrock says that it has none
+                raise providers.unusable(error) from None
+            raise Again("the stream broke") from None
+        except (anthropic.AnthropicError, ImportError, TypeError) as error:
+            raise providers.unusable(error) from None
+        details = message.stop_details.to_dict(warnings=False) if message.stop_details else {}
+        return Response(_sendable(message.content), message.stop_reason, usage, details)
 
 
 def _sendable(blocks: Any) -> list[Json]:
@@ -163,34 +177,3 @@ def _sendable(blocks: Any) -> list[Json]:
     while kept and kept[-1]["type"] in ("thinking", "redacted_thinking"):
         kept.pop()  # a turn may not end with one
     return list(json.loads(encodable(json.dumps(kept, ensure_ascii=False))))
-
-
-def _judged(error: anthropic.APIStatusError, model: str) -> Exception:
-    body: Any = error.body
-    detail = body.get("error") if isinstance(body, dict) else None
-    detail = detail if isinstance(detail, dict) else {}
-    status, message = error.status_code, one_line(str(detail.get("message", error.message)), 300)
-    if (
-        status in (408, 409, 429)
-        or status >= 500
-        or (status == 200 and detail.get("type") in _PASSING)
-    ):
-        after = error.response.headers.get("retry-after", "")
-        pause = min(float(after), 300) if re.fullmatch(r"\d+(\.\d+)?", after) else 0
-        shared = status in (429, 529) or detail.get("type") in (
-            "overloaded_error",
-            "rate_limit_error",
-        )
-        return _Again(str(detail.get("type", f"HTTP {status}")), pause=pause, shared=shared)
-    if status in (401, 403):
-        return Failure(f"The model API refused the key ({message}). Check ANTHROPIC_API_KEY.")
-    if status == 404:
-        return Failure(
-            f"The model API does not know {model}. Check --model and ANTHROPIC_BASE_URL."
-        )
-    if status == 413 or re.search(r"\bimage\b", message):
-        return Unsendable(message)
-    if re.search(r"too long|context (window|limit)", message):
-        window = re.search(r"> (\d+)", message)
-        return TooLong(window and int(window[1]))
-    return Failure(f"The model API refused the request (HTTP {status}): {message}")

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Callable
 
-from fumehood.orchestrator.model.api import Response, Unsendable
+from fumehood.orchestrator.model.api import Response
+from fumehood.orchestrator.model.errors import Unsendable
 from fumehood.tools.result import Json
 from fumehood.tools.text import clip
 
@@ -28,7 +29,7 @@ def opening(
         transcript = _transcript(messages, room)
         request = {
             "system": _INSTRUCTIONS,
-            "max_tokens": min(4000, window // 10),
+            "max_tokens": min(16_000, window // 6),
             "messages": [{"role": "user", "content": f"{transcript}\n\nWrite the summary now."}],
         }
         try:
@@ -40,6 +41,9 @@ def opening(
     summary = "".join(block["text"] for block in reply.content if block["type"] == "text")
     if not summary.strip() or reply.stop_reason == "refusal":
         summary = _transcript(messages, window // 2)
+    elif reply.stop_reason == "max_tokens":  # what is missing is its end, so the latest work
+        latest = _transcript(messages[-20:], window // 5)
+        summary = f"{clip(summary, window // 4)}\n[It was cut off. The latest work:]\n{latest}"
     said = "\n\n".join(requests)
     return (
         f"{said}\n\n---\n{why}, so this conversation starts afresh. The sandbox "

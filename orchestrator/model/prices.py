@@ -1,5 +1,6 @@
 """What tokens cost: from FUMEHOOD_PRICES, or from the genai-prices library."""
 
+import functools
 from typing import Any
 
 from fumehood.sandbox import settings
@@ -32,7 +33,8 @@ def _look_up(model: str, usage: Json) -> Any:
         cache_write_tokens=written,
     )
     try:
-        return genai_prices.calc_price(counted, model, provider_id="anthropic")
+        seller = "aws" if "anthropic." in model else "anthropic"  # as Bedrock names its models
+        return genai_prices.calc_price(counted, model, provider_id=seller)
     except LookupError:
         return None
 
@@ -41,6 +43,12 @@ def cost(model: str, usage: Json, prices: list[float] | None) -> float | None:
     if prices:
         return float(sum(usage.get(k, 0) * p for k, p in zip(KINDS, prices, strict=True)) / 1e6)
     return float(found.total_price) if (found := _look_up(model, usage)) else None
+
+
+@functools.cache
+def window(model: str) -> int:
+    """A model's context window, or a usual one if it is not known."""
+    return int(((found := _look_up(model, {})) and found.model.context_window) or 200_000)
 
 
 def dollars(cost: float | None) -> str:

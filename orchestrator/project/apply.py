@@ -8,8 +8,9 @@ from pathlib import Path
 from fumehood.orchestrator.project import branch as branches
 from fumehood.orchestrator.project.changes import Change, Comparison
 from fumehood.orchestrator.project.guard import Guard
-from fumehood.orchestrator.project.merging import Conflict, content, listed, merge
+from fumehood.orchestrator.project.merging import Conflict, can_be_marked, content, listed, merge
 from fumehood.orchestrator.project.origin import Version, is_on_disk, is_same, version_on_disk
+from fumehood.orchestrator.project.private import by_name
 from fumehood.orchestrator.project.writer import Writer
 from fumehood.sandbox.protocol import EXECUTABLE, LINK
 from fumehood.tools.result import Failure, InvalidInput
@@ -53,12 +54,14 @@ def apply(
             if not is_same(new := merge(change.old, change.new, now, changes.spool), now):
                 writes.append(Change(change.path, now, new, change.source))
         except Conflict as conflict:
-            obstacles[change.path] = str(conflict)
+            obstacles[change.path] = conflict
     if obstacles:
+        can_sync = can_be_marked(obstacles) and not any(by_name(path, False) for path in obstacles)
         raise Failure(
             f"Nothing was applied to {folder}, because of {listed(obstacles)}. `fumehood diff "
-            "--unapplied` gives a patch to read, and `fumehood sync --markers` hands conflicts to "
-            "the agent.",
+            "--unapplied` gives a patch to read"
+            + ", and `fumehood sync --markers` hands conflicts to the agent" * can_sync
+            + ".",
             "tool_failed",
         )
     _write(folder, writes)

@@ -1,9 +1,11 @@
 """Commits a sandbox's changes to a branch. The working files and the index stay as they are.
 
 The branch gets the user's uncommitted work that went in, then the agent's own commits, and last
-what the agent has not committed.
+what the agent has not committed. If it grows after a sync, it first merges the user's side in.
 """
 
+import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -57,15 +59,17 @@ class _Builder:
         (copy := self._spool / blob[1]).write_bytes(self._git("cat-file", "blob", blob[1]))
         return Version(blob[0], digest_of(copy), copy)
 
-    def merged(self, path: str, before: Blob, after: Blob) -> Blob:
-        """The branch's file with one change of the agent's. Raises `Conflict`."""
-        if (now := self.files.get(path)) in (before, after):
+    def merge(self, path: str, before: Blob, after: Blob, now: Blob) -> Blob:
+        """`now`, with the change from `before` to `after`. Raises `Conflict`."""
+        if now in (before, after):
             return after
         versions = [self.version(blob) for blob in (before, after, now)]
         return self.blob(path, merge(versions[0], versions[1], versions[2], self._spool))
 
-    def commit(self, files: Mapping[str, Blob], message: str, **author: str) -> None:
-        """Unless it would change nothing."""
+    def commit(
+        self, files: Mapping[str, Blob], message: str, other_parent: str = "", **author: str
+    ) -> None:
+        """Unless it would change nothing, and is no merge."""
         entries = b"".join(
             "{} {}\t".format(*blob or ("0", "0" * len(self._tree))).encode()
             + self._prefix
@@ -76,8 +80,8 @@ class _Builder:
         self.run("update-index", "-z", "--replace", "--index-info", stdin=entries)
         self.files |= files
         last, self._tree = self._tree, self.run("write-tree")
-        if self._tree != last:
-            parent = ["-p", self.tip] if self.tip else []
+        if self._tree != last or other_parent:
+            parent = [word for tip in (self.tip, other_parent) if tip for word in ("-p", tip)]
             self.tip = self.run(
                 "commit-tree", self._tree, *parent, stdin=f"{message}\n".encode(), **author
             )
@@ -95,16 +99,26 @@ def commit(
     record = changes.snapshot.applied_to(target)
     existing = _existing(folder, branch, is_ours=bool(record))
     went_in = _resolved(folder, changes.origin.head)
-    builder = _Builder(folder, changes.spool, existing or went_in or _resolved(folder, "HEAD"))
-    record = record if existing and record else {"files": {}, "commits": []}
-    if not existing:
-        _commit_uncommitted(builder, folder, changes, is_exact=bool(went_in))
+    users = _Builder(folder, changes.spool, went_in or _resolved(folder, "HEAD"))
+    as_committed, inputs = dict(users.files), functools.partial(changes.as_last_copied, folder)
+    _commit_uncommitted(users, folder, changes, inputs, is_exact=bool(went_in))
+    record = record if existing and record else {"files": {}, "commits": [], "users": users.tip}
+    builder = _Builder(folder, changes.spool, existing or users.tip)
     started, start = builder.tip, dict(builder.files)
+    last: dict[str, Blob] = {p: b and (b[0], b[1]) for p, b in record["files"].items()}
+    if went_in and _resolved(folder, record["users"]) not in ("", users.tip):
+        earlier = _Builder(folder, changes.spool, record["users"])
+        if _follow_the_user(builder, earlier, users, last):
+            record["users"] = users.tip
     steps = [] if squash else _agents_commits(builder, changes, record)
-    _replay(builder, changes, steps, record, objection)
+    paths = {*last, *changes.ever_applied(folder), *(path for step in steps for path in step.files)}
+    final = changes.including(paths)
+    given = inputs(final.keys() - last.keys())
+    last |= {path: builder.blob(path, given.get(path)) for path in final.keys() - last.keys()}
+    _replay(builder, final, steps, last, as_committed, objection)
     if builder.tip != started:
         builder.run("update-ref", "-m", "fumehood apply", ref, builder.tip, existing)
-        record["commits"] += [step.id for step in steps]
+        record |= {"files": last, "commits": [*record["commits"], *(step.id for step in steps)]}
         changes.snapshot.set_applied(target, record)
     return [
         Change(path, builder.version(start.get(path)), builder.version(blob), folder)
@@ -140,12 +154,16 @@ def _existing(folder: Path, branch: str, is_ours: bool) -> str:
 
 
 def _commit_uncommitted(
-    builder: _Builder, folder: Path, changes: Comparison, is_exact: bool
+    builder: _Builder,
+    folder: Path,
+    changes: Comparison,
+    inputs: Callable[[set[str]], dict[str, Version]],
+    is_exact: bool,
 ) -> None:
     """Unless the branch starts at the very commit that went in, only what is still so counts."""
     listing = ("ls-files", "-z", "--modified", "--others", "--exclude-standard")
     paths = {*names(git(folder, *listing, env=builder.variables)), *(c.path for c in changes.files)}
-    versions, files = changes.went_in(paths), {}
+    versions, files = inputs(paths), {}
     for path in paths:
         if path.startswith(builder.modules) or f"{path}/".startswith(builder.modules):
             continue
@@ -170,36 +188,68 @@ def _agents_commits(builder: _Builder, changes: Comparison, record: Json) -> lis
     return commits.read(changes.snapshot, known, bool(changes.origin.prefix), changes.spool)
 
 
+def _follow_the_user(
+    builder: _Builder, old: _Builder, new: _Builder, last: dict[str, Blob]
+) -> bool:
+    """Merge in all that a sync has brought since the branch last grew. False if that is nothing."""
+    files, obstacles = {}, {}
+    for path in old.files.keys() | new.files.keys():
+        if (was := old.files.get(path)) == (now := new.files.get(path)):
+            continue
+        before = last.get(path, was)
+        with contextlib.suppress(Conflict):  # then the user has made the agent's lines their own
+            now = builder.merge(path, was, now, before)
+        try:
+            files[path] = builder.merge(path, before, now, builder.files.get(path))
+        except Conflict as conflict:
+            obstacles[path] = conflict
+        if path in last:
+            last[path] = now
+    if obstacles:
+        raise Failure(f"Nothing was applied, because of {listed(obstacles)}.", "tool_failed")
+    if files:
+        builder.commit(files, "Merge your edits that went into fumehood", other_parent=new.tip)
+    return bool(files)
+
+
 def _replay(
     builder: _Builder,
-    changes: Comparison,
+    final: dict[str, Change],
     steps: list[commits.Commit],
-    record: Json,
+    last: dict[str, Blob],
+    as_committed: dict[str, Blob],
     objection: Callable[[Change], str | None],
 ) -> None:
-    """`record` has the agent's version of each file as the branch last got it, and is updated."""
-    final = changes.including({*record["files"], *(path for step in steps for path in step.files)})
-    last: dict[str, Blob] = {p: b and (b[0], b[1]) for p, b in record["files"].items()}
-    leftover = {path: change.new for path, change in final.items()}
+    """`last` has each file as the branch would, without other people's commits. It is updated."""
+
+    def wanted(path: str, step: commits.Commit | None) -> Blob:
+        if not step:
+            return builder.blob(path, final[path].new)
+        old, new = (builder.blob(path, version) for version in step.files[path])
+        try:
+            return builder.merge(path, old, new, last[path])
+        except Conflict:  # with the user's uncommitted work, or else with later work, which stands
+            return new if old == as_committed.get(path) else last[path]
+
     for step in (*steps, None):
         files, obstacles = {}, {}
-        for path, version in (step.files if step else leftover).items():
+        for path in step.files if step else final:
             try:
                 if not (change := final.get(path)):
                     raise Conflict("it can never be applied")
-                before = last[path] if path in last else builder.blob(path, change.old)
-                last[path] = after = builder.blob(path, version)
-                if before == after:
+                if (before := last[path]) == (after := wanted(path, step)):
                     continue
                 if path.startswith(builder.modules):
                     raise Conflict(
                         "it is in a submodule, which a branch of this repository cannot change"
                     )
+                version = builder.version(after) if step else change.new
                 if why := objection(Change(path, change.old, version, change.source)):
                     raise Conflict(why)
-                files[path] = builder.merged(path, before, after)
+                files[path] = builder.merge(path, before, after, builder.files.get(path))
+                last[path] = after
             except Conflict as conflict:
-                obstacles[path] = str(conflict)
+                obstacles[path] = conflict
         if obstacles:
             way_out = " Add --squash to do without the agent's commits." * bool(step)
             raise Failure(
@@ -210,4 +260,3 @@ def _replay(
             builder.commit(files, step.message, **{f"GIT_AUTHOR_{k}": v for k, v in author.items()})
         else:
             builder.commit(files, "Apply changes from fumehood")
-    record["files"] = last

@@ -36,9 +36,17 @@ class Comparison:
         self.files: list[Change] = []
         self._seen: dict[str, Change] = {}  # by the last `unapplied`
 
-    def went_in(self, paths: Iterable[str]) -> dict[str, Version]:
-        """Those of these files that went in, as they were then."""
-        return self.snapshot.went_in(paths, self.spool)
+    def ever_applied(self, folder: Path) -> list[str]:
+        """The paths where what the folder last shared with the sandbox is not the base."""
+        return list((self.snapshot.applied_to(str(folder.resolve())) or {}).get("paths", ()))
+
+    def as_last_copied(self, folder: Path, paths: set[str]) -> dict[str, Version]:
+        """Those of these files that went in, as they were then. The base lacks what was applied."""
+        place = (str(folder.resolve()), True)
+        own = [s for s in self.snapshot.sources() if (s["folder"], s["is_whole"]) == place]
+        shared = paths.intersection(self.ever_applied(folder) if own else ())
+        found = self.snapshot.went_in(paths - shared, self.spool)
+        return found | (self.snapshot.from_input(own[-1], shared, self.spool) if shared else {})
 
     def including(self, paths: Iterable[str]) -> dict[str, Change]:
         """`files` by path, and with them these, even if they are unchanged or ignored."""

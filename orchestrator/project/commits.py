@@ -27,14 +27,14 @@ Git = Callable[..., bytes]
 
 
 class Commit(NamedTuple):
-    """With the files that differ from its first parent. None stands for a deletion."""
+    """With the files that differ from its first parent. None stands for a file's absence."""
 
     id: str
     name: str
     email: str
     date: str
     message: str
-    files: dict[str, Version | None]
+    files: dict[str, tuple[Version | None, Version | None]]  # before and after
 
 
 def read(
@@ -101,16 +101,21 @@ def _commit(git: Git, commit: str, spool: Path) -> Commit:
         path.decode(errors="surrogateescape"): meta.decode().split()
         for meta, path in zip(parts[::2], parts[1::2], strict=False)
     }
-    blobs = {path: row for path, row in rows.items() if row[1] in (PLAIN, EXECUTABLE, LINK)}
-    asked = "".join(f"{row[3]}\n" for row in blobs.values()).encode()
-    data, at = git("cat-file", "--batch", stdin=asked), 0
-    files: dict[str, Version | None] = {path: None for path, row in rows.items() if row[4] == "D"}
-    for path, row in blobs.items():
+    sides = {
+        (path, side): (mode, row[2 + side])
+        for path, row in rows.items()
+        for side in (0, 1)
+        if (mode := row[side].lstrip(":")) in (PLAIN, EXECUTABLE, LINK)
+    }
+    asked = "".join(f"{blob}\n" for _, blob in sides.values()).encode()
+    data, at, found = git("cat-file", "--batch", stdin=asked), 0, {}
+    for key, (mode, _) in sides.items():
         start = data.index(b"\n", at) + 1
         at = start + max(int(data[at:start].split()[2]), 0) + 1
         fd, copy = tempfile.mkstemp(dir=spool)
         with open(fd, "wb") as file:
             file.write(data[start : at - 1])
-        files[path] = Version(row[1], digest_of(copy), Path(copy))
+        found[key] = Version(mode, digest_of(copy), Path(copy))
+    files = {path: (found.get((path, 0)), found.get((path, 1))) for path, _ in sides}
     name, email = (re.sub("[<>]", "", one_line(text, 200)) or "agent" for text in (name, email))
     return Commit(commit, name, email, date, printable(message[:100_000]).strip(), files)

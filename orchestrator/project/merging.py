@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from fumehood.orchestrator.project.git import git
@@ -35,7 +36,7 @@ def merge(
         deleter, changer = ("the agent", "you") if users else ("you", "the agent")
         raise Conflict(f"{deleter} deleted it, and {changer} changed it")
     if not ancestor:
-        raise Conflict("you have one that did not go in")
+        raise Conflict("you have one that did not go in", _side_by_side(agents, users, spool))
     if LINK in (ancestor.mode, agents.mode, users.mode):
         raise Conflict("both sides changed it, and a link cannot be merged")
     mode = users.mode if ancestor.mode == agents.mode else agents.mode
@@ -43,6 +44,18 @@ def merge(
         if other.digest in (ancestor.digest, changed.digest):
             return Version(mode, changed.digest, changed.file)
     return _merge_text(ancestor, agents, users, mode, spool)
+
+
+def _side_by_side(agents: Version, users: Version, spool: Path) -> Version | None:
+    (empty := spool / "empty").touch()
+    try:
+        return merge(Version(users.mode, digest_of(empty), empty), agents, users, spool)
+    except Conflict as conflict:
+        return conflict.marked
+
+
+def can_be_marked(obstacles: Mapping[str, Conflict]) -> bool:
+    return all(conflict.marked for conflict in obstacles.values())
 
 
 def _merge_text(
@@ -86,7 +99,7 @@ def _lines(own: bytes, about: int, hunk: bytes) -> str:
     return f"line {first}" if len(wanted) == 1 else f"lines {first}-{first + len(wanted) - 1}"
 
 
-def listed(obstacles: dict[str, str]) -> str:
+def listed(obstacles: Mapping[str, Conflict]) -> str:
     """The first few paths, each with what is wrong there."""
     shown = [f"{one_line(path, 200)} ({why})" for path, why in list(obstacles.items())[:_SHOWN]]
     return ", ".join(shown) + f" and {len(obstacles) - _SHOWN:,} more" * (len(obstacles) > _SHOWN)

@@ -1,7 +1,10 @@
-"""The options that say what goes into a sandbox."""
+"""The options that say how a sandbox or a run starts."""
 
-from fumehood.sandbox.options import Option, strings, switch, text
-from fumehood.tools.result import Json
+import re
+from typing import Any
+
+from fumehood.sandbox.options import Option, quoted, strings, switch, text
+from fumehood.tools.result import InvalidInput, Json
 
 INPUTS = {
     "inputs": Option(
@@ -20,6 +23,15 @@ START = {
         alias="from",
     ),
 }
+
+
+def _run_id(value: Any, name: str) -> str:
+    if value == "last" or not re.fullmatch(r"(?a)\w[\w-]{0,39}", text(value, name)):
+        raise InvalidInput(f"{name} must be up to 40 letters, digits, _ and -, not {quoted(value)}")
+    return str(value)
+
+
+RUN_ID = {"id": Option(_run_id, None, "NAME", "The run's id. If it exists, no second run starts.")}
 CHECK_INPUTS = {
     "check_in": Option(strings, (), "PATH", "Copy this in after the model ends, before --check."),
 }

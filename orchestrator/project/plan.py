@@ -92,6 +92,9 @@ def make(path: Path, secrets: Secrets) -> Plan:
     plan = Plan(root, real.is_dir(), secrets)
     if plan.is_folder:
         _walk(plan)
+        if _has_secrets_in_git(plan):
+            _walk(plan := Plan(root, True, secrets, needs_stand_in=True))
+            plan.left_out["git has an uncommitted secret"][".git, but for HEAD's history"] = None
     elif not real.is_file():
         raise InvalidInput(f"{path} is neither a folder nor a regular file")
     elif plan.hold_back(
@@ -105,7 +108,7 @@ def make(path: Path, secrets: Secrets) -> Plan:
 
 def _walk(plan: Plan) -> None:
     is_tracked = _is_tracked_ground(plan.root)
-    plan.needs_stand_in = is_tracked and not repository.stands_alone(plan.root)
+    plan.needs_stand_in |= is_tracked and not repository.stands_alone(plan.root)
     plan.repositories += [""] * is_tracked
     folders, ignored = [""], _ignored(plan.root, "", is_tracked)
     wanted = [] if isinstance(plan.secrets, bool) else [f"{path}/" for path in plan.secrets]
@@ -139,6 +142,19 @@ def _walk(plan: Plan) -> None:
                 plan.entries[name] = info
                 folders += [name + "/"] * is_folder
                 plan.repositories += [prefix] * bool(prefix and entry.name == ".git")
+
+
+def _has_secrets_in_git(plan: Plan) -> bool:
+    """Whether one was staged or stashed. Copying .git as it is would then let it in."""
+    if plan.secrets is True or plan.needs_stand_in or "" not in plan.repositories:
+        return False
+    trial = Plan(plan.root, True, plan.secrets)
+    for path, blob in repository.uncommitted(plan.root):
+        why = private.by_name(f"{plan.root.name}/{path}", False) or private.by_start(path, blob)
+        is_below = any(str(up) in plan.held_back for up in Path(path).parents)
+        if is_below or trial.hold_back(path, why):
+            return True
+    return repository.has_stored(plan.root, list(plan.held_back))
 
 
 def _points_inside(plan: Plan, name: str) -> bool:

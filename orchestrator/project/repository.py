@@ -1,7 +1,10 @@
 """Gives a folder a .git that works in a sandbox, where the user's settings and filters are not."""
 
 import os
+import re
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from fumehood.orchestrator.project.git import git, names
@@ -116,3 +119,41 @@ def committed(folder: Path, paths: list[str]) -> dict[str, tuple[int, bytes]]:
                     git(folder, "cat-file", "blob", blob, env=_OFFLINE),
                 )
     return found
+
+
+def uncommitted(folder: Path) -> Iterator[tuple[str, bytes]]:
+    """The path and the start of each file that is staged, or in one of the stashes."""
+    form = ("-z", "--raw", "--no-renames", "--no-abbrev", "--diff-filter=d")
+    listing = git(folder, "diff", "--cached", *form, env=_OFFLINE)
+    stashes = _ask(folder, "rev-list", "--walk-reflogs", "--ignore-missing", "refs/stash").split()
+    if stashes:  # each has the index as its second parent, and untracked files as its third
+        commits = [f"{stash}{parent}" for stash in stashes for parent in ("", "^2", "^3")]
+        shown = ("--no-walk", "--root", "-m", "--format=", "--ignore-missing", "--stdin")
+        asked = "".join(f"{commit}\n" for commit in commits).encode()
+        listing += git(
+            folder, "log", "--no-show-signature", *shown, *form, stdin=asked, env=_OFFLINE
+        )
+    rows = re.findall(rb":\d+ 100\d+ \w+ (\w+) \w+\0([^\0]+)\0", listing)
+    asked = b"".join(blob + b"\n" for blob, _ in rows)
+    with tempfile.TemporaryFile() as blobs:
+        git(folder, "cat-file", "--batch", stdin=asked, env=_OFFLINE, stdout=blobs)
+        blobs.seek(0)
+        for _, path in rows:
+            size = int([*blobs.readline().split(), b"-1"][2])
+            start = blobs.read(min(max(size, 0), 65536))
+            blobs.seek(size + 1 - len(start), os.SEEK_CUR)
+            yield os.fsdecode(path), start
+
+
+def has_stored(folder: Path, paths: list[str]) -> bool:
+    """Whether git has one of these files as it is now, and HEAD has not, as after `git add`."""
+    files = [p for p in paths if "\n" not in p and os.path.isfile(folder / p)]
+    if not (files := [path for path in files if os.path.getsize(folder / path)]):
+        return False
+    listing = b"".join(os.fsencode(f"./{path}\n") for path in files)
+    now = git(folder, "hash-object", "--no-filters", "--stdin-paths", stdin=listing).split()
+    asked = b"".join(
+        b"%s\nHEAD:%s\n" % (b, os.fsencode(p)) for b, p in zip(now, files, strict=True)
+    )
+    rows = git(folder, "cat-file", "--batch-check", stdin=asked, env=_OFFLINE).split(b"\n")
+    return any(a != b and b" blob " in a for a, b in zip(rows[::2], rows[1::2], strict=False))

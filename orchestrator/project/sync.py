@@ -8,7 +8,7 @@ from pathlib import Path
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.project import applied, intake
 from fumehood.orchestrator.project.applied import Shared
-from fumehood.orchestrator.project.merging import Conflict, listed, merge
+from fumehood.orchestrator.project.merging import Conflict, can_be_marked, listed, merge
 from fumehood.orchestrator.project.plan import Plan
 from fumehood.orchestrator.project.private import Secrets
 from fumehood.orchestrator.project.snapshot import Snapshot
@@ -78,6 +78,7 @@ def _bring(
                 state=snapshot.state,
                 paths=paths,
                 merged=applied.store(backend, sandbox, merged),
+                spared=[name.rstrip("/") for names in plan.left_out.values() for name in names],
                 tells=not is_run,
             )
             answer = backend.calls.call(sandbox, Call(request)).checked().data
@@ -91,11 +92,8 @@ def _bring(
                     for status, path in answer["changes"]
                 ]
             if contested.issuperset(answer["contested"]) and snapshot.is_current():
-                raise _refusal(
-                    dict.fromkeys(
-                        answer["contested"], "a file on one side, and a folder on the other"
-                    )
-                )
+                clash = Conflict("a file on one side, and a folder on the other")
+                raise _refusal(source, dict.fromkeys(answer["contested"], clash))
             contested.update(answer["contested"])
     raise Failure(
         "Nothing was synced, as the agent keeps changing the files that you changed.", "tool_failed"
@@ -123,7 +121,7 @@ def _merge(
             version = merge(ancestor, ours.get((NOW, path)), users, spool)
         except Conflict as conflict:
             if not (markers and conflict.marked):
-                conflicts[path] = str(conflict)
+                conflicts[path] = conflict
             version = conflict.marked
             marked.append(path)
         new_base = users
@@ -133,14 +131,15 @@ def _merge(
         if path in record:
             shared[path] = Shared(new_base, users)
     if conflicts:
-        raise _refusal(conflicts)
+        raise _refusal(source, conflicts)
     return merged, shared, marked
 
 
-def _refusal(conflicts: dict[str, str]) -> Failure:
+def _refusal(source: Source, conflicts: dict[str, Conflict]) -> Failure:
+    way_out = ", or with `fumehood sync --markers` let the agent resolve it"
     return Failure(
-        f"Nothing was synced, because of {listed(conflicts)}. Change one side, or with `fumehood "
-        "sync --markers` let the agent resolve conflicts in text.",
+        f"Nothing was synced from {source['folder']}, because of {listed(conflicts)}. Change one "
+        f"side{way_out * can_be_marked(conflicts)}.",
         "tool_failed",
     )
 

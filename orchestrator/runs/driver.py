@@ -1,18 +1,15 @@
 """Runs a loop in a thread of this process."""
 
-import logging
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fumehood.sandbox.options import Option, number
-from fumehood.tools.result import Failure
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.model.api import Model
     from fumehood.orchestrator.runs.owned import OwnedRun, StopReason, Veto
 
 CAPACITY = Option(number(1, 10_000, whole=True), 64, "N", "Runs at once.")  # of an orchestrator
-log = logging.getLogger("fumehood")
 
 
 class Driver:
@@ -21,22 +18,19 @@ class Driver:
     def __init__(
         self,
         run: "OwnedRun",
-        drivers: set["Driver"],
+        drivers: "Drivers",
         model: "Model | None" = None,
         may_leave: bool = False,
-        veto: "Veto" = lambda run, cost: None,
+        veto: "Veto" = lambda run, spent: None,
     ) -> None:
         run.keep_alive()  # first, as importing the SDK takes longer than a lease lasts
         from fumehood.orchestrator.model.api import Model
-        from fumehood.orchestrator.runs.loop import Loop
+        from fumehood.orchestrator.runs import loop
 
         def work() -> None:
             try:
-                Loop(run, model or Model(), may_leave, veto).run()
-            except Failure as failure:  # Redis is away, so not even the end can be journaled
-                log.warning("run abandoned", extra={"run": run.id, "error": str(failure)})
+                loop.drive(run, model or Model(drivers.model_client), may_leave, veto)
             finally:
-                run.let_go()
                 drivers.discard(self)
 
         self._stop = run.stop
@@ -52,6 +46,12 @@ class Driver:
         """Whether the loop has ended within the timeout."""
         self._thread.join(timeout)
         return not self._thread.is_alive()
+
+
+class Drivers(set[Driver]):
+    """Those of one client or orchestrator, with the SDK's client that it was given, if any."""
+
+    model_client: Any = None
 
 
 def stop_all(drivers: set[Driver], reason: "StopReason") -> None:

@@ -1,9 +1,13 @@
 """How a run comes to rest: no call is left running and no container stays."""
 
 import threading
+import time
 
+from fumehood.orchestrator.backend.interface import Backend
+from fumehood.orchestrator.backend.journal import ACTIVE
 from fumehood.orchestrator.events import End, EndStatus
 from fumehood.orchestrator.runs.owned import OwnedRun
+from fumehood.tools.result import Result
 
 _PARK_SECONDS = 20
 
@@ -32,10 +36,12 @@ def end(run: OwnedRun, ending: Ending) -> None:
     calls = run.backend.calls
     run.lease.close_mail(unless_waiting=False)
     # An earlier owner may have sent calls that this one never waited for.
-    uses = [use for use in run.state.open_uses if calls.knows(use.call)]
+    children = _end_children(run)
+    uses = [use for use in run.state.open_uses if use.call in children or calls.knows(use.call)]
     check = [run.check_call] if calls.knows(run.check_call) else []
     ids = list(dict.fromkeys([*calls.unanswered(run.id), *(use.call for use in uses), *check]))
-    results = dict(zip(ids, calls.cancel(ids), strict=True))
+    ids = [call for call in ids if call not in children]
+    results = children | dict(zip(ids, calls.cancel(ids), strict=True))
     for use in uses:
         run.write_result(use.call, use.name, results[use.call])
     if check:
@@ -53,3 +59,29 @@ def end(run: OwnedRun, ending: Ending) -> None:
     run.write(
         End(type="end", status=ending.status, reason=ending.reason, exit_code=ending.exit_code)
     )
+
+
+def _end_children(run: OwnedRun) -> dict[str, Result]:
+    """By the calls that they were to answer."""
+    results = {}
+    for call, child in list(run.state.awaited.items()):
+        if child.startswith(f"{run.id}."):  # a fork's journal may name another run's
+            cancel(run.backend, child)
+            run.count_child(child)
+            said = f"The run stopped before the sub-agent {child} could answer. Its files are kept."
+            results[call] = Result.failed("cancelled", said)
+    return results
+
+
+def cancel(backend: Backend, run: str) -> None:
+    """Ask the owner to stop, and wait for the end. A run without one is ended from here."""
+    while (info := backend.runs.info(run)) and info["status"] in (*ACTIVE, "crashed"):
+        backend.runs.cancel(run)
+        if not info["owned"] and (lease := backend.runs.claim(run)):
+            owned = OwnedRun(backend, lease)
+            owned.keep_alive()
+            try:
+                end(owned, Ending("cancelled", "The run was cancelled.", 130))
+            finally:
+                owned.let_go()
+        time.sleep(0.05)

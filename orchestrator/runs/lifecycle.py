@@ -7,14 +7,14 @@ from typing import Any
 
 from fumehood.orchestrator import events
 from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.backend.journal import ACTIVE, LEASE_SECONDS, RunLease, Setup
+from fumehood.orchestrator.backend.journal import LEASE_SECONDS, RunLease, Setup
 from fumehood.orchestrator.project import intake, provision
 from fumehood.orchestrator.project.private import Secrets
 from fumehood.orchestrator.runs import memory, prompt
 from fumehood.orchestrator.runs.agent import Agent
-from fumehood.orchestrator.runs.ending import Ending, end
 from fumehood.orchestrator.runs.owned import OwnedRun
 from fumehood.orchestrator.runs.state import State
+from fumehood.sandbox import tracing
 from fumehood.sandbox.settings import NO_KEY, has_model_key
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.text import encodable
@@ -37,8 +37,10 @@ def check_text(text: Any, what: str) -> str:
     return encodable(text)
 
 
-def needs_orchestrator(backend: Backend, detach: bool) -> bool:
-    """Whether an orchestrator is to drive a run. One must, if this process has no key."""
+def needs_orchestrator(backend: Backend, detach: bool, has_client: bool = False) -> bool:
+    """Whether an orchestrator is to drive a run. One must, if this process cannot ask the model."""
+    if has_client and not detach:
+        return False
     if has_model_key():
         if detach:
             backend.need_orchestrator()
@@ -73,16 +75,22 @@ def create(
     backend.need_worker()
     try:
         stored = provision.provide(backend, run, "run", agent.policy, inputs, with_secrets, source)
-        notes = backend.memories.notes(agent.remember) if agent.remember else []
+        first = opening(backend, agent, task)
         backend.calls.submit(run, intake.calls(stored))
-        first = events.User(type="user", at=time.time(), text=memory.preamble(notes) + task)
         setup = Setup(task=task, agent=agent.to_json(), inputs=stored, warm=warm)
+        setup["trace"] = tracing.current()
         if check_inputs:
             setup["check_inputs"] = intake.upload(backend, run, check_inputs, with_secrets)
         return OwnedRun(backend, backend.runs.create(run, setup, first=first))
     except BaseException:
         backend.sandboxes.remove(run)
         raise
+
+
+def opening(backend: Backend, agent: Agent, task: str) -> events.User:
+    """A run's first event: its task, after what earlier runs have left for it."""
+    notes = memory.preamble(backend.memories, agent.remember, task) if agent.remember else ""
+    return events.User(type="user", at=time.time(), text=notes + task)
 
 
 def claim(backend: Backend, run: str) -> RunLease:
@@ -148,6 +156,7 @@ def undo(backend: Backend, run_id: str) -> str:
     try:
         if open_calls := backend.calls.unanswered(run_id):  # of a driver that died
             backend.calls.cancel(open_calls)
+        run.read_mail(wakes=True)  # word of a sync goes back with the files
         mark = run.state.marks[-1]
         run.write(events.Undo(type="undo", checkpoint=mark.kept["checkpoint"]))
         run.finish_undo()
@@ -200,19 +209,6 @@ def fork(
     except BaseException:
         backend.sandboxes.remove(run)
         raise
+    setup["trace"] = tracing.current()
     lease = backend.runs.fork(run, setup, source=source, count=state.count)
     return reopen(backend, lease, message, agent, fresh=True)
-
-
-def cancel(backend: Backend, run: str) -> None:
-    """Ask the owner to stop, and wait for the end. A run without one is ended from here."""
-    while (info := backend.runs.info(run)) and info["status"] in (*ACTIVE, "crashed"):
-        backend.runs.cancel(run)
-        if not info["owned"] and (lease := backend.runs.claim(run)):
-            owned = OwnedRun(backend, lease)
-            owned.keep_alive()
-            try:
-                end(owned, Ending("cancelled", "The run was cancelled.", 130))
-            finally:
-                owned.let_go()
-        time.sleep(0.05)

@@ -1,20 +1,22 @@
 """A run that this process owns: its state, and the one way to change it, which is an event."""
 
+import collections
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 from fumehood.orchestrator import events
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.backend.journal import RunLease, RunStatus
+from fumehood.orchestrator.runs import team
 from fumehood.orchestrator.runs.agent import Agent
-from fumehood.orchestrator.runs.state import State
+from fumehood.orchestrator.runs.state import Spending, State
 from fumehood.sandbox import faultpoints
 from fumehood.tools.result import Failure, Result
 
-Veto = Callable[[str, float], str | None]  # takes a run and its cost, and says why it must stop
+Veto = Callable[[str, Spending], str | None]  # takes a run's total, and says why it must stop
 StopReason = Literal["interrupted", "cancelled", "time", "handover", "deposed"]
 log = logging.getLogger("fumehood")
 
@@ -35,11 +37,16 @@ class OwnedRun:
     def __init__(self, backend: Backend, lease: RunLease) -> None:
         self.backend, self.lease, self.id = backend, lease, lease.run
         self.setup = backend.runs.setup(self.id)
-        self.agent = Agent.from_json(self.setup["agent"])
+        self.first_agent = Agent.from_json(self.setup["agent"])
         self.state = State(backend.runs.events(self.id))
         self.stop = Stop()
         self._let_go = threading.Event()
         self._written = time.monotonic()
+
+    @property
+    def agent(self) -> Agent:
+        """The one that has the run now."""
+        return team.successor(self.first_agent, self.state.agent)
 
     def keep_alive(self) -> None:
         """Renew the lease and watch the time budget, in a thread, until `let_go`."""
@@ -92,8 +99,25 @@ class OwnedRun:
         if self.state.owes_rewind:
             self.backend.sandboxes.rewind(self.id, self.state.checkpoint)
 
-    def write_result(self, call: str, tool: str, result: Result) -> None:
-        self.write({"type": "result", "tool": tool, **_fields(call, result)}, [call])
+    def write_result(self, call: str, tool: str, result: Result, handoff: str = "") -> None:
+        event = cast(events.CallResult, {"type": "result", "tool": tool, **_fields(call, result)})
+        if handoff:
+            event["handoff"] = handoff
+        self.write(event, [call])
+
+    def count_child(self, child: str) -> State:
+        """Journal what it has spent that is not counted yet, and return its state."""
+        theirs, ours = State(self.backend.runs.events(child)), self.state
+        more = theirs.total - ours.counted.get(child, Spending())
+        if more.tokens > 0:
+            usage = dict(theirs.usage - ours.counted_usage.get(child, collections.Counter()))
+            cost = None if theirs.cost is None else more.cost
+            self.write(
+                events.Spent(
+                    type="spent", why="child", run=child, turns=more.turns, usage=usage, cost=cost
+                )
+            )
+        return theirs
 
     def write_check(self, result: Result) -> None:
         call, command = self.check_call, self.agent.check or ""

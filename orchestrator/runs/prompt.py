@@ -22,6 +22,12 @@ _WITH_A_PIPE = (
     "`echo TEXT >/tmp/in` and read /tmp/out."
 )
 GO_ON = "Your reply hit the length limit. Go on exactly where it stopped."
+WAS_EMPTY = "Your reply was empty. Go on with the task, or if it is done, say what came of it."
+REPEATING = (
+    "You keep making the same call, and it keeps failing in the same way. Try something else, or "
+    "say what blocks you; otherwise the run will be stopped. If you are waiting for something, put "
+    "`sleep` in the command."
+)
 CUT_OFF = (
     "This call was not run, because the reply was cut off or ended before the call was whole. "
     "Send it again; split large content over several calls."
@@ -31,6 +37,14 @@ CUT_OFF = (
 def now_allowed(hosts: list[str]) -> str:
     named = ", ".join("any public host" if host == "*" else host for host in hosts)
     return f"The sandbox can now reach these hosts, by way of HTTP_PROXY and HTTPS_PROXY: {named}."
+
+
+def handed_over(requests: list[str], summary: str) -> str:
+    said = "\n\n".join(requests)
+    return (
+        f"{said}\n\n---\nAnother agent has worked on this, and passes it to you. The sandbox is as "
+        f"it left it. Its summary:\n\n{summary}\n\nGo on from there."
+    )
 
 
 def instructions(name: str, text: str) -> tuple[str, str]:

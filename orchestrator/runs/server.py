@@ -12,8 +12,8 @@ from collections.abc import Callable
 from fumehood.orchestrator.backend.calls import Deposed
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.model.api import Model
-from fumehood.orchestrator.runs import lifecycle
-from fumehood.orchestrator.runs.driver import CAPACITY, Driver, stop_all
+from fumehood.orchestrator.runs import lifecycle, metrics
+from fumehood.orchestrator.runs.driver import CAPACITY, Driver, Drivers, stop_all
 from fumehood.sandbox.settings import NO_KEY, has_model_key
 from fumehood.tools.result import Failure
 
@@ -21,7 +21,10 @@ log = logging.getLogger("fumehood")
 
 
 def serve(
-    backend: Backend, capacity: int = CAPACITY.default, ready: Callable[[], None] = lambda: None
+    backend: Backend,
+    capacity: int = CAPACITY.default,
+    ready: Callable[[], None] = lambda: None,
+    metrics_address: str | None = None,
 ) -> None:
     """Be an orchestrator until SIGTERM or SIGINT. Raises `Failure` if there is no model key.
 
@@ -30,6 +33,8 @@ def serve(
     if not has_model_key():
         raise Failure(NO_KEY)
     orchestrator = _Orchestrator(backend, capacity)
+    if metrics_address:
+        orchestrator.serve_metrics(metrics_address)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: orchestrator.stopping.set())
     orchestrator.run(ready)
@@ -39,8 +44,24 @@ class _Orchestrator:
     def __init__(self, backend: Backend, capacity: int) -> None:
         self._id = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(3)}"
         self._backend, self._capacity, self._model = backend, capacity, Model()
-        self._drivers: set[Driver] = set()
+        self._drivers = Drivers()
         self.stopping = threading.Event()
+
+    def serve_metrics(self, address: str) -> None:
+        backend = Backend()
+        backend.be_patient(1)  # a scrape must not wait out an outage
+        gauges = {
+            "driven_runs": ("Driven here, without their children.", lambda: len(self._drivers)),
+            "queued_runs": (
+                "Waiting for an orchestrator.",
+                lambda: len(backend.runs.unowned(5000)),
+            ),
+            "queued_sandboxes": (
+                "Waiting for a worker.",
+                lambda: backend.status()["waiting_sandboxes"],
+            ),
+        }
+        metrics.serve(address, gauges)
 
     def run(self, ready: Callable[[], None]) -> None:
         backend = self._backend

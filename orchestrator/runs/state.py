@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, assert_never
@@ -15,7 +17,12 @@ from fumehood.tools.spec import Spec
 
 FINAL_STOPS = ("end_turn", "stop_sequence", "tool_use")  # if the turn has no call
 _IMAGE_TOKENS = 2000
-_UNDONE = ("uses", "results", "awaiting", "answer", "check", "context", "_joins", "_later")
+_SLEEPS = re.compile(r"\bsleep\b")  # a call that waits is polling, which may fail many times
+_FINDINGS = "A reviewer checked your work, and did not pass it. Fix what is right in its findings:"
+_UNDONE = (
+    *("uses", "results", "awaiting", "answer", "check", "context", "_joins", "_later"),
+    *("agent", "system", "specs", "handoff", "review", "reviews"),
+)
 
 
 class Use(NamedTuple):
@@ -47,6 +54,14 @@ class Spending:
     cost: float = 0.0
     seconds: float = 0.0
 
+    def __add__(self, other: "Spending") -> "Spending":
+        """With another's turns, tokens and cost. Its time passed beside ours, so that stays."""
+        sums = (self.turns + other.turns, self.tokens + other.tokens, self.cost + other.cost)
+        return Spending(*sums, self.seconds)
+
+    def __sub__(self, other: "Spending") -> "Spending":
+        return self + Spending(-other.turns, -other.tokens, -other.cost)
+
 
 class State:
     """What the loop needs to go on from any event."""
@@ -71,6 +86,18 @@ class State:
         self.usage: collections.Counter[str] = collections.Counter()
         self.cost: float | None = 0.0
         self.spent = Spending()  # since the budgets began to count
+        self.total = Spending()  # since the start; both have the children's in them
+        self.counted: dict[str, Spending] = {}  # of each child, so far
+        self.counted_usage: dict[str, collections.Counter[str]] = {}
+        self.awaited: dict[str, str] = {}  # children that have not answered, by their calls
+        self.children: list[str] = []
+        self.policy: Json = {}  # as it was granted at the start
+        self.agent = ""  # that has taken the run over
+        self.handoff: tuple[str, str] | None = None  # the next such agent, and its summary
+        self.review: events.Review | None = None  # of the answer as it stands
+        self.reviews = 0  # since the user's last message
+        self.repeats = self.warned_at = 0  # how often the last call has failed in just that way
+        self._failures: collections.Counter[int] = collections.Counter()
         self.marks: list[Mark] = []  # one for each message that can be taken back
         self.owes_rewind = False  # the files may not yet have followed an undo
         self._joins = False  # the next turn carries on a reply that was cut off
@@ -86,6 +113,11 @@ class State:
     @property
     def finished_turns(self) -> int:
         return self.turns - bool(self.uses)
+
+    @property
+    def has_half_an_answer(self) -> bool:
+        """Whether the next turn carries on some words that were cut off."""
+        return self._joins and bool(self.answer.strip())
 
     def totals(self) -> Totals:
         tokens = sum(self.usage.values())
@@ -119,6 +151,16 @@ class State:
                 self._on_compact(event)
             case "check":
                 self.check = event
+            case "note":
+                self.warned_at = self.repeats
+                self._say(event["text"], joins=True)
+            case "child":
+                self.awaited[event["call"]] = event["run"]
+                self.children.append(event["run"])
+            case "review":
+                self._on_review(event)
+            case "handoff":
+                self._on_handoff(event)
             case "resumed":
                 self._on_resumed(event)
             case "undo":
@@ -130,10 +172,41 @@ class State:
 
     def _on_start(self, event: events.Start) -> None:
         self.system, self.checkpoint = event["system"], event["checkpoint"]
-        for mark in self.marks:
-            mark.kept["checkpoint"] = self.checkpoint
         self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
-        self.context += tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
+        self.policy = event["policy"]
+        for mark in self.marks:
+            mark.kept.update(checkpoint=self.checkpoint, system=self.system, specs=self.specs)
+        self.context += self._briefing()
+
+    def _briefing(self) -> int:
+        return tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
+
+    def _on_handoff(self, event: events.Handoff) -> None:
+        self.agent, self.system, self.handoff = event["agent"], event["system"], None
+        self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
+        self.messages, self.window, self.context = [], None, self._briefing()
+        self._forget_failures()
+        self._say(event["text"])
+
+    def _on_review(self, event: events.Review) -> None:
+        self.awaited.pop("", None)
+        self.reviews += 1
+        if event["passed"] or event["is_last"]:
+            self.review = event
+        else:
+            self.finished = False
+            self._say(f"{_FINDINGS}\n\n{event['text']}")
+
+    def _forget_failures(self) -> None:
+        self._failures.clear()
+        self.repeats = self.warned_at = 0
+
+    def _count_failure(self, use: Use, result: events.CallResult) -> None:
+        if not result["error"]:
+            self._forget_failures()
+        elif not _SLEEPS.search(asked := json.dumps(use.input).replace("\\n", " ")):
+            self._failures[key := hash((use.name, asked, str(result["content"])))] += 1
+            self.repeats = max(self.repeats, self._failures[key])
 
     def _on_user(self, event: events.User) -> None:
         if "mail" not in event:
@@ -144,7 +217,8 @@ class State:
             )
         if event.get("mail") != "note":
             self.requests.append(event["text"])
-            self.finished, self.check = False, None
+            self.finished, self.check, self.review, self.reviews = False, None, None, 0
+            self._forget_failures()
         self._say(event["text"], joins="mail" in event)
 
     def _on_undo(self) -> None:
@@ -170,9 +244,12 @@ class State:
     def _on_spent(self, event: events.Spent | events.Turn) -> None:
         used = {kind: event["usage"].get(kind, 0) for kind in KINDS}
         self.usage.update(used)
-        self.spent.tokens += sum(used.values())
-        self.spent.cost += event["cost"] or 0
-        cost = event["cost"]
+        cost, turns = event["cost"], 1 if event["type"] == "turn" else event.get("turns", 0)
+        more = Spending(turns, sum(used.values()), cost or 0)
+        self.spent, self.total = self.spent + more, self.total + more
+        if event["type"] == "spent" and (child := event.get("run")):
+            self.counted[child] = self.counted.get(child, Spending()) + more
+            self.counted_usage.setdefault(child, collections.Counter()).update(used)
         self.cost = None if self.cost is None or cost is None else self.cost + cost
 
     def _on_turn(self, event: events.Turn) -> None:
@@ -181,7 +258,6 @@ class State:
         text = "".join(block["text"] for block in content if block["type"] == "text")
         self.answer = self.answer + text if self._joins else text
         self.turns += 1
-        self.spent.turns += 1
         if content:
             self._add("assistant", content)
         self.context = sum(event["usage"].get(kind, 0) for kind in KINDS)
@@ -190,7 +266,7 @@ class State:
             Use(call, block["id"], block["name"], block["input"], reason == "tool_use")
             for call, block in zip(event["calls"], blocks, strict=True)
         ]
-        self.finished = reason in FINAL_STOPS and not self.uses
+        self.finished = reason in FINAL_STOPS and not self.uses and not event.get("then")
         self._joins = bool(event.get("then"))
         if then := event.get("then"):
             self._say(then)
@@ -198,6 +274,13 @@ class State:
     def _on_result(self, event: events.CallResult) -> None:
         self.calls += 1
         self.results[event["call"]] = event
+        self.awaited.pop(event["call"], None)
+        use = self.uses[len(self.results) - 1]
+        if use.call != event["call"]:  # results are in order, unless the run was cut short
+            use = next(use for use in self.uses if use.call == event["call"])
+        self._count_failure(use, event)
+        if "handoff" in event:
+            self.handoff = event["handoff"], use.input["summary"]
         if event["checkpoint"] is not None:
             self.checkpoint = event["checkpoint"]
         if not self.open_uses:
@@ -207,11 +290,12 @@ class State:
                 self._say(text)
 
     def _on_compact(self, event: events.Compact) -> None:
-        self.messages, self.window = [], event["window"]
-        self.context = tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
+        self.messages, self.window, self.context = [], event["window"], self._briefing()
         self._say(event["text"])
 
     def _on_resumed(self, event: events.Resumed) -> None:
+        if self.warned_at and self.repeats >= 2 * self.warned_at:  # it was stopped for that
+            self._forget_failures()
         if event["fresh"]:
             self.spent = Spending()
         if self.check and self.check["error"]:

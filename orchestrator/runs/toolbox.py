@@ -3,15 +3,16 @@
 import json
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fumehood.orchestrator.backend.interface import Backend
+from fumehood.orchestrator.runs import mcp_file
 from fumehood.sandbox import options, settings, userfiles
 from fumehood.sandbox.options import MIB, Option, number, option, quoted, switch, words
-from fumehood.sandbox.protocol import Call, DescribeTools, UseTool
+from fumehood.sandbox.protocol import Call, DescribeServer, DescribeTools, UseTool
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.spec import (
     BUILTIN,
@@ -25,7 +26,6 @@ from fumehood.tools.spec import (
 from fumehood.tools.text import one_line
 
 MAX_INPUT = 32 * MIB
-_DEFAULT_TOOLS = (*WORKSPACE_TOOLS, "think")
 _seconds = number(0.001, MAX_TIMEOUT)
 
 
@@ -65,8 +65,10 @@ def _search(value: Any, name: str) -> str:
 class ToolChoice:
     """What was asked for. Users' files are read here, but only a sandbox looks into them."""
 
-    builtin: Iterable[str] = _DEFAULT_TOOLS
+    builtin: Iterable[str] = WORKSPACE_TOOLS
     sources: dict[str, str] = field(default_factory=dict)
+    servers: dict[str, Json] = field(default_factory=dict)  # of MCP
+    guarded: Iterable[str] = ()  # those that an agent above this one needs approval for
     search: str = option(_search, "duckduckgo", "BACKEND", "duckduckgo, brave, or a SearXNG URL.")
     approve: Iterable[str] = option(words, (), "TOOL", "Make a tool wait for approval.")
     timeout: float | None = option(
@@ -84,10 +86,16 @@ class ToolChoice:
         search = given.get("search") or settings.get("FUMEHOOD_SEARCH")
         chosen = options.parse(OPTIONS, given | {"search": search})
         asked, web = chosen.pop("tools", ()), WEB_TOOLS * chosen.pop("web", False)
-        names = [word.lower() for word in asked if not is_file(word)] or _DEFAULT_TOOLS
+        names = [word.lower() for word in asked if not is_file(word)] or WORKSPACE_TOOLS
         files = filter(is_file, asked)
         sources = {file: userfiles.read_text(Path(os.path.expanduser(file))) for file in files}
-        return cls(list(dict.fromkeys([*names, *web])), sources, **chosen)
+        servers = mcp_file.read(chosen.pop("mcp", ()))
+        return cls(list(dict.fromkeys([*names, *web])), sources, servers, **chosen)
+
+    @property
+    def needs_a_sandbox(self) -> bool:
+        """To learn what the tools are."""
+        return bool(self.sources or self.servers)
 
     def specs(self, users: Iterable[Spec] = ()) -> dict[str, Spec]:
         """The chosen tools with the user's. Raises `InvalidInput` for a clash or a wrong name."""
@@ -97,11 +105,13 @@ class ToolChoice:
                 raise InvalidInput(f"two tools are called {spec.name}")
         if unknown := [name for name in self.approve if name not in specs]:
             raise InvalidInput(f"cannot approve {unknown[0]!r}: the tools are {', '.join(specs)}")
-        return specs | {name: replace(specs[name], irreversible=True) for name in self.approve}
+        careful = specs.keys() & {*self.approve, *self.guarded}
+        return specs | {name: replace(specs[name], irreversible=True) for name in careful}
 
 
 OPTIONS = {
     "tools": Option(_tools, (), "FILE.py|NAMES", "Add your own tools, or pick built-in ones."),
+    "mcp": Option(mcp_file.sources, (), "FILE.json", "Add the tools of the MCP servers in it."),
     "web": Option(switch, False, "", "Add web_fetch and web_search."),
     **options.declared(ToolChoice),
 }
@@ -115,7 +125,8 @@ class Toolbox(NamedTuple):
 
     def request(self, name: str, arguments: Any, timeout: float | None = None) -> UseTool:
         """The request for a use of a tool. Raises `Failure` if there can be none."""
-        if not (spec := self.specs.get(name) if isinstance(name, str) else None):
+        spec = self.specs.get(name) if isinstance(name, str) else None
+        if not (spec := spec or (BUILTIN[name] if name == "think" else None)):  # it does no harm
             off = " It is off; turn it on with --web." * (name in WEB_TOOLS)
             raise Failure(
                 f"There is no tool '{one_line(str(name), 80)}'.{off} "
@@ -134,7 +145,7 @@ class Toolbox(NamedTuple):
             timeout=self._timeout(spec, arguments, timeout),
             limit=self.choice.max_output,
             label=f"{name} {summary(arguments, 60)}",
-            spec=None if spec.source is None else vars(spec),
+            spec=None if spec.source is None and not spec.server else vars(spec),
             once=spec.irreversible,
             search=self.choice.search if name == "web_search" else "",
         )
@@ -154,9 +165,11 @@ def load(
     choice: ToolChoice,
     run: str = "",
     stop: threading.Event | None = None,
+    more: Iterable[Spec] = (),
+    report: Callable[[str], None] | None = None,
 ) -> Toolbox:
     """Users' files are loaded beside the sandbox, never on this machine. Raises `Failure`."""
-    found = []
+    found = list(more)
     for file, source in choice.sources.items():
         call = Call(DescribeTools(source=source, timeout=60, run=run))
         try:
@@ -164,13 +177,44 @@ def load(
         except InvalidInput as error:
             raise InvalidInput(f"Cannot load {file}: {error}") from None
         found += [Spec(**{**fields, "source": source}) for fields in described]
+    for name, server in choice.servers.items():
+        server = server | {"name": name}
+        call = Call(DescribeServer(server=server, timeout=DEFAULT_TIMEOUT, run=run))
+        if (result := backend.calls.call(sandbox, call, stop=stop)).error:
+            flags = [attempt["flag"] for attempt in result.network if attempt["flag"]]
+            cause = result.error.message.partition(" It starts afresh")[0]
+            raise Failure(cause + "".join(f" Add {flag}." for flag in flags[:1]), result.error.code)
+        found += _of_server(server, result.data, {s.name for s in found}, report or backend.report)
     return Toolbox(choice, choice.specs(found))
+
+
+def _of_server(
+    server: Json, described: Json, taken: set[str], report: Callable[[str], None]
+) -> Iterator[Spec]:
+    left_out = list(described["left_out"])
+    for own, fields in described["tools"].items():
+        if (name := mcp_file.plain_name(f"{server['name']}__{own}")[:64]) in taken:
+            left_out.append(f"{one_line(own, 80)} (its name is too much like another's)")
+        else:
+            taken.add(name)
+            yield Spec(name, **fields, server=server | {"tool": own})
+    for note in left_out[:20]:
+        report(f"left out a tool of the MCP server {server['name']}: {note}")
 
 
 def summary(arguments: Any, limit: int) -> str:
     """A call's input in one line."""
     if isinstance(arguments, dict):
-        for key in ("command", "file_path", "pattern", "url", "query", "thought"):
+        for key in (
+            "command",
+            "file_path",
+            "pattern",
+            "url",
+            "query",
+            "thought",
+            "task",
+            "summary",
+        ):
             if isinstance(arguments.get(key), str):
                 return one_line(arguments[key], limit)
     return one_line(json.dumps(arguments, ensure_ascii=False), limit)

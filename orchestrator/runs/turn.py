@@ -2,16 +2,19 @@
 
 import codecs
 import itertools
+from collections.abc import Callable, Mapping
 
 from fumehood.orchestrator import events
 from fumehood.orchestrator.model import pictures
 from fumehood.orchestrator.model.api import Stopped
-from fumehood.orchestrator.runs import prompt
+from fumehood.orchestrator.runs import delegation, prompt
+from fumehood.orchestrator.runs.children import Children
+from fumehood.orchestrator.runs.own_tools import HANDOFF
 from fumehood.orchestrator.runs.owned import OwnedRun
 from fumehood.orchestrator.runs.state import Use
 from fumehood.orchestrator.runs.toolbox import Toolbox
 from fumehood.sandbox import faultpoints
-from fumehood.sandbox.protocol import Call
+from fumehood.sandbox.protocol import Call, UseTool
 from fumehood.tools.result import Failure, InvalidInput, Result
 from fumehood.tools.validate import check_input
 
@@ -25,29 +28,57 @@ class Paused(Exception):
 class TurnCalls:
     """With `may_leave`, a wait for approval raises `Paused`. A stop raises `Stopped`."""
 
-    def __init__(self, run: OwnedRun, may_leave: bool) -> None:
-        self._run, self._may_leave = run, may_leave
+    def __init__(self, run: OwnedRun, may_leave: bool, children: Children) -> None:
+        self._run, self._may_leave, self._children = run, may_leave, children
         self._backend = run.backend
         self._cancelled: dict[str, Result] = {}
 
     def answer_all(self) -> list[Result]:
-        """Calls go out together, up to one that needs approval: order matters to the model."""
+        """Calls go out together, up to one that needs approval or is of another kind.
+
+        Their order matters to the model.
+        """
         run, results = self._run, []
         while uses := run.state.open_uses:
             if run.stop.is_set():
                 raise Stopped
             if self._undecided(uses[0]):
                 self._await_decision(uses[0])
-            ready = list(itertools.takewhile(lambda use: not self._undecided(use), uses))
-            plans = [self._plan(use) for use in ready]
-            calls = [plan for plan in plans if isinstance(plan, Call)]
+            kind = self._kind(uses[0])
+            ready = list(itertools.takewhile(self._is_ready_as(kind), uses))
+            ready = ready if kind in ("", "agent") else ready[:1]
+            plans = {use.call: self._plan(use) for use in ready}
+            if kind:
+                plans |= self._own(kind, [u for u in ready if isinstance(plans[u.call], Call)])
+            calls = [plan for plan in plans.values() if isinstance(plan, Call)]
             self.submit(calls)
-            for use, plan in zip(ready, plans, strict=True):
+            for use, plan in zip(ready, plans.values(), strict=True):
                 result = self.wait(plan, calls) if isinstance(plan, Call) else plan
                 so_far = itertools.chain(run.state.messages, map(dict, run.state.results.values()))
                 results.append(pictures.admitted(result, so_far))
-                run.write_result(use.call, use.name, results[-1])
+                to = use.name.removeprefix(HANDOFF) * (kind == "handoff" and result.success)
+                run.write_result(use.call, use.name, results[-1], to)
         return results
+
+    def _kind(self, use: Use) -> str:
+        """Empty for a call that a worker answers."""
+        return spec.loop if (spec := self._run.state.specs.get(use.name)) else ""
+
+    def _is_ready_as(self, kind: str) -> Callable[[Use], bool]:
+        return lambda use: self._kind(use) == kind and not self._undecided(use)
+
+    def _own(self, kind: str, uses: list[Use]) -> Mapping[str, Call | Result]:
+        if kind == "agent" or not uses:
+            return delegation.subagents(self._run, self._children, uses)
+        (use,) = uses
+        if kind == "recall":
+            return {use.call: delegation.recall(self._run, use)}
+        if kind == "handoff":
+            return {use.call: Result("The run is passed on after this turn.")}
+        try:
+            return {use.call: delegation.take(self._run, use)}
+        except Failure as refusal:
+            return {use.call: refusal.result()}
 
     def submit(self, calls: list[Call]) -> None:
         run = self._run
@@ -77,7 +108,7 @@ class TurnCalls:
             call = self._call(use)
         except Failure as refusal:
             return refusal.result()
-        if self._run.state.specs[use.name].irreversible:
+        if isinstance(call.request, UseTool) and call.request.once:
             verdict = self._backend.runs.verdict(self._run.id, use.call)
             if not verdict or not verdict["approved"]:
                 why = f" Their reason: {verdict['reason']}" if verdict and verdict["reason"] else ""
@@ -91,8 +122,10 @@ class TurnCalls:
         if not use.runnable:
             raise InvalidInput(prompt.CUT_OFF)
         request = Toolbox(self._run.agent.tools, specs).request(use.name, use.input)
-        if request.once:  # nobody is asked about a call that cannot run
+        if request.once or self._kind(use):  # nobody is asked about a call that cannot run
             check_input(specs[use.name], use.input)
+        if self._kind(use):
+            delegation.check(self._run.state, use)
         return Call(request, use.call)
 
     def _undecided(self, use: Use) -> bool:

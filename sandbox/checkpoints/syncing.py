@@ -1,6 +1,7 @@
 """Brings a later copy of an input into a workspace, and leaves the sandbox's own changes alone."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -42,7 +43,12 @@ def earlier(state: State, source: Source) -> int | None:
 
 
 def sync(
-    trees: Trees, state: State, source: Source, ref: bytes, merged: Mapping[bytes, Merged]
+    trees: Trees,
+    state: State,
+    source: Source,
+    ref: bytes,
+    merged: Mapping[bytes, Merged],
+    spared: set[bytes],
 ) -> Synced:
     """The source must have an `earlier` input."""
     index = earlier(state, source)
@@ -62,6 +68,9 @@ def sync(
 
     for path, before, after in trees.differences(b"", old, new, lambda _: True):
         if (path := path[1:]) in merged or _is_same(before, after):
+            continue
+        steps = itertools.accumulate(path.split(b"/"), lambda up, name: up + b"/" + name)
+        if not after and not spared.isdisjoint(steps) and not _IN_GITS_FOLDER.fullmatch(path):
             continue
         if inside := _IN_GITS_FOLDER.fullmatch(path):  # no two repositories can be merged by file
             is_new_object = after and inside[2].startswith(b"objects/") and files.had(inside[1])
@@ -83,6 +92,16 @@ def sync(
     inputs = (*state.inputs[:index], (source, new), *state.inputs[index + 1 :])
     synced = state.with_workspace(workspace)._replace(base=base.finish()[0], inputs=inputs)
     return Synced(synced, files.changes(), sorted({*contested, *in_the_way}))
+
+
+def put(trees: Trees, state: State, merged: Mapping[bytes, Merged]) -> Synced:
+    """Change only the workspace, so that `diff` shows these files too."""
+    files = _Edits(trees, state.workspace)
+    contested = [p for p, found in merged.items() if not _is_same(files.had(p), found.seen)]
+    for path, found in merged.items():
+        files.set(path, found.workspace)
+    workspace, in_the_way = files.finish()
+    return Synced(state.with_workspace(workspace), files.changes(), [*contested, *in_the_way])
 
 
 def _is_a_ref(found: Difference) -> bool:

@@ -15,7 +15,8 @@ _K = keys.STACK
 COMMANDS = f"""
     BLMOVE {_K} {keys.RQ_QUEUES} LEFT LEFT 1, BLPOP {_K} 1, COPY {_K} {_K}, DEL {_K},
     EVALSHA 0 0, EXISTS {_K}, EXPIRE {_K} 1, GET {_K}, HDEL {_K} x, HEXISTS {_K} x, HGET {_K} x,
-    HGETALL {_K}, HINCRBY {_K} x 1, HMGET {_K} x, HSET {_K} x 1, HSETNX {_K} x 1, HVALS {_K},
+    HGETALL {_K}, HINCRBY {_K} x 1, HLEN {_K}, HMGET {_K} x, HSET {_K} x 1, HSETNX {_K} x 1,
+    HVALS {_K},
     HKEYS {_K}, HSCAN {_K} 0, SISMEMBER {_K} x,
     LINDEX {_K} 0, LLEN {_K}, LPOP {_K}, LPOS {_K} x, LRANGE {_K} 0 1, LREM {_K} 0 x,
     LTRIM {_K} 0 1, PERSIST {_K}, PEXPIRE {_K} 1, PTTL {_K}, PUBLISH {keys.NEWS} x, RPUSH {_K} x,

@@ -68,3 +68,4 @@ QUEUED = _ + "queued"  # sorted set: runs that an orchestrator should be driving
 NEWS = _ + "news:"  # pub/sub channel: live output, and word of new events
 ORCHESTRATORS = _ + "orchestrators"  # sorted set of ids, by last heartbeat
 MEMORY = _ + "memory:"  # hash: run id -> JSON summary
+VECTORS = _ + "vectors-1:"  # hash: of a memory's notes, by model and text; it can be made again

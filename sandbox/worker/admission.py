@@ -45,7 +45,8 @@ class Admission:
         idle = [
             lease
             for lease in leases
-            if not lease.evicted and lease.idle_for() > (15 if lease.sandbox.has_processes else 1)
+            if not lease.evicted
+            and lease.idle_for(despite_holds=True) > (15 if lease.sandbox.has_processes else 1)
         ]
         idle.sort(key=lambda lease: (lease.sandbox.has_processes, lease.idle_since))
         for lease in idle[: max(wanted, 0)]:

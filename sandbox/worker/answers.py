@@ -66,7 +66,7 @@ def ask(
     end = attempt.run(task, sinks, stdin)
     notes = wording.notes_on(end, attempt.policy)
     try:
-        fields = None if end["exit_code"] else _parse(answer)
+        fields = None if end["exit_code"] else parse(answer)
     except Failure as failure:
         return Answer({}, failure, notes)
     if fields is None:
@@ -78,7 +78,8 @@ def ask(
     return Answer(fields, refusal, notes)
 
 
-def _parse(answer: bytearray) -> Json | None:
+def parse(answer: bytes | bytearray) -> Json | None:
+    """None unless it is a JSON object. Raises `Failure` if it is too large or too deep."""
     if len(answer) > _MAX_ANSWER:
         raise Failure("The tool's answer is over the limit of 8 MiB.", "tool_failed")
     try:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import redis
 
-from fumehood.sandbox import jobs, protocol
+from fumehood.sandbox import jobs, protocol, tracing
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.ledger import LeaseLost
@@ -69,8 +69,11 @@ class Lease:
         self.cancel_calls()
         self.sandbox.close()
 
-    def idle_for(self) -> float:
-        return 0 if self.calls or self.visits else time.monotonic() - self.idle_since
+    def idle_for(self, despite_holds: bool = False) -> float:
+        """A hold must not keep out work that waits, such as its own run's children."""
+        holds = self.sandbox.holds if despite_holds and isinstance(self.sandbox, Workspace) else ()
+        is_visited = bool(self.visits.copy().keys() - holds)
+        return 0 if self.calls or is_visited else time.monotonic() - self.idle_since
 
     def take_visit(self, name: str) -> None:
         """Serve it in a thread of its own."""
@@ -83,6 +86,7 @@ class Lease:
             finally:
                 self.idle_since = time.monotonic()
                 del self.visits[name]
+                sandbox.holds.discard(name)
 
         if name not in self.visits:  # its knock may have been sent twice
             self.visits[name] = threading.Event()
@@ -171,8 +175,13 @@ class Lease:
             self._parking.add(call)
             while not self._parking.issuperset(list(self.calls)):  # they still use the container
                 time.sleep(0.02)
-        if outcome := path.answer(sandbox, call, request, self.calls[call], began):
-            self._report(call, request, outcome)
+        with tracing.span(f"call {protocol.name_of(request)}", request.trace) as facts:
+            if outcome := path.answer(sandbox, call, request, self.calls[call], began):
+                self._report(call, request, outcome)
+                facts["fumehood.sandbox"], facts["fumehood.call"] = sandbox.name, call
+                facts["fumehood.waited"] = outcome.waited
+                facts["error.type"] = outcome.result.error and outcome.result.error.code
+        if outcome:
             sandbox.tidy()
         self._over |= sandbox.record.opens > path.MAX_OPENS
 

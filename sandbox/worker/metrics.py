@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fumehood.tools.result import Failure
+from fumehood.sandbox import exporting
 
 _BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 
@@ -28,11 +28,7 @@ class Metrics:
         }
         meters["results"] = prometheus.Counter("fumehood_results", "By error code.", ("code",))
         prometheus.Gauge("fumehood_live_sandboxes", "Held by this worker.").set_function(live)
-        host, _, port = address.rpartition(":")
-        try:
-            prometheus.start_http_server(int(port), host or "127.0.0.1")
-        except (OSError, ValueError, OverflowError) as error:
-            raise Failure(f"Cannot serve metrics on {address}: {error}") from None
+        exporting.listen(address)
         self._meters = meters
 
     def call(self, tool: str, code: str, waited: float, seconds: float) -> None:

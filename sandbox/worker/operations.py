@@ -52,6 +52,8 @@ def execute(attempt: Attempt) -> Executed:
             return _command(attempt, Program(op="program", needs="bash", argv=argv), MAX_OUTPUT)
         case protocol.DescribeTools():
             return _describe(attempt, request.source)
+        case protocol.DescribeServer():
+            return Executed(_mcp_client().describe(attempt, request.server))
         case protocol.Survey():
             answer = ask(attempt, Transfer(op="transfer", name="survey", arguments={})).checked()
             programs = one_line(str(answer.get("text")), 500)
@@ -72,6 +74,8 @@ def execute(attempt: Attempt) -> Executed:
             return Executed(Result("Done."))
         case protocol.SyncInput():
             return Executed(Result("Done.", _sync(attempt, request)))
+        case protocol.PutFiles():
+            return Executed(_put_files(attempt, request))
         case protocol.Park():
             attempt.sandbox.settle()
             return Executed(Result("Parked.", attempt.sandbox.volatile()))
@@ -90,6 +94,8 @@ def execute(attempt: Attempt) -> Executed:
 def _use_tool(attempt: Attempt, request: UseTool) -> Executed:
     given = request.input
     check_input(request.tool, given)
+    if request.tool.server:
+        return Executed(_mcp_client().use(attempt, request))
     if request.spec:
         return _users_tool(attempt, request)
     if request.name == "bash":
@@ -104,6 +110,16 @@ def _use_tool(attempt: Attempt, request: UseTool) -> Executed:
     arguments = {**given, "limit": request.limit - 2000}
     answer = ask(attempt, FileTool(op="file_tool", name=request.name, arguments=arguments))
     return answer.executed(lambda fields: wording.file_result(fields, request.limit))
+
+
+def _mcp_client() -> Any:
+    try:
+        from fumehood.sandbox.worker import mcp_client
+    except ModuleNotFoundError:
+        raise Failure(
+            "MCP servers need fumehood's `mcp` extra on the worker. Install it."
+        ) from None
+    return mcp_client
 
 
 def _command(attempt: Attempt, task: Bash | Program, limit: int) -> Executed:
@@ -183,9 +199,8 @@ def _sync(attempt: Attempt, request: protocol.SyncInput) -> Json:
             )
             for n, path in enumerate(map(os.fsencode, request.paths))
         }
-        outcome.append(
-            syncing.sync(trees, state, request.source, bytes.fromhex(request.tree), merged)
-        )
+        new, spared = bytes.fromhex(request.tree), set(map(os.fsencode, request.spared))
+        outcome.append(syncing.sync(trees, state, request.source, new, merged, spared))
         return state if outcome[0].contested else outcome[0].state
 
     workspace.lay(with_edits)
@@ -196,6 +211,24 @@ def _sync(attempt: Attempt, request: protocol.SyncInput) -> Json:
     if news and request.tells:
         workspace.tell_model(news)
     return {"contested": [], "changes": changes, "news": news}
+
+
+def _put_files(attempt: Attempt, request: protocol.PutFiles) -> Result:
+    workspace, outcome = attempt.sandbox, []
+    assert isinstance(workspace, Workspace)
+
+    def with_files(state: State, trees: Trees) -> State:
+        seen, tree = State.load(trees.blocks, request.state).workspace, bytes.fromhex(request.tree)
+        files = {
+            path: syncing.Merged(trees.find(tree, b"v%d" % n), None, trees.find(seen, path))
+            for n, path in enumerate(map(os.fsencode, request.paths))
+        }
+        outcome.append(syncing.put(trees, state, files))
+        return state if outcome[0].contested else outcome[0].state
+
+    workspace.lay(with_files)
+    changes = [(verb, os.fsdecode(path)) for verb, path in outcome[0].changes]
+    return wording.taken(changes, request.marked, list(map(os.fsdecode, outcome[0].contested)))
 
 
 def _with_input(attempt: Attempt, request: protocol.LayInput, state: State, trees: Trees) -> State:

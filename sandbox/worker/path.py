@@ -167,7 +167,7 @@ def _finished(
     notes += [refusal for refusal in refusals[:3] if refusal not in result.text]
     limit, as_json = MAX_OUTPUT, False
     if isinstance(request, UseTool):
-        limit, as_json = request.limit, bool(request.spec)
+        limit, as_json = request.limit, request.tool.source is not None
     worded = wording.finished(result, notes, limit, as_json)
     return Result(
         worded.content,

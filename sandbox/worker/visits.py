@@ -37,6 +37,7 @@ def serve(sandbox: Workspace, name: str, cancel: threading.Event, is_crowded: bo
         if is_crowded:
             _welcome(stream, f"the sandbox has {visits.MAX_VISITS} processes and connections open")
         elif visit["op"] == "hold":
+            sandbox.holds.add(name)
             _welcome(stream)
             stream.receive()
         elif not session:

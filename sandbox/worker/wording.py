@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fumehood.sandbox.filestream import MAX_PATH
 from fumehood.sandbox.guest.messages import TaskEnd
 from fumehood.sandbox.policy import Policy
+from fumehood.tools.in_sandbox import images
 from fumehood.tools.result import Error, Failure, Result
 from fumehood.tools.text import clip, clip_json, one_line, printable, readable
 
@@ -136,8 +137,20 @@ def synced(changes: list[tuple[str, str]]) -> str:
     more = f", and {len(changes) - 12:,} more" * (len(changes) > 12)
     return (
         f"The user's own edits were brought into the workspace: {listed}{more}. Your changes were "
-        "kept. Read those files again before you edit them."
+        "kept. Read those files again before you edit them. git may show the user's edits as "
+        "uncommitted; never discard them."
     )
+
+
+def taken(changes: list[tuple[str, str]], marked: list[str], contested: list[str]) -> Result:
+    if contested:
+        named = one_line(", ".join(contested), 500)
+        why = "changed meanwhile, or is a file on one side and a folder on the other"
+        return Result.failed("tool_failed", f"Nothing was taken: {named} {why}.")
+    files = [{"path": p, "status": "conflict" if p in marked else verb} for verb, p in changes]
+    listed = one_line(", ".join(f"{file['status']} {file['path']}" for file in files), 3000)
+    ending = " Resolve the markers in each file with a conflict." * bool(marked)
+    return Result(f"Taken: {listed}.{ending}" if files else "There was nothing new to take.", files)
 
 
 def not_saved(path: str) -> str:
@@ -173,18 +186,22 @@ def file_result(answer: dict[str, Any], limit: int) -> Result:
     text = clip(printable(str(answer.get("text"))), limit - NOTES_ROOM)
     if "image" not in answer:
         return Result(text, {"text": text})
-    # Decoded and labelled here: one bad image in the history would fail every later request.
-    try:
-        image = base64.b64decode(answer["image"], validate=True)
-    except (ValueError, TypeError):
-        image = b""
-    encoded = base64.b64encode(image).decode()
-    if len(encoded) > 5 * 1024 * 1024 or image[:3] not in _IMAGE_TYPES:
+    if not (image := image_block(answer["image"])):
         raise Failure("The sandbox sent an image that is not valid.", "tool_failed")
-    source = {"type": "base64", "media_type": f"image/{_IMAGE_TYPES[image[:3]]}", "data": encoded}
-    return Result(
-        [{"type": "text", "text": text}, {"type": "image", "source": source}], {"text": text}
-    )
+    return Result([{"type": "text", "text": text}, image], {"text": text})
+
+
+def image_block(data: Any) -> dict[str, Any] | None:
+    """Decoded and labelled here: one bad image in the history would fail every later request."""
+    try:
+        image = base64.b64decode(data, validate=True)
+    except (ValueError, TypeError):
+        return None
+    encoded, kind = base64.b64encode(image).decode(), _IMAGE_TYPES.get(image[:3])
+    if len(encoded) > 5 * 1024 * 1024 or not kind or images.longest_side(image) > images.MAX_SIDE:
+        return None
+    source = {"type": "base64", "media_type": f"image/{kind}", "data": encoded}
+    return {"type": "image", "source": source}
 
 
 def finished(result: Result, notes: list[str], limit: int, as_json: bool) -> Result:

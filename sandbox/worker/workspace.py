@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from fumehood.sandbox import faultpoints, protocol
 from fumehood.sandbox.checkpoints.state import SYSTEM, State
@@ -34,6 +35,10 @@ _LISTED = 200  # changes in a result
 log = logging.getLogger("fumehood")
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
 class Workspace(LiveSandbox):
     """Its calls run one at a time, and a checkpoint follows each that changes something."""
 
@@ -51,6 +56,8 @@ class Workspace(LiveSandbox):
         self._for_model = claim.record.news.get("model", [])
         self._visitors: set[object] = set()  # processes beside the calls
         self._was_visited, self._looked = False, 0.0
+        self.servers: dict[str, _Closable] = {}  # of MCP, which end with the container
+        self.holds: set[str] = set()  # the visits that only keep it from parking when idle
 
     @property
     def session(self) -> Session | None:
@@ -270,6 +277,8 @@ class Workspace(LiveSandbox):
     def close(self) -> None:
         self._note_losses()
         self._mirror = None
+        while self.servers:
+            self.servers.popitem()[1].close()
         super().close()
 
     def volatile(self) -> list[str]:

@@ -71,6 +71,12 @@ def test_git_works_in_a_folder_whose_repository_is_elsewhere(box, project, makin
     assert sh(box, "git log --format=%s; git status -s") == "Message from outside\n M part/f\n"
 
 
+def test_an_ordinary_stash_goes_in(box, project):
+    host("echo 4 >>part/f; touch new; git stash -qu; echo 5 >>part/f; git add .", project)
+    box.copy_in(project)
+    assert sh(box, "git status -s; git show stash:part/f | tail -1") == "M  part/f\n4\n"
+
+
 def test_a_part_of_a_repository_has_git_and_nothing_from_outside(cli, box, project):
     box.copy_in(project / "part")
     everything = sh(box, "git status -s; git cat-file --batch-all-objects --batch | tr -d '\\0'")
@@ -132,3 +138,21 @@ def test_a_new_file_goes_to_the_folder_that_it_belongs_in(cli, box, project, tmp
     before = tree(project)
     assert f"belongs in {tmp_path}/q" in cli("apply", box.name, code=1).stderr
     assert tree(project) == before
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "git add .env",
+        "git add .env; git reset -q",
+        "git stash -qu",
+        "mv .env .npmrc; sed -i s/T/_authToken/ .npmrc; git add .; git stash -q",
+    ],
+)
+def test_a_secret_that_was_staged_or_stashed_stays_out(cli, project, steps):
+    host(f"echo T=swordfish >.env; {steps}", project)
+    look = (
+        "git log --format=%s; git cat-file --batch-all-objects --batch | grep -ac swordfish; true"
+    )
+    done = cli("exec", "--in", project, "sh", "-c", look)
+    assert (done.stdout, "uncommitted secret" in done.stderr) == ("Message from outside\n0\n", True)

@@ -180,3 +180,46 @@ def test_no_edit_of_either_side_is_ever_lost(client, tmp_path, seed):
             step()
         assert box.exec(["sh", "-c", look]).stdout.decode() == host(look, folder) == content(wanted)
         assert (changed(box, unapplied=True), box.sync()) == ([], [])
+
+
+def test_a_branch_after_a_sync_never_takes_back_the_users_work(work, project):
+    sh(work, "sed -i 1s/.*/agent/ a; git commit -qam First")
+    host("sed -i 40s/.*/user/ a; git commit -qam Mine", project)
+    work.sync()
+    apply(work, branch="fix")
+    assert host("git log --format=%s main..fix; git diff --numstat main fix", project) == (
+        "First\n1\t1\ta\n"
+    )
+    host("sed -i 45s/.*/uses-h/ a; echo h >h; git add .; git commit -qm Helper", project)
+    work.sync()
+    sh(work, "sed -i 10s/.*/more/ a; git commit -qam Second")
+    apply(work, branch="fix")
+    assert (
+        host("git diff --numstat main fix; git log --format=%s fix..main", project) == "2\t2\ta\n"
+    )
+    host("git merge -q fix; sed -i 1s/.*/reworded/ a; git commit -qam Reword", project)
+    sh(work, "sed -i 1s/.*/reworded/ a")
+    work.sync()
+    sh(work, "echo 2 >>b; git commit -qm Third b")
+    apply(work, branch="next")
+    assert host("git log --format=%s --name-only main..next", project).split() == ["Third", "b"]
+
+
+def test_a_branch_after_an_apply_holds_only_what_is_new(work, project):
+    sh(work, "sed -i 1s/.*/agent/ a")
+    apply(work)
+    host("git commit -qam Taken", project)
+    work.sync()
+    sh(work, "echo 2 >>b; git commit -qam Next")
+    apply(work, branch="fix")
+    assert host("git log --format=%s --name-only main..fix", project).split() == ["Next", "b"]
+
+
+def test_a_file_that_is_now_ignored_is_not_deleted_and_two_new_ones_can_be_marked(work, project):
+    host("echo mine >local.cfg", project)
+    work.sync()
+    host("echo local.cfg >.gitignore; echo user >new", project)
+    sh(work, "echo agent | tee new >>local.cfg")
+    work.sync(markers=True)
+    assert work.read_bytes("local.cfg") == b"mine\nagent\n"
+    assert work.read_bytes("new") == b"<<<<<<< yours\nuser\n=======\nagent\n>>>>>>> agent\n"

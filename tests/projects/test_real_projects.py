@@ -96,7 +96,7 @@ def test_node_in_an_image_with_no_python(node, fix, tmp_path):
             "if (typeof x === 'number') { return true; }\n\tif ((/^0x",
             "if (typeof x === 'number') { return true; }\n\tif ((/^0y",
             "npx tape 'test/*.js'",
-            *("--image", node, "--setup", "npm ci --no-audit", "--setup-allow", site.address),
+            *("--image", node, "--setup", "npm ci --no-audit --no-update-notifier", "--setup-allow", site.address),
         )
 
 
@@ -111,8 +111,8 @@ def test_go(engine, fix, tmp_path):
         fix(
             tmp_path / "uuid",
             "version4.go",
-            "| 0x40 // Version 4",
-            "| 0x50 // Version 4",
+            "return NewRandomFromReader(rander)",
+            "return Nil, nil",
             "go test -run 'UUID|Random|New' .",
             *("--setup", setup, "--setup-allow", site.address),
         )
@@ -132,20 +132,16 @@ def test_a_database_for_tests(client, engine, tmp_path):
             )
 
 
-def test_node_and_java_reach_an_allowed_host(client, engine, node, tmp_path):
+def test_node_and_java_use_the_proxy(client, engine, node, tmp_path):
     steps = f"FROM {os.environ['FUMEHOOD_IMAGE']}\nUSER 0\nRUN apt-get update && mkdir -p /usr/share/man/man1 && apt-get install -y --no-install-recommends default-jdk-headless"
     java = image_of(engine, "fumehood-test:java", tmp_path, steps)
     with Site({"/": page("reached")}) as site:
-        source = f'class A {{ public static void main(String[] a) throws Exception {{ new java.net.URL("{site.url}/").openStream().transferTo(System.out); }} }}'
-        for image, command in (
-            (
-                node,
-                f"node --no-warnings -e 'fetch(\"{site.url}\").then(r => r.text()).then(console.log)'",
-            ),
-            (java, f"echo '{source}' >A.java; java A.java"),
-        ):
-            with client.sandbox(image=image, allow=site.address) as box:
-                assert sh(box, command).strip().endswith("reached")
+        source = f'class A {{ public static void main(String[] a) throws Exception {{ new java.net.URL("http://example.com/").openStream(); }} }}'
+        with client.sandbox(image=node, allow=site.address) as box:
+            fetch = f'fetch("{site.url}").then(r => r.text()).then(console.log)'
+            assert sh(box, f"node --no-warnings -e '{fetch}'").strip().endswith("reached")
+    with client.sandbox(image=java) as box:  # Java takes no proxy for loopback, so ask for more
+        assert "policy blocked example.com" in sh(box, f"echo '{source}' >A.java; java A.java", "exit_status")
 
 
 def test_an_image_whose_only_libc_is_musl(client, engine, tmp_path):

@@ -153,7 +153,7 @@ def test_any_journal_gives_a_history_that_only_grows_and_answers_every_call(seed
         assert kind == "compact" or json.dumps(state.messages).startswith(before)
 
     write("user", text="Go.")
-    write("start", system="", tools=[], checkpoint=0)
+    write("start", system="", tools=[], checkpoint=0, policy={})
     for step in range(150):
         if rng.random() < 0.15:
             write("end")

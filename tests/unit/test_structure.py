@@ -81,7 +81,7 @@ def test_there_is_no_import_cycle():
     ("library", "users"),
     [
         ("redis", (*BELOW_THE_INTERFACE, "sandbox.queue", "sandbox.worker", "sandbox.jobs")),
-        ("anthropic", ("orchestrator.model.api", "orchestrator.integrations")),
+        ("anthropic", ("orchestrator.model", "orchestrator.integrations")),
         ("docker", ("sandbox.container", "orchestrator.local.keeper")),
     ],
 )
