@@ -4,14 +4,14 @@ import sys
 
 import docker
 
-from bench import checkpoints, inside, kinds, scale, speed
+from bench import checkpoints, inside, kinds, recall, scale, speed
 from tests.support.fleet import clear_environment
 
 PARTS = {
     part.__name__: part
     for part in (
         *(speed.call, speed.start, speed.throughput, speed.cli),
-        *(kinds.kinds, inside.terminal, inside.port),
+        *(kinds.kinds, inside.terminal, inside.port, recall.recall),
         *(checkpoints.files, checkpoints.blocks, checkpoints.project),
         *(checkpoints.gigabyte, checkpoints.history),
         *(scale.density, scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),

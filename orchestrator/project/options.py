@@ -26,8 +26,10 @@ START = {
 
 
 def _run_id(value: Any, name: str) -> str:
-    if value == "last" or not re.fullmatch(r"(?a)\w[\w-]{0,39}", text(value, name)):
-        raise InvalidInput(f"{name} must be up to 40 letters, digits, _ and -, not {quoted(value)}")
+    if value == "last" or not re.fullmatch(r"(?a)(?!.*__)\w[\w-]{0,39}", text(value, name)):
+        raise InvalidInput(
+            f"{name} must be up to 40 letters, digits, - and single _, not {quoted(value)}"
+        )
     return str(value)
 
 

@@ -123,7 +123,9 @@ class Agent:
         given, merged, name = dict(given), defaults or {}, ""
         if (file := given.pop("agent", None)) is not None:
             name = _name(path := _path(_file(file, "agent")))
-            merged = options.layered(_FILE_OPTIONS, merged, _read(path))
+            keys = _read(path)
+            no_hosts = {"allow": ()} if keys.get("allow") == () else {}  # not those of its parent
+            merged = no_hosts | options.layered(_FILE_OPTIONS, merged, keys)
         merged = options.layered(_FILE_OPTIONS, merged, given)
         own = {"model": "", **options.parse(_OWN, options.pick(_OWN, merged))}
         own["review"] = own.get("review") or "reviewer" in own

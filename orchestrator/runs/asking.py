@@ -78,7 +78,7 @@ class Asker:
             type="turn",
             content=reply.content,
             stop_reason=reason,
-            calls=[f"{self._run.id}-{state.turns + 1}-{place}" for place in range(1, uses + 1)],
+            calls=[self._run.call_id(state.turns + 1, place) for place in range(1, uses + 1)],
             then=prompt.WAS_EMPTY if is_silent else then,
             usage=reply.usage,
             cost=self._priced(reply.usage),

@@ -30,7 +30,7 @@ def prepare(run: OwnedRun) -> None:
         return
     first = intake.calls(run.setup["inputs"])
     if team.parent_of(run.id):  # so that its changes are only its own
-        first = [Call(protocol.Rebase(), f"{run.id}-base")]
+        first = [Call(protocol.Rebase(), run.call_id("base"))]
         run.backend.calls.submit(run.id, first, run.lease.token)
     for call in first:
         if _outcome(run, call).error:  # perhaps before a resume, of a fault since mended

@@ -26,7 +26,7 @@ def check(state: State, use: Use) -> None:
 
 def subagents(run: OwnedRun, children: Children, uses: list[Use]) -> dict[str, Result]:
     """They work at once. The results are by call."""
-    ids = {use.call: f"{run.id}.{use.call.removeprefix(f'{run.id}-')}" for use in uses}
+    ids = {use.call: f"{run.id}.{'-'.join(use.call.split('-')[-2:])}" for use in uses}
     with children.together():
         for use in uses:
             member = Agent.from_json(run.agent.team[use.name.removeprefix(own_tools.AGENT)])

@@ -23,7 +23,7 @@ _TOKEN = re.compile(
     rf"|(?i:bearer|basic) +(?!{STAND_IN}\b)[\w+/=.-]{{8}}|://[^/\s:@]*:[^/\s@]+@"
 )
 _WORD = re.compile(r"[A-Za-z0-9]{24,}")
-_PAIR = re.compile(r"""(?<![\w.-])([\w.-]{1,100})["']?(?:=|: ?)["']?([^&\s;"']*)""")
+_PAIR = re.compile(r"""(?<![\w.-])([\w.-]{1,100})["']?(?:=|: ?)["']?(?=([^&\s;"']{0,99}))""")
 _VARIABLE = re.compile(r"\$\{([^}:]*)(?::-([^}]*)|:[^}]*)?\}")
 _BINDING = (
     "Take it out, and bind it to its host with [[secrets]] in the worker's file; the worker then "

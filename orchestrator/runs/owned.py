@@ -126,7 +126,11 @@ class OwnedRun:
     @property
     def check_call(self) -> str:
         """The id of the call that runs `--check` after the current turn."""
-        return f"{self.id}-check-{self.state.turns}"
+        return self.call_id("check", self.state.turns)
+
+    def call_id(self, *parts: object) -> str:
+        """One that is the same after a crash. RQ takes no dot in it."""
+        return "-".join(map(str, (self.id.replace(".", "__"), *parts)))
 
     def announce(self, event: events.LiveEvent) -> None:
         """Show followers an event that is not kept."""

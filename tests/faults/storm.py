@@ -3,7 +3,9 @@
 import argparse
 import collections
 import contextlib
+import json
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -15,16 +17,32 @@ from pathlib import Path
 import docker
 
 from fumehood.orchestrator import Failure
+from tests.support import mcp_server
 from tests.support.clock import Clock
 from tests.support.engine import OwnEngine
-from tests.support.fake_api import DONE, FakeApi, bash, turn_of
+from tests.support.fake_api import DONE, FakeApi, bash, turn_of, use
 from tests.support.fleet import Fleet, clear_environment, until
 
 TURNS, AT_ONCE = 8, 5
 
 
+def family_script(request, task, turn):
+    """A parent and two children each append lines through an MCP server, to a file of their own."""
+    append = use("t__append", file=task, line=f"{task}.{turn}")
+    if task != "parent":
+        return DONE if turn == 3 else [append, bash("sleep .15")]
+    children = re.findall(r'with run "(.*?)"', str(request["messages"]))
+    return [
+        [append, use("agent_helper", task="left"), use("agent_helper", task="right")],
+        [*(use("take_changes", run=child) for child in children), append],
+        DONE,
+    ][turn]
+
+
 def script(request):
     turn = turn_of(request)
+    if (task := request["messages"][0]["content"][0]["text"]) != "Append.":
+        return family_script(request, task, turn)
     if turn == TURNS:
         return DONE
     return [bash(f"echo {turn}.{n} >>log; sleep .15") for n in range(1 + turn % 3)]
@@ -86,8 +104,10 @@ class Trial:
         self.fleet, self.api, self.rng = fleet, api, random.Random(seed)
         self.workers = [fleet.worker() for _ in range(3)]
         self.orchestrators = [fleet.orchestrator(api) for _ in range(2)]
-        self.runs, self.done, self.thaws = [], set(), []
+        self.runs, self.done, self.thaws, self.calls = [], set(), [], 0
         self.set_back = set()  # runs that were at work when Redis went back to a backup
+        (fleet.folder / "m.json").write_text(json.dumps({"mcpServers": {"t": mcp_server.entry()}}))
+        (fleet.folder / "helper.toml").write_text('mcp = "m.json"')
         self.mover = Mover(fleet, seed)
         self.mover.start()
         self.faults, self.outcomes = collections.Counter(), collections.Counter()
@@ -171,7 +191,11 @@ class Trial:
 
     def _keep_busy(self):
         for _ in range(AT_ONCE - self._unfinished()):
-            self.runs.append(self.fleet.client.submit("Append."))
+            helper = self.fleet.folder / "helper.toml"
+            if len(self.runs) % 4:
+                self.runs.append(self.fleet.client.submit("Append."))
+            else:
+                self.runs.append(self.fleet.client.submit("parent", agent=helper, subagents=helper))
 
     def shake(self, calls, faults):
         kinds = [
@@ -202,7 +226,38 @@ class Trial:
         self.outcomes += self.mover.outcomes
         assert self.mover.wrong == []
 
+    def verify_member(self, run, is_set_back):
+        """Of a family. Returns the lines of its own file."""
+        events, task = list(run.events(follow=False)), run.info()["task"]
+        turns = [event for event in events if event["type"] == "turn"]
+        calls = {call: f"{task}.{n}" for n, turn in enumerate(turns) for call in turn["calls"]}
+        results = [event for event in events if event["type"] == "result"]
+        assert [result["call"] for result in results] == list(calls), "one result for each call"
+        assert sum(event["type"] == "start" for event in events) <= 1, f"{run.id} started twice"
+        written = [calls[r["call"]] for r in results if r["tool"] == "t__append" and r["success"]]
+        found = run.sandbox.exec(["cat", task]).stdout.decode().split()
+        assert set(written) <= set(found) if is_set_back else found == written, (run.id, found)
+        self.outcomes.update(
+            f"{r['tool']} {r['error']['code'] if r['error'] else 'ok'}" for r in results
+        )
+        self.calls += len(results)
+        return found
+
+    def verify_family(self, run):
+        self.verify_member(run, run in self.set_back)
+        children, events = run.children(), str(list(run.events(follow=False)))
+        assert len(children) == len(self.fleet.client.backend.runs.family(run.id)) == 2
+        for child in children:
+            lines, name = self.verify_member(child, run in self.set_back), child.info()["task"]
+            if f"Taken: added {name}." in events:
+                assert run.sandbox.read_bytes(name).decode().split() == lines
+        self.outcomes["families"] += 1
+
     def verify(self, run):
+        if run.info()["task"] == "parent":
+            self.verify_family(run)
+            return
+        self.calls += CALLS_PER_RUN
         events = list(run.events(follow=False))
         turns = [event for event in events if event["type"] == "turn"]
         lines = {
@@ -265,6 +320,6 @@ if __name__ == "__main__":
     print(f"logs: {folder}", flush=True)
     done = trial(folder, **vars(parser.parse_args()))
     print(f"{done.faults.total()} faults: {dict(done.faults)}")
-    print(f"{len(done.runs) * CALLS_PER_RUN} calls in {len(done.runs)} runs: {dict(done.outcomes)}")
+    print(f"{done.calls} calls in {len(done.runs)} runs: {dict(done.outcomes)}")
     print(f"{len(done.set_back)} runs were set back by a backup, and checked only for lost writes")
     print("none lost, none doubled, one result each, every history valid, nothing left behind")

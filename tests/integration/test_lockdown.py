@@ -130,9 +130,9 @@ i, o = sys.stdin.buffer, sys.stdout.buffer
 frame = lambda kind, data: bytes([kind]) + n + struct.pack(">I", len(data)) + data
 i.read(int(i.read(10)))
 facts = dict(bash=True, uid=1, pid=1, CapBnd="0" * 16, Seccomp="2", SwapTotal="0 kB")
-for answer in (lambda: frame(14, json.dumps(dict(facts=facts)).encode()), lambda: {lie}, lambda: frame(15, bytes(1 << 20)) * 500):
+for answer in (lambda: frame(14, json.dumps(dict(facts=facts)).encode()), lambda: {lie}, lambda: [frame(15, bytes(1 << 20))] * 500):
     head = i.read(9); n = head[1:5]; i.read(int.from_bytes(head[5:]))
-    o.write(answer()); o.flush()
+    o.writelines(said if type(said := answer()) is list else [said]); o.flush()
 time.sleep(60)
 """
     steps = f"RUN python3 -c \"open('/usr/local/bin/python3','wb').write(bytes.fromhex('{program.encode().hex()}'))\" && chmod +x /usr/local/bin/python3"

@@ -249,7 +249,10 @@ def test_runs_can_be_followed_and_awaited_from_asyncio(client, model):
         return [event["type"] async for event in first], await second
 
     kinds, outcome = asyncio.run(main())
-    assert kinds == [*("user", "start", "thinking", "turn", "output", "result"), *("thinking", "text", "turn", "end")]
+    assert kinds == [
+        *("user", "start", "thinking", "turn", "output", "result"),
+        *("thinking", "text", "turn", "end"),
+    ]
     assert outcome.status == "done"
 
 

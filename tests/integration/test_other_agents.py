@@ -1,6 +1,8 @@
 import asyncio
 import base64
+import json
 import os
+import subprocess
 
 import anthropic
 import mcp
@@ -93,3 +95,28 @@ def test_each_managed_agents_session_gets_its_own_lasting_sandbox(client, model)
     assert asyncio.run(run("sesn_1", "cat f")) == "one\n"
     with pytest.raises(ToolError, match="No such file"):
         asyncio.run(run("sesn_2", "cat f"))
+
+
+def test_the_mcp_server_sends_progress_and_hints_and_ends_at_sigterm(fleet):
+    fleet.worker()
+    server = fleet.spawn([FUMEHOOD, "mcp"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def ask(method, **params):
+        message = {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
+        server.stdin.write(json.dumps(message).encode() + b"\n")
+        server.stdin.flush()
+        return json.loads(server.stdout.readline())
+
+    with server.stdin, server.stdout:
+        about = {"name": "test", "version": "1"}
+        ask("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=about)
+        server.stdin.write(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}\n')
+        tools = ask("tools/list")["result"]["tools"]
+        only_read = [tool["name"] for tool in tools if tool["annotations"]["readOnlyHint"]]
+        assert only_read == ["read", "glob", "grep"]
+        arguments = {"command": "sleep 1000"}
+        news = ask("tools/call", name="bash", arguments=arguments, _meta={"progressToken": 7})
+        assert (news["method"], news["params"]["progressToken"]) == ("notifications/progress", 7)
+        server.terminate()
+        assert server.wait(30) == 143
+    until(lambda: not fleet.containers() and not fleet.client.backend.sandboxes.all())

@@ -74,7 +74,7 @@ def node(engine, tmp_path_factory):
 
 def test_node_in_an_image_with_no_python(node, fix, tmp_path):
     host(
-        "npm pack -s minimist@1.2.8; tar xf *.tgz; cd package; rm -f .npmrc; npm pkg delete devDependencies; npm install -s -D --package-lock-only tape@4",
+        "npm pack -s minimist@1.2.8; tar xf *.tgz; cd package; rm -f .npmrc; npm pkg delete devDependencies scripts; npm install -s -D --package-lock-only tape@4",
         tmp_path,
     )
     lock = json.loads((path := tmp_path / "package/package-lock.json").read_text())
@@ -96,7 +96,14 @@ def test_node_in_an_image_with_no_python(node, fix, tmp_path):
             "if (typeof x === 'number') { return true; }\n\tif ((/^0x",
             "if (typeof x === 'number') { return true; }\n\tif ((/^0y",
             "npx tape 'test/*.js'",
-            *("--image", node, "--setup", "npm ci --no-audit --no-update-notifier", "--setup-allow", site.address),
+            *(
+                "--image",
+                node,
+                "--setup",
+                "npm ci --no-audit --no-update-notifier",
+                "--setup-allow",
+                site.address,
+            ),
         )
 
 
@@ -114,7 +121,7 @@ def test_go(engine, fix, tmp_path):
             "return NewRandomFromReader(rander)",
             "return Nil, nil",
             "go test -run 'UUID|Random|New' .",
-            *("--setup", setup, "--setup-allow", site.address),
+            *("--setup", setup, "--setup-allow", site.address, "--env", "CGO_ENABLED=0"),
         )
 
 
@@ -136,12 +143,14 @@ def test_node_and_java_use_the_proxy(client, engine, node, tmp_path):
     steps = f"FROM {os.environ['FUMEHOOD_IMAGE']}\nUSER 0\nRUN apt-get update && mkdir -p /usr/share/man/man1 && apt-get install -y --no-install-recommends default-jdk-headless"
     java = image_of(engine, "fumehood-test:java", tmp_path, steps)
     with Site({"/": page("reached")}) as site:
-        source = f'class A {{ public static void main(String[] a) throws Exception {{ new java.net.URL("http://example.com/").openStream(); }} }}'
+        source = 'class A { public static void main(String[] a) throws Exception { new java.net.URL("http://example.com/").openStream(); } }'
         with client.sandbox(image=node, allow=site.address) as box:
             fetch = f'fetch("{site.url}").then(r => r.text()).then(console.log)'
             assert sh(box, f"node --no-warnings -e '{fetch}'").strip().endswith("reached")
     with client.sandbox(image=java) as box:  # Java takes no proxy for loopback, so ask for more
-        assert "policy blocked example.com" in sh(box, f"echo '{source}' >A.java; java A.java", "exit_status")
+        assert "policy blocked example.com" in sh(
+            box, f"echo '{source}' >A.java; java A.java", "exit_status"
+        )
 
 
 def test_an_image_whose_only_libc_is_musl(client, engine, tmp_path):

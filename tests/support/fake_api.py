@@ -1,15 +1,20 @@
 """The only fake: a loopback Messages server that refuses what the real API refuses."""
 
+import base64
 import contextlib
 import hashlib
 import json
+import re
+import struct
 import time
+import zlib
 from dataclasses import dataclass, field
 
 from fumehood.orchestrator.model.scripted import ScriptedServer, stream_events, text, use
 
 __all__ = ["DONE", "FakeApi", "HttpError", "Reply", "bash", "results", "text", "turn_of", "use"]
 KEY = "test-key"
+_PARAMETER = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 DONE = [text("Done.")]
 
 
@@ -31,6 +36,7 @@ class Reply:
     blocks: list
     stop_reason: str | None = None
     edit: object = None  # changes the list of events, to break the stream
+    stop_details: dict | None = None
 
 
 @dataclass
@@ -39,10 +45,12 @@ class HttpError:
     kind: str
     message: str = "refused"
     headers: dict = field(default_factory=dict)
+    code: str | None = None
 
 
 def _signature(request, messages):
     history = json.dumps([request.get("system"), request.get("tools"), messages], sort_keys=True)
+    history = history.replace('"cache_control": {"type": "ephemeral"}, ', "")
     return hashlib.sha256(history.encode()).hexdigest()[:24]
 
 
@@ -51,6 +59,10 @@ def violation(request):
         json.dumps(request, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         return "lone surrogate"
+    for schema in (tool["input_schema"] for tool in request.get("tools", ())):
+        names = schema.get("properties", {})
+        if {"anyOf", "oneOf", "allOf"} & schema.keys() or not all(map(_PARAMETER.fullmatch, names)):
+            return "a tool's schema is not supported"
     messages, owed = request["messages"], []
     if messages[0]["role"] != "user":
         return "the first message must be the user's"
@@ -84,6 +96,17 @@ def violation(request):
     return "a tool_use has no result" if owed else None
 
 
+def _bedrock_frame(event):
+    fields = {b":message-type": b"event", b":event-type": b"chunk"}
+    headers = b"".join(
+        bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items()
+    )
+    body = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+    frame = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
+    frame += struct.pack(">I", zlib.crc32(frame)) + headers + body
+    return frame + struct.pack(">I", zlib.crc32(frame))
+
+
 class FakeApi(ScriptedServer):
     """`script` is a function of the request, or a list of replies to give in turn."""
 
@@ -91,17 +114,25 @@ class FakeApi(ScriptedServer):
         queue = None if callable(script) else iter(script)
         super().__init__(script if callable(script) else lambda _: next(queue))
         self.window, self.requests, self.times, self.violations = window, [], [], []
-        self._thread = None
+        self._thread, self.paths = None, []
         self.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": self.url}
 
     def answer(self, handler, request):
+        if handler.path.endswith("/oauth/token"):  # a workload identity is exchanged for a token
+            self._send(handler, 200, {"access_token": KEY, "expires_in": 3600}, {})
+            return
+        self.paths.append(handler.path)
+        if in_path := re.search(r"/models?/([^/:]+)", handler.path):  # as Bedrock and Vertex do
+            request = {"model": in_path[1], "stream": True} | request
         if request.get("thread", {}).get("type") == "continue":  # as the SDK's tool_runner does
             request = self._thread | {"messages": self._thread["messages"] + request["messages"]}
         reply = self._reply(handler, request)
         with contextlib.suppress(ConnectionError):
             if isinstance(reply, HttpError):
-                error = {"type": "error", "error": {"type": reply.kind, "message": reply.message}}
-                self._send(handler, reply.status, error, reply.headers)
+                error = {"type": reply.kind, "message": reply.message}
+                error |= {"error_code": reply.code} if reply.code else {}
+                headers = {"request-id": "req_test", **reply.headers}
+                self._send(handler, reply.status, {"type": "error", "error": error}, headers)
                 return
             reply = reply if isinstance(reply, Reply) else Reply(reply)
             thinking = {
@@ -110,16 +141,23 @@ class FakeApi(ScriptedServer):
                 "signature": _signature(request, request["messages"]),
             }
             events = list(stream_events(request, [thinking, *reply.blocks], reply.stop_reason))
+            events[-2]["delta"]["stop_details"] = reply.stop_details
             answer = {"role": "assistant", "content": [thinking, *reply.blocks]}
             self._thread = request | {"messages": [*request["messages"], answer]}
-            if request.get("stream"):
+            if handler.path.endswith("/invoke-with-response-stream"):
+                handler.send_response(200)
+                handler.send_header("Content-Type", "application/vnd.amazon.eventstream")
+                handler.end_headers()
+                handler.wfile.write(b"".join(map(_bedrock_frame, events)))
+            elif request.get("stream"):
                 handler.stream(reply.edit(events) if reply.edit else events)
             else:
                 whole = events[0]["message"] | events[-2]["delta"] | answer
                 self._send(handler, 200, whole, {})
 
     def _reply(self, handler, request):
-        if handler.headers["Authorization"] != f"Bearer {KEY}":
+        given = [handler.headers[name] for name in ("Authorization", "api-key", "x-api-key")]
+        if given[0] != f"Bearer {KEY}" and KEY not in given:
             return HttpError(401, "authentication_error", "invalid key")
         if problem := violation(request):
             self.violations.append(problem)

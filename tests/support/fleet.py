@@ -28,10 +28,14 @@ def clear_environment():
     """No test may find a real key, a real fleet or a user's settings."""
     for name in list(os.environ):
         if (
-            name.startswith(("ANTHROPIC_", "FUMEHOOD_", "BRAVE_", "AWS_"))
+            name.startswith(
+                ("ANTHROPIC_", "FUMEHOOD_", "BRAVE_", "AWS_", "OTEL_", "GOOGLE_", "CLOUD_ML_")
+            )
             and name != "FUMEHOOD_IMAGE"
         ):
             del os.environ[name]
+    if os.path.exists(os.path.expanduser("~/.config/anthropic")):  # the SDK's profiles
+        os.environ["ANTHROPIC_CONFIG_DIR"] = os.devnull
     for name in ("no_proxy", "NO_PROXY"):  # or a developer's proxy would get the loopback sites
         os.environ[name] = f"{os.environ.get(name, '')},127.0.0.0/8,127.0.0.1,localhost".lstrip(",")
 

@@ -1,0 +1,78 @@
+import json
+import random
+
+import pytest
+
+from fumehood.orchestrator import InvalidInput
+from fumehood.orchestrator.runs import mcp_file
+
+TOKEN = "a1B2c3D4e5F6g7H8i9J0k1L2"
+URL = "https://example.com/mcp"
+
+
+def read(entry):
+    return mcp_file.read(({"mcpServers": {"s": entry}},))["s"]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "x", "env": {"GITHUB_PERSONAL_ACCESS_TOKEN": "hunter2"}},
+        {"command": "x", "env": {"braveApiKey": "hunter2"}},
+        {"command": "x", "env": {"PGPASSWORD": "hunter2"}},
+        {"command": "x", "env": {"OTHER": f"ghp_hunter2{TOKEN}"}},
+        {"command": "x", "env": {"HEADERS": '{"Authorization": "Bearer hunter2"}'}},
+        {"command": "x", "args": ["postgresql://me:hunter2@example.com/db"]},
+        {"command": "x", "args": ["--api-key", "hunter2"]},
+        {"command": "x", "args": ["--access-token=hunter2"]},
+        {"command": "x", "args": ["--header", "X-Api-Key: hunter2"]},
+        {"command": "x", "args": ["-e", "API_TOKEN=hunter2"]},
+        {"command": "x", "env": {"ANY": "${MISSING:-sk-hunter2hunter2hunter2}"}},
+        {"url": f"{URL}?apiKey=hunter2"},
+        {"url": f"{URL}/hunter2{TOKEN}/sse"},
+        {"url": URL, "headers": {"Cookie": "hunter2"}},
+        {"url": URL, "headers": {"X-Other": "Bearer hunter2hunter2"}},
+    ],
+)
+def test_a_token_is_refused_and_not_repeated(entry):
+    with pytest.raises(InvalidInput, match=r"\[\[secrets\]\]") as refusal:
+        read(entry)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_ordinary_entries_pass():
+    arguments = ["-y", "@scope/server-keyboard@1.2", "--max-tokens", "500", "--auth", "none"]
+    arguments += [
+        f"git+https://example.com/r@{'1a' * 20}",
+        "--token-file",
+        "t",
+        "${workspaceFolder}/d",
+    ]
+    env = {"LOG": "${LEVEL:-info}", "PORT": 80, "API_KEY": "bound", "AUTHOR": "me", "PATH": "/bin"}
+    found = read({"Command": "npx", "args": arguments, "env": env})
+    assert (found["argv"][-1], found["env"]) == ("./d", env | {"LOG": "info", "PORT": "80"})
+    headers = {"Authorization": "Bearer ${env:T}", "X-Team": "a"}
+    assert read({"type": "http", "url": URL, "headers": headers})["headers"] == {"X-Team": "a"}
+    assert mcp_file.read(({"servers": {"off": {"disabled": True}}},)) == {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_file_gives_servers_or_a_short_refusal(seed, tmp_path):
+    chance = random.Random(seed)
+
+    def value(depth):
+        plain = [None, 1, True, "", "x", URL, "http://[", "${", "\0", "a=" * 5000, "-k"]
+        keys = ["command", "url", "args", "env", "headers", "cwd", "type", "é"]
+        if not depth or chance.random() < 0.4:
+            return chance.choice(plain)
+        if chance.random() < 0.3:
+            return [value(depth - 1) for _ in range(2)]
+        return {key: value(depth - 1) for key in chance.sample(keys, 2)}
+
+    for _ in range(500):
+        (tmp_path / "f").write_text(json.dumps({"mcpServers": {"s": value(3)}}))
+        try:
+            outcome = mcp_file.read((str(tmp_path / "f"),))["s"].keys() & {"argv", "url"}
+        except InvalidInput as refusal:
+            outcome = len(str(refusal)) < 600
+        assert outcome
