@@ -22,7 +22,10 @@ def blocks(page):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/usage.md", "docs/tools.md", "docs/python.md", "docs/environments.md"],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("usage", "tools", "python", "environments", "agents")),
+    ],
 )
 def test_the_examples_run(page, model, tmp_path):
     model(
