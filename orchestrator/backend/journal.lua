@@ -76,7 +76,7 @@ function ops.append(a)
 end
 
 function ops.hand_over(a)
-  if owns(a) then release(a.run, 'queued') end
+  if owns(a) then release(a.run, a.queued and 'queued' or 'running') end
 end
 
 function ops.pause(a)

@@ -132,9 +132,9 @@ class RunLease:
             self._op("close_mail", run=self.run, token=self.token, unless_waiting=unless_waiting)
         )
 
-    def hand_over(self) -> None:
-        """End the lease, and queue the run for an orchestrator."""
-        self._op("hand_over", run=self.run, token=self.token)
+    def hand_over(self, queued: bool = True) -> None:
+        """End the lease, and if it is to be `queued`, leave the run to an orchestrator."""
+        self._op("hand_over", run=self.run, token=self.token, queued=queued)
 
     def pause(self, call: str) -> bool:
         """End the lease until a call is decided. False if it was decided or cancelled meanwhile."""

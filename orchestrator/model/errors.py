@@ -55,7 +55,7 @@ def judged(error: anthropic.APIStatusError, model: str) -> Exception:
     asked = f", request {one_line(error.request_id, 80)}" if error.request_id else ""
     hint = {
         401: " Check ANTHROPIC_API_KEY, or the credentials that you use in its place.",
-        404: f" Check the model's name, {model}, and the address, {error.request.url.host}.",
+        404: f" Check --model ({model}) and the API's address ({error.request.url.host}).",
     }.get(status, " Resume the run once the limit is raised." * is_spent)
     wrong = NoDisplay if status == 400 and re.search(r"thinking|adaptive", message) else Failure
     return wrong(

@@ -105,13 +105,13 @@ class Agent:
         """
         root = cls._alone(given, defaults)
         root = replace(root, model=root.model or settings.get("FUMEHOOD_MODEL") or cls.model)
-        if set(WEB_TOOLS) & set(root.tools.builtin) and not root.policy.get("allow"):
-            raise InvalidInput(
-                "the web tools reach only allowed hosts: add --allow HOST, "
-                "or --allow '*' for every public one"
-            )
         root = root._with_team(given.get("agent"))
         for agent in (root, *map(cls.from_json, root.team.values())):
+            if set(WEB_TOOLS) & set(agent.tools.builtin) and not root.policy.get("allow"):
+                raise InvalidInput(
+                    "the web tools reach only allowed hosts: add --allow HOST, "
+                    "or --allow '*' for every public one"
+                )
             if not agent.tools.needs_a_sandbox:  # then `approve` can be checked now
                 agent.tools.specs(replace(agent, team=root.team).own_tools(True, True))
         root.check_cap(root.budgets.max_cost)
@@ -182,6 +182,8 @@ class Agent:
         """With other values for the keys of `CHANGEABLE`. Raises `InvalidInput`."""
         chosen = options.parse(CHANGEABLE, given)
         own = {name: chosen.pop(name) for name in list(chosen) if name in _OWN}
+        for_all = {name: value for name, value in own.items() if name != "model"}
+        own["team"] = {name: member | for_all for name, member in self.team.items()}
         wider = options.layered(policy.OPTIONS, self.policy, {"allow": chosen.pop("allow", None)})
         agent = replace(self, **own, policy=wider, budgets=replace(self.budgets, **chosen))
         agent.check_cap(agent.budgets.max_cost)

@@ -6,6 +6,7 @@ id follows from its parent's journal, so after a crash it is taken up again, not
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 
 from fumehood.orchestrator import events
@@ -59,7 +60,7 @@ class Children:
         if backend.sandboxes.get(child).kind != "run":
             raise Failure(f"A sandbox called {child} is in the way; remove it.")
         faultpoints.reach("run.after_fork", child)
-        agent = team.child(run.agent, member, keys, state.spent.tokens, state.spent.cost)
+        agent = team.child(run.agent, member, keys)
         setup = Setup(task=text, agent=agent.to_json(), inputs={}, trace=tracing.current())
         lease = backend.runs.create(child, setup, first=lifecycle.opening(backend, agent, text))
         self._start(OwnedRun(backend, lease))
@@ -71,12 +72,16 @@ class Children:
         """
         run, runs, ended = self._run, self._backend.runs, dict[str, State | None]()
         while waiting := [child for child in children if child not in ended]:
+            began, held = time.monotonic(), 0
             for child in waiting:
                 is_driven = child in self._driven and self._driven[child][1].is_alive()
                 if not (info := runs.info(child)):
                     ended[child] = None
                     continue
                 self._relay(info)
+                held += info["status"] == "waiting" or (
+                    is_driven and self._driven[child][0].is_held
+                )
                 is_final = info["status"] == "done" or not insists or child in self._driven
                 if info["status"] in _OVER and is_final:
                     ended[child] = run.count_child(child)
@@ -85,6 +90,7 @@ class Children:
                     self._start(lifecycle.reopen(self._backend, lease))
             if len(ended) < len(children) and run.stop.wait(0.1):
                 raise Stopped
+            run.hold(time.monotonic() - began if held == len(waiting) else 0)
         return ended
 
     def _start(self, child: OwnedRun) -> None:

@@ -4,11 +4,12 @@ from fumehood.orchestrator.project import taking
 from fumehood.orchestrator.runs import memory, own_tools, team
 from fumehood.orchestrator.runs.agent import Agent
 from fumehood.orchestrator.runs.children import Children
+from fumehood.orchestrator.runs.ending import child_answer
 from fumehood.orchestrator.runs.owned import OwnedRun
 from fumehood.orchestrator.runs.state import State, Use
 from fumehood.sandbox.protocol import Call, PutFiles
-from fumehood.tools.result import Error, Failure, InvalidInput, Result
-from fumehood.tools.text import clip, one_line, printable
+from fumehood.tools.result import Failure, InvalidInput, Result
+from fumehood.tools.text import clip, one_line
 
 
 def check(state: State, use: Use) -> None:
@@ -32,24 +33,7 @@ def subagents(run: OwnedRun, children: Children, uses: list[Use]) -> dict[str, R
             member = Agent.from_json(run.agent.team[use.name.removeprefix(own_tools.AGENT)])
             children.begin(ids[use.call], use.call, member, use.input["task"].strip)
         ended = children.wait(list(ids.values()))
-    return {call: _answer(run, child, ended[child]) for call, child in ids.items()}
-
-
-def _answer(run: OwnedRun, child: str, state: State | None) -> Result:
-    if not state or not (end := state.end):
-        return Result.failed("cancelled", f"The sub-agent {child} was removed before it answered.")
-    files = taking.summary(run.backend, child) if state.system is not None else []
-    note = f"The sub-agent {child} changed no file."
-    if files != []:
-        listed = f": {one_line(', '.join(files), 1000)}" if files else ", if it has any"
-        note = f'To get its changes, call {own_tools.TAKE} with run "{child}"{listed}.'
-    text = clip(printable(state.answer).strip(), run.agent.tools.max_output - 2000)
-    seconds = round(state.spent.seconds, 2)
-    if end["status"] == "done":
-        return Result(f"{text}\n[{note}]", seconds=seconds)
-    why = one_line(f"The sub-agent did not finish. {end['reason']}", 600)
-    error = Error("cancelled" if end["status"] == "cancelled" else "tool_failed", why)
-    return Result(f"{text}\n[{why}]\n[{note}]".lstrip(), None, error, seconds=seconds)
+    return {call: child_answer(run, child, ended[child]) for call, child in ids.items()}
 
 
 def take(run: OwnedRun, use: Use) -> Call:

@@ -6,8 +6,12 @@ import time
 from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.backend.journal import ACTIVE
 from fumehood.orchestrator.events import End, EndStatus
+from fumehood.orchestrator.project import taking
+from fumehood.orchestrator.runs import own_tools, team
 from fumehood.orchestrator.runs.owned import OwnedRun
-from fumehood.tools.result import Result
+from fumehood.orchestrator.runs.state import State
+from fumehood.tools.result import Error, Result
+from fumehood.tools.text import clip, one_line, printable
 
 _PARK_SECONDS = 20
 
@@ -27,7 +31,7 @@ def stopped(run: OwnedRun) -> Ending | None:
             return Ending("stopped", f"The budget ran out: --max-time {limit:g}s.", 3)
         case "interrupted" | "cancelled" as reason:
             return Ending(reason, f"The run was {reason}.", 130)
-    run.lease.hand_over()
+    run.lease.hand_over(queued=not team.parent_of(run.id))  # a child goes on with its parent
     return None
 
 
@@ -67,10 +71,28 @@ def _end_children(run: OwnedRun) -> dict[str, Result]:
     for call, child in list(run.state.awaited.items()):
         if child.startswith(f"{run.id}."):  # a fork's journal may name another run's
             cancel(run.backend, child)
-            run.count_child(child)
-            said = f"The run stopped before the sub-agent {child} could answer. Its files are kept."
-            results[call] = Result.failed("cancelled", said)
+            state = run.count_child(child)
+            if call:
+                results[call] = child_answer(run, child, state)
     return results
+
+
+def child_answer(run: OwnedRun, child: str, state: State | None) -> Result:
+    """The result of the call that started a sub-agent, which has ended in this state."""
+    if not state or not (end := state.end):
+        return Result.failed("cancelled", f"The sub-agent {child} was removed before it answered.")
+    files = taking.summary(run.backend, child) if state.system is not None else []
+    note = f"The sub-agent {child} changed no file, unless git ignores it."
+    if files != []:
+        listed = f": {one_line(', '.join(files), 1000)}" if files else ", if it has any"
+        note = f'To get its changes, call {own_tools.TAKE} with run "{child}"{listed}.'
+    text = clip(printable(state.answer).strip(), run.agent.tools.max_output - 2000)
+    seconds = round(state.spent.seconds, 2)
+    if end["status"] == "done":
+        return Result(f"{text}\n[{note}]", seconds=seconds)
+    why = one_line(f"The sub-agent did not finish. {end['reason']}", 600)
+    error = Error("cancelled" if end["exit_code"] == 130 else "tool_failed", why)
+    return Result(f"{text}\n[{why}]\n[{note}]".lstrip(), None, error, seconds=seconds)
 
 
 def cancel(backend: Backend, run: str) -> None:

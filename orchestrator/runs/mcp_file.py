@@ -15,12 +15,16 @@ from fumehood.tools.text import one_line
 MAX_SERVERS = 32
 STAND_IN = "bound"  # for a server that will not start without some token
 _SECRET_NAME = re.compile(
-    r"(?i)(?:token|secret|passw(?:or)?d|passphrase|credentials?|cookie|authorization|apikey|accesskey"
-    r"|(?<![a-z])(?:key|auth|pat|pass|pwd|sig))(?![a-z])(?![_-](?:file|path|dir|url|limit|type|mode))"
+    r"(?i)(?:token|secret|passw(?:or)?d|passphrase|credential|cookie|authorization|apikey|accesskey"
+    r"|(?<!by)(?<!com)pass|(?<![a-z])(?:key|auth|pat|pwd?|sig))s?(?![a-z])"
+    r"(?![_-](?:file|path|dir|url|limit|type|mode|method|provider|scheme))"
 )
+_HARMLESS = re.compile(rf"(?i)|{STAND_IN}|true|false|none|\.?/[\w./-]+\.(json|pem|txt|ya?ml)")
+_COMMIT = re.compile(r"(?<=[@#:])(?:[0-9a-f]{64}|[0-9a-f]{40})\b")
+_UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TOKEN = re.compile(
     r"(?<![A-Za-z0-9])(?:gh[pousr]_|github_pat_|glpat-|sk[-_]|xox[a-z]-|AKIA|AIza|hf_|npm_|eyJ)[\w-]{12}"
-    rf"|(?i:bearer|basic) +(?!{STAND_IN}\b)[\w+/=.-]{{8}}|://[^/\s:@]*:[^/\s@]+@"
+    rf"|(?i:bearer|basic) +(?!{STAND_IN}\b)[\w+/=.-]{{8}}|://[^/\s:@]*:[^/\s@]+@|\w:[^/\s@:]{{1,99}}@\w+\("
 )
 _WORD = re.compile(r"[A-Za-z0-9]{24,}")
 _PAIR = re.compile(r"""(?<![\w.-])([\w.-]{1,100})["']?(?:=|: ?)["']?(?=([^&\s;"']{0,99}))""")
@@ -39,7 +43,10 @@ def sources(value: Any, name: str) -> tuple[Any, ...]:
 
 
 def read(given: tuple[Any, ...]) -> dict[str, Json]:
-    """Each server's `argv`, `env` and `cwd`, or its `url`, `headers` and `sse`, by name."""
+    """Each server's `argv`, `env` and `cwd`, or its `url`, `headers` and `sse`, by name.
+
+    Each also has the tools that are `off`.
+    """
     servers: dict[str, Json] = {}
     for source in given:
         path = None if isinstance(source, dict) else Path(os.path.expanduser(source))
@@ -50,8 +57,9 @@ def read(given: tuple[Any, ...]) -> dict[str, Json]:
                     if not isinstance(entry, dict):
                         raise InvalidInput('write it as an object, with "command" or "url"')
                     entry = {str(key).lower(): value for key, value in entry.items()}
-                    if not entry.get("disabled"):
-                        servers[plain_name(str(name))[:30]] = _server(entry)
+                    off = options.strings(entry.get("disabledtools") or (), "disabledTools")
+                    if not entry.get("disabled") and entry.get("enabled") is not False:
+                        servers[plain_name(str(name))[:30]] = _server(entry) | {"off": list(off)}
     if len(servers) > MAX_SERVERS:
         raise InvalidInput(f"there are more than {MAX_SERVERS} MCP servers")
     return servers
@@ -79,7 +87,7 @@ def _server(entry: Json) -> Json:
         return _remote(_text(url, "its url"), entry)
     if not isinstance(arguments := entry.get("args") or [], list):
         raise InvalidInput('"args" must be a list')
-    argv = [_text(word, "its command", may_be_hex=True) for word in (entry["command"], *arguments)]
+    argv = [_text(word, "its command") for word in (entry["command"], *arguments)]
     for flag, value in itertools.pairwise(argv):
         if re.fullmatch(r"--?[\w-]+", flag) and not value.startswith("-"):
             _refuse_named(flag, value, f"its argument {flag}")
@@ -87,13 +95,15 @@ def _server(entry: Json) -> Json:
     for name, value in _table(entry, "env").items():
         _refuse_named(name, value, where := f"its variable {one_line(name, 80)}")
         env[name] = _text(value, where)
-    cwd = _text(entry["cwd"], "its cwd", may_be_hex=True) if entry.get("cwd") else None
+    cwd = _text(entry["cwd"], "its cwd") if entry.get("cwd") else None
     return {"argv": argv, "env": env, "cwd": cwd}
 
 
 def _remote(url: str, entry: Json) -> Json:
     if not re.match(r"(?i)https?://[^/@\s]+(/|\?|$)", url) or not _has_host(url):
         raise InvalidInput("its url must start with http:// or https://, and name only a host")
+    if _UUID.search(url):
+        raise InvalidInput(f"its url seems to hold a token. {_BINDING}")
     headers = {}
     for name, value in _table(entry, "headers").items():
         if not (_SECRET_NAME.search(name) and _VARIABLE.search(value)):  # the worker adds those
@@ -115,11 +125,15 @@ def _table(entry: Json, key: str) -> dict[str, str]:
         raise InvalidInput(f'"{key}" must be an object')
     if not all(re.fullmatch(r"(?a)[\w.-]+", str(name)) for name in table):
         raise InvalidInput(f'a name in "{key}" has more than letters, digits, _, . and -')
-    return {name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in table.items()}
+    return {
+        name: str(v).lower() if isinstance(v, bool) else str(v)
+        for name, v in table.items()
+        if v is not None
+    }
 
 
-def _text(value: Any, where: str, may_be_hex: bool = False) -> str:
-    """No error quotes the value. Hexadecimal words in a command are commits, as a rule."""
+def _text(value: Any, where: str) -> str:
+    """No error quotes the value."""
     if not isinstance(value, str | int | float) or "\0" in str(value):
         raise InvalidInput(f"{where} must be text")
 
@@ -134,17 +148,17 @@ def _text(value: Any, where: str, may_be_hex: bool = False) -> str:
     text = _VARIABLE.sub(filled, str(value))
     for name, paired in _PAIR.findall(text):
         _refuse_named(name, paired, where)
-    if _TOKEN.search(text) or any(_is_random(word, may_be_hex) for word in _WORD.findall(text)):
+    if _TOKEN.search(text) or any(map(_is_random, _WORD.findall(_COMMIT.sub("", text)))):
         raise InvalidInput(f"{where} seems to hold a token. {_BINDING}")
     return text
 
 
-def _is_random(word: str, may_be_hex: bool) -> bool:
-    has_both = sum(map(str.isdigit, word)) > 1 and not word.isdigit()
-    return has_both and not (may_be_hex and re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", word))
+def _is_random(word: str) -> bool:
+    return sum(map(str.isdigit, word)) > 1 and not word.isdigit()
 
 
 def _refuse_named(name: str, value: str, where: str) -> None:
-    is_plain = value.removeprefix("Bearer ").lower() in ("", STAND_IN, "true", "false", "none")
+    is_count = name.lower().endswith("tokens") and value.isdigit()
+    is_plain = is_count or _HARMLESS.fullmatch(value.removeprefix("Bearer "))
     if _SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)) and not is_plain:
         raise InvalidInput(f"{where} seems to hold a token. {_BINDING}")

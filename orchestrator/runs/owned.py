@@ -39,7 +39,7 @@ class OwnedRun:
         self.setup = backend.runs.setup(self.id)
         self.first_agent = Agent.from_json(self.setup["agent"])
         self.state = State(backend.runs.events(self.id))
-        self.stop = Stop()
+        self.stop, self.is_held = Stop(), False
         self._let_go = threading.Event()
         self._written = time.monotonic()
 
@@ -51,6 +51,10 @@ class OwnedRun:
     def keep_alive(self) -> None:
         """Renew the lease and watch the time budget, in a thread, until `let_go`."""
         threading.Thread(target=self._renew, name=f"lease-{self.id}", daemon=True).start()
+
+    def hold(self, seconds: float) -> None:
+        """Say how long all its children have just waited for approval. That is not time."""
+        self._written, self.is_held = self._written + seconds, bool(seconds)
 
     def let_go(self) -> None:
         self._let_go.set()

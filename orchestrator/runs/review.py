@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from fumehood.orchestrator import events
 from fumehood.orchestrator.project import changes
-from fumehood.orchestrator.runs.agent import Agent
+from fumehood.orchestrator.runs.agent import Agent, Budgets
 from fumehood.orchestrator.runs.children import Children
 from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.owned import OwnedRun
 from fumehood.tools.text import clip, printable
 
 _MAX_DIFF, _MAX_FINDINGS = 150_000, 30_000
-_VERDICT = re.compile(r"(?i)(?:^|\n)\W{0,9}verdict\W{1,9}(pass|fail)\W{0,9}\Z")
+_VERDICT = re.compile(r"(?i)\bverdict\W{1,9}(pass|fail)\W{0,9}\Z")
 _ROLE = (
     "You review another agent's change. Read the code around it, and run the tests. Report only "
     "faults that you have checked: what is wrong or missing, where, and how to see it."
@@ -56,12 +56,15 @@ def take_round(run: OwnedRun, children: Children) -> None:
             run=child,
             passed=bool(verdict and verdict[1].lower() == "pass"),
             is_last=state.reviews + 1 >= agent.review_rounds,
-            text=clip(ended.answer.strip(), _MAX_FINDINGS),
+            text=clip(ended.answer.strip(), _MAX_FINDINGS)
+            + "\n[It gave no verdict.]" * (not verdict),
         )
     )
 
 
 def _reviewer(agent: Agent) -> Agent:
     own = replace(agent, name="reviewer", system=_ROLE, subagents=(), handoffs=(), remember=None)
+    # It is held to the run's budgets and approvals as any child is.
+    own = replace(own, budgets=Budgets(), tools=replace(own.tools, approve=()))
     member = Agent.from_json(agent.team[agent.reviewer]) if agent.reviewer else own
     return replace(member, check=None, review=False, reviewer=None)

@@ -7,16 +7,21 @@ from dataclasses import replace
 from typing import Any
 
 from fumehood.orchestrator.runs.agent import Agent
-from fumehood.orchestrator.runs.toolbox import ToolChoice
 from fumehood.sandbox.allowlist import Rule, covered
 from fumehood.sandbox.policy import LIMITS
 from fumehood.tools.result import Json
 from fumehood.tools.text import one_line
 
 MAX_DEPTH, MAX_AT_ONCE = 2, 8
+_OF_A_MODEL = ("model", "effort", "context_window", "max_reply")
 _OF_A_SUCCESSOR = (
-    *("name", "system", "effort", "context_window", "max_reply", "no_instructions"),
-    *("subagents", "handoffs"),
+    *_OF_A_MODEL,
+    "name",
+    "system",
+    "no_instructions",
+    "tools",
+    "subagents",
+    "handoffs",
 )
 
 
@@ -37,42 +42,30 @@ def narrowed(widest: Json, own: Json) -> Json:
     return limits | {"allow": list(dict.fromkeys(map(str, hosts)))}
 
 
-def _least(*values: Any) -> Any:
-    return min(filter(None, values), default=None)
+def _below(member: Agent, above: Agent) -> Agent:
+    """What needed approval still does, and no call may take longer.
 
-
-def _guarded(own: ToolChoice, above: ToolChoice) -> ToolChoice:
-    """What needed approval still does, and no call may take longer."""
-    guarded = list(dict.fromkeys([*own.guarded, *above.guarded, *above.approve]))
-    return replace(own, guarded=guarded, timeout=_least(own.timeout, above.timeout))
+    With no model of its own, it takes the other's, and the settings that go with that.
+    """
+    own, theirs = member.tools, above.tools
+    guarded = list(dict.fromkeys([*own.guarded, *theirs.guarded, *theirs.approve]))
+    timeout = min(filter(None, (own.timeout, theirs.timeout)), default=None)
+    member = replace(member, tools=replace(own, guarded=guarded, timeout=timeout))
+    unset = [name for name in _OF_A_MODEL if getattr(member, name) in ("", getattr(Agent, name))]
+    return member if member.model else replace(member, **{n: getattr(above, n) for n in unset})
 
 
 def successor(root: Agent, name: str) -> Agent:
     """The run's agent after a handoff. Its budgets, its check and its review stay."""
     if not name:
         return root
-    member = Agent.from_json(root.team[name])
-    own = {field: getattr(member, field) for field in _OF_A_SUCCESSOR}
-    tools = _guarded(member.tools, root.tools)
-    return replace(root, **own, model=member.model or root.model, tools=tools)
+    member = _below(Agent.from_json(root.team[name]), root)
+    return replace(root, **{field: getattr(member, field) for field in _OF_A_SUCCESSOR})
 
 
-def child(parent: Agent, member: Agent, policy: Json, tokens: int, cost: float) -> Agent:
-    """The agent of a child run, whose parent has spent so much."""
-    above, own = parent.budgets, member.budgets
-    budgets = replace(
-        own,
-        max_tokens=_least(own.max_tokens, above.max_tokens and max(above.max_tokens - tokens, 1)),
-        max_cost=_least(own.max_cost, above.max_cost and max(above.max_cost - cost, 1e-6)),
-    )
-    return replace(
-        member,
-        model=member.model or parent.model,
-        tools=_guarded(member.tools, parent.tools),
-        policy=policy,
-        budgets=budgets,
-        team=parent.team,
-    )
+def child(parent: Agent, member: Agent, policy: Json) -> Agent:
+    """The agent of a child run."""
+    return replace(_below(member, parent), policy=policy, team=parent.team)
 
 
 def tree(runs: list[Any]) -> list[tuple[int, Any]]:

@@ -130,7 +130,7 @@ async def _tools(client: Client) -> dict[str, Json]:
 
 def describe(attempt: Attempt, server: Json) -> Result:
     """Its data has the `tools` by their own names, and a note on each that is `left_out`."""
-    found = _ask(attempt, server, _tools)
+    found = {k: v for k, v in _ask(attempt, server, _tools).items() if k not in server["off"]}
     if len(found) > _MAX_TOOLS:
         raise Failure(
             f"The MCP server {server['name']} has over {_MAX_TOOLS} tools.", "tool_failed"

@@ -115,7 +115,7 @@ class Process(Link):
             end = self._session.run(task, _FOR_EVER, cancel=self._cancel, started=self._started)
             errors.join(0.3)
             said = one_line(readable(self._said.decode(errors="replace"))[-600:], 600)
-            hint = " Install it with --with or --setup" * (end["exit_code"] == 127)
+            hint = ". Install that with --with or --setup" * (end["exit_code"] == 127)
             self._fail(f"it ended with status {end['exit_code']}. {said}{hint}".rstrip(". "))
         except Broken:
             self._fail("its container ended")

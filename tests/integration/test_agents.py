@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -269,3 +270,38 @@ def test_the_workflow_can_be_run_again_after_a_crash(fleet, model, tmp_path):
     fleet.cli("apply", "job-plan")
     assert host("cat part-*", tmp_path / "p") == "once\n" * 3
     assert sum("Split" in task_of(request) for request in api.requests) == 1
+
+
+def test_a_child_that_had_finished_keeps_its_answer_when_the_run_is_stopped(client, model, team):
+    api = model(obeying(lead=[helpers("touch quick", HANGS), DONE]))
+    lead = team(lead='subagents = ["helper.toml"]', helper="")
+    run = client.start("Go.", agent=lead, context_window=16_000, effort="low")
+    until(lambda: [c.info()["status"] for c in run.children()] == ["done", "running"], 60)
+    run.interrupt()
+    run.resume().wait()
+    quick, slow = results(api.requests[-1])
+    assert ("added quick" in quick["content"], "is_error" in quick, slow["is_error"]) == (
+        True,
+        False,
+        True,
+    )
+    assert {(r["max_tokens"], r["output_config"]["effort"]) for r in api.requests} == {
+        (4000, "low")
+    }
+
+
+def test_a_review_goes_on_with_a_new_budget_and_its_wait_for_approval_is_not_time(
+    client, model, team
+):
+    model(obeying(lead=[DONE], reviewer=[[bash("true")], [text("All is well. VERDICT: PASS")]]))
+    lead = team(lead='subagents = ["helper.toml"]\napprove = ["bash", "take_changes"]', helper="")
+    run = client.start("Go.", agent=lead, review=True, max_tokens=10)
+    assert run.wait().reason.endswith("--max-tokens 10.")
+    run = run.resume(max_tokens=10**6)
+    (reviewer,) = run.children()
+    until(lambda: reviewer.info()["status"] == "waiting")
+    time.sleep(2)
+    reviewer.decide(True)
+    assert run.wait().status == "done"
+    resumed = next(event["at"] for event in run.events() if event["type"] == "resumed")
+    assert run.state().spent.seconds < run.state().end["at"] - resumed - 1

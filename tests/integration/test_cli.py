@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from fumehood.orchestrator.cli.main import sections
+from fumehood.orchestrator.local.stack import LocalStack
 from tests.support.fake_api import DONE, HttpError, bash, results, text, turn_of
 from tests.support.fleet import FUMEHOOD, free_port, until
 from tests.support.helpers import Terminal
@@ -176,7 +177,7 @@ def test_the_local_stack_leaves_when_idle_and_comes_back_with_its_data(own):
     own("down")
     (own.home / "worker.toml").write_text("idle = 0.5")
     own("exec", "-s", "x", "touch", "too", env={"FUMEHOOD_IDLE": "1"})
-    until(lambda: not (own.home / "local/redis.lock").exists())
+    until(lambda: not LocalStack(own.home).running("redis"))  # `status` could start it again
     assert own.status()["redis"] is None
     assert own("exec", "-s", "x", "ls").stdout == "kept\ntoo\n"
 

@@ -14,7 +14,9 @@ from tests.support.fake_api import DONE, results, use
 from tests.support.fleet import free_port, until
 from tests.support.helpers import host, sh
 
-SERVERS = {"mcpServers": {"t": mcp_server.entry() | {"env": {"WORD": "w"}}}}
+SERVERS = {
+    "mcpServers": {"t": mcp_server.entry() | {"env": {"WORD": "w"}, "disabledTools": ["spare"]}}
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,7 @@ def served(client):
 
 def test_a_server_runs_in_the_sandbox_and_starts_again_after_a_restore(client):
     with client.sandbox(mcp=SERVERS) as box:
-        assert ("t__dotted_name" in box.tools, "t__odd" in box.tools) == (True, False)
+        assert box.tools.keys() & {"t__dotted_name", "t__odd", "t__spare"} == {"t__dotted_name"}
         assert [box.call("t__count", {}).content for _ in range(2)] == ["1 w", "2 w"]
         written = box.call("t__append", {"line": "one"})
         assert written.changes == [["added", "log"]]

@@ -17,6 +17,7 @@ NAMES = [
     "flood",
     "chatter",
     "change",
+    "spare",
     "dotted.name",
 ]
 TOOLS = {name: {"description": name, "inputSchema": {"type": "object"}} for name in NAMES}

@@ -28,6 +28,12 @@ def read(entry):
         {"command": "x", "args": ["--header", "X-Api-Key: hunter2"]},
         {"command": "x", "args": ["-e", "API_TOKEN=hunter2"]},
         {"command": "x", "env": {"ANY": "${MISSING:-sk-hunter2hunter2hunter2}"}},
+        {"command": "x", "env": {"DB_PW": "hunter2"}},
+        {"command": "x", "env": {"DBPASS": "hunter2"}},
+        {"command": "x", "env": {"API_KEYS": "hunter2"}},
+        {"command": "x", "args": ["me:hunter2@tcp(db:3306)/x"]},
+        {"command": "x", "args": ["-t", "1a" * 20]},
+        {"url": f"{URL}/123e4567-e89b-12d3-a456-426614174000"},
         {"url": f"{URL}?apiKey=hunter2"},
         {"url": f"{URL}/hunter2{TOKEN}/sse"},
         {"url": URL, "headers": {"Cookie": "hunter2"}},
@@ -48,12 +54,20 @@ def test_ordinary_entries_pass():
         "t",
         "${workspaceFolder}/d",
     ]
-    env = {"LOG": "${LEVEL:-info}", "PORT": 80, "API_KEY": "bound", "AUTHOR": "me", "PATH": "/bin"}
+    env = {
+        "LOG": "${LEVEL:-info}",
+        "PORT": 80,
+        "API_KEY": "bound",
+        "AUTHOR": "me",
+        "AUTH_METHOD": "oidc",
+        "APP_CREDENTIALS": "/workspace/a.json",
+        "PATH": "/bin",
+    }
     found = read({"Command": "npx", "args": arguments, "env": env})
     assert (found["argv"][-1], found["env"]) == ("./d", env | {"LOG": "info", "PORT": "80"})
     headers = {"Authorization": "Bearer ${env:T}", "X-Team": "a"}
     assert read({"type": "http", "url": URL, "headers": headers})["headers"] == {"X-Team": "a"}
-    assert mcp_file.read(({"servers": {"off": {"disabled": True}}},)) == {}
+    assert mcp_file.read(({"servers": {"a": {"disabled": True}, "b": {"enabled": False}}},)) == {}
 
 
 @pytest.mark.parametrize("seed", range(3))
