@@ -25,13 +25,7 @@ def kinds() -> None:
     """A warm call, a start with no pool, and an idle sandbox's memory."""
     with stack() as fleet, contextlib.ExitStack() as boxes:
         found = _kinds()
-        runtimes = [
-            word
-            for kind in found.values()
-            if "runtime" in kind
-            for word in ("--runtime", kind["runtime"])
-        ]
-        fleet.worker(*_LIMITS, *runtimes)
+        fleet.worker(*_LIMITS)
         calls, starts, memory = {}, {name: [] for name in found}, {}
         for name, policy in found.items():
             before = set(fleet.containers())

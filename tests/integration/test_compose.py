@@ -26,7 +26,8 @@ ScriptedServer(script, ("0.0.0.0", 8000)).serve_forever()
 def python_image(engine, service_base, tmp_path):
     """A base that holds every wheel, so that the build needs no network."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wanted = [*project["dependencies"], *project["optional-dependencies"]["s3"], "setuptools"]
+    extras = project["optional-dependencies"]
+    wanted = [*project["dependencies"], *extras["s3"], *extras["mcp"], "setuptools"]
     wanted.append("async-timeout")  # redis needs it on early 3.11, and pip asks its own Python
     version = (
         engine.containers.run(service_base, "python3 -V", network_mode="none", remove=True)
