@@ -39,7 +39,7 @@ class _Sections(click.Group):
             self.add_command(command)
             if command.name == cmd_name:
                 gc.freeze()
-                gc.enable()
+                gc.enable()  # `__main__` turned it off for the imports
                 return command
         return None
 
@@ -64,7 +64,6 @@ def cli() -> None:
 
 
 def main() -> None:
-    gc.disable()  # until the command is loaded: collecting was a quarter of a short one's time
     for number in (signal.SIGTERM, signal.SIGHUP):  # clean up as after Ctrl-C
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)

@@ -207,4 +207,5 @@ def main() -> None:
     if facts["bash"]:
         guest.shell.start()
     loop.send_json(wire.END, number, {"facts": facts})
+    procs.give_back_memory()
     guest.serve()

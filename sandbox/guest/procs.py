@@ -20,15 +20,21 @@ from fumehood.sandbox.guest import identity
 
 _TAG_BASE = 1 << 40  # in KiB
 _PR_SET_DUMPABLE = 4
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
 
 on_exit: dict[int, Callable[[int], None]] = {}
 
 
 def set_dumpable(dumpable: bool) -> None:
     """Others of its user cannot reach the memory or descriptors of an undumpable process."""
-    if _prctl(_PR_SET_DUMPABLE, int(dumpable), 0, 0, 0):
+    if _libc.prctl(_PR_SET_DUMPABLE, int(dumpable), 0, 0, 0):
         raise OSError("prctl(PR_SET_DUMPABLE) failed")
+
+
+def give_back_memory() -> None:
+    """What compiling the guest has used. Only glibc keeps that."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 def spawn(fds: dict[int, int], body: Callable[[], int], ended: Callable[[int], None]) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import stat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fumehood.sandbox import filestream
 from fumehood.sandbox.filestream import BLOCK_SIZE, FROM_IMAGE, GRAFT, MAX_PATH, REMOVE
@@ -20,6 +20,12 @@ _REMOVE, _GRAFT = filestream.meta(REMOVE), filestream.meta(GRAFT)
 _READ = os.O_RDONLY | os.O_NOATIME | os.O_NONBLOCK | os.O_NOFOLLOW
 
 
+def _sha256(data: bytes) -> Any:
+    from hashlib import sha256  # here, as it costs 4 ms and 1 MiB that an empty sandbox can spare
+
+    return sha256(data)
+
+
 class Saver:
     """Folders that it had to unlock stay so until its block is left. Raises `OSError`."""
 
@@ -32,9 +38,7 @@ class Saver:
         sockets: set[bytes],
         is_skeleton: bool = False,
     ) -> None:
-        from hashlib import sha256  # here, as most sandboxes' guests start faster without it
-
-        self._index, self._out, self._sha256 = known, out, sha256
+        self._index, self._out = known, out
         self._touched, self._sockets, self._is_skeleton = touched, sockets, is_skeleton
         # A write through mmap moves no time, so these are read whatever their times say.
         self._rewritten = {file.inode for file in suspects if file.is_mapped}
@@ -167,7 +171,7 @@ class Saver:
         elif kind in index.KINDS:
             meta = index.meta_of(info, self._link_id(info))
             target = os.readlink(path) if kind == stat.S_IFLNK else b""
-            new = meta + self._sha256(target).digest()[:16]
+            new = meta + _sha256(target).digest()[:16]
             if new != old:
                 self._out.add(meta, path, target)
             folder.files[name] = index.cautious_stamp(os.lstat(path)) + new
@@ -197,7 +201,7 @@ class Saver:
             os.close(fd)
         # A file with holes gets no hash, so it is sent whenever it is in doubt.
         is_whole = len(blocks) == 1 and len(blocks[0][1]) == info.st_size
-        new = meta + (self._sha256(blocks[0][1]).digest()[:16] if is_whole else b"")
+        new = meta + (_sha256(blocks[0][1]).digest()[:16] if is_whole else b"")
         if new != old or not is_whole:
             self._out.add(meta, path)
             for offset, data in blocks:
@@ -210,7 +214,7 @@ class Saver:
         known = self._index.blocks
         for offset, data in filestream.blocks_of(fd, info):
             loop.pulse()
-            if (digest := self._sha256(data).digest()) in known:
+            if (digest := _sha256(data).digest()) in known:
                 self._out.add(filestream.block_meta(offset), digest)
             else:
                 known.add(digest)
