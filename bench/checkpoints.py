@@ -1,5 +1,6 @@
 """Real sizes: many files, large files, and a project on its way in and out."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -158,12 +159,12 @@ def project() -> None:
         print(f"stored: {sum(fleet.objects().values()) / 1e6:.0f} MB")
 
         copy_in("tiny", tiny)
-        actions = {}
-        for name, folder in (("large", large), ("tiny", tiny)):
-            bash(box := fleet.client.sandbox(name), "echo '# more' >>0/0/0.py")
-            actions[f"diff {name}"] = (functools.partial(_diff, box), 3)
-            actions[f"apply {name}"] = (functools.partial(_apply, box, folder), 3)
-        took = race(actions)
+        took = collections.defaultdict(list)
+        boxes = [(fleet.client.sandbox(n), f) for n, f in (("large", large), ("tiny", tiny))]
+        for box, folder in boxes * 30:
+            bash(box, "echo '# more' >>0/0/0.py")
+            took[f"diff {box.name}"].append(timed(functools.partial(_diff, box)))
+            took[f"apply {box.name}"].append(timed(functools.partial(_apply, box, folder)))
         for verb in ("diff", "apply"):
             _row(
                 f"a one-line {verb}", took[f"{verb} large"], took[f"{verb} tiny"], "the tiny one", 2
@@ -182,7 +183,6 @@ def _apply(box: Any, folder: Path) -> None:
         changes.apply()
     if file.read_bytes() != before + b"# more\n":
         raise RuntimeError("the edit was not applied")
-    file.write_bytes(before)
 
 
 # A child's peak starts at its parent's size, so a small process starts the command.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _STATUS_FD = 231
 _COMMAND = f"{wire.RUN}/command"
-_STATE = f"{wire.RUN}/state"
+_STATE, _FRESH = f"{wire.RUN}/state", f"{wire.RUN}/fresh"
 _RESTORE = f"{wire.RUN}/restore"
 _OWN_DESCRIPTORS = {"0", "1", "2", str(_STATUS_FD)}
 
@@ -85,7 +85,8 @@ class Shell:
         if definitions := self.state.partition(b"\0")[2]:
             _write(_RESTORE, definitions)
             restore = f"\\builtin . {_RESTORE}; [[ $PWD -ef . ]] || \\builtin cd -P .\n"
-        self.tell(_SETUP + restore + _exports() + _FUNCTIONS)
+        fresh = "" if self.state else f"{{ {shellstate.DUMP} }} >|{_FRESH}\n"
+        self.tell(_SETUP + restore + _exports() + _FUNCTIONS + fresh)
 
     def _become_bash(self) -> int:
         for folder in ("/", places.workdir, self.cwd):
@@ -131,20 +132,13 @@ class Shell:
 
     def _take_state(self, command: Command) -> bool:
         """Whether bash wrote its state out."""
-        try:
-            fd = os.open(_STATE, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                dump = shellstate.steady(
-                    os.read(fd, min(os.fstat(fd).st_size, shellstate.MAX_SIZE))
-                )
-            finally:
-                os.close(fd)
-            os.unlink(_STATE)
-        except OSError:
+        if (dump := _taken(_STATE)) is None:
             return False
         if not dump or dump != self._dump:
             if state := shellstate.restoring(dump):
-                self.state, self._dump = state, dump
+                # What any new bash has needs no checkpoint.
+                is_fresh = not self.state and state == shellstate.restoring(_taken(_FRESH) or b"")
+                self.state, self._dump = b"" if is_fresh else state, dump
             else:
                 command.ending["state_lost"] = True
         return True
@@ -191,6 +185,20 @@ class Command(RunningTask):
             self._shell.command = None
             with contextlib.suppress(OSError):
                 os.unlink(self._fifo)
+
+
+def _taken(path: str) -> bytes | None:
+    """A dump of bash's state. Its file is removed."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            dump = os.read(fd, min(os.fstat(fd).st_size, shellstate.MAX_SIZE))
+        finally:
+            os.close(fd)
+        os.unlink(path)
+    except OSError:
+        return None
+    return shellstate.steady(dump)
 
 
 def _exports() -> str:
