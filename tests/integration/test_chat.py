@@ -82,7 +82,7 @@ def test_a_chat_edits_applies_is_steered_stops_and_undoes(client, model, project
     assert said(api.requests[5]) == ["Do not Break it."]
     assert "hangs" not in str(api.requests[5])
     assert results(api.requests[6])[0]["content"].startswith("new\n")
-    chat.type(b"\x04")
+    chat.type(b"/exit\r")
     assert (chat.finish(), chat.at_last) == (0, chat.at_first)
     until(lambda: not client.backend.sandboxes.get(run.id).worker)
 
