@@ -168,7 +168,7 @@ class Lease:
             if began or self._ledger.begin(sandbox.name, token=self.token, call=call):
                 sandbox.commit(call, failure.result(), None)
             return
-        if isinstance(request, protocol.Park) and request.spares_visits and self.visits:
+        if isinstance(request, protocol.Park) and request.spares_visits and self._stays_visited():
             request = protocol.Save()
         if isinstance(request, protocol.Park):
             self._over = True
@@ -184,6 +184,13 @@ class Lease:
         if outcome:
             sandbox.tidy()
         self._over |= sandbox.record.opens > path.MAX_OPENS
+
+    def _stays_visited(self) -> bool:
+        """Word that a caller has ended its visit may come just after that caller's request."""
+        deadline = time.monotonic() + 1
+        while self.visits and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return bool(self.visits)
 
     def _save(self, save: Callable[[], None]) -> None:
         try:

@@ -75,7 +75,10 @@ def test_a_chat_edits_applies_is_steered_stops_and_undoes(client, model, project
         (b"Break it.\r", b"hangs-42"),
         (b"\x03", b"stopped"),
         (b"/undo\r", b"undone: Break it."),
-        (b"\x1b[A\x1b[A\x01Do not \r", b"The end."),  # from the history, and edited
+        (b"", b"have ended"),
+        (b"", READY),
+        (b"\x1b[A\x1b[A", b"Break"),  # from the history
+        (b"\x01Do not \r", b"The end."),
     ]:
         chat.type(keys)
         chat.expect(shown)
