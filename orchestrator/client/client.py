@@ -137,7 +137,8 @@ class Client:
         from fumehood.orchestrator.runs import lifecycle
         from fumehood.orchestrator.runs.agent import Agent
 
-        rest = {key: value for key, value in given.items() if key not in options.pick(START, given)}
+        of_start = options.pick(START, given)
+        rest = {key: value for key, value in given.items() if key not in of_start}
         defaults, start = rest.pop("defaults", None), _start(given)
         warm = options.switch(rest.pop("warm", False), "warm")
         hidden = options.parse(CHECK_INPUTS, {"check_in": rest.pop("check_in", None)})

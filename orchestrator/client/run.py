@@ -79,11 +79,13 @@ class Run:
 
     def children(self) -> list[Run]:
         """The runs of its sub-agents and reviewers, oldest first."""
-        found = (e["run"] for e in self.backend.runs.events(self.id) if e["type"] == "child")
-        own = [
-            run for run in found if run.startswith(f"{self.id}.") and self.backend.runs.info(run)
-        ]
-        return [Run(self.backend, self._drivers, run) for run in dict.fromkeys(own)]
+        found = filter(self.backend.runs.info, self._child_ids())
+        return [Run(self.backend, self._drivers, run) for run in found]
+
+    def _child_ids(self) -> list[str]:
+        """A fork's journal also names its source's children, which are not its own."""
+        named = (e["run"] for e in self.backend.runs.events(self.id) if e["type"] == "child")
+        return [run for run in dict.fromkeys(named) if run.startswith(f"{self.id}.")]
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait for a loop that runs in this process. True if there is none, or it has ended."""
@@ -284,10 +286,10 @@ class Run:
     def remove(self) -> None:
         """Delete the run, its sandbox and its children. One that is active is cancelled first."""
         self.cancel()
-        for child in self.children():
-            child.remove()
-        for event in self.backend.runs.events(self.id):  # a crash may have left only its sandbox
-            if event["type"] == "child" and event["run"].startswith(f"{self.id}."):
-                self.backend.sandboxes.remove(event["run"])
+        for child in self._child_ids():
+            if self.backend.runs.info(child):
+                Run(self.backend, self._drivers, child).remove()
+            else:  # a crash may have left only its sandbox
+                self.backend.sandboxes.remove(child)
         self.backend.sandboxes.remove(self.id)
         self.backend.runs.remove(self.id)

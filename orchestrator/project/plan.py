@@ -56,10 +56,9 @@ class Plan:
         if not self.is_folder:
             return path in self.entries
         steps = [path, *map(str, Path(path).parents[:-1])]
-        is_out = any(
+        return not any(
             s in found or f"{s}/" in found for s in steps for found in self.left_out.values()
         )
-        return not is_out and not any(step in self.held_back for step in steps)
 
     def source(self) -> Source:
         folder = self.root

@@ -30,6 +30,7 @@ _MANIFESTS = """
     go.sum go.work cargo.toml gemfile *.gemspec pom.xml *.gradle *.gradle.kts composer.json mix.exs
     *.csproj makefile
 """
+_MANIFEST = re.compile("|".join(map(fnmatch.translate, _MANIFESTS.split())))
 _EXPORTS = "/run/fumehood/exports"
 _LIST_EXPORTS = (
     '( for v in $(compgen -e); do printf \'%s=%s\\0\' "$v" "${!v}"; done ) >|' + _EXPORTS
@@ -64,7 +65,7 @@ def provide(
         inherited = {key: v for key, v in record.policy.items() if key not in _NOT_INHERITED}
         merged = options.layered(policy.OPTIONS, inherited, asked)
     backend.sandboxes.fork(source, name, kind, policy=policy.parse_policy(merged))
-    with _removed_on_failure(backend, name):
+    with removed_on_failure(backend, name):
         rebase = protocol.Rebase(forgets_shell=bool(asked.get("setup")))
         backend.calls.call(name, Call(rebase)).checked()
         stored = intake.upload(backend, name, paths, with_secrets)
@@ -75,13 +76,14 @@ def provide(
 
 def put_in_place(backend: Backend, name: str, stored: Stored) -> None:
     """Finish what `provide` began. If that fails, no half-made sandbox is left."""
-    with _removed_on_failure(backend, name):
+    with removed_on_failure(backend, name):
         for call in intake.calls(stored):
             backend.calls.call(name, call).checked()
 
 
 @contextlib.contextmanager
-def _removed_on_failure(backend: Backend, name: str) -> Iterator[None]:
+def removed_on_failure(backend: Backend, name: str) -> Iterator[None]:
+    """Remove a sandbox if the block that finishes making it raises."""
     try:
         yield
     except BaseException:
@@ -150,11 +152,7 @@ def _manifests(
         found.append(str(plan.root))
         for name in sorted(plan.entries):
             base = os.path.basename(name).lower()
-            is_wanted = (
-                name in named
-                or "/requirements/" in f"/{name}"
-                or any(fnmatch.fnmatchcase(base, m) for m in _MANIFESTS.split())
-            )
+            is_wanted = name in named or "/requirements/" in f"/{name}" or _MANIFEST.match(base)
             if is_wanted and "/.git/" not in f"/{name}" and os.path.isfile(plan.root / name):
                 found.append([name, digest_of(plan.root / name)])
     return found

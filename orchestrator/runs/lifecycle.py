@@ -73,7 +73,7 @@ def create(
         raise InvalidInput("--check-in needs --check")
     backend.need_space()
     backend.need_worker()
-    try:
+    with provision.removed_on_failure(backend, run):
         stored = provision.provide(backend, run, "run", agent.policy, inputs, with_secrets, source)
         first = opening(backend, agent, task)
         backend.calls.submit(run, intake.calls(stored))
@@ -82,9 +82,6 @@ def create(
         if check_inputs:
             setup["check_inputs"] = intake.upload(backend, run, check_inputs, with_secrets)
         return OwnedRun(backend, backend.runs.create(run, setup, first=first))
-    except BaseException:
-        backend.sandboxes.remove(run)
-        raise
 
 
 def opening(backend: Backend, agent: Agent, task: str) -> events.User:
@@ -204,11 +201,8 @@ def fork(
     backend.need_space()
     backend.need_worker()
     backend.sandboxes.fork(source, run, "run", state.checkpoint)
-    try:
+    with provision.removed_on_failure(backend, run):
         allow(backend, run, agent)
-    except BaseException:
-        backend.sandboxes.remove(run)
-        raise
     setup["trace"] = tracing.current()
     lease = backend.runs.fork(run, setup, source=source, count=state.count)
     return reopen(backend, lease, message, agent, fresh=True)

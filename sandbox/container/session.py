@@ -17,6 +17,7 @@ from fumehood.sandbox.guest.messages import GuestTask, MakeDisks, Restore, Save,
 
 Sink = Callable[[bytes], None]
 
+FOR_EVER = 10 * 365 * 86400.0  # the timeout of a task that has none
 GRACE_SECONDS = 3.0  # after the guest's own deadline
 STALL_SECONDS = 60.0  # of a save or a restore, without a sign of progress
 _LONGEST_WORK_SECONDS = 6 * 3600  # after which such signs are no longer believed

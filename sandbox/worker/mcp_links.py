@@ -18,7 +18,7 @@ from mcp.shared.message import SessionMessage
 
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import Connection
-from fumehood.sandbox.container.session import Session
+from fumehood.sandbox.container.session import FOR_EVER, Session
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.egress.transport import GuardedTransport
 from fumehood.sandbox.guest.messages import Spawn
@@ -28,7 +28,6 @@ from fumehood.tools.text import one_line, readable
 
 T = TypeVar("T")
 _MAX_BYTES, _MAX_LINES = 16 * MIB, 20_000  # in one call
-_FOR_EVER = 10 * 365 * 86400.0
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
@@ -112,7 +111,7 @@ class Process(Link):
         )
         (errors := threading.Thread(target=self._hear_errors, name="mcp", daemon=True)).start()
         try:
-            end = self._session.run(task, _FOR_EVER, cancel=self._cancel, started=self._started)
+            end = self._session.run(task, FOR_EVER, cancel=self._cancel, started=self._started)
             errors.join(0.3)
             said = one_line(readable(self._said.decode(errors="replace"))[-600:], 600)
             hint = ". Install that with --with or --setup" * (end["exit_code"] == 127)

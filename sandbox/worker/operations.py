@@ -182,6 +182,17 @@ def _change_history(
         workspace.lay(functools.partial(_with_input, attempt, request))
 
 
+def _merged(trees: Trees, state: str, tree: str, paths: list[str]) -> dict[bytes, syncing.Merged]:
+    """What the caller made of each path, beside what it saw there in `state`."""
+    seen, ref = State.load(trees.blocks, state).workspace, bytes.fromhex(tree)
+    return {
+        path: syncing.Merged(
+            trees.find(ref, b"v%d" % n), trees.find(ref, b"b%d" % n), trees.find(seen, path)
+        )
+        for n, path in enumerate(map(os.fsencode, paths))
+    }
+
+
 def _sync(attempt: Attempt, request: protocol.SyncInput) -> Json:
     workspace, outcome = attempt.sandbox, []
     assert isinstance(workspace, Workspace)
@@ -189,16 +200,7 @@ def _sync(attempt: Attempt, request: protocol.SyncInput) -> Json:
     def with_edits(state: State, trees: Trees) -> State:
         if syncing.earlier(state, request.source) is None:
             raise InvalidInput("the sandbox was rewound to before that input went in")
-        seen, tree = (
-            State.load(trees.blocks, request.state).workspace,
-            bytes.fromhex(request.merged),
-        )
-        merged = {
-            path: syncing.Merged(
-                trees.find(tree, b"v%d" % n), trees.find(tree, b"b%d" % n), trees.find(seen, path)
-            )
-            for n, path in enumerate(map(os.fsencode, request.paths))
-        }
+        merged = _merged(trees, request.state, request.merged, request.paths)
         new, spared = bytes.fromhex(request.tree), set(map(os.fsencode, request.spared))
         outcome.append(syncing.sync(trees, state, request.source, new, merged, spared))
         return state if outcome[0].contested else outcome[0].state
@@ -218,11 +220,7 @@ def _put_files(attempt: Attempt, request: protocol.PutFiles) -> Result:
     assert isinstance(workspace, Workspace)
 
     def with_files(state: State, trees: Trees) -> State:
-        seen, tree = State.load(trees.blocks, request.state).workspace, bytes.fromhex(request.tree)
-        files = {
-            path: syncing.Merged(trees.find(tree, b"v%d" % n), None, trees.find(seen, path))
-            for n, path in enumerate(map(os.fsencode, request.paths))
-        }
+        files = _merged(trees, request.state, request.tree, request.paths)
         outcome.append(syncing.put(trees, state, files))
         return state if outcome[0].contested else outcome[0].state
 

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator
 from fumehood.sandbox import visits
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import Connection
-from fumehood.sandbox.container.session import Session
+from fumehood.sandbox.container.session import FOR_EVER, Session
 from fumehood.sandbox.guest import messages, wire
 from fumehood.sandbox.options import MIB
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
 from fumehood.sandbox.visits import Ended, Visit, Welcome
 from fumehood.sandbox.worker.workspace import Workspace
 
-_FOR_EVER = 10 * 365 * 86400.0
 _GONE = (StreamBroken, Broken, OSError)
 
 
@@ -111,7 +110,7 @@ def _connections(session: Session, stream: Stream, count: int) -> Iterator[list[
 def _dial(session: Session, stream: Stream, port: int) -> None:
     with _connections(session, stream, 2) as (way_in, way_out):
         task = messages.Dial(op="dial", port=port, connections=[way_in.number, way_out.number])
-        if session.run(task, _FOR_EVER)["error"]:
+        if session.run(task, FOR_EVER)["error"]:
             _welcome(stream, f"nothing in the sandbox listens on port {port}")
             return
         _welcome(stream)
@@ -140,7 +139,7 @@ def _spawn(session: Session, stream: Stream, visit: visits.Spawn, cancel: thread
             for connection, kind in zip(ways_out, (wire.STDOUT, wire.STDERR), strict=False)
         ]
         try:
-            end = session.run(task, _FOR_EVER, None, iter(sizes.get, b""), cancel, started=started)
+            end = session.run(task, FOR_EVER, None, iter(sizes.get, b""), cancel, started=started)
             ended = Ended(exit_code=end["exit_code"], lost=end["error"][:300])
         except Broken as error:
             ended = Ended(exit_code=137, lost=f"its container ended, because {error}")
