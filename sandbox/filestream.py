@@ -66,9 +66,23 @@ def fields(packed: bytes) -> Meta:
     return Meta(*META.unpack_from(packed))
 
 
+def size_of(packed: bytes) -> int:
+    """That one field, which is quicker than all of them."""
+    size: int = META.unpack_from(packed)[5]
+    return size
+
+
 def block_meta(offset: int) -> bytes:
     """Of a BLOCK."""
     return META.pack(BLOCK, 0, 0, 0, 0, offset, 0)
+
+
+def keep_buffers(size: int) -> None:
+    """Spare a transfer from having its freed buffers returned to the kernel, and faulted in again.
+
+    Once glibc has freed a block of some size, it keeps up to twice as much for reuse.
+    """
+    bytes(size)
 
 
 class Writer:

@@ -145,12 +145,23 @@ class StoreInput(_Request):
     """Store the files that the caller streams, and say what their tree is called.
 
     Before it sends blocks, the caller sends OFFER and their hashes. The answer has a byte for
-    each, which is 1 if it is wanted. Then come FILES and a part of a `filestream`.
+    each, which is 1 if it is wanted. Then come FILES and a part of a `filestream`, in which a block
+    is either compressed or only named.
     """
 
     op = "store_input"
     folder: str  # uploads of the same one take turns, so that only the first sends its blocks
     timeout: float = TRANSFER_SECONDS
+
+
+@_request
+class FillWorkspace(_Request):
+    """`StoreInput`, and if the workspace is empty, `LayInput` while the files arrive."""
+
+    op = "fill"
+    source: Source
+    timeout: float = TRANSFER_SECONDS
+    label: str = "copy_in"
 
 
 @_request
@@ -295,7 +306,7 @@ class Changed(NamedTuple):
 
 _InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
 OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | CollectGarbage
-OnHistory = LayInput | SyncInput | PutFiles | Save | Rebase | Rewind | Park
+OnHistory = FillWorkspace | LayInput | SyncInput | PutFiles | Save | Rebase | Rewind | Park
 Request = _InContainer | OnStore | OnHistory | FindImage | DescribeServer
 
 
@@ -331,6 +342,7 @@ TRAITS: dict[type[Request] | str, Traits] = {
     WriteFile: Traits(repeatable=True),
     ReadFile: _READS,
     ReadTree: _READS,
+    FillWorkspace: Traits(repeatable=True),
     LayInput: Traits(repeatable=True),
     SyncInput: Traits(repeatable=True),
     PutFiles: Traits(repeatable=True),

@@ -1,9 +1,7 @@
 """The caller's side of requests that carry bytes. When a worker is lost, each starts over."""
 
 import base64
-import collections
 import contextlib
-import hashlib
 import io
 import json
 import tempfile
@@ -14,11 +12,12 @@ from typing import IO, Any, TypeVar
 
 from fumehood.orchestrator.backend.calls import Calls
 from fumehood.orchestrator.backend.watch import Report
-from fumehood.sandbox import filestream, protocol
-from fumehood.sandbox.filestream import BLOCK, Record
+from fumehood.sandbox import protocol
+from fumehood.sandbox.filestream import Record
 from fumehood.sandbox.options import MIB, show_size
 from fumehood.sandbox.protocol import STDERR, STDOUT, Call, Changed
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
+from fumehood.sandbox.records import Source
 from fumehood.tools.result import Failure, Result
 
 T = TypeVar("T")
@@ -26,7 +25,6 @@ Piece = tuple[int, bytes]  # STDOUT or STDERR, and some of its bytes
 
 _MESSAGE = 256 * 1024
 _KEPT_INPUT = 256 * MIB  # of a pipe, in a temporary file, to send it again
-_OFFERED_BYTES, _OFFERED_RECORDS = 4 * MIB, 2000
 _BROKEN = "The transfer broke off before its end."
 
 
@@ -164,32 +162,24 @@ class Transfers:
         self, sandbox: str, folder: str, records: Callable[[], Iterable[Record]]
     ) -> str:
         """Store files, sending only the blocks that the store lacks. Returns their tree."""
+        return str(
+            self._upload(sandbox, protocol.StoreInput(folder=folder), records).checked().data
+        )
 
-        def talk(stream: Stream) -> None:
-            offered: collections.deque[list[Record]] = collections.deque()
-            out = filestream.Writer(lambda data: stream.send(protocol.FILES + data))
+    def fill(self, sandbox: str, source: Source, records: Callable[[], Iterable[Record]]) -> str:
+        """As `store_input`, but an empty workspace may get the files meanwhile.
 
-            def send_oldest() -> None:
-                wanted = iter(stream.receive() or b"")
-                for meta, path, data in offered.popleft():
-                    if meta[0] != BLOCK:
-                        out.add(meta, path, data)
-                    else:
-                        out.add(meta, *((b"", data) if next(wanted) else (path, b"")))
+        Either way `LayInput` must follow, and that is what reports a sandbox that cannot take them.
+        """
+        result = self._upload(sandbox, protocol.FillWorkspace(source=source), records)
+        return self.store_input(sandbox, source["folder"], records) if result.error else result.data
 
-            for batch in _hashed(records()):
-                digests = (digest for meta, digest, _ in batch if meta[0] == BLOCK)
-                stream.send(protocol.OFFER + b"".join(digests))
-                offered.append(batch)
-                if len(offered) > 1:  # its answer came while the last batch was being read
-                    send_oldest()
-            while offered:
-                send_oldest()
-            out.flush()
-            stream.end()
+    def _upload(
+        self, sandbox: str, request: protocol.Request, records: Callable[[], Iterable[Record]]
+    ) -> Result:
+        from fumehood.orchestrator.backend import upload
 
-        call = Call(protocol.StoreInput(folder=folder))
-        return str(self._calls.call(sandbox, call, talk=talk).checked().data)
+        return self._calls.call(sandbox, Call(request), talk=lambda s: upload.send(s, records()))
 
     def list_changes(
         self, sandbox: str, state: str, folders: Sequence[bytes]
@@ -237,15 +227,3 @@ def _attach(
         return None
     request.stdin = True
     return _Input(io.BytesIO(data) if isinstance(data, bytes) else data, cleanup)
-
-
-def _hashed(records: Iterable[Record]) -> Iterator[list[Record]]:
-    """In batches, and each block with its hash."""
-    batch, size = [], 0
-    for meta, path, data in records:
-        batch.append((meta, hashlib.sha256(data).digest() if meta[0] == BLOCK else path, data))
-        size += len(data)
-        if size >= _OFFERED_BYTES or len(batch) >= _OFFERED_RECORDS:
-            yield batch
-            batch, size = [], 0
-    yield batch

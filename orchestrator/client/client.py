@@ -152,7 +152,7 @@ class Client:
             has_client = bool(self.drivers.model_client)
             detach = lifecycle.needs_orchestrator(self.backend, detach, has_client)
             name, more = chosen or lifecycle.new_run_id(), hidden.get("check_in", ())
-            owned = lifecycle.create(self.backend, name, task, agent, *start, more, warm)
+            owned = lifecycle.create(self.backend, name, task, agent, *start, more, warm, detach)
             return Run.launch(owned, self.drivers, detach)
 
     def _existing(self, name: str, task: str, detach: bool) -> Run | None:

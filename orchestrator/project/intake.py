@@ -28,6 +28,7 @@ from fumehood.tools.text import one_line
 
 Stored = dict[str, Json | int]  # the fields of `LayInput`, by call
 _SHOWN, _SHOWN_SECRETS = 8, 50
+_LARGE = 8 * MIB  # a smaller input is not worth holding a container for
 _AS_COMMITTED = "as committed"
 
 
@@ -39,19 +40,26 @@ def calls(stored: Stored) -> list[Call]:
     ]
 
 
-def upload(backend: Backend, sandbox: str, paths: Sequence[str], secrets: Secrets) -> Stored:
-    """Store each path's files. Returns what `calls` takes."""
+def upload(
+    backend: Backend, sandbox: str, paths: Sequence[str], secrets: Secrets, may_fill: bool = False
+) -> Stored:
+    """Store each path's files. Returns what `calls` takes.
+
+    With `may_fill`, a large first input may also go into a new sandbox as it is stored.
+    """
     return {
         Call(LayInput()).id: {"tree": tree, "source": source}
-        for _, tree, source in stored(backend, sandbox, paths, secrets)
+        for _, tree, source in stored(backend, sandbox, paths, secrets, may_fill)
     }
 
 
 def stored(
-    backend: Backend, sandbox: str, paths: Sequence[str], secrets: Secrets
+    backend: Backend, sandbox: str, paths: Sequence[str], secrets: Secrets, may_fill: bool
 ) -> list[tuple[Plan, str, Source]]:
     """The same, with each path's plan, its tree and its source. Raises `InvalidInput`."""
-    disk, found = backend.sandboxes.get(sandbox).policy.get("disk", Policy.disk), []
+    found: list[tuple[Plan, str, Source]] = []
+    record = backend.sandboxes.get(sandbox)
+    disk = record.policy.get("disk", Policy.disk)
     with _explained():
         chosen = plans(paths, secrets)
         if (size := sum(plan.size for plan in chosen)) > disk:
@@ -62,8 +70,12 @@ def stored(
         _refuse_clashes(chosen)
         for plan in chosen:
             records = functools.partial(_records, plan, backend.report)
-            tree = backend.transfers.store_input(sandbox, str(plan.root), records)
-            found.append((plan, tree, plan.source()))
+            source, is_first = plan.source(), not (found or record.head or record.had_processes)
+            if may_fill and is_first and plan.size >= _LARGE and backend.has_room_for(record):
+                tree = backend.transfers.fill(sandbox, source, records)
+            else:
+                tree = backend.transfers.store_input(sandbox, source["folder"], records)
+            found.append((plan, tree, source))
             _tell(plan, backend.report)
     return found
 

@@ -1,6 +1,7 @@
 """Chooses what of the user's folder or file goes into a sandbox."""
 
 import collections
+import operator
 import os
 import stat
 from dataclasses import dataclass, field
@@ -111,22 +112,24 @@ def _walk(plan: Plan) -> None:
     plan.repositories += [""] * is_tracked
     folders, ignored = [""], _ignored(plan.root, "", is_tracked)
     wanted = [] if isinstance(plan.secrets, bool) else [f"{path}/" for path in plan.secrets]
+    top = plan.root.name
     while folders:
         prefix = folders.pop()
-        if prefix and os.path.lexists(plan.root / prefix / ".git"):  # it has its own rules
+        entries = sorted(os.scandir(f"{plan.root}/{prefix}"), key=operator.attrgetter("name"))
+        if prefix and os.path.lexists(f"{plan.root}/{prefix}.git"):  # it has its own rules
             ignored |= _ignored(plan.root / prefix, prefix, _is_tracked_ground(plan.root / prefix))
-        for entry in sorted(os.scandir(plan.root / prefix), key=lambda entry: entry.name):
+        for entry in entries:
             name, info = prefix + entry.name, entry.stat(follow_symlinks=False)
             is_folder, is_link = stat.S_ISDIR(info.st_mode), stat.S_ISLNK(info.st_mode)
             shown = name + "/" * is_folder
-            secret = private.by_name(f"{plan.root.name}/{name}", is_folder)
+            secret = private.by_name(f"{top}/{name}", is_folder)
             if name == ".git" and plan.needs_stand_in:
                 continue
-            if any(path.startswith(f"{name}/") for path in wanted):
+            if wanted and any(path.startswith(f"{name}/") for path in wanted):
                 if is_folder and f"{name}/" not in wanted and (secret or shown in ignored):
                     inside = os.listdir(entry.path)  # of these, only the way to it goes in
                     ignored |= {f"{name}/{other}{end}" for other in inside for end in ("", "/")}
-            elif plan.hold_back(name, secret):
+            elif secret and plan.hold_back(name, secret):
                 continue
             elif shown in ignored:
                 plan.leave_out(shown, "ignored by git")

@@ -79,7 +79,7 @@ def by_start(path: str, data: bytes) -> str | None:
     is_settings = name in _SETTINGS or path.lower().endswith(".bundle/config")
     if is_settings and _TOKEN.search(start):
         return "credentials"
-    return "private key" if b"PRIVATE KEY" in start and _KEY_TEXT.search(start) else None
+    return "private key" if b"-----BEGIN" in start and _KEY_TEXT.search(start) else None
 
 
 def _in_git_folder(root: Path, inside: str) -> bool:

@@ -47,15 +47,16 @@ def provide(
     paths: Sequence[str] = (),
     with_secrets: Secrets = False,
     source: str | None = None,
+    may_fill: bool = False,
 ) -> Stored:
-    """Make the sandbox, and store its inputs. Returns what `intake.calls` takes."""
+    """Make the sandbox, and `intake.upload` its inputs."""
     if source and asked.get("setup"):
         raise InvalidInput("--from and --setup each say how the sandbox starts; give only one")
     if asked.get("setup"):
         source = _set_up(backend, policy.with_default_image(asked), paths, with_secrets)
     if not source:
         backend.sandboxes.open(name, kind, policy.with_default_image(asked))
-        return intake.upload(backend, name, paths, with_secrets)
+        return intake.upload(backend, name, paths, with_secrets, may_fill)
     if not (record := backend.sandboxes.find(source)):
         raise InvalidInput(f"there is no sandbox {source!r}; `fumehood ps -s` lists them")
     if asked.get("setup"):
@@ -116,7 +117,9 @@ def _set_up(backend: Backend, asked: Json, paths: Sequence[str], with_secrets: S
             return cache
         own |= {"root": True, "allow": hosts, "workdir": workdir}
         with backend.sandboxes.temporary(own) as box:
-            put_in_place(backend, box, intake.upload(backend, box, paths, with_secrets))
+            put_in_place(
+                backend, box, intake.upload(backend, box, paths, with_secrets, may_fill=True)
+            )
             reach = ", ".join(hosts).replace("*,", "every public host,") or "no host"
             reach = "every public host" if reach == "*" else reach
             backend.report(f"setting up as root, with access to {reach}: {asked['setup']}")

@@ -32,7 +32,7 @@ def copy_in(
         if record.head
         else []
     )
-    for plan, tree, source in intake.stored(backend, sandbox, paths, secrets):
+    for plan, tree, source in intake.stored(backend, sandbox, paths, secrets, may_fill=True):
         if (source["folder"], source["is_whole"]) in known:
             changes += _bring(backend, sandbox, plan, tree, source, markers)
             continue

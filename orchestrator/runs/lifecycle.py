@@ -67,14 +67,20 @@ def create(
     source: str | None = None,
     check_inputs: Sequence[str] = (),
     warm: bool = False,
+    detach: bool = False,
 ) -> OwnedRun:
-    """A new run. Its inputs are stored, and the calls that put them in place are queued."""
+    """A new run. Its inputs are stored, and the calls that put them in place are queued.
+
+    With `detach`, this never waits for the run's container.
+    """
     if check_inputs and not agent.check:
         raise InvalidInput("--check-in needs --check")
     backend.need_space()
     backend.need_worker()
     with provision.removed_on_failure(backend, run):
-        stored = provision.provide(backend, run, "run", agent.policy, inputs, with_secrets, source)
+        stored = provision.provide(
+            backend, run, "run", agent.policy, inputs, with_secrets, source, may_fill=not detach
+        )
         first = opening(backend, agent, task)
         backend.calls.submit(run, intake.calls(stored))
         setup = Setup(task=task, agent=agent.to_json(), inputs=stored, warm=warm)

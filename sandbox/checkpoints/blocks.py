@@ -6,16 +6,17 @@ import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 
-import zstandard
-
+from fumehood.sandbox import compression
 from fumehood.sandbox.checkpoints import packs
 from fumehood.sandbox.checkpoints.store import Store, store_failure
 from fumehood.sandbox.options import MIB
 from fumehood.sandbox.queue.catalog import Account, Catalog, Place
 from fumehood.tools.result import Failure
 
-_PACK_BYTES, _PACK_BLOCKS = 8 * MIB, 4000  # before compression
+_PACK_BYTES, _PACK_BLOCKS = 8 * MIB, 4000  # as they wait in memory
 _GAP = 32 * 1024  # between two blocks, below which one read takes both
+
+_Batch = dict[bytes, tuple[bytes, bool]]  # by hash: a block, and whether it is compressed
 
 
 class Damaged(Failure):
@@ -36,18 +37,27 @@ class Blocks:
 
     def __init__(self, store: Store, catalog: Catalog, account: Account) -> None:
         self._store, self._catalog, self.account = store, catalog, account
-        self._filling: dict[bytes, bytes] = {}
+        self._filling: _Batch = {}
         self._filled = 0
-        self._writing: tuple[dict[bytes, bytes], concurrent.futures.Future[None]] | None = None
+        self._writing: tuple[_Batch, concurrent.futures.Future[None]] | None = None
         self._seen_packs: set[str] = set()  # that the store is known to have
         self._stored = 0  # bytes, since the last flush
+        self.caches = True  # whether new packs may stay in this machine's memory
 
     def put(self, data: bytes) -> bytes:
         """Returns its hash."""
+        return self._add(data, b"")
+
+    def put_frame(self, frame: bytes) -> tuple[bytes, bytes]:
+        """A block that came compressed. Returns its hash and its data, or raises `ValueError`."""
+        data = compression.from_quick(frame)
+        return self._add(data, frame), data
+
+    def _add(self, data: bytes, frame: bytes) -> bytes:
         digest = hashlib.sha256(data).digest()
         if digest not in self._filling:
-            self._filling[digest] = data
-            self._filled += len(data)
+            self._filling[digest] = (frame or data, bool(frame))
+            self._filled += len(frame or data)
             if self._filled >= _PACK_BYTES or len(self._filling) >= _PACK_BLOCKS:
                 self._await_writing()
                 pool, batch = concurrent.futures.ThreadPoolExecutor(1), self._take_filling()
@@ -69,7 +79,7 @@ class Blocks:
         with contextlib.suppress(Exception):
             self._await_writing()
 
-    def _take_filling(self) -> dict[bytes, bytes]:
+    def _take_filling(self) -> _Batch:
         batch, self._filling, self._filled = self._filling, {}, 0
         return batch
 
@@ -78,18 +88,20 @@ class Blocks:
         if writing:
             writing[1].result()
 
-    def _unwritten(self, digest: bytes) -> bytes | None:
+    def _unwritten(self, digest: bytes) -> tuple[bytes, bool] | None:
         return self._filling.get(digest) or (
             self._writing[0].get(digest) if self._writing else None
         )
 
-    def _write(self, batch: dict[bytes, bytes]) -> None:
+    def _write(self, batch: _Batch) -> None:
         if not (missing := self._claim(list(batch))):
             return
-        compress = zstandard.ZstdCompressor(level=-1).compress
+        compress = compression.small()
         try:
-            frames = ((digest, compress(batch[digest])) for digest in missing)
+            frames = ((d, batch[d][0] if batch[d][1] else compress(batch[d][0])) for d in missing)
             listing = packs.write(self._store, self.account.token, frames)
+            if not self.caches:
+                self._store.uncache(listing.pack)
         except OSError as error:
             raise store_failure("saving", error) from None
         self._seen_packs.add(listing.pack)
@@ -120,16 +132,13 @@ class Blocks:
     def read(self, digests: Iterable[bytes]) -> dict[bytes, bytes]:
         """Each block is checked against its hash. Raises `Damaged`."""
         wanted = {digest: self._unwritten(digest) for digest in digests}
-        found = {digest: data for digest, data in wanted.items() if data}
-        stored, decompress = (
-            [d for d in wanted if d not in found],
-            zstandard.ZstdDecompressor().decompress,
-        )
-        for digest, frame in self.read_frames(stored).items():
-            with contextlib.suppress(zstandard.ZstdError, MemoryError):
-                found[digest] = decompress(frame)
-            if hashlib.sha256(found.get(digest, b"")).digest() != digest:
+        found = {digest: own[0] for digest, own in wanted.items() if own and not own[1]}
+        frames = {digest: own[0] for digest, own in wanted.items() if own and own[1]}
+        frames |= self.read_frames([digest for digest, own in wanted.items() if not own])
+        for digest, block in zip(frames, compression.expanded(frames.values()), strict=True):
+            if hashlib.sha256(block).digest() != digest:
                 raise Damaged(f"the block {digest.hex()[:12]} is damaged")
+            found[digest] = block
         return found
 
     def read_frames(self, digests: Sequence[bytes]) -> dict[bytes, bytes]:

@@ -28,11 +28,11 @@ class Builder:
 
     Every block that arrives is hashed here. One may be named by its hash alone only if it is in
     `known`, with its length, which holds the large files' blocks that this very sandbox has had.
-    Otherwise a guest could read another's files by guessing. With None, the writer is trusted.
+    Otherwise a guest could read another's files by guessing.
     """
 
     def __init__(
-        self, trees: Trees, roots: Roots, allowance: Allowance, known: dict[bytes, int] | None
+        self, trees: Trees, roots: Roots, allowance: Allowance, known: dict[bytes, int]
     ) -> None:
         self._trees, self._editor = trees, Editor(trees, roots)
         self._allowance, self._known = allowance, known
@@ -81,24 +81,31 @@ class Builder:
         self._end_file()
         self._editor.put(path, self._editor.file(source))
 
+    def add_stored(self, offset: int, digest: bytes, length: int) -> None:
+        """The file's next block, which has been put or claimed already."""
+        self._make_room(offset, length, 0).append((offset, digest))
+
     def _add_block(self, offset: int, digest: bytes, data: bytes) -> None:
+        if not (length := len(data) or self._known.get(digest, 0)):
+            raise ValueError("it named a block that its sandbox does not have")
+        content = self._make_room(offset, length, len(data))
+        if data:
+            digest = self._trees.blocks.put(data)
+            if self._size > BLOCK_SIZE:
+                self._known[digest] = length
+        elif self._file:
+            self.named.setdefault(digest, set()).add(self._file[1])
+        content.append((offset, digest))
+
+    def _make_room(self, offset: int, length: int, sent: int) -> Content:
         if not self._file:
             raise ValueError("a block belongs to no file")
-        length = len(data) or (1 if self._known is None else self._known.get(digest, 0))
-        if not length or (not data and len(digest) != 32):
-            raise ValueError("it named a block that its sandbox does not have")
         if offset < self._end or offset + length > self._size or length > BLOCK_SIZE:
             raise ValueError("a block is out of place")
         # A block takes at least a page. Another name of a file is let off most of that.
-        self._allowance.spend(max(length, 4096) if self._counts else 64 + len(data) // 64)
-        if data:
-            digest = self._trees.blocks.put(data)
-            if self._known is not None and self._size > BLOCK_SIZE:
-                self._known[digest] = length
-        else:
-            self.named.setdefault(digest, set()).add(self._file[1])
-        self._file[2].append((offset, digest))
+        self._allowance.spend(max(length, 4096) if self._counts else 64 + sent // 64)
         self._end = offset + length
+        return self._file[2]
 
     def _end_file(self) -> None:
         if self._file:

@@ -1,6 +1,8 @@
 """A pack: one object of the store, which holds many blocks and a table of them.
 
-"fumehood pack 2\\n"  each block as a zstd frame  (SHA-256, length) for each  their count
+"fumehood pack 2\\n"  each block as a frame  (SHA-256, length) for each  their count
+
+compression.py says what a frame is.
 """
 
 import secrets

@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -39,6 +40,9 @@ class Store(Protocol):
 
     def read(self, name: str, ranges: Sequence[Range]) -> list[bytes]:
         """Raises `FileNotFoundError` for a missing object."""
+
+    def uncache(self, name: str) -> None:
+        """Hear that an object will not be read soon."""
 
     def size(self, name: str) -> int | None:
         """None for a missing object."""
@@ -84,6 +88,11 @@ class Folder:
     def read(self, name: str, ranges: Sequence[Range]) -> list[bytes]:
         with open(self._path / name, "rb", buffering=0) as file:
             return [os.pread(file.fileno(), end - start, start) for start, end in ranges]
+
+    def uncache(self, name: str) -> None:
+        if sys.platform == "linux":
+            with open(self._path / name, "rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def size(self, name: str) -> int | None:
         with contextlib.suppress(FileNotFoundError):
@@ -143,6 +152,9 @@ class Bucket:
         starts, ends = zip(*ranges, strict=True)
         with _as_os_error():
             return [bytes(part) for part in self._bucket.get_ranges(name, starts=starts, ends=ends)]
+
+    def uncache(self, name: str) -> None:
+        pass
 
     def size(self, name: str) -> int | None:
         with contextlib.suppress(FileNotFoundError), _as_os_error():

@@ -177,7 +177,7 @@ def _source(record: Json) -> Source:
 
 def queued_input(trees: Trees, chunks: Iterable[bytes], record: bytes) -> tuple[Source, bytes]:
     """The source and the tree of an input that waited in Redis, as a tar from the user's client."""
-    builder = Builder(trees, rooted(b""), Allowance(_ROOMY), None)
+    builder = Builder(trees, rooted(b""), Allowance(_ROOMY), {})
     with tempfile.TemporaryFile() as spool:
         spool.writelines(chunks)
         spool.seek(0)

@@ -93,10 +93,12 @@ class Keeper:
                 os.chmod(wire.SHARED_MEMORY, 0o1777)
                 while self.tracker.sockets:
                     restorer.remove(self.tracker.sockets.pop())
+            filestream.keep_buffers(2 * wire.CHUNK)
             with loop.wide_input():
                 files.apply(filestream.decoded(chunks))
         except (OSError, ValueError, KeyError) as error:
             return {"error": str(error)}
+        procs.give_back_memory()
         if files.shell is not None:
             self._shell.reset(files.shell)
             self._saved_shell = files.shell

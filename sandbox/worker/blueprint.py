@@ -53,7 +53,7 @@ def for_new(sandbox: Opener, trees: Callable[[], Trees]) -> Blueprint:
     if (
         filled := survey.layout.saved if policy.root else survey.filled
     ):  # even an empty one has an owner
-        builder = Builder(trees(), state.roots, Allowance(policy), None)
+        builder = Builder(trees(), state.roots, Allowance(policy), {})
         tick = sandbox.progress("copying the image's files")
         try:
             with contents.opened(engine, image) as files:

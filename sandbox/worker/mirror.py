@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints import reading
@@ -93,21 +93,30 @@ class Mirror:
         trees, allowance = self._trees(), Allowance(self._policy, times=2)
 
         def records() -> Iterator[Record]:
-            is_large = False
-            for record in reading.restoring(trees, self.state, state, allowance):
-                if record[0][0] == FILE:
-                    is_large = filestream.fields(record[0]).size > BLOCK_SIZE
-                elif is_large and record[0][0] == BLOCK:
-                    self._known[record[1]] = len(record[2])
-                yield record
+            yield from reading.restoring(trees, self.state, state, allowance)
             if afresh or state.shell != self.state.shell:
                 yield reading.shell_of(trees, state)
 
+        problem = self.send(records(), tick, afresh)
+        self.state = state
+        return problem
+
+    def send(self, records: Iterable[Record], tick: Tick, afresh: bool = False) -> str:
+        """As `push`, for records whose outcome the caller will put into `state`."""
+
+        def noted() -> Iterator[Record]:
+            is_large = False
+            for record in records:
+                if record[0][0] == FILE:
+                    is_large = filestream.size_of(record[0]) > BLOCK_SIZE
+                elif is_large and record[0][0] == BLOCK:
+                    self._known[record[1]] = len(record[2])
+                yield record
+
         task = Restore(op="restore", afresh=afresh)
         try:
-            with contextlib.closing(reading.ahead(filestream.encoded(records()))) as chunks:
+            with contextlib.closing(reading.ahead(filestream.encoded(noted()))) as chunks:
                 problem = self._session.work(task, tick, pushed=chunks)["error"]
         except ValueError as error:
             problem = str(error)
-        self.state = state
         return one_line(problem, 300)

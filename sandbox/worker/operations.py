@@ -21,7 +21,7 @@ from fumehood.sandbox.egress.transport import GuardedTransport
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.guest.messages import Bash, FileTool, Program, Transfer
 from fumehood.sandbox.protocol import UseTool
-from fumehood.sandbox.worker import stored, wording
+from fumehood.sandbox.worker import stored, upload, wording
 from fumehood.sandbox.worker.answers import Answer, ask
 from fumehood.sandbox.worker.attempt import Attempt
 from fumehood.sandbox.worker.caller import Output
@@ -72,6 +72,8 @@ def execute(attempt: Attempt) -> Executed:
         case protocol.LayInput() | protocol.Save() | protocol.Rebase() | protocol.Rewind():
             _change_history(attempt, request)
             return Executed(Result("Done."))
+        case protocol.FillWorkspace():
+            return Executed(Result("Done.", upload.fill(attempt, request)))
         case protocol.SyncInput():
             return Executed(Result("Done.", _sync(attempt, request)))
         case protocol.PutFiles():

@@ -1,6 +1,5 @@
 """Requests that read or fill the store. They need no container, no image and no free slot."""
 
-import hashlib
 import itertools
 import json
 import os
@@ -10,12 +9,13 @@ from typing import assert_never
 
 from fumehood.sandbox import filestream, protocol
 from fumehood.sandbox.checkpoints import editor, reading, syncing
-from fumehood.sandbox.checkpoints.builder import Allowance, Builder
+from fumehood.sandbox.checkpoints.builder import Allowance
 from fumehood.sandbox.checkpoints.gc import Collector
-from fumehood.sandbox.checkpoints.state import WORKSPACE, State, rooted
+from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.tree import Difference, Trees, folder_ref, ref_of
 from fumehood.sandbox.filestream import FILE, FOLDER, META, SYMLINK, Record
 from fumehood.sandbox.protocol import Changed
+from fumehood.sandbox.worker import upload, wording
 from fumehood.sandbox.worker.attempt import Attempt
 from fumehood.tools.result import Failure, Result
 
@@ -30,7 +30,7 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
     try:
         match request:
             case protocol.StoreInput():
-                return Result("Done.", _store_input(attempt, trees, request.folder))
+                return Result("Done.", upload.store(attempt, trees, request.folder))
             case protocol.ListChanges() | protocol.ReadFiles() | protocol.ExportFiles():
                 state = _load(trees, request.state)
                 if isinstance(request, protocol.ListChanges):
@@ -52,7 +52,7 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
         services.store_ids.doubt()
         raise
     except ValueError as error:
-        raise Failure(f"The files cannot be transferred: {error}.", "tool_failed") from None
+        raise wording.malformed_transfer(error) from None
     finally:
         trees.blocks.discard()
 
@@ -65,29 +65,6 @@ def _load(trees: Trees, name: str) -> State:
     name, source = json.loads(name.removeprefix(protocol.INPUT))
     index = syncing.earlier(state := State.load(trees.blocks, name), source)
     return State().with_workspace(b"" if index is None else state.inputs[index][1])
-
-
-def _store_input(attempt: Attempt, trees: Trees, folder: str) -> str:
-    blocks, catalog = trees.blocks, attempt.services.catalog
-    builder = Builder(trees, rooted(b""), Allowance(attempt.policy), None)
-    tick = attempt.sandbox.progress("waiting for another copy of the same folder")
-
-    def waiting() -> None:
-        attempt.caller.check()
-        tick()
-
-    with catalog.turn(hashlib.sha256(os.fsencode(folder)).hexdigest(), waiting):
-        for message in (stream := attempt.caller.stream()):
-            if message.startswith(protocol.OFFER):
-                digests = [message[at : at + 32] for at in range(1, len(message), 32)]
-                wanted = set(blocks.claim(digests))
-                stream.send(bytes(digest in wanted for digest in digests))
-            else:
-                builder.feed(message[1:])
-        tree = folder_ref(builder.finish()[WORKSPACE]).hex()
-        blocks.flush()
-        catalog.stage(blocks.account, tree=tree)
-    return tree
 
 
 def _asked_paths(attempt: Attempt) -> list[bytes]:

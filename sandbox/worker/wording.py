@@ -102,6 +102,10 @@ def notes_on(end: TaskEnd, policy: Policy) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
+def malformed_transfer(error: ValueError) -> Failure:
+    return Failure(f"The files cannot be transferred: {error}.", "tool_failed")
+
+
 def overflow(which: str, policy: Policy) -> Failure:
     if which == "engine":
         return Failure("The Docker engine's own disk is nearly full, so every process was killed.")

@@ -6,21 +6,22 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from fumehood.sandbox import faultpoints, protocol
-from fumehood.sandbox.checkpoints.state import SYSTEM, State
+from fumehood.sandbox.checkpoints.state import SYSTEM, WORKSPACE, State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.container.session import STALL_SECONDS, Session
 from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
-from fumehood.sandbox.filestream import FOLDER
+from fumehood.sandbox.filestream import BLOCK, FOLDER, Record
 from fumehood.sandbox.guest.messages import Look
 from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.replies import Claim
+from fumehood.sandbox.records import Source
 from fumehood.sandbox.worker import blueprint, wording
 from fumehood.sandbox.worker.blueprint import Blueprint
 from fumehood.sandbox.worker.history import History, Step
@@ -31,6 +32,7 @@ from fumehood.tools.result import Failure, Result
 from fumehood.tools.text import encodable
 
 _READERS: tuple[Reader, ...] = ("tool", "exec")
+_COPYING = "copying the input in"
 _LISTED = 200  # changes in a result
 log = logging.getLogger("fumehood")
 
@@ -219,7 +221,26 @@ class Workspace(LiveSandbox):
         self.settle()
         assert self._mirror
         state = with_input(self._mirror.state, self.history.trees())
-        if problem := self._mirror.push(state, self.progress("copying the input in")):
+        self._check_fit(self._mirror.push(state, self.progress(_COPYING)))
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the open container has no file in its workspace, and no process to lose."""
+        return bool(self._mirror and not self._mirror.state.workspace and not self.has_processes)
+
+    def fill(self, source: Source, records: Iterable[Record], tree: Callable[[], bytes]) -> bytes:
+        """`lay`, while it `is_untouched`, of records whose tree is known only at their end."""
+        mirror = self._mirror
+        assert mirror
+        workdir, skip = mirror.state.workdir, len(WORKSPACE)
+        root = (mirror.state.roots[workdir], workdir, b"")
+        moved = ((m, p if m[0] == BLOCK else workdir + p[skip:], data) for m, p, data in records)
+        self._check_fit(mirror.send(itertools.chain([root], moved), self.progress(_COPYING)))
+        mirror.state = mirror.state.with_input(self.history.trees(), source, ref := tree())
+        return ref
+
+    def _check_fit(self, problem: str) -> None:
+        if problem:
             disk = self.policy.show("disk")
             raise Failure(f"The input does not fit, with disk {disk}: {problem}.", "tool_failed")
 

@@ -59,6 +59,7 @@ class Mover(threading.Thread):
         self.box, self.folder = fleet.client.sandbox("mover"), fleet.folder / "moved"
         self.rng, self.outcomes = random.Random(seed), collections.Counter()
         self.wanted, self.over, self.wrong = threading.Event(), False, []
+        self.client, self.backups = fleet.client, 0
         self.folder.mkdir()
         self.box.write_bytes("f", b"")
         self.possible = {hash(b"")}  # of what the file may hold
@@ -67,7 +68,7 @@ class Mover(threading.Thread):
     def run(self):
         while self.wanted.wait(3) or not self.over:
             self.wanted.clear()
-            for step in (self._send, self._check):
+            for step in (self._send, self._check, self._start_anew):
                 try:
                     step()
                     self.outcomes["transfers"] += 1
@@ -88,6 +89,18 @@ class Mover(threading.Thread):
         if self.is_forgiving:
             self.forgiven |= self.possible
         self.possible = {hash(data)}
+
+    def _start_anew(self):
+        """An input this large goes into a new sandbox while it is stored."""
+        if self.rng.random() < 0.5:
+            (self.folder / "first").write_bytes(data := self.rng.randbytes(10_000_000))
+            backups = self.backups
+            try:
+                box = self.client.sandbox("anew", inputs=[self.folder / "first"])
+                is_whole = box.exec(["cat", "first"]).stdout == data
+                assert is_whole or self.is_forgiving or self.backups != backups, "a wrong input"
+            finally:
+                self.client.backend.sandboxes.remove("anew")
 
     def _check(self):
         if self.rng.random() < 0.5:
@@ -142,6 +155,7 @@ class Trial:
         backup = self.fleet.back_up_redis()
         time.sleep(self.rng.choice((0.2, 1, 2)))
         self.fleet.restart_redis(backup)
+        self.mover.backups += 1
         self.mover.is_forgiving = False
 
     def restart_engine(self):
@@ -286,6 +300,7 @@ class Trial:
         for run in self.runs:
             run.remove()
         self.mover.box.remove()
+        fleet.client.backend.sandboxes.remove("anew")
         fleet.client.gc()
         with contextlib.suppress(AssertionError):
             until(lambda: not (fleet.containers() or fleet.leftovers() or fleet.objects()), 45)

@@ -1,0 +1,95 @@
+"""The worker's side of an upload: `StoreInput`, and `FillWorkspace`, which builds on it."""
+
+import collections
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+
+from fumehood.sandbox import filestream, protocol
+from fumehood.sandbox.checkpoints.builder import Allowance, Builder
+from fumehood.sandbox.checkpoints.state import WORKSPACE, rooted
+from fumehood.sandbox.checkpoints.tree import Trees, folder_ref
+from fumehood.sandbox.filestream import BLOCK, Record
+from fumehood.sandbox.worker import wording
+from fumehood.sandbox.worker.attempt import Attempt
+from fumehood.sandbox.worker.workspace import Workspace
+
+
+def store(attempt: Attempt, trees: Trees, folder: str) -> str:
+    """Returns the name of the tree. Raises `Failure`."""
+    with _turn(attempt, folder):
+        return _Upload(attempt, trees).store().hex()
+
+
+def fill(attempt: Attempt, request: protocol.FillWorkspace) -> str:
+    """As `store`. After a `Failure` or `Broken`, the files are in doubt."""
+    workspace = attempt.sandbox
+    assert isinstance(workspace, Workspace)
+    upload = _Upload(attempt, trees := workspace.history.trees())
+    with _turn(attempt, request.source["folder"]) as is_first:
+        # With others in line, a turn that lasts until the container is full would hold them up.
+        if not (is_first and workspace.is_untouched):
+            return upload.store().hex()
+        trees.blocks.caches = False  # the container needs that memory for the same bytes
+        try:
+            return workspace.fill(request.source, upload.records(), upload.finish).hex()
+        finally:
+            trees.blocks.caches = True
+
+
+@contextlib.contextmanager
+def _turn(attempt: Attempt, folder: str) -> Iterator[bool]:
+    """Gives whether no other upload of the folder was under way."""
+    tick, is_first = attempt.sandbox.progress("waiting for another copy of the same folder"), True
+
+    def waiting() -> None:
+        nonlocal is_first
+        is_first = False
+        attempt.caller.check()
+        tick()
+
+    with attempt.services.catalog.turn(hashlib.sha256(os.fsencode(folder)).hexdigest(), waiting):
+        try:
+            yield is_first
+        except ValueError as error:
+            raise wording.malformed_transfer(error) from None
+
+
+class _Upload:
+    def __init__(self, attempt: Attempt, trees: Trees) -> None:
+        self._attempt, self._blocks = attempt, trees.blocks
+        self._builder = Builder(trees, rooted(b""), Allowance(attempt.policy), {})
+        self._reader = filestream.Reader()
+
+    def store(self) -> bytes:
+        collections.deque(self.records(reads_store=False), maxlen=0)
+        return self.finish()
+
+    def records(self, reads_store: bool = True) -> Iterator[Record]:
+        """Stores each record, then passes it on. A block has its hash, and its plain data."""
+        blocks, builder = self._blocks, self._builder
+        for message in (stream := self._attempt.caller.stream()):
+            if message.startswith(protocol.OFFER):
+                digests = [message[at : at + 32] for at in range(1, len(message), 32)]
+                wanted = set(blocks.claim(digests))
+                stream.send(bytes(digest in wanted for digest in digests))
+                continue
+            records = self._reader.feed(message[1:])
+            unsent = [path for meta, path, data in records if not data and meta[0] == BLOCK]
+            found = blocks.read(unsent) if unsent and reads_store else {}
+            for meta, path, data in records:
+                if meta[0] == BLOCK:
+                    path, data = blocks.put_frame(data) if data else (path, found.get(path, b""))
+                    builder.add_stored(filestream.size_of(meta), path, len(data) or 1)
+                else:
+                    builder.add(meta, path, data)
+                yield meta, path, data
+
+    def finish(self) -> bytes:
+        if self._reader.rest:
+            raise ValueError("the last record is cut off")
+        tree = folder_ref(self._builder.finish()[WORKSPACE])
+        self._blocks.flush()
+        self._attempt.services.catalog.stage(self._blocks.account, tree=tree.hex())
+        return tree

@@ -1,0 +1,152 @@
+"""A large first input, which goes into its container while it is stored."""
+
+import json
+import os
+import random
+
+import pytest
+
+from fumehood.orchestrator import Failure
+from fumehood.sandbox import filestream
+from fumehood.sandbox.filestream import BLOCK_SIZE, FILE
+from fumehood.sandbox.protocol import Call, LayInput
+from tests.support.fake_api import DONE, bash, results
+from tests.support.fleet import until
+from tests.support.helpers import host, sh, tree
+from tests.support.trees import snapshot
+
+
+@pytest.fixture
+def project(tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / "big").write_bytes(os.urandom(12_000_000))
+    host(
+        "mkdir -p a/b empty; for n in $(seq 300); do seq $n >a/b/$n; done; : >nothing\n"
+        "cp big a/twin; ln -s a/b/7 link; printf 'echo ran' >run; chmod +x run\n"
+        "truncate -s 3M holes; echo end >>holes; echo KEY=1 >.env\n"
+        "git init -q; git add a/b run .env; git commit -qm first; echo KEY=2 >.env",
+        folder,
+    )
+    return folder
+
+
+def answered(worker):
+    lines = map(json.loads, worker.log.read_text().splitlines())
+    return [(line["tool"], line["code"]) for line in lines if line["event"] == "call"]
+
+
+@pytest.mark.parametrize("policy", [{}, {"workdir": "/app/src", "root": True}])
+def test_it_is_the_same_as_one_that_was_stored_first(fleet, project, policy, tmp_path):
+    worker = fleet.worker("--root")
+    for name in ("new", "stored"):
+        box = fleet.client.sandbox(name, inputs=[project], **policy)
+        assert [point.label for point in box.checkpoints()] == ["copy_in"]
+        assert fleet.cli("diff", name).stdout == ""
+        listing = "find . -printf '%p %y %m %T@ %l\\n' | sort; find . -type f | sort | xargs md5sum"
+        seen = box.exec(["sh", "-c", listing]).stdout
+        assert sh(box, "./run; cat .env; wc -l <link") == "ran\nKEY=1\n7\n"
+        box.park()
+        assert box.exec(["sh", "-c", listing]).stdout == seen
+        box.export(tmp_path / name)
+        assert tree(tmp_path / name) == tree(project) | {".env": (b"KEY=1\n", False)}
+    assert [row for row in answered(worker) if row[0] in ("fill", "store_input")] == [
+        ("fill", "ok")
+    ] * 2
+
+
+def test_later_changes_are_found_and_cost_what_they_changed(fleet, project):
+    fleet.worker()
+    box = fleet.client.sandbox("x", inputs=[project])
+    sh(box, "echo more >>a/b/1; mv big moved; rm a/b/2")
+    assert box.checkpoints()[-1].size < 64 * 1024
+    seen = snapshot(box)
+    box.park()
+    assert snapshot(box) == seen
+    with box.changes() as changes:
+        changes.apply()
+    assert host("cat a/b/1; ls moved a/b/2 big 2>/dev/null || :", project) == "1\nmore\nmoved\n"
+
+
+def fill(fleet, data, halfway):
+    def records():
+        yield filestream.meta(FILE, 0o644, 0, len(data)), b"/workspace/f", b""
+        for offset in range(0, len(data), BLOCK_SIZE):
+            if offset > 0.8 * len(data) and halfway:
+                halfway.pop()()
+            yield filestream.block_meta(offset), b"", data[offset : offset + BLOCK_SIZE]
+
+    source = {"folder": "/project", "is_whole": True, "prefix": "", "rules": {}}
+    backend = fleet.client.backend
+    stored = backend.transfers.fill("x", source, records)
+    backend.calls.call("x", Call(LayInput(tree=stored, source=source))).checked()
+
+
+@pytest.mark.parametrize("fault", ["connections", "redis", "worker"])
+def test_one_that_is_cut_halfway_arrives_whole(fleet, fault):
+    workers, box = [fleet.worker(), fleet.worker()], fleet.client.sandbox("x")
+    cuts = {
+        "connections": fleet.drop_connections,
+        "redis": fleet.restart_redis,
+        "worker": lambda: fleet.holder_of("x", workers).kill(),
+    }
+    fill(fleet, data := random.Random(1).randbytes(60 << 20), halfway := [cuts[fault]])
+    assert (box.read_bytes("f") == data, halfway) == (True, [])
+    box.park()
+    assert box.read_bytes("f") == data
+
+
+def test_half_of_one_is_never_left_behind(fleet):
+    def fail():
+        assert fleet.objects()
+        raise OSError("the disk failed")
+
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    with pytest.raises(OSError, match="the disk failed"):
+        fill(fleet, os.urandom(80 << 20), [fail])
+    assert (sh(box, "ls -A | wc -l"), box.checkpoints()) == ("0\n", [])
+    box.remove()
+    until(lambda: not fleet.objects())
+
+
+def test_a_store_that_fails_leaves_the_sandbox_empty(fleet, project):
+    fleet.worker()
+    sh(fleet.client.sandbox("other"), "echo >f")
+    box = fleet.client.sandbox("x")
+    (folder := fleet.store / fleet.stack).rename(away := fleet.folder / "away")
+    folder.touch()
+    with pytest.raises(Failure, match="checkpoint store"):
+        box.copy_in(project)
+    folder.unlink()
+    away.rename(folder)
+    assert sh(box, "ls -A | wc -l") == "0\n"
+
+
+def test_a_run_starts_from_it_and_does_not_see_the_checks_files(fleet, project, model, tmp_path):
+    worker, api = fleet.worker(), model([[bash("ls")], DONE, [bash("ls")], DONE])
+    (tmp_path / "hidden").write_bytes(bytes(9 << 20))
+    for inputs in ([project], []):
+        run = fleet.client.start(
+            "Look.", inputs=inputs, check="ls hidden", check_in=tmp_path / "hidden"
+        )
+        assert run.wait().status == "done"
+    first, second = (results(api.requests[n])[0]["content"] for n in (1, 3))
+    assert "holes" in first and "hidden" not in first + second
+    assert answered(worker).count(("fill", "ok")) == 1
+
+
+def test_a_run_is_begun_with_no_free_slot_and_fails_late_with_no_image(
+    fleet, project, model, background
+):
+    fleet.worker("--capacity", "1")
+    model([DONE])
+    busy = fleet.client.sandbox()
+    sleeping = background(busy.call, "bash", {"command": "sleep 100"}, 100)
+    until(lambda: fleet.client.status()["workers"][0]["sandboxes"])
+    run = fleet.client.start("Look.", inputs=[project])
+    assert not sleeping.done()
+    busy.remove()
+    assert run.wait().status == "done"
+    until(lambda: not fleet.client.status()["workers"][0]["sandboxes"])
+    outcome = fleet.client.start("Look.", inputs=[project], image="127.0.0.1:1/absent").wait()
+    assert outcome.exit_code == 125 and "127.0.0.1:1/absent" in outcome.reason
