@@ -1,20 +1,11 @@
 """The `fumehood` command."""
 
-import gc
-import importlib
+import atexit
+import contextlib
+import os
 import sys
-from typing import Any
 
 from fumehood.orchestrator import UNSUPPORTED, is_supported
-
-
-def _import_redis_quickly() -> None:
-    """If OpenTelemetry is installed, redis-py spends 50 ms on it, for metrics that stay off."""
-    hidden: dict[str, Any] = {} if "opentelemetry" in sys.modules else {"opentelemetry": None}
-    sys.modules.update(hidden)
-    importlib.import_module("redis")
-    for name in hidden:
-        del sys.modules[name]
 
 
 def main() -> None:
@@ -22,11 +13,21 @@ def main() -> None:
     if not is_supported():
         print(UNSUPPORTED, file=sys.stderr)
         sys.exit(125)
-    gc.disable()  # until the command is loaded: collecting was a quarter of a short one's time
-    _import_redis_quickly()
+    ended: list[int] = []
+    atexit.register(_leave, ended)  # first, so that it runs after every library's own handler
     from fumehood.orchestrator.cli import main as cli
 
-    cli.main()
+    ended.append(cli.main())
+    sys.exit(ended[0])
+
+
+def _leave(ended: list[int]) -> None:
+    """Skip freeing every module and object, which is a twentieth of a short command's time."""
+    if ended:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(ended[0])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import inspect
 
 import click
 
-from fumehood.orchestrator.cli.main import sections
+from fumehood.orchestrator.cli.contents import sections
 from fumehood.sandbox import policy
 from fumehood.sandbox.settings import VARIABLES
 

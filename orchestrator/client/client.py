@@ -1,19 +1,23 @@
 """The entry point for programs: sandboxes and runs, on the local stack or a fleet."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from fumehood.orchestrator.backend.interface import Backend, Status
 from fumehood.orchestrator.backend.journal import RunInfo
 from fumehood.orchestrator.backend.sandboxes import temporary_name
-from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.project.options import CHECK_INPUTS, RUN_ID, START, secrets_in
 from fumehood.orchestrator.runs import toolbox
 from fumehood.orchestrator.runs.driver import Drivers, stop_all
 from fumehood.sandbox import options, policy, protocol, records
 from fumehood.tools.result import InvalidInput, Json
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.run import Run
 
 
 class Client:
@@ -134,6 +138,7 @@ class Client:
         return self._begin(task, given, detach=True)
 
     def _begin(self, task: str, given: Json, detach: bool) -> Run:
+        from fumehood.orchestrator.client.run import Run
         from fumehood.orchestrator.runs import lifecycle
         from fumehood.orchestrator.runs.agent import Agent
 
@@ -156,7 +161,7 @@ class Client:
             return Run.launch(owned, self.drivers, detach)
 
     def _existing(self, name: str, task: str, detach: bool) -> Run | None:
-        backend, run = self.backend, Run(self.backend, self.drivers, name)
+        backend, run = self.backend, self._run(name)
         if not (info := backend.runs.info(name)):
             if (record := backend.sandboxes.find(name)) and record.kind != "run":
                 raise InvalidInput(f"a sandbox is called {name}; choose another id")
@@ -174,7 +179,12 @@ class Client:
 
     def find_run(self, name: str) -> Run:
         """A run by its id, a unique start of it, or "last". Raises `InvalidInput` if none is."""
-        return Run(self.backend, self.drivers, self.backend.runs.resolve(name))
+        return self._run(self.backend.runs.resolve(name))
+
+    def _run(self, name: str) -> Run:
+        from fumehood.orchestrator.client.run import Run
+
+        return Run(self.backend, self.drivers, name)
 
     def runs(self, limit: int | None = None) -> list[RunInfo]:
         """What `fumehood ps` lists, the newest first."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -66,13 +67,23 @@ def wishes(role: Role, home: Path) -> dict[str, str]:
 
 def code_version() -> str:
     """A hash of this installation's source."""
-    digest, here = hashlib.sha256(), Path(__file__).parents[2]
-    for package in ("orchestrator", "sandbox", "tools"):
-        for folder, _, names in sorted(os.walk(here / package)):
-            for name in sorted(name for name in names if name.endswith((".py", ".lua"))):
-                with open(f"{folder}/{name}", "rb") as file:
-                    digest.update(file.read())
+    digest = hashlib.sha256()
+    for path in _sources():
+        with open(path, "rb") as file:
+            digest.update(file.read())
     return digest.hexdigest()
+
+
+def code_stamp() -> str:
+    """While this stays the same, so does `code_version`, which takes longer to work out."""
+    return _digest(repr([(path, os.stat(path).st_ctime_ns) for path in _sources()]))
+
+
+def _sources() -> Iterator[str]:
+    for package in ("orchestrator", "sandbox", "tools"):
+        for folder, inner, names in os.walk(Path(__file__).parents[2] / package):
+            inner[:] = sorted(set(inner) - {"__pycache__"})
+            yield from (f"{folder}/{n}" for n in sorted(names) if n.endswith((".py", ".lua")))
 
 
 def _digest(text: str) -> str:

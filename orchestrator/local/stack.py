@@ -92,9 +92,11 @@ class LocalStack:
 
     def _stop_other_releases(self) -> bool:
         """Their scripts and ours do not mix. True if an orchestrator was among them."""
-        code, had_orchestrator = environment.code_version(), False
+        stamp, had_orchestrator = environment.code_stamp(), False
         for lock in sorted(self.folder.glob("[ow]*.lock")):  # orchestrators hand over first
-            if (process := self.running(lock.stem)) and process.get("code") != code:
+            if not (process := self.running(lock.stem)) or process.get("stamp") == stamp:
+                continue
+            if process.get("code") != environment.code_version():
                 if lock.stem.startswith("orchestrator"):
                     had_orchestrator = self._stop(lock.stem)
                 elif not lock.stem.endswith("-draining"):  # a second signal would cancel its calls
@@ -154,7 +156,7 @@ class LocalStack:
         return was_running
 
     def _shut_redis_down(self) -> None:
-        with contextlib.suppress(redis.RedisError), redis.Redis.from_url(self.url()) as db:
+        with contextlib.suppress(redis.RedisError), self._connect() as db:
             db.shutdown()
 
     @contextlib.contextmanager
@@ -218,8 +220,11 @@ class LocalStack:
             raise Failure(f"{folder} is not private to you. Remove it, or shorten FUMEHOOD_HOME.")
         return folder
 
+    def _connect(self) -> redis.Redis:
+        return redis.Redis.from_url(self.url(), protocol=2, driver_info=None)  # the least to set up
+
     def _redis_answers(self) -> bool:
-        with contextlib.suppress(redis.ConnectionError), redis.Redis.from_url(self.url()) as db:
+        with contextlib.suppress(redis.ConnectionError), self._connect() as db:
             return bool(db.ping())
         return False
 
@@ -231,7 +236,7 @@ class LocalStack:
         for stale in (failure, sign):
             stale.unlink(missing_ok=True)
         variables = environment.inherited(role, self.home)
-        facts = {"code": environment.code_version()}
+        facts = {"stamp": environment.code_stamp(), "code": environment.code_version()}
         granted = {} if role == "redis" else environment.wishes(role, self.home)
         with open(self.folder / f"{role}.lock", "w") as lock, open(log_path, "ab") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import math
 import os
@@ -29,6 +30,7 @@ _PASSING = re.compile(
 _KEYS = {name: key for name, key in vars(keys).items() if name.isupper()}
 _STATEMENT = re.compile(r"^(?=local |function )", re.MULTILINE)
 _FUNCTION = re.compile(r"(?:local )?function ([\w.]+)")
+_CALL = re.compile(r"(?<![\w.])([\w.]+)\(")
 _PRELUDE = """
 local call, ops, clock = redis.call, {}, nil
 local function now()  -- in milliseconds, and the same for a whole op
@@ -73,6 +75,7 @@ class Connection:
             self.redis: Any = redis.Redis.from_url(
                 url,
                 protocol=2,
+                driver_info=None,  # or each connection would look up redis-py's version on disk
                 socket_timeout=10,
                 socket_connect_timeout=3,
                 max_connections=100_000,
@@ -206,14 +209,19 @@ class Script:
         self._db, self._source = db, source
         self._digests: dict[str, str] = {}
 
+    @functools.cached_property
+    def _statements(self) -> list[str]:
+        return _STATEMENT.split(self._source)
+
     def _digest(self, op: str) -> str:
         """Redis makes all of a script's functions each time it runs, so an op gets only its own."""
         if op not in self._digests:
-            kept = f"return ops.{op}(arguments)\n"
-            for part in reversed(_STATEMENT.split(self._source)):  # each uses only earlier ones
+            kept, called = f"return ops.{op}(arguments)\n", {f"ops.{op}"}
+            for part in reversed(self._statements):  # each uses only earlier ones
                 name = _FUNCTION.match(part)
-                if not name or re.search(rf"(?<![\w.]){re.escape(name[1])}\(", kept):
+                if not name or name[1] in called:
                     kept = part + kept
+                    called.update(_CALL.findall(part))
             names = (f"local {name}='{key}' " for name, key in _KEYS.items() if name in kept)
             self._digests[op] = self._db.register("".join(names) + _PRELUDE + kept)
         return self._digests[op]
