@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import os
 import sys
 
@@ -13,6 +14,7 @@ def main() -> None:
     if not is_supported():
         print(UNSUPPORTED, file=sys.stderr)
         sys.exit(125)
+    gc.disable()  # until the command is loaded
     ended: list[int] = []
     atexit.register(_leave, ended)  # first, so that it runs after every library's own handler
     from fumehood.orchestrator.cli import main as cli

@@ -33,7 +33,18 @@ T = TypeVar("T")
 
 @dataclass_transform(kw_only_default=True)
 def _request(kind: type[T]) -> type[T]:
-    return dataclass(kw_only=True, eq=False, repr=False)(kind)  # each method costs start-up time
+    """What `dataclass` would do, which takes it a fiftieth of a short command's time."""
+    names = [n for base in kind.__mro__[-2::-1] for n in base.__annotations__ if n != "op"]
+    defaults = {name: getattr(kind, name) for name in names if hasattr(kind, name)}
+    known = frozenset(names)
+
+    def init(self: T, **given: Any) -> None:
+        if (fields := defaults | given).keys() != known:
+            raise TypeError(f"{kind.__name__} lacks or has no {', '.join(fields.keys() ^ known)}")
+        vars(self).update(fields)
+
+    kind.__init__ = init  # type: ignore[assignment]
+    return kind
 
 
 @_request

@@ -1,8 +1,10 @@
 """Which commands there are. Imports are most of a command's time, so only its own is loaded."""
 
+import contextlib
 import gc
 import importlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -61,11 +63,8 @@ MODULES = {name: row[0] for section in SECTIONS.values() for name, row in sectio
 
 def load(name: str) -> click.Command:
     """Raises `KeyError` for a name that is not in `MODULES`."""
-    gc.disable()  # collecting during the imports was a quarter of a short command's time
-    _import_redis_quickly()
-    module = importlib.import_module(f"{__package__}.{MODULES[name]}")
-    gc.freeze()
-    gc.enable()
+    with importing():
+        module = importlib.import_module(f"{__package__}.{MODULES[name]}")
     commands: list[click.Command] = module.COMMANDS
     return next(command for command in commands if command.name == name)
 
@@ -75,10 +74,17 @@ def sections() -> dict[str, list[click.Command]]:
     return {title: list(map(load, section)) for title, section in SECTIONS.items()}
 
 
-def _import_redis_quickly() -> None:
-    """If OpenTelemetry is installed, redis-py spends 50 ms on it, for metrics that stay off."""
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Makes imports quicker. Collecting garbage among them was a quarter of a command's time."""
+    # If OpenTelemetry is installed, redis-py spends 50 ms on it, for metrics that stay off.
     hidden: dict[str, Any] = {} if "opentelemetry" in sys.modules else {"opentelemetry": None}
     sys.modules.update(hidden)
-    importlib.import_module("redis")
-    for name in hidden:
-        del sys.modules[name]
+    gc.disable()
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+        gc.freeze()
+        gc.enable()

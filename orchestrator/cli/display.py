@@ -1,5 +1,7 @@
 """Shows a run as it happens, and asks for approvals."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import os
@@ -9,18 +11,20 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, assert_never
+from typing import TYPE_CHECKING, Any, assert_never
 
 import click
 
 from fumehood.orchestrator import events
 from fumehood.orchestrator.cli import edits, terminal
 from fumehood.orchestrator.cli.terminal import styled
-from fumehood.orchestrator.client.run import Outcome, Run
 from fumehood.orchestrator.model.prices import dollars
 from fumehood.orchestrator.runs.toolbox import summary
 from fumehood.tools.result import Failure, Result
 from fumehood.tools.text import one_line, printable, readable
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.run import Outcome, Run
 
 _HEAD, _TAIL, _LIVE_LINES, _EDIT_LINES = 2, 6, 200, 30
 

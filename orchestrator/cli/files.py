@@ -1,16 +1,20 @@
 """Commands that bring files out of a sandbox, or into a named one."""
 
+from __future__ import annotations
+
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fumehood.orchestrator.cli import terminal
 from fumehood.orchestrator.cli.options import command, connect
-from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.tools.result import Failure, InvalidInput, Json
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.sandbox import Sandbox
 
 COMMANDS: list[click.Command] = []
 id_argument = click.argument("name", metavar="ID")

@@ -1,5 +1,7 @@
 """Commands that step into a live sandbox: attach, shell and forward."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import select
@@ -10,6 +12,7 @@ import termios
 import threading
 import tty
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,9 +20,11 @@ from fumehood.orchestrator.cli import terminal
 from fumehood.orchestrator.cli.files import id_argument
 from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.cli.sequences import Filter
-from fumehood.orchestrator.client.process import Process
-from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.tools.result import InvalidInput
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.process import Process
+    from fumehood.orchestrator.client.sandbox import Sandbox
 
 COMMANDS: list[click.Command] = []
 _LEAVE = b"\x1d"  # Ctrl-], as in telnet

@@ -1,19 +1,23 @@
 """Commands that show what is kept, and delete it."""
 
+from __future__ import annotations
+
 import contextlib
 import time
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from fumehood.orchestrator.cli import terminal
 from fumehood.orchestrator.cli.options import command, connect
-from fumehood.orchestrator.client.client import Client
 from fumehood.orchestrator.events import EndStatus
 from fumehood.orchestrator.model.prices import dollars
 from fumehood.sandbox import policy
 from fumehood.sandbox.options import duration, show_size
 from fumehood.tools.result import Failure, InvalidInput
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.client import Client
 
 COMMANDS: list[click.Command] = []
 _ENDED = get_args(EndStatus)

@@ -1,17 +1,21 @@
 """Turns the declared options into flags, and holds what several commands share."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from fumehood.orchestrator.cli import terminal
-from fumehood.orchestrator.client.client import Client
+from fumehood.orchestrator.cli import contents, terminal
 from fumehood.orchestrator.project.options import INPUTS, START
 from fumehood.orchestrator.runs import toolbox
 from fumehood.sandbox import policy
 from fumehood.sandbox.options import Options
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.client import Client
 
 Decorator = Callable[[Any], Any]
 
@@ -48,6 +52,9 @@ def command(registry: list[click.Command], name: str | None = None, **extra: Any
 
 def connect() -> Client:
     """A client that is closed when the command ends."""
+    with contents.importing():
+        from fumehood.orchestrator.client.client import Client
+
     return click.get_current_context().with_resource(Client(report=terminal.note))
 
 

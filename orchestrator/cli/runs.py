@@ -1,20 +1,24 @@
 """Commands that start runs and steer them."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fumehood.orchestrator.cli import display, files, options, terminal, trust
 from fumehood.orchestrator.cli.options import command, connect
-from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.model.prices import dollars
 from fumehood.orchestrator.project.options import CHECK_INPUTS, RUN_ID, secrets_in
 from fumehood.orchestrator.runs import agent, team
 from fumehood.tools.result import Failure, InvalidInput
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.run import Run
 
 COMMANDS: list[click.Command] = []
 budgets = options.flags(agent.CHANGEABLE)

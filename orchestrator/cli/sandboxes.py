@@ -1,23 +1,27 @@
 """Commands that use a sandbox directly, with no model."""
 
+from __future__ import annotations
+
 import base64
 import io
 import os
 import stat
 import sys
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
 from fumehood.orchestrator.cli import files, options, terminal, trust
 from fumehood.orchestrator.cli.options import command, connect
 from fumehood.orchestrator.cli.printer import Printer
-from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.runs import toolbox
 from fumehood.sandbox import policy, protocol, userfiles
 from fumehood.sandbox.options import pick
 from fumehood.tools.result import Failure, InvalidInput, Json
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.client.sandbox import Sandbox
 
 COMMANDS: list[click.Command] = []
 

@@ -1,14 +1,15 @@
 """The tools that a caller or a model may use, and how a use of one becomes a request."""
 
+from __future__ import annotations
+
 import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.runs import mcp_file
 from fumehood.sandbox import options, settings, userfiles
 from fumehood.sandbox.options import MIB, Option, number, option, quoted, switch, words
@@ -24,6 +25,9 @@ from fumehood.tools.spec import (
     Spec,
 )
 from fumehood.tools.text import one_line
+
+if TYPE_CHECKING:
+    from fumehood.orchestrator.backend.interface import Backend
 
 MAX_INPUT = 32 * MIB
 _seconds = number(0.001, MAX_TIMEOUT)
@@ -81,7 +85,7 @@ class ToolChoice:
     max_output: int = option(number(4000, 100_000, whole=True), MAX_OUTPUT, "CHARS", "Of a result.")
 
     @classmethod
-    def parse(cls, given: Json) -> "ToolChoice":
+    def parse(cls, given: Json) -> ToolChoice:
         """From the keys of `OPTIONS`. Raises `InvalidInput`, also for a file it cannot read."""
         search = given.get("search") or settings.get("FUMEHOOD_SEARCH")
         chosen = options.parse(OPTIONS, given | {"search": search})
