@@ -3,6 +3,7 @@
 Their dotted names are stored with every job that waits in Redis, so this module does not move.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,8 @@ def _handle(argument: Any) -> None:
     job.handler(argument)
 
 
+# RQ wants a connection, though the ledger writes all of a job's records.
+_NOWHERE = redis.Redis(unix_socket_path=os.devnull, driver_info=None)
 _ARGUMENTS: dict[Callable[[Any], None], type] = {open_sandbox: str, run_call: dict}
 
 
@@ -39,11 +42,10 @@ class OwnJob(rq.job.Job):
         self,
         job_id: str,
         data: bytes,
-        connection: redis.Redis,
         function: Callable[[Any], None],
         handler: Callable[[Any], None],
     ) -> None:
-        super().__init__(job_id, connection)
+        super().__init__(job_id, _NOWHERE)
         self.serializer = JSONSerializer  # set here, as RQ's check of the argument is slow
         if data.startswith(b"["):  # as the ledger writes it; `restore` is slow
             self.data = data

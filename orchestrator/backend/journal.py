@@ -1,6 +1,7 @@
 """Runs in Redis: a record, a journal of events that never expires, and one owner at a time."""
 
 import contextlib
+import functools
 import json
 import re
 import secrets
@@ -12,7 +13,8 @@ from typing import Literal, NotRequired, TypedDict, cast
 from fumehood.orchestrator.backend.calls import Deposed
 from fumehood.orchestrator.events import EndStatus, Event, LiveEvent
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import LOST, Connection, Script
+from fumehood.sandbox.queue.connection import Connection, Script
+from fumehood.sandbox.queue.link import Link, Lost
 from fumehood.sandbox.records import check_version
 from fumehood.tools.result import InvalidInput, Json
 
@@ -253,16 +255,25 @@ class Journal:
     @contextlib.contextmanager
     def news(self, run: str) -> Iterator[Callable[[float], News | None]]:
         """Gives a function that waits so many seconds for news. Some may be missed in an outage."""
+        subscribe = functools.partial(self._db.subscribe, keys.NEWS + run)
+        link: Link | None = self._db.persist(subscribe)
 
         def next_news(seconds: float) -> News | None:
-            with contextlib.suppress(*LOST):
-                message = channel.get_message(timeout=seconds)
-                return cast(News, json.loads(message["data"])) if message else None
-            return None
+            nonlocal link
+            try:
+                link = link or subscribe()
+                return cast(News, json.loads(link.read()[2])) if link.has_news(seconds) else None
+            except Lost:
+                if link:
+                    link.close()
+                link = None
+                return None
 
-        with self._db.redis.pubsub(ignore_subscribe_messages=True) as channel:
-            self._db.persist(lambda: channel.subscribe(keys.NEWS + run))
+        try:
             yield next_news
+        finally:
+            if link:
+                link.close()
 
     def decide(self, run: str, call: str, verdict: Verdict) -> Verdict:
         """Answer a call that waits for approval. The first answer counts, and is returned."""
@@ -316,8 +327,7 @@ class Journal:
 
     def any_owned(self) -> bool:
         """Whether any process drives a run."""
-        db = self._db
-        return db.persist(lambda: any(db.redis.scan_iter(keys.OWNER + "*", 10_000)))
+        return any(self._db.scan(keys.OWNER))
 
     def orchestrators(self, *, alive: str | None = None, gone: str | None = None) -> list[str]:
         """Those heard from in the last 5 s, after hearing that one is `alive` or `gone`."""

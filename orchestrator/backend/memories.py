@@ -3,10 +3,10 @@
 import itertools
 import json
 from collections.abc import Collection
-from typing import TypedDict, cast
+from typing import TypedDict
 
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Connection
+from fumehood.sandbox.queue.connection import Connection, paired
 from fumehood.sandbox.records import check_version
 
 VERSION = 1
@@ -32,9 +32,7 @@ class Memories:
 
     def names(self) -> list[str]:
         """Of the memories that hold something."""
-        db = self._db
-        found = db.persist(lambda: set(db.redis.scan_iter(keys.MEMORY + "*", 10_000)))
-        return sorted(key.decode().removeprefix(keys.MEMORY) for key in found)
+        return sorted(set(self._db.scan(keys.MEMORY)))
 
     def notes(self, name: str) -> list[Note]:
         """Oldest first. Raises `Failure` if a later release wrote one."""
@@ -51,8 +49,7 @@ class Memories:
 
     def vectors(self, name: str) -> dict[str, bytes]:
         """The embeddings that are kept for a memory, by a key of the caller's."""
-        found = self._db.persist(lambda: self._db.redis.hgetall(keys.VECTORS + name))
-        return {key.decode(): vector for key, vector in cast(dict[bytes, bytes], found).items()}
+        return paired(self._db("HGETALL", keys.VECTORS + name))
 
     def update_vectors(self, name: str, new: dict[str, bytes], stale: Collection[str]) -> None:
         """Add some of those, and drop others."""

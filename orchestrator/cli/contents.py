@@ -3,9 +3,7 @@
 import contextlib
 import gc
 import importlib
-import sys
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
@@ -77,14 +75,9 @@ def sections() -> dict[str, list[click.Command]]:
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
     """Makes imports quicker. Collecting garbage among them was a quarter of a command's time."""
-    # If OpenTelemetry is installed, redis-py spends 50 ms on it, for metrics that stay off.
-    hidden: dict[str, Any] = {} if "opentelemetry" in sys.modules else {"opentelemetry": None}
-    sys.modules.update(hidden)
     gc.disable()
     try:
         yield
     finally:
-        for name in hidden:
-            del sys.modules[name]
         gc.freeze()
         gc.enable()

@@ -20,11 +20,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-import redis
-
 from fumehood.orchestrator.local import environment, servers, space
 from fumehood.orchestrator.local.environment import Role
 from fumehood.sandbox import settings
+from fumehood.sandbox.queue import link
 from fumehood.tools.result import Failure, Json
 
 _START_SECONDS = {"redis": 300, "worker": 60, "orchestrator": 60}  # Redis may need an image
@@ -156,8 +155,8 @@ class LocalStack:
         return was_running
 
     def _shut_redis_down(self) -> None:
-        with contextlib.suppress(redis.RedisError), self._connect() as db:
-            db.shutdown()
+        with contextlib.suppress(link.RedisError):  # it hangs up in place of a reply
+            self._ask("SHUTDOWN")
 
     @contextlib.contextmanager
     def _locked(self, wait: bool = True) -> Iterator[None]:
@@ -220,12 +219,13 @@ class LocalStack:
             raise Failure(f"{folder} is not private to you. Remove it, or shorten FUMEHOOD_HOME.")
         return folder
 
-    def _connect(self) -> redis.Redis:
-        return redis.Redis.from_url(self.url(), protocol=2, driver_info=None)  # the least to set up
+    def _ask(self, command: str) -> object:
+        with contextlib.closing(link.Link(link.parse(self.url()))) as redis:
+            return redis.ask((command,))
 
     def _redis_answers(self) -> bool:
-        with contextlib.suppress(redis.ConnectionError), self._connect() as db:
-            return bool(db.ping())
+        with contextlib.suppress(link.Lost):
+            return bool(self._ask("PING"))
         return False
 
     def _spawn(self, role: Role, *arguments: str, ready: Callable[[], bool] | None = None) -> None:

@@ -12,20 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import hiredis
-import redis
-
-from fumehood.sandbox.queue import keys
+from fumehood.sandbox.queue import keys, link
+from fumehood.sandbox.queue.link import Command, Link, Lost, RedisError, Refused, WrongPassword
 from fumehood.tools.result import Failure, InvalidInput
 
 T = TypeVar("T")
-Command = tuple[Any, ...]
 Argument = str | bytes | float | None  # None and False reach Lua as nil
-LOST = (redis.ConnectionError, redis.TimeoutError)
 # Refusals that end when Redis has memory, disk or its role back.
-_PASSING = re.compile(
-    r"OutOfMemoryError|ReadOnlyError|MasterDown|OOM|READONLY|NOREPLICAS|MISCONF|BUSY"
-)
+_PASSING = re.compile(r"OOM|READONLY|MASTERDOWN|NOREPLICAS|MISCONF|BUSY")
 
 _KEYS = {name: key for name, key in vars(keys).items() if name.isupper()}
 _STATEMENT = re.compile(r"^(?=local |function )", re.MULTILINE)
@@ -42,17 +36,21 @@ for i = 1, #ARGV, 2 do arguments[ARGV[i]] = ARGV[i + 1] end
 """
 
 
-def decoded(reply: dict[bytes, bytes] | list[bytes]) -> dict[str, str]:
-    """A hash's fields, also from the flat list that a script or a raw reply gives."""
-    pairs = reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
-    return {key.decode(): value.decode() for key, value in pairs}
+def paired(reply: list[bytes]) -> dict[str, bytes]:
+    """A hash's fields, from the flat list that Redis gives."""
+    return {key.decode(): value for key, value in zip(reply[::2], reply[1::2], strict=True)}
+
+
+def decoded(reply: list[bytes]) -> dict[str, str]:
+    """The same, where they are text."""
+    return {key: value.decode() for key, value in paired(reply).items()}
 
 
 class Outage(Failure):
     """Redis stayed away for longer than the caller's patience."""
 
 
-class _ReplyLost(redis.ConnectionError):
+class _ReplyLost(Lost):
     """The command was sent, so it may have run."""
 
 
@@ -71,15 +69,7 @@ class Connection:
     ) -> None:
         self.where = re.sub(r"//.*@|\?.*", lambda m: "//" if m[0][0] == "/" else "", url)
         try:
-            # from_url does not retry by itself, so retries happen here and nowhere else.
-            self.redis: Any = redis.Redis.from_url(
-                url,
-                protocol=2,
-                driver_info=None,  # or each connection would look up redis-py's version on disk
-                socket_timeout=10,
-                socket_connect_timeout=3,
-                max_connections=100_000,
-            )
+            self._address = link.parse(url)
         except ValueError:
             raise InvalidInput(
                 "FUMEHOOD_REDIS_URL must look like redis://:password@host:6379/0, rediss://... "
@@ -90,7 +80,7 @@ class Connection:
         self._reached = False
         self.lost_at = -math.inf  # when a connection last broke, by the monotonic clock
         self._sources: dict[str, str] = {}
-        self._idle: dict[int, list[Any]] = collections.defaultdict(list)  # by pid, for a fork
+        self._idle: dict[int, list[Link]] = collections.defaultdict(list)  # by pid, for a fork
 
     def persist(self, action: Callable[[], T]) -> T:
         """Try until Redis answers. Raises `Outage` after the patience, or `Failure` if refused."""
@@ -98,12 +88,12 @@ class Connection:
         while True:
             try:
                 value = action()
-            except redis.AuthenticationError:
+            except WrongPassword:
                 raise Failure(
                     f"Redis at {self.where} refused the password. Check FUMEHOOD_REDIS_URL."
                 ) from None
-            except redis.RedisError as error:
-                if not isinstance(error, LOST) and not _PASSING.search(repr(error) + str(error)):
+            except RedisError as error:
+                if not isinstance(error, Lost) and not _PASSING.search(str(error)):
                     raise Failure(f"Redis at {self.where} refused a command: {error}") from None
                 self.lost_at = time.monotonic()
                 since = since or time.monotonic()
@@ -128,7 +118,7 @@ class Connection:
 
     def __call__(self, *command: Any) -> Any:
         """One command, with `persist`."""
-        return self.persist(lambda: self.redis.execute_command(*command))
+        return self.persist(lambda: self.together(command)[0])
 
     def each(self, commands: Iterable[Command]) -> list[Any]:
         """`together`, with `persist`."""
@@ -140,46 +130,57 @@ class Connection:
 
         With `probe`, an outage tells whether the commands may have been sent.
         """
-        idle, sent = self._idle[os.getpid()], False
+        idle, used = self._idle[os.getpid()], None
         try:
-            link = idle.pop()
-        except IndexError:
-            link = self.new_link()
-        try:
-            if probe:
-                link.can_read()  # connects, or finds that Redis has hung up
-                sent = True
-            # redis-py packs in Python, which would be a tenth of a short call's time.
-            packed = b"".join(map(hiredis.pack_command, commands))
-            link.send_packed_command([packed], check_health=False)
-            replies = [link.read_response() for _ in commands]
+            used = self._take_link(idle, probe)
+            used.send(*commands)
+            replies = [used.read() for _ in commands]
         except BaseException as error:
-            link.disconnect()
-            if isinstance(error, redis.exceptions.NoScriptError):  # Redis is new, or has restarted
+            if used:
+                used.close()
+            if isinstance(error, Refused) and str(error).startswith("NOSCRIPT"):  # it has restarted
                 lacking = {command[1] for command in commands if command[0] == "EVALSHA"}
                 loads = [("SCRIPT", "LOAD", self._sources[digest]) for digest in lacking]
                 return self.together(*loads, *commands, probe=probe)[len(loads) :]
-            if not isinstance(error, LOST):
+            if not isinstance(error, Lost):
                 raise
-            self.lost_at = time.monotonic()
-            self._drop_idle()
-            raise _ReplyLost(error) if sent else error from None
-        idle.append(link)
+            self._note_loss()
+            was_sent = used and probe and not isinstance(error, WrongPassword)
+            raise _ReplyLost(error) if was_sent else error from None
+        idle.append(used)
         return replies
 
-    def new_link(self, **options: Any) -> Any:
-        """A connection of the caller's own."""
-        pool = self.redis.connection_pool  # its `make_connection` would count each for good
-        return pool.connection_class(**pool.connection_kwargs | options)
+    def _take_link(self, idle: list[Link], probe: bool) -> Link:
+        with contextlib.suppress(IndexError):
+            found = idle.pop()
+            if not (probe and found.has_news(0)):
+                return found
+            found.close()  # an idle one has no news but that Redis has hung up
+            self._note_loss()
+        return self.new_link()
 
-    @contextlib.contextmanager
-    def link(self) -> Iterator[Any]:
-        """A `new_link` that is closed afterwards."""
-        link = self.new_link()
-        try:
-            yield link
-        finally:
-            link.disconnect()
+    def _note_loss(self) -> None:
+        self.lost_at = time.monotonic()
+        self._drop_idle()
+
+    def new_link(self, buffer: int = 1 << 16) -> Link:
+        """A connection of the caller's own. One try: raises `RedisError`."""
+        return Link(self._address, buffer)
+
+    def subscribe(self, channel: str, buffer: int = 1 << 16) -> Link:
+        """A `new_link` that reads a channel's messages, each as the last of a list."""
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback((made := self.new_link(buffer)).close)
+            made.ask(("SUBSCRIBE", channel))
+            on_failure.pop_all()
+        return made
+
+    def scan(self, prefix: str) -> Iterator[str]:
+        """The rest of each key that starts so. One may come twice."""
+        cursor = None
+        while cursor != b"0":
+            cursor, found = self("SCAN", cursor or 0, "MATCH", f"{prefix}*", "COUNT", 10_000)
+            yield from (key.decode().removeprefix(prefix) for key in found)
 
     def script(self, *paths: Path) -> "Script":
         """Lua files of `ops`. Each op is loaded whenever Redis lacks it."""
@@ -194,12 +195,11 @@ class Connection:
     def _drop_idle(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._idle[os.getpid()].pop().disconnect()
+                self._idle[os.getpid()].pop().close()
 
     def close(self) -> None:
         """Close idle connections. A later command opens a new one."""
         self._drop_idle()
-        self.redis.close()
 
 
 class Script:

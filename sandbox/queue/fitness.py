@@ -3,10 +3,9 @@
 import contextlib
 from typing import NamedTuple
 
-import redis
-
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import LOST, Connection
+from fumehood.sandbox.queue.connection import Connection, decoded
+from fumehood.sandbox.queue.link import Lost, Refused
 
 OLDEST = (6, 2)
 _K = keys.STACK
@@ -47,12 +46,12 @@ class Fitness(NamedTuple):
 def examine(db: Connection) -> Fitness:
     """Changes nothing in Redis. Raises `Outage` if it cannot be reached."""
     info, config = db.persist(lambda: _settings(db))
-    where, version = f"Redis at {db.where}", str(info.get("redis_version", ""))
+    where, version = f"Redis at {db.where}", info.get("redis_version", "")
     eviction = config.get("maxmemory-policy") or info.get("maxmemory_policy")
     unusable = ""
     if version and tuple(map(int, version.split(".")[:2])) < OLDEST:
         unusable = f"{where} is version {version}, which lacks BLMOVE. Use 6.2 or later."
-    elif info.get("cluster_enabled"):
+    elif info.get("cluster_enabled") == "1":
         unusable = f"{where} is a cluster, where a script cannot touch many keys. Use one server."
     elif refusal := db.persist(lambda: _refusal(db)):
         unusable = f"{where} refuses {refusal}. Allow it, or use a Redis of 6.2 or later."
@@ -61,7 +60,7 @@ def examine(db: Connection) -> Fitness:
             f"{where} has `maxmemory-policy {eviction}`, so it would drop sandboxes and results. "
             "Set it to noeviction."
         )
-    if info.get("aof_enabled") == 0:
+    if info.get("aof_enabled") == "0":
         config["appendonly"] = "no"
     for name, right in _SYNCED.items():
         if (found := config.get(name)) != right:
@@ -71,33 +70,29 @@ def examine(db: Connection) -> Fitness:
     return Fitness(unusable, "")
 
 
-def _settings(db: Connection) -> tuple[dict[str, object], dict[str, str]]:
+def _settings(db: Connection) -> tuple[dict[str, str], dict[str, str]]:
     """Managed services often hide CONFIG, and an ACL may hide INFO."""
-    info: dict[str, object] = {}
+    info: dict[str, str] = {}
     config: dict[str, str] = {}
-    with contextlib.suppress(redis.ResponseError):
-        info = db.redis.info()
-    if info.get("loading"):  # until it has read its log, it says that it keeps none
-        raise redis.BusyLoadingError("it is loading its data")
-    with contextlib.suppress(redis.ResponseError):
+    with contextlib.suppress(Refused):
+        lines = db.together(("INFO",))[0].decode(errors="replace").splitlines()
+        info = dict(line.split(":", 1) for line in lines if ":" in line)
+    if info.get("loading") == "1":  # until it has read its log, it says that it keeps none
+        raise Lost("it is loading its data")
+    with contextlib.suppress(Refused):
         for pattern in ("*append*", "maxmemory-policy"):
-            config |= db.redis.config_get(pattern)
+            config |= decoded(db.together(("CONFIG", "GET", pattern))[0])
     return info, config
 
 
 def _refusal(db: Connection) -> str:
     """Redis checks a command's name and permissions as it joins a transaction, which we discard."""
-    with db.link() as link, contextlib.suppress(redis.ResponseError):
-        link.send_command("MULTI")  # if even this is refused, nothing can be tried safely
-        link.read_response()
+    with contextlib.closing(db.new_link()) as link, contextlib.suppress(Refused):
+        link.ask(("MULTI",))  # if even this is refused, nothing can be tried safely
         for command in map(str.split, COMMANDS.split(",")):
             try:
-                link.send_command(*command)
-                link.read_response()
-            except LOST:
-                raise
-            except redis.RedisError as error:
-                denied = isinstance(error, redis.exceptions.NoPermissionError)
-                if denied or "unknown command" in str(error):
+                link.ask(tuple(command))
+            except Refused as error:
+                if str(error).startswith("NOPERM") or "unknown command" in str(error):
                     return f"the command {command[0]} ({str(error)[:200]})"
     return ""

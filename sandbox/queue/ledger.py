@@ -15,12 +15,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, cast
 
-import redis
-
 from fumehood.sandbox import protocol, records
 from fumehood.sandbox.protocol import Call, Lane
 from fumehood.sandbox.queue import keys, replies
-from fumehood.sandbox.queue.connection import Command, Connection
+from fumehood.sandbox.queue.connection import Connection, paired
+from fumehood.sandbox.queue.link import Command, RedisError
 from fumehood.sandbox.queue.replies import Began, CallStatus, Claim, Move, Notice, Progress, Taken
 from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord, WorkerState
 from fumehood.tools.result import Json, Result
@@ -159,8 +158,8 @@ class Ledger:
 
     def inputs_v1(self, sandbox: str) -> dict[str, bytes]:
         """The record of what each call copied in, by call."""
-        stored = self._db("HGETALL", keys.INPUTS + sandbox)
-        return {call.decode(): record for call, record in stored.items() if record}
+        stored = paired(self._db("HGETALL", keys.INPUTS + sandbox))
+        return {call: record for call, record in stored.items() if record}
 
     def archive_v1(self, call: str, *, chunk: int) -> bytes | None:
         """A part of the input that a queued run has yet to unpack."""
@@ -315,7 +314,7 @@ class Ledger:
     # Leases
 
     def take_open_job(self, queue: str) -> Taken | None:
-        """RQ's reliable dequeue, for a second at most. One try: raises `redis.RedisError`."""
+        """RQ's reliable dequeue, for a second at most. One try: raises `RedisError`."""
         key = keys.RQ_QUEUE + queue
         (job,) = self._db.together(("BLMOVE", key, f"{key}:intermediate", "LEFT", "RIGHT", 1))
         if job is None:
@@ -343,7 +342,7 @@ class Ledger:
     def take(self, sandbox: str, *, token: str, begin: bool, wait: float = 1) -> Taken | None:
         """The next call's job, waiting so long for one. With `begin`, its attempt is counted too.
 
-        Raises `LeaseLost`. It gets one try, and after a `redis.RedisError` needs a `resync`.
+        Raises `LeaseLost`. It gets one try, and after a `RedisError` needs a `resync`.
         """
         # Moving the first job onto itself waits for one without taking it, so a worker that has
         # lost the lease can steal nothing. Redis runs the script as the job arrives, so the two
@@ -386,7 +385,7 @@ class Ledger:
 
     def show(self, call: str, *, token: str, stream: int, offset: int, data: bytes) -> None:
         """Pass live output to a caller who watches. It gets one try, and never raises."""
-        with contextlib.suppress(redis.RedisError):
+        with contextlib.suppress(RedisError):
             self._db.together(
                 self._op.command(
                     "show", call=call, token=token, stream=stream, offset=offset, data=data

@@ -11,12 +11,11 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Self
-
-import redis
+from typing import Literal, Self
 
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import Connection
+from fumehood.sandbox.queue.link import Link, RedisError
 from fumehood.tools.result import Failure
 
 _WINDOW = 3 * 1024 * 1024  # bytes not yet taken by the peer. Redis hangs up on a backlog of 8 MiB.
@@ -149,28 +148,23 @@ class Stream:
         self._transmit(self._sent, kind, b"")
 
     def _publish(self, channel: str, frame: bytes) -> None:
-        with contextlib.suppress(redis.RedisError):  # the peer will ask for it again
+        with contextlib.suppress(RedisError):  # the peer will ask for it again
             self._db.together(("PUBLISH", channel, frame))
 
-    def _subscribe(self) -> Any:
-        link = self._db.new_link(socket_read_size=1 << 20)
-        try:
-            link.send_command("SUBSCRIBE", self._own)
-            link.read_response()
-        except BaseException:
-            link.disconnect()
-            raise
-        return link
+    def _subscribe(self) -> Link:
+        return self._db.subscribe(self._own, buffer=1 << 20)
 
-    def _listen(self, link: Any) -> None:
+    def _listen(self, link: Link | None) -> None:
         beaten = time.monotonic()
         while not self._broken:
             try:
                 link = link or self._subscribe()
-                if link.can_read(_HEARTBEAT):
-                    self._hear(link.read_response()[2])
-            except redis.RedisError:
-                link = link and link.disconnect()
+                if link.has_news(_HEARTBEAT):
+                    self._hear(link.read()[2])
+            except RedisError:
+                if link:
+                    link.close()
+                link = None
                 time.sleep(0.1)
             if (now := time.monotonic()) - beaten >= _HEARTBEAT:
                 self._heard += max(now - beaten - 5, 0)  # this process was the one that stalled
@@ -179,7 +173,7 @@ class Stream:
             if now - self._heard > _SILENCE:
                 self._break(f"the other end was silent for {_SILENCE:g} s")
         if link:
-            link.disconnect()
+            link.close()
 
     def _break(self, why: str) -> None:
         with self._changed:

@@ -6,12 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 
-import redis
-
 from fumehood.sandbox import jobs, protocol, tracing
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.ledger import LeaseLost
+from fumehood.sandbox.queue.link import RedisError
 from fumehood.sandbox.queue.replies import Began, Claim, Taken
 from fumehood.sandbox.visits import MAX_VISITS
 from fumehood.sandbox.worker import path, visits
@@ -117,7 +116,7 @@ class Lease:
             except LeaseLost:
                 taken = None
                 self._resync()
-            except redis.RedisError:
+            except RedisError:
                 taken = None
                 time.sleep(0.1)
                 self._resync()
@@ -146,7 +145,7 @@ class Lease:
     def _perform(self, taken: Taken) -> None:
         handler = functools.partial(self._answer, taken.id, taken.began)
         try:
-            job = jobs.OwnJob(taken.id, taken.data, self._services.db.redis, jobs.run_call, handler)
+            job = jobs.OwnJob(taken.id, taken.data, jobs.run_call, handler)
             if job.is_genuine():
                 job.perform()
             else:

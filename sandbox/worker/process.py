@@ -12,14 +12,13 @@ import threading
 import time
 from collections.abc import Callable
 
-import redis
 import rq
 
 from fumehood.sandbox import jobs
 from fumehood.sandbox.config import WorkerConfig
 from fumehood.sandbox.container.engine import STACK_LABEL, WORKER_LABEL
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import LOST
+from fumehood.sandbox.queue.link import Lost, RedisError
 from fumehood.sandbox.records import WorkerState
 from fumehood.sandbox.worker.admission import Admission
 from fumehood.sandbox.worker.janitor import Janitor
@@ -191,18 +190,16 @@ class Worker:
                     self._take_open_job(queue)
                 else:
                     time.sleep(0.02)
-            except LOST:
+            except Lost:
                 time.sleep(0.1)  # a sweep, or the caller's poll, sends the job again
             except Exception as error:
                 log.warning("open failed", extra={"error": repr(error)})
-                time.sleep(0.2 if isinstance(error, redis.RedisError) else 1)
+                time.sleep(0.2 if isinstance(error, RedisError) else 1)
 
     def _take_open_job(self, queue: str) -> None:
         if not (taken := self._ledger.take_open_job(queue)):
             return
-        job = jobs.OwnJob(
-            taken.id, taken.data, self._services.db.redis, jobs.open_sandbox, self._open
-        )
+        job = jobs.OwnJob(taken.id, taken.data, jobs.open_sandbox, self._open)
         if job.is_genuine():
             job.perform()
         elif taken.data:  # otherwise its calls were cancelled meanwhile

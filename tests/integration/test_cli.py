@@ -3,12 +3,11 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 
 import pytest
 
-from fumehood.orchestrator.cli.contents import sections
+from fumehood.orchestrator.cli.contents import SECTIONS, sections
 from fumehood.orchestrator.local.stack import LocalStack
 from tests.support.fake_api import DONE, HttpError, bash, results, text, turn_of
 from tests.support.fleet import FUMEHOOD, free_port, until
@@ -143,15 +142,26 @@ def test_exec_passes_bytes_and_exit_codes_through(cli, tmp_path):
     assert "16M" in cli("exec", "--disk", "16m", "df", "-h", ".").stdout
 
 
-def test_every_command_has_json_and_help_imports_nothing_heavy():
-    for command in (command for commands in sections().values() for command in commands):
+def test_every_command_has_json_and_the_help_quotes_its_own_words():
+    listed = {name: row for section in SECTIONS.values() for name, row in section.items()}
+    loaded = [command for commands in sections().values() for command in commands]
+    for command in loaded:
         assert any("--json" in parameter.opts for parameter in command.params)
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", FUMEHOOD, "--help"], capture_output=True, text=True
-    )
+        assert listed[command.name][1] == command.get_short_help_str(70)
+    modules = [sys.modules[f"fumehood.orchestrator.cli.{module}"] for module, _ in listed.values()]
+    assert {command for module in modules for command in module.COMMANDS} == set(loaded)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["exec", "echo", "hi"]])
+def test_a_short_command_imports_nothing_heavy(cli, arguments):
+    done = cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"anthropic", "docker", "httpx", "jsonschema"}
+    assert not imported & {"anthropic", "asyncio", "docker", "httpx", "jsonschema", "redis"}
+
+
+def test_a_mistyped_command_gets_a_suggestion(cli):
+    assert "Did you mean 'exec'?" in cli("exce", code=2).stderr
 
 
 def test_commands_started_at_once_share_one_local_stack(own):

@@ -80,7 +80,8 @@ def test_there_is_no_import_cycle():
 @pytest.mark.parametrize(
     ("library", "users"),
     [
-        ("redis", (*BELOW_THE_INTERFACE, "sandbox.queue", "sandbox.worker", "sandbox.jobs")),
+        ("redis", ("sandbox.queue.link", "sandbox.jobs")),
+        ("hiredis", ("sandbox.queue.link",)),
         ("anthropic", ("orchestrator.model", "orchestrator.integrations")),
         ("docker", ("sandbox.container", "orchestrator.local.keeper")),
     ],
@@ -134,7 +135,9 @@ def test_every_public_method_of_a_contract_has_a_docstring():
 
 
 def test_a_worker_checks_every_command_that_it_needs_from_redis():
-    sources = [path.read_text() for m, path in MODULES.items() if ".queue" in m or ".backend" in m]
+    # The greeting is checked by being sent, and the check itself does without what it is refused.
+    users = MODULES.keys() - {"sandbox.queue.link", "sandbox.queue.fitness"}
+    sources = [MODULES[m].read_text() for m in users if ".queue" in m or ".backend" in m]
     scripts = [path.read_text() for path in ROOT.glob("[os]*/*/*.lua")]
     used = set(re.findall(r"""(?:call|db|\(|\[)\(['"]([A-Z]+)['" ]""", "".join(sources + scripts)))
     assert len(used) > 35
