@@ -131,6 +131,7 @@ def cli() -> None:
             samples = race(
                 {
                     "python -c pass": (lambda: subprocess.run(bare, check=True), 3),
+                    "--help": (lambda: fumehood("--help", env=env), 3),
                     "exec -s NAME": (lambda: run("-s", "bench"), 3),
                 }
             )
@@ -143,4 +144,4 @@ def cli() -> None:
             fumehood("down", env=env)
     show(samples, "python -c pass")
     python, *others = map(statistics.median, samples.values())
-    print("above Python's start-up:", " and ".join(f"{ms - python:.0f} ms" for ms in others))
+    print("above Python's start-up:", ", ".join(f"{ms - python:.0f} ms" for ms in others))
