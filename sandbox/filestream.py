@@ -80,7 +80,7 @@ def block_meta(offset: int) -> bytes:
 def keep_buffers(size: int) -> None:
     """Spare a transfer from having its freed buffers returned to the kernel, and faulted in again.
 
-    Once glibc has freed a block of some size, it keeps up to twice as much for reuse.
+    It allocates and frees that much on purpose: from then on, glibc keeps twice as much for reuse.
     """
     bytes(size)
 

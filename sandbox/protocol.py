@@ -167,7 +167,7 @@ class StoreInput(_Request):
 
 @_request
 class FillWorkspace(_Request):
-    """`StoreInput`, and if the workspace is empty, `LayInput` while the files arrive."""
+    """`StoreInput` and `LayInput` in one. An empty workspace gets the files as they arrive."""
 
     op = "fill"
     source: Source

@@ -16,7 +16,7 @@ from fumehood.orchestrator.local.stack import LocalStack
 from fumehood.sandbox import settings
 from fumehood.sandbox.queue.connection import Connection
 from fumehood.sandbox.queue.ledger import Ledger
-from fumehood.sandbox.records import SandboxRecord, WorkerState
+from fumehood.sandbox.records import WorkerState
 from fumehood.tools.result import Failure
 
 
@@ -99,11 +99,6 @@ class Backend:
         ceilings = [worker["policy"] for worker in self._ledger.workers()]
         allowed = [tuple(ceiling["allow"]) if ceiling else ("*",) for ceiling in ceilings]
         return max(allowed, key=lambda hosts: ("*" in hosts, len(hosts)), default=("*",))
-
-    def has_room_for(self, record: SandboxRecord) -> bool:
-        """Whether some worker holds the sandbox, or could take it now."""
-        fit = (w for w in self._ledger.workers() if not w["draining"] and not w.get("problem"))
-        return bool(record.worker) or any(w["sandboxes"] < w["capacity"] for w in fit)
 
     def turn(self, name: str, waiting: str) -> contextlib.AbstractContextManager[object]:
         """A lock among all clients, which ends with its holder. A wait is reported once."""

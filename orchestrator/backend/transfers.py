@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import io
 import json
 import tempfile
@@ -22,7 +23,9 @@ from fumehood.tools.result import Failure, Result
 
 T = TypeVar("T")
 Piece = tuple[int, bytes]  # STDOUT or STDERR, and some of its bytes
+Records = Callable[[], Iterable[Record]]  # gives them anew for each attempt
 
+_FILL_PATIENCE = 2.0  # seconds
 _MESSAGE = 256 * 1024
 _KEPT_INPUT = 256 * MIB  # of a pipe, in a temporary file, to send it again
 _BROKEN = "The transfer broke off before its end."
@@ -158,28 +161,32 @@ class Transfers:
             source = _attach(request, data, cleanup)
             return self._calls.call(sandbox, Call(request), talk=talk)
 
-    def store_input(
-        self, sandbox: str, folder: str, records: Callable[[], Iterable[Record]]
-    ) -> str:
+    def store_input(self, sandbox: str, folder: str, records: Records) -> str:
         """Store files, sending only the blocks that the store lacks. Returns their tree."""
-        return str(
-            self._upload(sandbox, protocol.StoreInput(folder=folder), records).checked().data
-        )
+        call, talk = Call(protocol.StoreInput(folder=folder)), functools.partial(_upload, records)
+        return str(self._calls.call(sandbox, call, talk=talk).checked().data)
 
-    def fill(self, sandbox: str, source: Source, records: Callable[[], Iterable[Record]]) -> str:
-        """As `store_input`, but an empty workspace may get the files meanwhile.
+    def fill(self, sandbox: str, source: Source, records: Records) -> bool:
+        """Store files and put them into the workspace, in one step.
 
-        Either way `LayInput` must follow, and that is what reports a sandbox that cannot take them.
+        False, with nothing changed, if the sandbox has no container soon or loses it. Then it is
+        for `store_input` and `LayInput` to wait for room or an image, or to say what is wrong.
         """
-        result = self._upload(sandbox, protocol.FillWorkspace(source=source), records)
-        return self.store_input(sandbox, source["folder"], records) if result.error else result.data
+        timer = threading.Timer(_FILL_PATIENCE, (stop := threading.Event()).set)
 
-    def _upload(
-        self, sandbox: str, request: protocol.Request, records: Callable[[], Iterable[Record]]
-    ) -> Result:
-        from fumehood.orchestrator.backend import upload
+        def talk(stream: Stream) -> None:
+            timer.cancel()
+            _upload(records, stream)
 
-        return self._calls.call(sandbox, Call(request), talk=lambda s: upload.send(s, records()))
+        timer.start()
+        try:
+            call = Call(protocol.FillWorkspace(source=source))
+            result = self._calls.call(sandbox, call, stop=stop, talk=talk)
+        finally:
+            timer.cancel()
+        if result.error and result.error.code == "tool_failed":  # the files themselves are at fault
+            result.checked()
+        return not result.error
 
     def list_changes(
         self, sandbox: str, state: str, folders: Sequence[bytes]
@@ -214,6 +221,12 @@ class Transfers:
         if not taken:
             raise Failure(_BROKEN)
         return data, taken[0]
+
+
+def _upload(records: Records, stream: Stream) -> None:
+    from fumehood.orchestrator.backend import upload
+
+    upload.send(stream, records())
 
 
 def _attach(

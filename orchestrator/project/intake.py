@@ -45,7 +45,7 @@ def upload(
 ) -> Stored:
     """Store each path's files. Returns what `calls` takes.
 
-    With `may_fill`, a large first input may also go into a new sandbox as it is stored.
+    With `may_fill`, a new sandbox may get a large input at once, and then it needs no call.
     """
     return {
         Call(LayInput()).id: {"tree": tree, "source": source}
@@ -56,7 +56,10 @@ def upload(
 def stored(
     backend: Backend, sandbox: str, paths: Sequence[str], secrets: Secrets, may_fill: bool
 ) -> list[tuple[Plan, str, Source]]:
-    """The same, with each path's plan, its tree and its source. Raises `InvalidInput`."""
+    """The same, with the plan, the tree and the source of each that is yet to go in.
+
+    Raises `InvalidInput`.
+    """
     found: list[tuple[Plan, str, Source]] = []
     record = backend.sandboxes.get(sandbox)
     disk = record.policy.get("disk", Policy.disk)
@@ -68,14 +71,14 @@ def stored(
                 f"raise it with --disk {-(-2 * size // MIB)}m"
             )
         _refuse_clashes(chosen)
+        # Only a lone input, since none of several goes in unless all could be read.
+        is_new = not record.head and not record.had_processes
+        fills = may_fill and is_new and len(chosen) == 1 and size >= _LARGE
         for plan in chosen:
-            records = functools.partial(_records, plan, backend.report)
-            source, is_first = plan.source(), not (found or record.head or record.had_processes)
-            if may_fill and is_first and plan.size >= _LARGE and backend.has_room_for(record):
-                tree = backend.transfers.fill(sandbox, source, records)
-            else:
+            records, source = functools.partial(_records, plan, backend.report), plan.source()
+            if not (fills and backend.transfers.fill(sandbox, source, records)):
                 tree = backend.transfers.store_input(sandbox, source["folder"], records)
-            found.append((plan, tree, source))
+                found.append((plan, tree, source))
             _tell(plan, backend.report)
     return found
 

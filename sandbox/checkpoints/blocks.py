@@ -42,7 +42,7 @@ class Blocks:
         self._writing: tuple[_Batch, concurrent.futures.Future[None]] | None = None
         self._seen_packs: set[str] = set()  # that the store is known to have
         self._stored = 0  # bytes, since the last flush
-        self.caches = True  # whether new packs may stay in this machine's memory
+        self._caches = True
 
     def put(self, data: bytes) -> bytes:
         """Returns its hash."""
@@ -73,6 +73,15 @@ class Blocks:
         stored, self._stored = self._stored, 0
         return stored
 
+    @contextlib.contextmanager
+    def uncached(self) -> Iterator[None]:
+        """Packs that are written meanwhile do not stay in this machine's memory."""
+        self._caches = False
+        try:
+            yield
+        finally:
+            self._caches = True
+
     def discard(self) -> None:
         """Forget what is not yet written."""
         self._take_filling()
@@ -100,7 +109,7 @@ class Blocks:
         try:
             frames = ((d, batch[d][0] if batch[d][1] else compress(batch[d][0])) for d in missing)
             listing = packs.write(self._store, self.account.token, frames)
-            if not self.caches:
+            if not self._caches:
                 self._store.uncache(listing.pack)
         except OSError as error:
             raise store_failure("saving", error) from None

@@ -56,8 +56,14 @@ def parse(url: str) -> Address:
     user = unquote(parts.username or "") or given.get("username")
     password = unquote(parts.password or "") or given.get("password", "")
     number = int(given.get("db") or (parts.scheme != "unix" and parts.path.strip("/")) or 0)
-    greeting: list[Command] = [("AUTH", user, password) if user else ("AUTH", password)]
-    return Address(dial, greeting * bool(user or password) + [("SELECT", number)] * bool(number))
+    greeting: list[Command] = []
+    if user or password:
+        greeting.append(("AUTH", user, password) if user else ("AUTH", password))
+    if number:
+        greeting.append(("SELECT", number))
+    if name := given.get("client_name"):
+        greeting.append(("CLIENT", "SETNAME", name))
+    return Address(dial, greeting)
 
 
 def _dial_unix(path: str) -> socket.socket:
@@ -65,12 +71,14 @@ def _dial_unix(path: str) -> socket.socket:
         opened = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         opened.settimeout(_CONNECT_SECONDS)
         opened.connect(path)
+        opened.settimeout(_REPLY_SECONDS)
         on_failure.pop_all()
     return opened
 
 
 def _dial_tcp(host: str, port: int) -> socket.socket:
     opened = socket.create_connection((host, port), _CONNECT_SECONDS)
+    opened.settimeout(_REPLY_SECONDS)
     opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Probes keep a router from forgetting an idle connection, and find one that it has.
     opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -90,9 +98,17 @@ def _dial_with_options(url: str) -> Callable[[], socket.socket]:
         driver_info=None,
     )
     try:
-        dial: Callable[[], socket.socket] = pool.make_connection()._connect
+        dialer = pool.make_connection()
     except (TypeError, redis.RedisError) as error:  # an option that it does not know
         raise ValueError(error) from None
+
+    def dial() -> socket.socket:
+        try:
+            opened: socket.socket = dialer._connect()  # no public method gives the bare socket
+        except redis.RedisError as error:
+            raise OSError(error) from None
+        return opened
+
     return dial
 
 
@@ -105,7 +121,6 @@ class Link:
             self._socket = address.dial()
         except (OSError, UnicodeError) as error:
             raise Lost(error) from None
-        self._socket.settimeout(_REPLY_SECONDS)
         try:
             for command in address.greeting:
                 self._greet(command)
@@ -148,7 +163,8 @@ class Link:
 
     def has_news(self, seconds: float) -> bool:
         """Whether a reply begins within so long, or Redis hangs up."""
-        if self._reader.has_data() or getattr(self._socket, "pending", int)():  # TLS holds some
+        decrypted = self._socket.pending() if hasattr(self._socket, "pending") else 0  # by TLS
+        if self._reader.has_data() or decrypted:
             return True
         waiting = select.poll()
         waiting.register(self._socket, select.POLLIN)

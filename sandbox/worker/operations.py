@@ -73,7 +73,8 @@ def execute(attempt: Attempt) -> Executed:
             _change_history(attempt, request)
             return Executed(Result("Done."))
         case protocol.FillWorkspace():
-            return Executed(Result("Done.", upload.fill(attempt, request)))
+            upload.fill(attempt, request)
+            return Executed(Result("Done."))
         case protocol.SyncInput():
             return Executed(Result("Done.", _sync(attempt, request)))
         case protocol.PutFiles():

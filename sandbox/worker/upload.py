@@ -22,36 +22,37 @@ def store(attempt: Attempt, trees: Trees, folder: str) -> str:
         return _Upload(attempt, trees).store().hex()
 
 
-def fill(attempt: Attempt, request: protocol.FillWorkspace) -> str:
-    """As `store`. After a `Failure` or `Broken`, the files are in doubt."""
-    workspace = attempt.sandbox
+def fill(attempt: Attempt, request: protocol.FillWorkspace) -> None:
+    """After a `Failure` or `Broken`, the files are in doubt."""
+    workspace, source = attempt.sandbox, request.source
     assert isinstance(workspace, Workspace)
     upload = _Upload(attempt, trees := workspace.history.trees())
-    with _turn(attempt, request.source["folder"]) as is_first:
+    attempt.caller.stream()  # which tells the caller that the container is ready
+    with _turn(attempt, source["folder"]) as has_waited:
         # With others in line, a turn that lasts until the container is full would hold them up.
-        if not (is_first and workspace.is_untouched):
-            return upload.store().hex()
-        trees.blocks.caches = False  # the container needs that memory for the same bytes
-        try:
-            return workspace.fill(request.source, upload.records(), upload.finish).hex()
-        finally:
-            trees.blocks.caches = True
+        if workspace.is_untouched and not has_waited:
+            with trees.blocks.uncached():  # the container needs that memory for the same bytes
+                workspace.fill(source, upload.records(), upload.finish)
+            return
+        tree = upload.store()
+    workspace.lay(lambda state, _: state.with_input(trees, source, tree))
 
 
 @contextlib.contextmanager
 def _turn(attempt: Attempt, folder: str) -> Iterator[bool]:
-    """Gives whether no other upload of the folder was under way."""
-    tick, is_first = attempt.sandbox.progress("waiting for another copy of the same folder"), True
+    """Gives whether another upload of the folder was under way."""
+    tick = attempt.sandbox.progress("waiting for another copy of the same folder")
+    has_waited = False
 
     def waiting() -> None:
-        nonlocal is_first
-        is_first = False
+        nonlocal has_waited
+        has_waited = True
         attempt.caller.check()
         tick()
 
     with attempt.services.catalog.turn(hashlib.sha256(os.fsencode(folder)).hexdigest(), waiting):
         try:
-            yield is_first
+            yield has_waited
         except ValueError as error:
             raise wording.malformed_transfer(error) from None
 
@@ -81,7 +82,8 @@ class _Upload:
             for meta, path, data in records:
                 if meta[0] == BLOCK:
                     path, data = blocks.put_frame(data) if data else (path, found.get(path, b""))
-                    builder.add_stored(filestream.size_of(meta), path, len(data) or 1)
+                    length = len(data) or 1  # all that is known of one that was not read
+                    builder.add_stored(filestream.size_of(meta), path, length)
                 else:
                     builder.add(meta, path, data)
                 yield meta, path, data

@@ -228,7 +228,7 @@ class Workspace(LiveSandbox):
         """Whether the open container has no file in its workspace, and no process to lose."""
         return bool(self._mirror and not self._mirror.state.workspace and not self.has_processes)
 
-    def fill(self, source: Source, records: Iterable[Record], tree: Callable[[], bytes]) -> bytes:
+    def fill(self, source: Source, records: Iterable[Record], tree: Callable[[], bytes]) -> None:
         """`lay`, while it `is_untouched`, of records whose tree is known only at their end."""
         mirror = self._mirror
         assert mirror
@@ -236,8 +236,7 @@ class Workspace(LiveSandbox):
         root = (mirror.state.roots[workdir], workdir, b"")
         moved = ((m, p if m[0] == BLOCK else workdir + p[skip:], data) for m, p, data in records)
         self._check_fit(mirror.send(itertools.chain([root], moved), self.progress(_COPYING)))
-        mirror.state = mirror.state.with_input(self.history.trees(), source, ref := tree())
-        return ref
+        mirror.state = mirror.state.with_input(self.history.trees(), source, tree())
 
     def _check_fit(self, problem: str) -> None:
         if problem:

@@ -6,10 +6,9 @@ import random
 
 import pytest
 
-from fumehood.orchestrator import Failure
+from fumehood.orchestrator import Client, Failure, InvalidInput
 from fumehood.sandbox import filestream
 from fumehood.sandbox.filestream import BLOCK_SIZE, FILE
-from fumehood.sandbox.protocol import Call, LayInput
 from tests.support.fake_api import DONE, bash, results
 from tests.support.fleet import until
 from tests.support.helpers import host, sh, tree
@@ -35,11 +34,12 @@ def answered(worker):
     return [(line["tool"], line["code"]) for line in lines if line["event"] == "call"]
 
 
-@pytest.mark.parametrize("policy", [{}, {"workdir": "/app/src", "root": True}])
+@pytest.mark.parametrize("policy", [{}, {"workdir": "/app/src"}])
 def test_it_is_the_same_as_one_that_was_stored_first(fleet, project, policy, tmp_path):
-    worker = fleet.worker("--root")
+    worker = fleet.worker()
     for name in ("new", "stored"):
-        box = fleet.client.sandbox(name, inputs=[project], **policy)
+        sh(box := fleet.client.sandbox(name, **policy), "true")
+        box.copy_in(project)
         assert [point.label for point in box.checkpoints()] == ["copy_in"]
         assert fleet.cli("diff", name).stdout == ""
         listing = "find . -printf '%p %y %m %T@ %l\\n' | sort; find . -type f | sort | xargs md5sum"
@@ -67,6 +67,47 @@ def test_later_changes_are_found_and_cost_what_they_changed(fleet, project):
     assert host("cat a/b/1; ls moved a/b/2 big 2>/dev/null || :", project) == "1\nmore\nmoved\n"
 
 
+def test_an_edit_right_after_it_stays(fleet, project):
+    def edit(line):
+        if line.startswith("copied in"):
+            sh(box, "echo edit >nothing; rm run")
+
+    fleet.worker()
+    sh(box := fleet.client.sandbox("x"), "true")
+    with Client(fleet.url, report=edit) as other:
+        other.sandbox("x").copy_in(project)
+    assert sh(box, "cat nothing; test ! -e run") == "edit\n"
+
+
+@pytest.mark.parametrize(
+    ("policy", "own"), [({"workdir": "/usr/share/base-files"}, {"motd"}), ({"root": True}, set())]
+)
+def test_it_is_one_checkpoint_with_the_images_files(fleet, project, policy, own):
+    fleet.worker("--root")
+    box = fleet.client.sandbox("x", inputs=[project], **policy)
+    assert [point.label for point in box.checkpoints()] == ["copy_in"]
+    box.park()
+    assert {"big", *own} <= set(sh(box, "ls").split())
+
+
+def test_none_of_several_goes_in_if_one_cannot_be_read(fleet, project, tmp_path):
+    fleet.worker()
+    (second := tmp_path / "second").touch()
+    with Client(fleet.url, report=lambda _: second.unlink(missing_ok=True)) as client:
+        with pytest.raises(InvalidInput, match="second"):
+            client.sandbox("x", inputs=[project, second])
+        assert client.sandbox("x").checkpoints() == []
+
+
+def test_many_sandboxes_get_the_same_one_at_once(fleet, project, background):
+    fleet.worker()
+    made = [background(fleet.client.sandbox, f"x{n}", inputs=[project]) for n in range(3)]
+    for box in (future.result() for future in made):
+        assert box.read_bytes("big") == (project / "big").read_bytes()
+        assert len(box.checkpoints()) == 1
+    assert sum(fleet.objects().values()) < 13_000_000
+
+
 def fill(fleet, data, halfway):
     def records():
         yield filestream.meta(FILE, 0o644, 0, len(data)), b"/workspace/f", b""
@@ -76,9 +117,8 @@ def fill(fleet, data, halfway):
             yield filestream.block_meta(offset), b"", data[offset : offset + BLOCK_SIZE]
 
     source = {"folder": "/project", "is_whole": True, "prefix": "", "rules": {}}
-    backend = fleet.client.backend
-    stored = backend.transfers.fill("x", source, records)
-    backend.calls.call("x", Call(LayInput(tree=stored, source=source))).checked()
+    sh(fleet.client.sandbox("x"), "true")  # so that no slow start makes it give up
+    assert fleet.client.backend.transfers.fill("x", source, records)
 
 
 @pytest.mark.parametrize("fault", ["connections", "redis", "worker"])
@@ -123,7 +163,8 @@ def test_a_store_that_fails_leaves_the_sandbox_empty(fleet, project):
 
 
 def test_a_run_starts_from_it_and_does_not_see_the_checks_files(fleet, project, model, tmp_path):
-    worker, api = fleet.worker(), model([[bash("ls")], DONE, [bash("ls")], DONE])
+    fleet.worker()
+    api = model([[bash("ls")], DONE, [bash("ls")], DONE])
     (tmp_path / "hidden").write_bytes(bytes(9 << 20))
     for inputs in ([project], []):
         run = fleet.client.start(
@@ -132,7 +173,6 @@ def test_a_run_starts_from_it_and_does_not_see_the_checks_files(fleet, project, 
         assert run.wait().status == "done"
     first, second = (results(api.requests[n])[0]["content"] for n in (1, 3))
     assert "holes" in first and "hidden" not in first + second
-    assert answered(worker).count(("fill", "ok")) == 1
 
 
 def test_a_run_is_begun_with_no_free_slot_and_fails_late_with_no_image(
@@ -142,11 +182,10 @@ def test_a_run_is_begun_with_no_free_slot_and_fails_late_with_no_image(
     model([DONE])
     busy = fleet.client.sandbox()
     sleeping = background(busy.call, "bash", {"command": "sleep 100"}, 100)
-    until(lambda: fleet.client.status()["workers"][0]["sandboxes"])
+    fleet.await_call()
     run = fleet.client.start("Look.", inputs=[project])
     assert not sleeping.done()
     busy.remove()
     assert run.wait().status == "done"
-    until(lambda: not fleet.client.status()["workers"][0]["sandboxes"])
     outcome = fleet.client.start("Look.", inputs=[project], image="127.0.0.1:1/absent").wait()
     assert outcome.exit_code == 125 and "127.0.0.1:1/absent" in outcome.reason

@@ -35,6 +35,13 @@ def test_each_form_of_url_reaches_its_user_and_its_database(server):
         assert {f"user={user}", f"db={number}"} <= set(facts), url
 
 
+def test_a_urls_options_count(server):
+    db = Connection(f"{server.url}?client_name=ours&socket_timeout=0.2")
+    assert db("CLIENT", "GETNAME") == b"ours"
+    with pytest.raises(link.Lost, match="timed out"):
+        db.together(("BLPOP", "nothing", 2))
+
+
 @pytest.mark.parametrize(
     "url",
     ["", "example.com", "http://x", "redis:x", "redis://:a/b@x", "redis://x/a", "redis://x?no=1"],
