@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 @dataclass_transform(kw_only_default=True)
 def _request(kind: type[T]) -> type[T]:
-    """What `dataclass` would do, which takes it a fiftieth of a short command's time."""
+    """What `dataclass` would do, without the 4 ms that it would add to every command."""
     names = [n for base in kind.__mro__[-2::-1] for n in base.__annotations__ if n != "op"]
     defaults = {name: getattr(kind, name) for name in names if hasattr(kind, name)}
     known = frozenset(names)

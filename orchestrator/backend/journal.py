@@ -1,7 +1,6 @@
 """Runs in Redis: a record, a journal of events that never expires, and one owner at a time."""
 
 import contextlib
-import functools
 import json
 import re
 import secrets
@@ -13,8 +12,7 @@ from typing import Literal, NotRequired, TypedDict, cast
 from fumehood.orchestrator.backend.calls import Deposed
 from fumehood.orchestrator.events import EndStatus, Event, LiveEvent
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Connection, Script
-from fumehood.sandbox.queue.link import Link, Lost
+from fumehood.sandbox.queue.connection import Connection, Script, Subscription
 from fumehood.sandbox.records import check_version
 from fumehood.tools.result import InvalidInput, Json
 
@@ -255,25 +253,13 @@ class Journal:
     @contextlib.contextmanager
     def news(self, run: str) -> Iterator[Callable[[float], News | None]]:
         """Gives a function that waits so many seconds for news. Some may be missed in an outage."""
-        subscribe = functools.partial(self._db.subscribe, keys.NEWS + run)
-        link: Link | None = self._db.persist(subscribe)
 
         def next_news(seconds: float) -> News | None:
-            nonlocal link
-            try:
-                link = link or subscribe()
-                return cast(News, json.loads(link.read()[2])) if link.has_news(seconds) else None
-            except Lost:
-                if link:
-                    link.close()
-                link = None
-                return None
+            message = channel.next(seconds)
+            return cast(News, json.loads(message)) if message else None
 
-        try:
+        with contextlib.closing(Subscription(self._db, keys.NEWS + run)) as channel:
             yield next_news
-        finally:
-            if link:
-                link.close()
 
     def decide(self, run: str, call: str, verdict: Verdict) -> Verdict:
         """Answer a call that waits for approval. The first answer counts, and is returned."""

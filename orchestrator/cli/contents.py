@@ -74,7 +74,7 @@ def sections() -> dict[str, list[click.Command]]:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Makes imports quicker. Collecting garbage among them was a quarter of a command's time."""
+    """Makes imports quicker. They make many objects, and no garbage worth collecting."""
     gc.disable()
     try:
         yield

@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from fumehood.sandbox.queue import keys, link
 from fumehood.sandbox.queue.link import Command, Link, Lost, RedisError, Refused, WrongPassword
@@ -167,14 +167,6 @@ class Connection:
         """A connection of the caller's own. One try: raises `RedisError`."""
         return Link(self._address, buffer)
 
-    def subscribe(self, channel: str, buffer: int = 1 << 16) -> Link:
-        """A `new_link` that reads a channel's messages, each as the last of a list."""
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback((made := self.new_link(buffer)).close)
-            made.ask(("SUBSCRIBE", channel))
-            on_failure.pop_all()
-        return made
-
     def scan(self, prefix: str) -> Iterator[str]:
         """The rest of each key that starts so. One may come twice."""
         cursor = None
@@ -200,6 +192,40 @@ class Connection:
     def close(self) -> None:
         """Close idle connections. A later command opens a new one."""
         self._drop_idle()
+
+
+class Subscription:
+    """A channel's messages. It subscribes again after an outage, and those in between are missed.
+
+    Making one sits out an outage, as `Connection.persist` does.
+    """
+
+    def __init__(self, db: Connection, channel: str, buffer: int = 1 << 16) -> None:
+        self._db, self._channel, self._buffer = db, channel, buffer
+        self._link: Link | None = None
+        db.persist(self._subscribe)
+
+    def _subscribe(self) -> Link:
+        self.close()
+        self._link = self._db.new_link(self._buffer)
+        self._link.ask(("SUBSCRIBE", self._channel))
+        return self._link
+
+    def next(self, seconds: float) -> bytes | None:
+        """A message, if one comes within so long."""
+        try:
+            listening = self._link or self._subscribe()
+            return cast(bytes, listening.read()[2]) if listening.has_news(seconds) else None
+        except RedisError:
+            self.close()
+            time.sleep(0.1)
+            return None
+
+    def close(self) -> None:
+        """Never raises."""
+        if self._link:
+            self._link.close()
+        self._link = None
 
 
 class Script:

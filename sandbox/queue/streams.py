@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import Literal, Self
 
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Connection
-from fumehood.sandbox.queue.link import Link, RedisError
+from fumehood.sandbox.queue.connection import Connection, Subscription
+from fumehood.sandbox.queue.link import RedisError
 from fumehood.tools.result import Failure
 
 _WINDOW = 3 * 1024 * 1024  # bytes not yet taken by the peer. Redis hangs up on a backlog of 8 MiB.
@@ -60,9 +60,9 @@ class Stream:
         self._has_peer = side == "caller" if is_first is None else not is_first
         self._broken = ""
         self._closed = False
-        link = db.persist(self._subscribe)
+        frames = Subscription(db, self._own, buffer=1 << 20)
         self._signal(_STATUS)
-        threading.Thread(target=self._listen, args=(link,), name="stream", daemon=True).start()
+        threading.Thread(target=self._listen, args=(frames,), name="stream", daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -151,29 +151,18 @@ class Stream:
         with contextlib.suppress(RedisError):  # the peer will ask for it again
             self._db.together(("PUBLISH", channel, frame))
 
-    def _subscribe(self) -> Link:
-        return self._db.subscribe(self._own, buffer=1 << 20)
-
-    def _listen(self, link: Link | None) -> None:
+    def _listen(self, frames: Subscription) -> None:
         beaten = time.monotonic()
         while not self._broken:
-            try:
-                link = link or self._subscribe()
-                if link.has_news(_HEARTBEAT):
-                    self._hear(link.read()[2])
-            except RedisError:
-                if link:
-                    link.close()
-                link = None
-                time.sleep(0.1)
+            if frame := frames.next(_HEARTBEAT):
+                self._hear(frame)
             if (now := time.monotonic()) - beaten >= _HEARTBEAT:
                 self._heard += max(now - beaten - 5, 0)  # this process was the one that stalled
                 beaten, self._asked_for = now, -1
                 self._signal(_STATUS)
             if now - self._heard > _SILENCE:
                 self._break(f"the other end was silent for {_SILENCE:g} s")
-        if link:
-            link.close()
+        frames.close()
 
     def _break(self, why: str) -> None:
         with self._changed:

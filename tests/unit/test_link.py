@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fumehood.sandbox.queue import link
-from fumehood.sandbox.queue.connection import Connection, Outage
+from fumehood.sandbox.queue.connection import Connection, Outage, Subscription
 from fumehood.tools.result import Failure, InvalidInput
 from tests.support.fleet import Fleet
 
@@ -89,14 +89,13 @@ def test_a_command_is_in_doubt_only_if_it_was_sent(server):
     assert (sent.value.code, unsent.value.code) == ("outcome_unknown", "unavailable")
 
 
-def test_a_subscriber_hears_each_message_and_then_the_hang_up(server):
+def test_a_subscriber_hears_each_message_and_comes_back_after_a_hang_up(server):
     db = Connection(server.url)
-    with contextlib.closing(db.subscribe("c")) as listener:
-        assert not listener.has_news(0.01)
+    with contextlib.closing(Subscription(db, "c")) as channel:
+        assert channel.next(0.01) is None
         db.each([("PUBLISH", "c", "one"), ("PUBLISH", "c", "two")])
-        assert [listener.has_news(5) and listener.read()[2] for _ in range(2)] == [b"one", b"two"]
-        assert not listener.has_news(0)
+        assert [channel.next(5), channel.next(5), channel.next(0)] == [b"one", b"two", None]
         server.drop_connections()
-        assert listener.has_news(5)
-        with pytest.raises(link.Lost):
-            listener.read()
+        assert [channel.next(5), channel.next(0)] == [None, None]
+        assert db("PUBLISH", "c", "three") == 1
+        assert channel.next(5) == b"three"
