@@ -3,6 +3,12 @@
 
 local function owns(a) return call('HGET', RUN .. a.run, 'token') == a.token end
 
+-- Milliseconds, or -2 with no owner. After the clock went back, a dead one would seem to have hours.
+local function lease_left(run, lease)
+  if call('PTTL', OWNER .. run) > tonumber(lease) then call('PEXPIRE', OWNER .. run, lease) end
+  return call('PTTL', OWNER .. run)
+end
+
 local function push(run, event)
   call('PUBLISH', NEWS .. run, '{"after":' .. call('RPUSH', JOURNAL .. run, event) .. '}')
 end
@@ -33,8 +39,7 @@ end
 -- taken up is not picked up again, unattended, if that person's process dies.
 function ops.claim(a)
   if owns(a) then return 1 end
-  if call('PTTL', OWNER .. a.run) > tonumber(a.lease) then call('PEXPIRE', OWNER .. a.run, a.lease) end  -- the clock went back
-  if call('EXISTS', RUN .. a.run) == 0 or call('EXISTS', OWNER .. a.run) == 1 then return 0 end
+  if call('EXISTS', RUN .. a.run) == 0 or lease_left(a.run, a.lease) ~= -2 then return 0 end
   if not a.as_orchestrator then
     call('HDEL', RUN .. a.run, 'cancel')
     call('ZREM', QUEUED, a.run)
@@ -116,6 +121,8 @@ function ops.close_mail(a)
   return 1
 end
 
+function ops.lease_left(a) return lease_left(a.run, a.lease) end
+
 function ops.cancel(a)
   if call('EXISTS', RUN .. a.run) == 1 then call('HSET', RUN .. a.run, 'cancel', 1) end
 end
@@ -123,8 +130,7 @@ end
 function ops.unowned(a)
   local found = {}
   for _, run in ipairs(call('ZRANGE', QUEUED, 0, 4999)) do
-    local left = call('PTTL', OWNER .. run)
-    if left == -2 or left > tonumber(a.lease) then found[#found + 1] = run end
+    if lease_left(run, a.lease) == -2 then found[#found + 1] = run end
     if #found >= tonumber(a.limit) then break end
   end
   return found
@@ -136,7 +142,7 @@ function ops.info(a)
   if not bytes and call('HGET', SANDBOX .. a.run, 'version') == '1' then
     for _, checkpoint in ipairs(call('HVALS', CHECKPOINTS .. a.run)) do bytes = (bytes or 0) + cjson.decode(checkpoint).size end
   end
-  return {call('HMGET', RUN .. a.run, 'status', 'task', 'created', 'totals'), call('EXISTS', OWNER .. a.run),
+  return {call('HMGET', RUN .. a.run, 'status', 'task', 'created', 'totals'), lease_left(a.run, a.lease) ~= -2 and 1 or 0,
     call('ZSCORE', QUEUED, a.run) and 1 or 0, call('LLEN', JOURNAL .. a.run), used, tonumber(bytes or 0)}
 end
 

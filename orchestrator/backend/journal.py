@@ -1,6 +1,7 @@
 """Runs in Redis: a record, a journal of events that never expires, and one owner at a time."""
 
 import contextlib
+import functools
 import json
 import re
 import secrets
@@ -213,7 +214,7 @@ class Journal:
     def info(self, run: str) -> RunInfo | None:
         """None if there is no such run."""
         (status, task, created, totals), owned, queued, length, last_use, size = self._op(
-            "info", run=run
+            "info", run=run, lease=_LEASE
         )
         if status is None:
             return None
@@ -288,10 +289,11 @@ class Journal:
 
     def has_live_owner(self, run: str) -> bool:
         """A dead one's lease lasts a few seconds, so this waits to see it renewed or lapse."""
-        left = self._db("PTTL", keys.OWNER + run)
+        lease_left = functools.partial(self._op, "lease_left", run=run, lease=_LEASE)
+        left = lease_left()
         while left > 0:
             time.sleep(0.05)
-            if left < (left := self._db("PTTL", keys.OWNER + run)):
+            if left < (left := lease_left()):
                 return True
         return False
 

@@ -139,6 +139,7 @@ function ops.prune(a)
 end
 
 function ops.take_turn(a)
+  if call('PTTL', TURN .. a.name) > 10000 then call('PEXPIRE', TURN .. a.name, 10000) end  -- the clock went back
   if (call('GET', TURN .. a.name) or a.begins and a.token) ~= a.token then return 0 end
   if a.ends then call('DEL', TURN .. a.name) else call('SET', TURN .. a.name, a.token, 'PX', 10000) end
   return 1
