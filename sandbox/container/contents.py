@@ -94,13 +94,14 @@ def opened(engine: Engine, image: Json) -> Iterator[Contents]:
     """Raises `Failure` for Docker's errors, also those of the block."""
     try:
         config = engine.api.create_host_config(network_mode="none")
-        made = engine.api.create_container(
-            image["Id"], entrypoint=["-"], host_config=config, labels=engine.labels
-        )
-        try:
-            yield Contents(engine, made)
-        finally:
-            engine.remove(made["Id"])
+        with engine.making():
+            made = engine.api.create_container(
+                image["Id"], entrypoint=["-"], host_config=config, labels=engine.labels
+            )
+            try:
+                yield Contents(engine, made)
+            finally:
+                engine.remove(made["Id"])
     except (*ERRORS, tarfile.TarError) as error:
         raise engine.failure("Docker could not read the image's files", error) from None
 

@@ -72,6 +72,7 @@ class Engine:
         self.default_image: Callable[[], str] = str  # its id; helpers run in it
         self._unfit: set[str] = set()  # ids of images that need it
         self.labels: dict[str, str] = {}
+        self._making: set[object] = set()
         self._starting = threading.Semaphore(8)  # more at once only slows each of them down
 
     def problem(self) -> str:
@@ -99,6 +100,19 @@ class Engine:
 
     def start(self, policy: Policy, image: Json, layout: Layout) -> Container:
         """A container whose lockdown has been checked. Raises `Failure`, and leaves nothing."""
+        with self.making():
+            return self._start_on_any_storage(policy, image, layout)
+
+    @contextlib.contextmanager
+    def making(self) -> Iterator[None]:
+        """For as long as a container is needed that has been created, and not started."""
+        self._making.add(work := object())
+        try:
+            yield
+        finally:
+            self._making.remove(work)
+
+    def _start_on_any_storage(self, policy: Policy, image: Json, layout: Layout) -> Container:
         if policy.disk > self._in_memory:
             try:
                 return self._start_on_disk(policy, image, layout)
@@ -298,10 +312,14 @@ class Engine:
                     self._goes(container_id, 10)
 
     def containers(self, stack: str) -> dict[str, str]:
-        """Each container of a stack, with the worker that started it, unless it has ended."""
-        found = self.api.containers(all=True, filters={"label": f"{STACK_LABEL}={stack}"})
-        ended = ("exited", "removing", "dead")
-        return {
-            row["Id"]: "" if row["State"] in ended else row["Labels"].get(WORKER_LABEL, "")
-            for row in found
-        }
+        """Each container of a stack, with the worker that made it, unless it is of no more use.
+
+        That includes our own that were never started, as when Docker went down just then.
+        """
+        own = None if self._making else self.labels.get(WORKER_LABEL)
+        found = {}
+        for row in self.api.containers(all=True, filters={"label": f"{STACK_LABEL}={stack}"}):
+            worker, state = row["Labels"].get(WORKER_LABEL, ""), row["State"]
+            is_over = state in ("exited", "removing", "dead") or (state, worker) == ("created", own)
+            found[row["Id"]] = "" if is_over else worker
+        return found

@@ -10,7 +10,7 @@ from fumehood.orchestrator import Failure
 from fumehood.orchestrator.backend import watch
 from fumehood.sandbox.protocol import Call, UseTool
 from tests.support.fake_api import DONE, bash, results
-from tests.support.fleet import free_port
+from tests.support.fleet import free_port, until
 from tests.support.helpers import sh
 
 
@@ -86,3 +86,14 @@ def test_a_redis_that_is_slow_to_load_costs_no_process(fleet):
     fleet.redis_options += ["--key-load-delay", "1000"]  # microseconds for each command
     fleet.restart_redis()
     assert sh(box, "pgrep -c sleep") == "1\n"
+
+
+def test_a_container_that_an_outage_left_unstarted_is_removed_by_its_worker(fleet, engine):
+    fleet.worker()
+    sh(box := fleet.client.sandbox(), "sleep 99 &")
+    (live,) = fleet.containers()
+    labels = engine.api.inspect_container(live)["Config"]["Labels"]
+    engine.api.create_container(os.environ["FUMEHOOD_IMAGE"], entrypoint=["-"], labels=labels)
+    assert len(fleet.containers()) == 2
+    until(lambda: fleet.containers() == [live], 60)
+    assert "sleep 99" in sh(box, "jobs")
