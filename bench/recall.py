@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from bench.measure import stack
-from fumehood.orchestrator.runs import meaning, memory
+from fumehood.orchestrator.runs.memory import embeddings, notes
 
 
 def _others(
@@ -25,7 +25,7 @@ def recall() -> None:
     pairs = [(task, outcome) for task, outcome, _ in data["asked"]]
     pairs += _others(data, 1000 - len(pairs), chance)
     chance.shuffle(pairs)
-    notes = [memory.note(str(number), *pair) for number, pair in enumerate(pairs)]
+    notes = [notes.note(str(number), *pair) for number, pair in enumerate(pairs)]
     index = sqlite3.connect(":memory:")
     index.execute("create virtual table notes using fts5(task, summary, tokenize=porter)")
     index.executemany("insert into notes values (?, ?)", pairs)
@@ -40,7 +40,7 @@ def recall() -> None:
 
         def by_meaning(question: str) -> list[str]:
             began = time.perf_counter()
-            found = meaning.closest(memories, "bench", notes, question)[: memory.RECALLED]
+            found = embeddings.closest(memories, "bench", notes, question)[: notes.RECALLED]
             times.append(time.perf_counter() - began)
             return [note["task"] for note in found]
 

@@ -10,11 +10,12 @@ import sys
 import threading
 import time
 
-from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.local import space
+from fumehood.orchestrator.local import disk_reserve
 from fumehood.orchestrator.local.stack import LocalStack
-from fumehood.sandbox import config, settings
-from fumehood.sandbox.logs import log_to_stderr
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.sandbox.config import settings
+from fumehood.sandbox.contract import worker_config
+from fumehood.sandbox.telemetry.logs import log_to_stderr
 from fumehood.tools.result import Failure
 
 
@@ -32,7 +33,7 @@ def _leave_when_idle(stack: LocalStack) -> None:
 
 def _watch_home(stack: LocalStack) -> None:
     while stack.folder.exists():
-        space.tend_reserve(stack.folder)
+        disk_reserve.tend_reserve(stack.folder)
         time.sleep(1)
     os.killpg(0, signal.SIGTERM)
     time.sleep(15)
@@ -42,18 +43,20 @@ def _watch_home(stack: LocalStack) -> None:
 def _serve(stack: LocalStack, role: str, lock: str, server: str = "") -> None:
     ready = (stack.folder / f"{role}.ready").touch
     if role == "worker":
-        from fumehood.sandbox.worker import process
+        from fumehood.sandbox.worker import worker_process
 
-        process.serve(stack.url(), config.load(settings.worker_config(), {}, unlimited=True), ready)
+        worker_process.serve(
+            stack.url(), worker_config.load(settings.worker_config(), {}, unlimited=True), ready
+        )
     elif role == "orchestrator":
-        from fumehood.orchestrator.runs import server as orchestrator
+        from fumehood.orchestrator.runs import orchestrator_process as orchestrator
 
         orchestrator.serve(Backend(local=stack), ready=ready)
     else:
-        from fumehood.orchestrator.local import keeper
+        from fumehood.orchestrator.local import redis_server
 
         threading.Thread(target=_leave_when_idle, args=(stack,), daemon=True).start()
-        keeper.keep(server, stack.url(), stack.folder, int(lock))
+        redis_server.keep(server, stack.url(), stack.folder, int(lock))
 
 
 def main() -> None:

@@ -1,1 +1,1 @@
-"""The worker's side. The files at this level are shared with callers."""
+"""The worker's side of fumehood, and what it shares with callers."""

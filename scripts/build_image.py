@@ -4,7 +4,7 @@ import sys
 
 from fumehood.sandbox.container import images
 from fumehood.sandbox.container.engine import Engine
-from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools import Failure
 
 try:

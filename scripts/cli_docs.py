@@ -5,9 +5,9 @@ import inspect
 
 import click
 
-from fumehood.orchestrator.cli.contents import sections
-from fumehood.sandbox import policy
-from fumehood.sandbox.settings import VARIABLES
+from fumehood.orchestrator.cli.command_table import sections
+from fumehood.sandbox.config.settings import VARIABLES
+from fumehood.sandbox.contract import policy
 
 INTRO = """# Command line and settings
 

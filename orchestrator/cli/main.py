@@ -7,22 +7,23 @@ import sys
 
 import click
 
-from fumehood.orchestrator.cli import contents, terminal
+from fumehood.orchestrator.cli import command_table
+from fumehood.orchestrator.cli.render import terminal
 from fumehood.tools.result import Failure, InvalidInput
 
 
 class _Sections(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # After a typo they are all loaded, for click to suggest one.
-        for name in [cmd_name] if cmd_name in contents.MODULES else contents.MODULES:
-            self.add_command(contents.load(name))
+        for name in [cmd_name] if cmd_name in command_table.MODULES else command_table.MODULES:
+            self.add_command(command_table.load(name))
         return self.commands.get(cmd_name)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(contents.MODULES)
+        return list(command_table.MODULES)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, section in contents.SECTIONS.items():
+        for title, section in command_table.SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(f"{name:12}", text) for name, (_, text) in section.items()])
 

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fumehood.orchestrator.project import apply, changes
-from fumehood.sandbox.options import strings
+from fumehood.orchestrator.project.diff import comparison
+from fumehood.orchestrator.project.write_back import apply
+from fumehood.sandbox.config.options import strings
 from fumehood.tools.result import Json
 
 
@@ -16,14 +17,14 @@ class Changes:
     in, if one did. Methods raise `Failure` if git is missing.
     """
 
-    def __init__(self, comparison: changes.Comparison, unapplied: bool) -> None:
+    def __init__(self, comparison: comparison.Comparison, unapplied: bool) -> None:
         self._comparison = comparison
         self.left_out, self.folder = comparison.left_out, comparison.origin.folder
         self._files = comparison.unapplied(self.folder) if unapplied else comparison.files
 
     def summary(self) -> list[Json]:
         """Each file's `path`, and its `status`: added, changed or deleted."""
-        return changes.summary(self._files)
+        return comparison.summary(self._files)
 
     def patch(self, stat: bool = False) -> bytes:
         """A patch for `git apply`, or with `stat` git's summary of it."""
@@ -46,4 +47,4 @@ class Changes:
         """
         to = None if folder is None else Path(folder)
         accepted = strings(accept if isinstance(accept, str) else list(accept), "accept")
-        return changes.summary(apply.apply(self._comparison, to, branch, accepted, squash))
+        return comparison.summary(apply.apply(self._comparison, to, branch, accepted, squash))

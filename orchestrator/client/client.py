@@ -6,14 +6,15 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from fumehood.orchestrator.backend.interface import Backend, Status
-from fumehood.orchestrator.backend.journal import RunInfo
-from fumehood.orchestrator.backend.sandboxes import temporary_name
+from fumehood.orchestrator.agents import toolbox
 from fumehood.orchestrator.client.sandbox import Sandbox
-from fumehood.orchestrator.project.options import CHECK_INPUTS, RUN_ID, START, secrets_in
-from fumehood.orchestrator.runs import toolbox
+from fumehood.orchestrator.project.start_options import CHECK_INPUTS, RUN_ID, START, secrets_in
 from fumehood.orchestrator.runs.driver import Drivers, stop_all
-from fumehood.sandbox import options, policy, protocol, records
+from fumehood.orchestrator.service.backend.backend import Backend, Status
+from fumehood.orchestrator.service.backend.journal import RunInfo
+from fumehood.orchestrator.service.backend.sandbox_records import temporary_name
+from fumehood.sandbox.config import options
+from fumehood.sandbox.contract import policy, protocol, records
 from fumehood.tools.result import InvalidInput, Json
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Client:
         is_provided = (source or asked.get("setup")) and not backend.sandboxes.find(name)
         try:
             if is_provided:
-                from fumehood.orchestrator.project import provision
+                from fumehood.orchestrator.project.copy_in import provision
 
                 stored = provision.provide(backend, name, kind, asked, inputs, with_secrets, source)
                 provision.put_in_place(backend, name, stored)
@@ -138,9 +139,9 @@ class Client:
         return self._begin(task, given, detach=True)
 
     def _begin(self, task: str, given: Json, detach: bool) -> Run:
+        from fumehood.orchestrator.agents.agent import Agent
         from fumehood.orchestrator.client.run import Run
         from fumehood.orchestrator.runs import lifecycle
-        from fumehood.orchestrator.runs.agent import Agent
 
         of_start = options.pick(START, given)
         rest = {key: value for key, value in given.items() if key not in of_start}

@@ -5,8 +5,8 @@ import socket
 import threading
 from typing import Self
 
-from fumehood.orchestrator.backend.interface import Backend
-from fumehood.sandbox import visits
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.sandbox.contract import attachments
 from fumehood.tools.result import Failure, InvalidInput
 
 _CHUNK = 256 * 1024
@@ -26,7 +26,7 @@ class Forward:
         self.url = f"http://127.0.0.1:{self.port}"
         self._closed, self._told = threading.Event(), ""
         self._clients: set[socket.socket] = set()
-        self._room = threading.Semaphore(visits.MAX_VISITS - 16)  # more wait their turn
+        self._room = threading.Semaphore(attachments.MAX_VISITS - 16)  # more wait their turn
         backend.visits.hold(sandbox, self._closed)
         self._accepting = threading.Thread(target=self._accept, name="forward", daemon=True)
         self._accepting.start()
@@ -61,7 +61,7 @@ class Forward:
     def _carry(self, client: socket.socket) -> None:
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            dial = visits.Dial(op="dial", port=self._inner)
+            dial = attachments.Dial(op="dial", port=self._inner)
             stream, self._told = self._backend.visits.begin(self._sandbox, dial).stream, ""
         except (Failure, OSError) as failure:
             if self._told != str(failure):
@@ -72,7 +72,7 @@ class Forward:
             def upload() -> None:
                 try:
                     while data := client.recv(_CHUNK):
-                        stream.send(visits.INPUT + data)
+                        stream.send(attachments.INPUT + data)
                     stream.end()
                 except (OSError, Failure):
                     stream.close()

@@ -8,17 +8,23 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.backend.journal import ACTIVE, LEASE_SECONDS, News, RunInfo, Verdict
+from fumehood.orchestrator.api.events import Event, LiveEvent
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.sandbox import Sandbox
-from fumehood.orchestrator.events import Event, LiveEvent
 from fumehood.orchestrator.runs.driver import Driver, Drivers
-from fumehood.orchestrator.runs.state import State
+from fumehood.orchestrator.runs.run_state import State
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.journal import (
+    ACTIVE,
+    LEASE_SECONDS,
+    News,
+    RunInfo,
+    Verdict,
+)
 from fumehood.tools.result import InvalidInput, Json
 
 if TYPE_CHECKING:
-    from fumehood.orchestrator.runs.owned import OwnedRun
+    from fumehood.orchestrator.runs.owned_run import OwnedRun
 
 
 @dataclass(frozen=True)

@@ -11,23 +11,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, Self
 
-from fumehood.orchestrator.backend.calls import OnOutput
-from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.backend.sandboxes import temporary_name
-from fumehood.orchestrator.backend.transfers import Piece
+from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice, parse_timeout
 from fumehood.orchestrator.client.aio import in_thread
-from fumehood.orchestrator.runs.toolbox import Toolbox, ToolChoice, parse_timeout
-from fumehood.sandbox import options, protocol, records, visits
-from fumehood.sandbox.options import quoted
-from fumehood.sandbox.protocol import Call
-from fumehood.sandbox.records import Checkpoint
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.calls import OnOutput
+from fumehood.orchestrator.service.backend.sandbox_records import temporary_name
+from fumehood.orchestrator.service.backend.transfers import Piece
+from fumehood.sandbox.config import options
+from fumehood.sandbox.config.options import quoted
+from fumehood.sandbox.contract import attachments, protocol, records
+from fumehood.sandbox.contract.protocol import Call
+from fumehood.sandbox.contract.records import Checkpoint
 from fumehood.tools.result import Error, Failure, InvalidInput, Json, Result
 from fumehood.tools.spec import DEFAULT_TIMEOUT, Spec
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.client.changes import Changes
     from fumehood.orchestrator.client.forward import Forward
-    from fumehood.orchestrator.client.process import Process
+    from fumehood.orchestrator.client.spawned_process import Process
 
 StrPath = str | os.PathLike[str]
 _MAX_OUTPUT = 256 * options.MIB  # of exec's stdout and stderr, each
@@ -188,9 +189,9 @@ class Sandbox:
         `argv` of None is then a shell in the lasting one's folder, with its exports. What the
         program writes is saved every few seconds, and when it ends.
         """
-        from fumehood.orchestrator.client.process import Process, terminal_size
+        from fumehood.orchestrator.client.spawned_process import Process, terminal_size
 
-        visit = visits.Spawn(
+        visit = attachments.Spawn(
             op="spawn",
             argv=[] if pty and argv is None else _argv(argv),
             env=_variables({} if env is None else env),
@@ -277,7 +278,7 @@ class Sandbox:
         Ignored files stay out, and so do secrets unless `secrets` is True or names their paths. A
         path that went in before is brought up to date, as by `sync`.
         """
-        from fumehood.orchestrator.project import sync
+        from fumehood.orchestrator.project.copy_in import sync
 
         allowed = secrets if isinstance(secrets, bool) else options.strings(secrets, "secrets")
         sync.copy_in(self._backend, self.name, options.strings(paths, "paths"), allowed)
@@ -288,7 +289,7 @@ class Sandbox:
         Returns each file's `path` and `status`. A conflict raises `Failure` and changes nothing,
         unless it is in text and `markers` is set. Then the file gets git's conflict markers.
         """
-        from fumehood.orchestrator.project import sync
+        from fumehood.orchestrator.project.copy_in import sync
 
         return sync.sync(self._backend, self.name, markers)
 
@@ -297,9 +298,11 @@ class Sandbox:
 
         It returns and raises as `sync` does. Taking the same changes again does nothing.
         """
-        from fumehood.orchestrator.project import taking
+        from fumehood.orchestrator.project.diff import merge_sandboxes
 
-        request = taking.request(self._backend, other.name, self.name, markers, label="take")
+        request = merge_sandboxes.request(
+            self._backend, other.name, self.name, markers, label="take"
+        )
         return list(self._backend.calls.call(self.name, Call(request)).checked().data)
 
     def export(self, target: StrPath, path: str = ".", *, accept: Sequence[str] = ()) -> list[str]:
@@ -308,7 +311,7 @@ class Sandbox:
         Returns notes on what was left out as unsafe. That includes new or changed files that
         tools run by themselves, unless `accept` names them.
         """
-        from fumehood.orchestrator.project import export
+        from fumehood.orchestrator.project.write_back import export
 
         path, accepted = _path(path, "path"), options.strings(accept, "accept")
         return export.export(self._backend, self.name, path, _path(target, "target"), accepted)
@@ -320,9 +323,9 @@ class Sandbox:
         Use it within the block.
         """
         from fumehood.orchestrator.client.changes import Changes
-        from fumehood.orchestrator.project import changes
+        from fumehood.orchestrator.project.diff import comparison
 
-        with changes.compare(self._backend, self.name) as found:
+        with comparison.compare(self._backend, self.name) as found:
             yield Changes(found, unapplied)
 
 

@@ -23,8 +23,9 @@ from pydantic import BaseModel, ConfigDict
 
 from fumehood.orchestrator.client.client import Client
 from fumehood.orchestrator.client.sandbox import Sandbox
-from fumehood.sandbox import policy, userfiles
-from fumehood.sandbox.protocol import STDERR, STDOUT
+from fumehood.sandbox.config import userfiles
+from fumehood.sandbox.contract import policy
+from fumehood.sandbox.contract.protocol import STDERR, STDOUT
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.spec import MAX_TIMEOUT
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from fumehood.sandbox import settings
+from fumehood.sandbox.config import settings
 
 Role = Literal["redis", "worker", "orchestrator"]
 
@@ -57,7 +57,7 @@ def wishes(role: Role, home: Path) -> dict[str, str]:
         names += [name for name in os.environ if name.startswith("AWS_")]
     found = {f"file {config or home / 'worker.toml'}": ""}
     if config:
-        from fumehood.sandbox import config as worker_config
+        from fumehood.sandbox.contract import worker_config
 
         names += _secret_names(config)
         found[f"file {config}"] = _digest(repr(sorted(worker_config.read(config).items())))
@@ -91,7 +91,7 @@ def _digest(text: str) -> str:
 
 
 def _secret_names(config: Path) -> list[str]:
-    from fumehood.sandbox import config as worker_config
+    from fumehood.sandbox.contract import worker_config
 
     bindings = worker_config.read(config).get("secrets", ())
     return [binding["env"] for binding in bindings if "env" in binding]

@@ -20,9 +20,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from fumehood.orchestrator.local import environment, servers, space
+from fumehood.orchestrator.local import disk_reserve, environment, redis_choice
 from fumehood.orchestrator.local.environment import Role
-from fumehood.sandbox import settings
+from fumehood.sandbox.config import settings
 from fumehood.sandbox.queue import link
 from fumehood.tools.result import Failure, Json
 
@@ -67,7 +67,7 @@ class LocalStack:
 
     def start_redis(self) -> str:
         """Make sure that Redis runs, and return its URL."""
-        space.tend_reserve(self.folder)
+        disk_reserve.tend_reserve(self.folder)
         # Without the lock if it can: an orchestrator comes here while its starter holds that.
         if not (self.running("redis") and self._redis_answers()):
             with self._locked():
@@ -168,23 +168,23 @@ class LocalStack:
             raise Failure(f"Cannot use {self.home}: {error.strerror}. Set FUMEHOOD_HOME.") from None
         with file:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            space.tend_reserve(self.folder)
+            disk_reserve.tend_reserve(self.folder)
             yield
 
     def _ensure_redis(self) -> None:
         if self.running("redis"):
             return
-        space.require(self.home, _LEAST_SPACE)
+        disk_reserve.require(self.home, _LEAST_SPACE)
         causes = []
-        for server in servers.candidates(self.folder):
+        for server in redis_choice.candidates(self.folder):
             try:
                 self._start_server(server)
             except _DidNotStart as failure:
-                causes.append(servers.diagnosis(self.folder, server, failure.log))
+                causes.append(redis_choice.diagnosis(self.folder, server, failure.log))
             except Failure as failure:
                 causes.append(str(failure))
             else:
-                servers.remember(self.folder, server)
+                redis_choice.remember(self.folder, server)
                 return
         raise Failure(causes[0])
 
@@ -193,13 +193,13 @@ class LocalStack:
         try:
             self._spawn("redis", server, ready=self._redis_answers)
         except _DidNotStart as failure:
-            if not servers.trim_zeros(self.folder, failure.log):
+            if not redis_choice.trim_zeros(self.folder, failure.log):
                 raise
             self._spawn("redis", server, ready=self._redis_answers)
 
     def _choose_address(self, server: str) -> None:
         """The address stays the same across restarts, so that clients find their way back."""
-        if server != servers.CONTAINER:
+        if server != redis_choice.CONTAINER:
             url = f"unix://{quote(str(self._socket_folder() / 'redis.sock'))}"
         elif not (url := self.url()).startswith("redis://"):
             with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -258,7 +258,7 @@ class LocalStack:
         while not (ready or sign.exists)():
             if process.returncode is not None or time.monotonic() > deadline:
                 process.kill()
-                space.require(self.home, _LEAST_SPACE)
+                disk_reserve.require(self.home, _LEAST_SPACE)
                 if failure.exists():
                     raise Failure(failure.read_text())
                 silent = _DidNotStart(f"The local {role} did not start. See {log_path}.")

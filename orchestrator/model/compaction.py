@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable
 
-from fumehood.orchestrator.model.api import Response
-from fumehood.orchestrator.model.errors import Unsendable
+from fumehood.orchestrator.model.api_errors import Unsendable
+from fumehood.orchestrator.model.messages_api import Response
 from fumehood.tools.result import Json
 from fumehood.tools.text import clip
 

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from fumehood.sandbox import settings
-from fumehood.sandbox.options import number
+from fumehood.sandbox.config import settings
+from fumehood.sandbox.config.options import number
 from fumehood.tools.result import InvalidInput, Json
 
 KINDS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")

@@ -4,7 +4,7 @@ from typing import Any
 
 import anthropic
 
-from fumehood.sandbox import settings
+from fumehood.sandbox.config import settings
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.text import one_line
 

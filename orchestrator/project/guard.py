@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Collection
 from pathlib import Path
 
-from fumehood.orchestrator.project.git import git
-from fumehood.sandbox.settings import POLICY_FILE
+from fumehood.orchestrator.project.git.command import git
+from fumehood.sandbox.config.settings import POLICY_FILE
 from fumehood.tools.result import Failure
 
 # Spellings that some file system takes for ".git": case, short names, ignored characters.

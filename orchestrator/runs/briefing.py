@@ -2,15 +2,17 @@
 
 from typing import NamedTuple
 
-from fumehood.orchestrator import events
-from fumehood.orchestrator.model.api import Stopped
-from fumehood.orchestrator.project import intake
-from fumehood.orchestrator.runs import meaning, prompt, team, toolbox
-from fumehood.orchestrator.runs.agent import Agent
-from fumehood.orchestrator.runs.owned import OwnedRun
-from fumehood.sandbox import protocol
-from fumehood.sandbox.policy import Policy, parse_policy
-from fumehood.sandbox.protocol import Call
+from fumehood.orchestrator.agents import team, toolbox
+from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.api import events
+from fumehood.orchestrator.model.messages_api import Stopped
+from fumehood.orchestrator.project.copy_in import intake
+from fumehood.orchestrator.runs import model_text
+from fumehood.orchestrator.runs.memory import embeddings
+from fumehood.orchestrator.runs.owned_run import OwnedRun
+from fumehood.sandbox.contract import protocol
+from fumehood.sandbox.contract.policy import Policy, parse_policy
+from fumehood.sandbox.contract.protocol import Call
 from fumehood.tools.result import Json, Result
 
 
@@ -60,7 +62,7 @@ def hand_off(run: OwnedRun, name: str, summary: str) -> None:
             model=agent.model,
             system=briefing.system,
             tools=briefing.tools,
-            text=prompt.handed_over(run.state.requests, summary),
+            text=model_text.handed_over(run.state.requests, summary),
         )
     )
 
@@ -85,10 +87,10 @@ def _brief(run: OwnedRun, agent: Agent) -> _Briefing:
     asked = Call(protocol.Survey(run=run.id))
     survey = run.backend.calls.call(run.id, asked, None, run.stop, run.report).checked()
     policy = Policy(**parse_policy(survey.data["policy"]))
-    own = agent.own_tools(team.may_have_children(run.id), meaning.is_installed())
+    own = agent.own_tools(team.may_have_children(run.id), embeddings.is_installed())
     tools = toolbox.load(run.backend, run.id, agent.tools, run.id, run.stop, own, run.report)
     found = [] if agent.no_instructions else survey.data.get("instructions", [])
-    name, instructions = prompt.instructions(*found) if len(found) == 2 else ("", "")
-    system = prompt.system(agent, policy, survey.text) + instructions
+    name, instructions = model_text.instructions(*found) if len(found) == 2 else ("", "")
+    system = model_text.system(agent, policy, survey.text) + instructions
     specs = [vars(spec) for spec in tools.specs.values()]
     return _Briefing(policy, system, specs, name, survey.checkpoint or 0)

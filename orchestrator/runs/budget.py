@@ -1,7 +1,7 @@
 """Whether a run may ask the model again. What its children spend counts as its own."""
 
-from fumehood.orchestrator.runs.owned import OwnedRun, Veto
-from fumehood.orchestrator.runs.state import Spending
+from fumehood.orchestrator.runs.owned_run import OwnedRun, Veto
+from fumehood.orchestrator.runs.run_state import Spending
 
 
 class Budget:

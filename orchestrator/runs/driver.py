@@ -3,11 +3,11 @@
 import threading
 from typing import TYPE_CHECKING, Any
 
-from fumehood.sandbox.options import Option, number
+from fumehood.sandbox.config.options import Option, number
 
 if TYPE_CHECKING:
-    from fumehood.orchestrator.model.api import Model
-    from fumehood.orchestrator.runs.owned import OwnedRun, StopReason, Veto
+    from fumehood.orchestrator.model.messages_api import Model
+    from fumehood.orchestrator.runs.owned_run import OwnedRun, StopReason, Veto
 
 CAPACITY = Option(number(1, 10_000, whole=True), 64, "N", "Runs at once.")  # of an orchestrator
 
@@ -24,7 +24,7 @@ class Driver:
         veto: "Veto" = lambda run, spent: None,
     ) -> None:
         run.keep_alive()  # first, as importing the SDK takes longer than a lease lasts
-        from fumehood.orchestrator.model.api import Model
+        from fumehood.orchestrator.model.messages_api import Model
         from fumehood.orchestrator.runs import loop
 
         def work() -> None:

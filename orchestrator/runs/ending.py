@@ -3,13 +3,13 @@
 import threading
 import time
 
-from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.backend.journal import ACTIVE
-from fumehood.orchestrator.events import End, EndStatus
-from fumehood.orchestrator.project import taking
-from fumehood.orchestrator.runs import own_tools, team
-from fumehood.orchestrator.runs.owned import OwnedRun
-from fumehood.orchestrator.runs.state import State
+from fumehood.orchestrator.agents import loop_tools, team
+from fumehood.orchestrator.api.events import End, EndStatus
+from fumehood.orchestrator.project.diff import merge_sandboxes
+from fumehood.orchestrator.runs.owned_run import OwnedRun
+from fumehood.orchestrator.runs.run_state import State
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.journal import ACTIVE
 from fumehood.tools.result import Error, Result
 from fumehood.tools.text import clip, one_line, printable
 
@@ -81,11 +81,11 @@ def child_answer(run: OwnedRun, child: str, state: State | None) -> Result:
     """The result of the call that started a sub-agent, which has ended in this state."""
     if not state or not (end := state.end):
         return Result.failed("cancelled", f"The sub-agent {child} was removed before it answered.")
-    files = taking.summary(run.backend, child) if state.system is not None else []
+    files = merge_sandboxes.summary(run.backend, child) if state.system is not None else []
     note = f"The sub-agent {child} changed no file, unless git ignores it."
     if files != []:
         listed = f": {one_line(', '.join(files), 1000)}" if files else ", if it has any"
-        note = f'To get its changes, call {own_tools.TAKE} with run "{child}"{listed}.'
+        note = f'To get its changes, call {loop_tools.TAKE} with run "{child}"{listed}.'
     text = clip(printable(state.answer).strip(), run.agent.tools.max_output - 2000)
     seconds = round(state.spent.seconds, 2)
     if end["status"] == "done":

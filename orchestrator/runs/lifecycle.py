@@ -5,17 +5,18 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fumehood.orchestrator import events
-from fumehood.orchestrator.backend.interface import Backend
-from fumehood.orchestrator.backend.journal import LEASE_SECONDS, RunLease, Setup
-from fumehood.orchestrator.project import intake, provision
-from fumehood.orchestrator.project.private import Secrets
-from fumehood.orchestrator.runs import memory, prompt
-from fumehood.orchestrator.runs.agent import Agent
-from fumehood.orchestrator.runs.owned import OwnedRun
-from fumehood.orchestrator.runs.state import State
-from fumehood.sandbox import tracing
-from fumehood.sandbox.settings import NO_KEY, has_model_key
+from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.api import events
+from fumehood.orchestrator.project.copy_in import intake, provision
+from fumehood.orchestrator.project.copy_in.secret_files import Secrets
+from fumehood.orchestrator.runs import model_text
+from fumehood.orchestrator.runs.memory import notes
+from fumehood.orchestrator.runs.owned_run import OwnedRun
+from fumehood.orchestrator.runs.run_state import State
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.journal import LEASE_SECONDS, RunLease, Setup
+from fumehood.sandbox.config.settings import NO_KEY, has_model_key
+from fumehood.sandbox.telemetry import tracing
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.text import encodable
 
@@ -92,8 +93,8 @@ def create(
 
 def opening(backend: Backend, agent: Agent, task: str) -> events.User:
     """A run's first event: its task, after what earlier runs have left for it."""
-    notes = memory.preamble(backend.memories, agent.remember, task) if agent.remember else ""
-    return events.User(type="user", at=time.time(), text=notes + task)
+    preamble = notes.preamble(backend.memories, agent.remember, task) if agent.remember else ""
+    return events.User(type="user", at=time.time(), text=preamble + task)
 
 
 def claim(backend: Backend, run: str) -> RunLease:
@@ -135,7 +136,7 @@ def reopen(
         run.finish_undo()
     run.write(events.Resumed(type="resumed", fresh=fresh))
     if hosts:  # the system prompt cannot change, so the model hears of it from the user
-        message = f"{prompt.now_allowed(hosts)}\n\n{message or ''}".strip()
+        message = f"{model_text.now_allowed(hosts)}\n\n{message or ''}".strip()
     if message:
         run.read_mail(wakes=True)
         head = backend.sandboxes.get(run.id).head

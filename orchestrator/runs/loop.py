@@ -3,19 +3,23 @@
 import contextlib
 import logging
 
-from fumehood.orchestrator import events
-from fumehood.orchestrator.backend.calls import Deposed
-from fumehood.orchestrator.model.api import Model, Stopped
-from fumehood.orchestrator.project import intake
-from fumehood.orchestrator.runs import briefing, memory, prompt, review, team
-from fumehood.orchestrator.runs.asking import PATIENCE, Asker
+from fumehood.orchestrator.agents import team
+from fumehood.orchestrator.api import events
+from fumehood.orchestrator.model.messages_api import Model, Stopped
+from fumehood.orchestrator.project.copy_in import intake
+from fumehood.orchestrator.runs import briefing, model_text
 from fumehood.orchestrator.runs.budget import Budget
-from fumehood.orchestrator.runs.children import Children
+from fumehood.orchestrator.runs.children import review
+from fumehood.orchestrator.runs.children.child_runs import Children
 from fumehood.orchestrator.runs.ending import Ending, end, stopped
-from fumehood.orchestrator.runs.owned import OwnedRun, Veto
-from fumehood.orchestrator.runs.turn import Paused, TurnCalls
-from fumehood.sandbox import protocol, tracing
-from fumehood.sandbox.protocol import Call
+from fumehood.orchestrator.runs.memory import notes
+from fumehood.orchestrator.runs.model_turn import PATIENCE, Asker
+from fumehood.orchestrator.runs.owned_run import OwnedRun, Veto
+from fumehood.orchestrator.runs.tool_calls import Paused, TurnCalls
+from fumehood.orchestrator.service.backend.calls import Deposed
+from fumehood.sandbox.contract import protocol
+from fumehood.sandbox.contract.protocol import Call
+from fumehood.sandbox.telemetry import tracing
 from fumehood.tools.result import Failure, InvalidInput
 
 _CHECK_SECONDS = 1800
@@ -94,7 +98,7 @@ class _Loop:
             why = f"The model made the same failing call {state.repeats} times, despite a warning."
             raise Ending("failed", why, 1)
         if state.repeats >= _REPEATS and not state.warned_at:
-            run.write(events.Note(type="note", text=prompt.REPEATING))
+            run.write(events.Note(type="note", text=model_text.REPEATING))
         with tracing.span("turn") as facts:
             before = state.usage.copy()
             self._asker.step()
@@ -117,7 +121,7 @@ class _Loop:
         if run.stop.is_set() and state.check and state.check["error"]:
             raise Stopped
         if agent.remember:
-            note = memory.note(run.id, run.setup["task"], state.answer)
+            note = notes.note(run.id, run.setup["task"], state.answer)
             self._backend.memories.add(agent.remember, note)
         if is_rejected:
             rounds = f"{state.reviews} round{'s' * (state.reviews > 1)}"

@@ -4,9 +4,9 @@ import os
 import tarfile
 from collections.abc import Callable
 
-from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints.builder import Builder
-from fumehood.sandbox.filestream import BLOCK_SIZE, META, OWN
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.filestream import BLOCK_SIZE, META, OWN
 
 _KINDS = {
     tarfile.DIRTYPE: filestream.FOLDER,

@@ -6,10 +6,10 @@ import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from fumehood.sandbox import compression
 from fumehood.sandbox.checkpoints import packs
 from fumehood.sandbox.checkpoints.store import Store, store_failure
-from fumehood.sandbox.options import MIB
+from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.contract import compression
 from fumehood.sandbox.queue.catalog import Account, Catalog, Place
 from fumehood.tools.result import Failure
 

@@ -1,10 +1,10 @@
 """Turns a stream of records into changes to a tree. The stream is hostile."""
 
-from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints.editor import Editor, Roots
 from fumehood.sandbox.checkpoints.tree import Content, Trees
-from fumehood.sandbox.filestream import BLOCK, BLOCK_SIZE, META
-from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.filestream import BLOCK, BLOCK_SIZE, META
+from fumehood.sandbox.contract.policy import Policy
 
 
 class Allowance:

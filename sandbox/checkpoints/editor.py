@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 
-from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints.tree import Trees, folder_ref
-from fumehood.sandbox.filestream import FOLDER, MAX_PATH, META
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.filestream import FOLDER, MAX_PATH, META
 
 Roots = dict[bytes, bytes]  # the entry of each folder that is saved, by its absolute path
 

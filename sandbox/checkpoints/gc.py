@@ -18,7 +18,7 @@ from fumehood.sandbox.checkpoints.blocks import Damaged, recover
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.store import ID_PREFIX, Store, store_failure
 from fumehood.sandbox.checkpoints.tree import Trees, folder_ref, lists_of, ref_of
-from fumehood.sandbox.filestream import FOLDER
+from fumehood.sandbox.contract.filestream import FOLDER
 from fumehood.sandbox.queue.catalog import ANYONE, TIDY, Catalog, PackUse
 from fumehood.sandbox.queue.ledger import Ledger
 from fumehood.tools.result import Json

@@ -4,12 +4,12 @@ import queue
 import threading
 from collections.abc import Generator, Iterable, Iterator
 
-from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints.builder import Allowance
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.tree import Difference, Trees, folder_ref, lists_of, ref_of
-from fumehood.sandbox.filestream import BLOCK_SIZE, FILE, FOLDER, META, SYMLINK, Record
-from fumehood.sandbox.options import MIB
+from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FILE, FOLDER, META, SYMLINK, Record
 
 _REMOVE, _SHELL = filestream.meta(filestream.REMOVE), filestream.meta(filestream.SHELL)
 _WINDOW = 50_000  # files that are put in stored order together

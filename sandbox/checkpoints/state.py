@@ -6,14 +6,15 @@ import json
 import os
 from typing import NamedTuple, Self
 
-from fumehood.sandbox import filestream, records
 from fumehood.sandbox.checkpoints.blocks import Blocks
 from fumehood.sandbox.checkpoints.editor import Editor, Roots
 from fumehood.sandbox.checkpoints.tree import Trees, folder_ref, ref_of
-from fumehood.sandbox.filestream import FILE, FOLDER, META, SYMLINK
-from fumehood.sandbox.guest import system, wire
-from fumehood.sandbox.layout import Layout
-from fumehood.sandbox.records import Pin, Source
+from fumehood.sandbox.contract import filestream, records
+from fumehood.sandbox.contract.filestream import FILE, FOLDER, META, SYMLINK
+from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.contract.records import Pin, Source
+from fumehood.sandbox.guest import wire
+from fumehood.sandbox.guest.confinement import system
 from fumehood.tools.result import InvalidInput
 from fumehood.tools.text import one_line
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from fumehood.sandbox import space
+from fumehood.sandbox.config import disk
 from fumehood.sandbox.queue.catalog import Catalog
 from fumehood.tools.result import Failure, InvalidInput
 from fumehood.tools.text import one_line
@@ -73,13 +73,13 @@ class Folder:
         if name.startswith(ID_PREFIX):  # later, a missing folder means a missing disk
             self._path.mkdir(0o700, parents=True, exist_ok=True)
             _sync(self._path.parent)
-        if space.free_bytes(self._path) < len(data) + space.HEADROOM:
+        if disk.free_bytes(self._path) < len(data) + disk.HEADROOM:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path))
         try:
             with open(self._path / name, "wb") as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
+                disk.flush_to_disk(file.fileno())
             _sync(self._path)
         except OSError:
             self.delete(name)
@@ -114,7 +114,7 @@ class Folder:
 def _sync(folder: Path) -> None:
     fd = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        disk.flush_to_disk(fd)
     finally:
         os.close(fd)
 

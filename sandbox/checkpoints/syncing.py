@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints.editor import Editor
 from fumehood.sandbox.checkpoints.state import WORKSPACE, State, laid_over, rooted
 from fumehood.sandbox.checkpoints.tree import Difference, Trees, folder_ref, ref_of
-from fumehood.sandbox.filestream import FILE, FOLDER, META
-from fumehood.sandbox.records import Source
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.filestream import FILE, FOLDER, META
+from fumehood.sandbox.contract.records import Source
 
 _IN_GITS_FOLDER = re.compile(rb"((?:.*?/)?\.git)/(.*)", re.DOTALL)
 

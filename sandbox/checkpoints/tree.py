@@ -19,7 +19,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from fumehood.sandbox.checkpoints.blocks import Blocks
-from fumehood.sandbox.filestream import FOLDER, META
+from fumehood.sandbox.contract.filestream import FOLDER, META
 
 Node = dict[bytes, bytes] | list[bytes]
 Content = list[tuple[int, bytes]]  # offsets and hashes

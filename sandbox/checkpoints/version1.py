@@ -24,17 +24,17 @@ from typing import Any
 
 import zstandard
 
-from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints import archives, editor
 from fumehood.sandbox.checkpoints.builder import Allowance, Builder
 from fumehood.sandbox.checkpoints.editor import Editor
 from fumehood.sandbox.checkpoints.state import WORKSPACE, State, rooted
 from fumehood.sandbox.checkpoints.store import Store, store_failure
 from fumehood.sandbox.checkpoints.tree import Trees, folder_ref
-from fumehood.sandbox.filestream import BLOCK_SIZE, META
-from fumehood.sandbox.options import MIB
-from fumehood.sandbox.policy import Policy
-from fumehood.sandbox.records import Checkpoint, Source
+from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.filestream import BLOCK_SIZE, META
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.records import Checkpoint, Source
 from fumehood.tools.result import Json
 
 _LENGTH, _EXTENT = struct.Struct(">I"), struct.Struct(">QI")

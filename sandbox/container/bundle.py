@@ -1,10 +1,12 @@
 """Our Python modules as one message, so that an image needs nothing but python3 and bash."""
 
 import functools
+import re
 from pathlib import Path
 
 from fumehood import tools
-from fumehood.sandbox import filestream, guest
+from fumehood.sandbox import guest
+from fumehood.sandbox.contract import filestream
 
 # Reads a ten-digit length and that much Python from stdin, and no byte more.
 BOOT = """import os
@@ -22,8 +24,8 @@ _PUBLIC = (
 
 
 def _message(sources: dict[str, str], entry: str) -> bytes:
-    packages = ("fumehood", "fumehood.sandbox", "fumehood.tools", "fumehood.tools.in_sandbox")
-    sources = dict.fromkeys(packages, "") | sources
+    packages = {name[: dot.start()] for name in sources for dot in re.finditer(r"\.", name)}
+    sources = dict.fromkeys(sorted(packages), "") | sources
     code = f"{(_GUEST / 'loader.py').read_text()}\nstart({sources!r}, {entry!r})".encode()
     return b"%010d" % len(code) + code
 
@@ -37,13 +39,12 @@ def _tools(*names: str) -> dict[str, str]:
 
 @functools.cache
 def guest_program() -> bytes:
-    modules = (path for path in _GUEST.glob("*.py") if path.stem != "messages")
-    sources = {f"{guest.__name__}.{path.stem}": path.read_text() for path in modules}
+    sources = _tools("in_sandbox.files", "in_sandbox.search", "in_sandbox.images")
     sources[filestream.__name__] = Path(filestream.__file__).read_text()
-    sources |= {
-        guest.__name__: "",
-        **_tools("in_sandbox.files", "in_sandbox.search", "in_sandbox.images"),
-    }
+    for path in _GUEST.rglob("*.py"):
+        if path.stem not in ("messages", "__init__"):
+            parts = path.relative_to(_GUEST).with_suffix("").parts
+            sources[".".join([guest.__name__, *parts])] = path.read_text()
     return _message(sources, f"{guest.__name__}.main")
 
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import docker
 
-from fumehood.sandbox import layout
+from fumehood.sandbox.config.options import show_size
 from fumehood.sandbox.container.engine import ERRORS, Engine
+from fumehood.sandbox.contract import layout
+from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest import wire
-from fumehood.sandbox.layout import Layout
-from fumehood.sandbox.options import show_size
-from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import Failure, Json
 
 _PAGE = 4096

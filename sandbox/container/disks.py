@@ -5,11 +5,11 @@ from typing import Any
 
 import docker
 
+from fumehood.sandbox.config.options import MIB, show_size
 from fumehood.sandbox.container import loopdevices
 from fumehood.sandbox.container.session import Session
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest.messages import MakeDisks
-from fumehood.sandbox.options import MIB, show_size
-from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import docker
 
-from fumehood.sandbox import faultpoints
+from fumehood.sandbox.config.options import show_size
 from fumehood.sandbox.container import bundle, disks, lockdown, runtime
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.session import Overdue, Session
+from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest.messages import Hello
-from fumehood.sandbox.layout import Layout
-from fumehood.sandbox.options import show_size
-from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.telemetry import faultpoints
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 

@@ -14,13 +14,14 @@ from pathlib import Path
 
 import docker
 
-from fumehood.sandbox import requirements, settings
+from fumehood.sandbox.config import settings
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import ERRORS, Engine
+from fumehood.sandbox.contract import requirements
+from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.records import Pin
 from fumehood.sandbox.guest.messages import Program
-from fumehood.sandbox.layout import Layout
-from fumehood.sandbox.policy import Policy
-from fumehood.sandbox.records import Pin
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line, readable
 

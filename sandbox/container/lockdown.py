@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from docker.types import LogConfig, Ulimit
 
+from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest import wire
-from fumehood.sandbox.layout import Layout
-from fumehood.sandbox.options import MIB
-from fumehood.sandbox.policy import Policy
 from fumehood.tools.result import Failure, Json
 
 HOSTNAME = "sandbox"

@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 
 from fumehood.sandbox.container.engine import Container, Engine
-from fumehood.sandbox.layout import Layout
-from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Failure, Json
 
 Shape = tuple[Policy, Layout]

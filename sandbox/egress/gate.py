@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from fumehood.sandbox.allowlist import Rule, as_address, endpoint, is_public, normal_host
-from fumehood.sandbox.config import Secret, WorkerConfig
+from fumehood.sandbox.config.options import show_size
+from fumehood.sandbox.contract.allowlist import Rule, as_address, endpoint, is_public, normal_host
+from fumehood.sandbox.contract.worker_config import Secret, WorkerConfig
 from fumehood.sandbox.egress.upstream import Upstream
-from fumehood.sandbox.options import show_size
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 

@@ -11,9 +11,9 @@ from typing import Any
 import h11
 import httpx
 
-from fumehood.sandbox.allowlist import as_address, normal_host
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import IDLE_SECONDS, Connection
+from fumehood.sandbox.contract.allowlist import as_address, normal_host
 from fumehood.sandbox.egress import upstream
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.egress.transport import GuardedTransport

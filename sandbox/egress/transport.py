@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import httpx
 
-from fumehood.sandbox.allowlist import normal_host
+from fumehood.sandbox.contract.allowlist import normal_host
 from fumehood.sandbox.egress.gate import Gate
 
 _TIMEOUT = httpx.Timeout(120, connect=10).as_dict()

@@ -9,7 +9,7 @@ import urllib.parse
 import urllib.request
 from collections.abc import Mapping
 
-from fumehood.sandbox.allowlist import as_address
+from fumehood.sandbox.contract.allowlist import as_address
 from fumehood.tools.result import InvalidInput
 
 

@@ -9,12 +9,13 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fumehood.sandbox.guest import identity, loop, net, places, procs, wire
-from fumehood.sandbox.guest.child import Child
-from fumehood.sandbox.guest.keeper import Keeper
-from fumehood.sandbox.guest.limits import Events, GvisorLimits, Limits
-from fumehood.sandbox.guest.shell import Command, Shell
-from fumehood.sandbox.guest.task import QUIET_SECONDS, RunningTask
+from fumehood.sandbox.guest import event_loop, net, places, wire
+from fumehood.sandbox.guest.confinement import identity, procs
+from fumehood.sandbox.guest.confinement.limits import Events, GvisorLimits, Limits
+from fumehood.sandbox.guest.snapshot.checkpointer import Keeper
+from fumehood.sandbox.guest.tasks.child import Child
+from fumehood.sandbox.guest.tasks.shell import Command, Shell
+from fumehood.sandbox.guest.tasks.task import QUIET_SECONDS, RunningTask
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import (
@@ -44,12 +45,12 @@ class Guest:
         self._put_off: list[tuple[int, int, bytes]] = []  # frames that came during a restore
 
     def serve(self) -> None:
-        loop.readers[0] = self.take_frame
+        event_loop.readers[0] = self.take_frame
         next_tick = 0.0
         while True:
             pause = _TICK if self.tasks else 4 * _TICK if self.background else None
             is_quiet = any(task.is_quiet for task, _ in self.tasks.values())
-            loop.turn(QUIET_SECONDS if is_quiet else pause)
+            event_loop.turn(QUIET_SECONDS if is_quiet else pause)
             now = time.monotonic()
             if now >= next_tick:
                 next_tick = now + _TICK
@@ -62,7 +63,7 @@ class Guest:
                 if task.done and task.number in self.spawned:
                     del self.tasks[task.number]
                     self.spawned.remove(task.number)
-                    loop.send_json(wire.END, task.number, task.ending)
+                    event_loop.send_json(wire.END, task.number, task.ending)
                 elif task.done:
                     del self.tasks[task.number]
                     self.proxy.stop_listening(task.number)
@@ -73,7 +74,7 @@ class Guest:
                     task.tick()
 
     def take_frame(self) -> None:
-        self.handle(*loop.receive())
+        self.handle(*event_loop.receive())
         while self._put_off:
             self.handle(*self._put_off.pop(0))
 
@@ -113,15 +114,17 @@ class Guest:
             self.tasks[number][0].ending["crowded"] = crowded
 
     def visit(self, number: int, task: Spawn | Dial) -> None:
-        from fumehood.sandbox.guest import visits
+        from fumehood.sandbox.guest.tasks import attached
 
         if task["op"] == "dial":
-            loop.send_json(wire.END, number, visits.dial(task, self.proxy))
+            event_loop.send_json(wire.END, number, attached.dial(task, self.proxy))
             return
         try:
-            process = visits.Spawned(number, task, self.proxy, self.shell.state)
+            process = attached.Spawned(number, task, self.proxy, self.shell.state)
         except OSError as error:
-            loop.send_json(wire.END, number, {"error": f"it could not start ({error.strerror})"})
+            event_loop.send_json(
+                wire.END, number, {"error": f"it could not start ({error.strerror})"}
+            )
         else:
             self.tasks[number], self.background = (process, self.limits.events()), True
             self.spawned.add(number)
@@ -164,11 +167,11 @@ class Guest:
             ending.update(self.look(had_jobs))
         ending["unsaved"] |= had_jobs is None and self.keeper.has_new_shell_state
         self.background = ending["background"]
-        loop.send_json(wire.END, number, ending)
+        event_loop.send_json(wire.END, number, ending)
 
     def pushed_input(self, restore: int) -> Iterator[bytes]:
         while True:
-            kind, number, payload = loop.receive()
+            kind, number, payload = event_loop.receive()
             if kind >= wire.NET_OPEN or number != restore:
                 self._put_off.append((kind, number, payload))
             elif payload:
@@ -197,8 +200,8 @@ def main() -> None:
         os.read(wakeup, 4096)
         procs.reap()
 
-    loop.readers[wakeup] = reap
-    _, number, payload = loop.receive()
+    event_loop.readers[wakeup] = reap
+    _, number, payload = event_loop.receive()
     if (hello := json.loads(payload))["gvisor_user"]:
         identity.stand_apart(hello["gvisor_user"], hello["pids"])
     procs.set_dumpable(False)
@@ -206,6 +209,6 @@ def main() -> None:
     facts = _facts(guest := Guest(hello))
     if facts["bash"]:
         guest.shell.start()
-    loop.send_json(wire.END, number, {"facts": facts})
+    event_loop.send_json(wire.END, number, {"facts": facts})
     procs.give_back_memory()
     guest.serve()

@@ -9,7 +9,7 @@ import os
 import socket
 import stat
 
-from fumehood.sandbox.guest import loop, wire
+from fumehood.sandbox.guest import event_loop, wire
 
 
 class Connection:
@@ -20,35 +20,35 @@ class Connection:
         self.fd, self.number, self._is_read = fd, number, is_read
         self.unwritten = memoryview(b"")
         if is_read:
-            loop.readers[fd] = self.read
+            event_loop.readers[fd] = self.read
 
     def read(self) -> None:
         try:
-            loop.send(wire.NET_DATA, self.number, os.read(self.fd, wire.NET_CHUNK))
+            event_loop.send(wire.NET_DATA, self.number, os.read(self.fd, wire.NET_CHUNK))
         except BlockingIOError:
             return
         except OSError:  # also how a terminal says that it has closed
-            loop.send(wire.NET_CLOSE, self.number)
-        del loop.readers[self.fd]
+            event_loop.send(wire.NET_CLOSE, self.number)
+        del event_loop.readers[self.fd]
 
     def write(self) -> None:
         try:
             self.unwritten = self.unwritten[os.write(self.fd, self.unwritten) :]
             if self.unwritten:
                 return
-            loop.send(wire.NET_ACK, self.number)
+            event_loop.send(wire.NET_ACK, self.number)
         except BlockingIOError:
             return
         except OSError:
-            loop.send(wire.NET_CLOSE, self.number)
-        del loop.writers[self.fd]
+            event_loop.send(wire.NET_CLOSE, self.number)
+        del event_loop.writers[self.fd]
 
     def close(self) -> None:
         # A socket that is only written has a second descriptor, so closing would tell nobody.
         if not self._is_read and stat.S_ISSOCK(os.fstat(self.fd).st_mode):
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.fd)) as copy:
                 copy.shutdown(socket.SHUT_WR)
-        loop.close(self.fd)
+        event_loop.close(self.fd)
 
 
 class Proxy:
@@ -69,19 +69,19 @@ class Proxy:
 
     def stop_listening(self, task: int) -> None:
         if task in self._servers:
-            loop.close(self._servers.pop(task).detach())
+            event_loop.close(self._servers.pop(task).detach())
 
     def _accept_while_there_is_room(self) -> None:
         for task, server in self._servers.items():
             if sum(number < wire.INWARD for number in self._connections) < self._limit:
-                loop.readers[server.fileno()] = functools.partial(self._accept, task)
+                event_loop.readers[server.fileno()] = functools.partial(self._accept, task)
             else:
-                loop.readers.pop(server.fileno(), None)
+                event_loop.readers.pop(server.fileno(), None)
 
     def _accept(self, task: int) -> None:
         with contextlib.suppress(ConnectionError):
             fd, number = self._servers[task].accept()[0].detach(), next(self._numbers)
-            loop.send(wire.NET_OPEN, number, task.to_bytes(4, "big"))
+            event_loop.send(wire.NET_OPEN, number, task.to_bytes(4, "big"))
             self.adopt(number, fd, is_read=True)
         self._accept_while_there_is_room()
 
@@ -94,10 +94,10 @@ class Proxy:
         if connection is None:
             return
         if kind == wire.NET_ACK:
-            loop.readers[connection.fd] = connection.read
+            event_loop.readers[connection.fd] = connection.read
         elif kind == wire.NET_DATA:
             connection.unwritten = memoryview(payload)
-            loop.writers[connection.fd] = connection.write
+            event_loop.writers[connection.fd] = connection.write
         else:
             self._connections.pop(number).close()
             self._accept_while_there_is_room()

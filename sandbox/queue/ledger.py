@@ -15,13 +15,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, cast
 
-from fumehood.sandbox import protocol, records
-from fumehood.sandbox.protocol import Call, Lane
+from fumehood.sandbox.contract import protocol, records
+from fumehood.sandbox.contract.protocol import Call, Lane
+from fumehood.sandbox.contract.records import Checkpoint, Kind, SandboxRecord, WorkerState
 from fumehood.sandbox.queue import keys, replies
 from fumehood.sandbox.queue.connection import Connection, paired
 from fumehood.sandbox.queue.link import Command, RedisError
 from fumehood.sandbox.queue.replies import Began, CallStatus, Claim, Move, Notice, Progress, Taken
-from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord, WorkerState
 from fumehood.tools.result import Json, Result
 
 LANE_SUFFIXES: dict[Lane, str] = {"workspace": "", "stateless": "/side", "containerless": "/bare"}

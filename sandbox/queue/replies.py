@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, cast
 
+from fumehood.sandbox.contract.records import Checkpoint, Kind, SandboxRecord
 from fumehood.sandbox.queue.connection import decoded
-from fumehood.sandbox.records import Checkpoint, Kind, SandboxRecord
 from fumehood.tools.result import Json, Result
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 
-from fumehood.sandbox.policy import Policy, parse_policy
-from fumehood.sandbox.records import SandboxRecord, WorkerState
-from fumehood.sandbox.worker.lease import Lease
+from fumehood.sandbox.contract.policy import Policy, parse_policy
+from fumehood.sandbox.contract.records import SandboxRecord, WorkerState
+from fumehood.sandbox.worker.lanes.lease import Lease
 from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Failure
 

@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from fumehood.sandbox.config.options import MIB
 from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.container.session import Sink
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.protocol import Request
 from fumehood.sandbox.guest.messages import GuestTask, TaskEnd
-from fumehood.sandbox.options import MIB
-from fumehood.sandbox.policy import Policy
-from fumehood.sandbox.protocol import Request
-from fumehood.sandbox.worker.caller import Caller
-from fumehood.sandbox.worker.live import LiveSandbox, Network
+from fumehood.sandbox.worker.caller_stream import Caller
+from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Network
 from fumehood.sandbox.worker.services import Services
 
 _LIVE_BYTES = 4 * MIB

@@ -3,22 +3,22 @@
 import threading
 import urllib.request
 
-from fumehood.sandbox import settings
 from fumehood.sandbox.checkpoints.blocks import Blocks
 from fumehood.sandbox.checkpoints.store import StoreIds, open_store
 from fumehood.sandbox.checkpoints.tree import NodeCache, Trees
-from fumehood.sandbox.config import WorkerConfig
+from fumehood.sandbox.config import settings
 from fumehood.sandbox.container import images
 from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.container.pool import Pool
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.worker_config import WorkerConfig
 from fumehood.sandbox.egress.gate import Egress
 from fumehood.sandbox.egress.upstream import Upstream
-from fumehood.sandbox.policy import Policy
 from fumehood.sandbox.queue import fitness
 from fumehood.sandbox.queue.catalog import Account, Catalog
 from fumehood.sandbox.queue.connection import Connection
 from fumehood.sandbox.queue.ledger import Ledger
-from fumehood.sandbox.worker.metrics import Metrics
+from fumehood.sandbox.worker.worker_metrics import Metrics
 from fumehood.tools.result import Failure
 
 

@@ -10,11 +10,11 @@ import random
 import sys
 import tempfile
 
-from fumehood.sandbox.protocol import Call, Survey
+from fumehood.sandbox.contract.protocol import Call, Survey
+from fumehood.sandbox.contract.records import Checkpoint
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.replies import Move
-from fumehood.sandbox.records import Checkpoint
 from fumehood.tools import Result
 from tests.support.fleet import Fleet
 

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from fumehood.orchestrator import Failure
-from fumehood.orchestrator.backend import watch
-from fumehood.sandbox.protocol import Call, UseTool
+from fumehood.orchestrator.service.backend import call_watch
+from fumehood.sandbox.contract.protocol import Call, UseTool
 from tests.support.fake_api import DONE, bash, results
 from tests.support.fleet import free_port, until
 from tests.support.helpers import sh
@@ -50,7 +50,7 @@ def test_a_client_that_gives_up_says_whether_its_call_may_run(fleet, background)
 
 
 def test_a_call_does_not_hang_behind_a_stuck_one_whose_caller_is_gone(fleet, monkeypatch):
-    monkeypatch.setattr(watch, "OVERDUE_SECONDS", 1)
+    monkeypatch.setattr(call_watch, "OVERDUE_SECONDS", 1)
     fleet.worker(fault=("worker.before_store", "hang", ""))
     box = fleet.client.sandbox()
     fleet.ledger.submit(

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fumehood.orchestrator.cli.contents import SECTIONS, sections
+from fumehood.orchestrator.cli.command_table import SECTIONS, sections
 from fumehood.orchestrator.local.stack import LocalStack
 from tests.support.fake_api import DONE, HttpError, bash, results, text, turn_of
 from tests.support.fleet import FUMEHOOD, free_port, until

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from fumehood.sandbox import config
+from fumehood.sandbox.contract import worker_config
 from tests.support.fake_api import DONE, bash, turn_of
 from tests.support.fleet import fumehood
 from tests.support.helpers import ROOT, host
@@ -64,7 +64,7 @@ def test_the_examples_run(page, model, tmp_path):
 def test_the_workers_configuration_loads_and_shows_the_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("EXAMPLE_TOKEN", "token")
     (tmp_path / "worker.toml").write_text(dict(blocks("docs/deployment.md"))["toml"])
-    loaded, default = config.load(tmp_path / "worker.toml", {}), config.WorkerConfig()
+    loaded, default = worker_config.load(tmp_path / "worker.toml", {}), worker_config.WorkerConfig()
     assert (loaded.capacity, loaded.idle, loaded.warm) == (
         default.capacity,
         default.idle,

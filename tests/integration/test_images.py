@@ -10,9 +10,9 @@ import pytest
 from fumehood.orchestrator import Failure, InvalidInput
 from fumehood.sandbox.container import images
 from fumehood.sandbox.container.engine import Engine
+from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest.messages import Bash
-from fumehood.sandbox.layout import Layout
-from fumehood.sandbox.policy import Policy
 from tests.support.fake_api import DONE, bash, results
 from tests.support.helpers import derived, sh
 

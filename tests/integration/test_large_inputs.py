@@ -7,8 +7,8 @@ import random
 import pytest
 
 from fumehood.orchestrator import Client, Failure, InvalidInput
-from fumehood.sandbox import filestream
-from fumehood.sandbox.filestream import BLOCK_SIZE, FILE
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FILE
 from tests.support.fake_api import DONE, bash, results
 from tests.support.fleet import until
 from tests.support.helpers import host, sh, tree

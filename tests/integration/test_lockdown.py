@@ -5,7 +5,7 @@ import pickle
 import pytest
 import rq
 
-from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.contract.policy import Policy
 from tests.support.helpers import derived, dialect, sh
 
 

@@ -2,9 +2,9 @@
 
 import shutil
 
-from fumehood.orchestrator.backend.interface import Backend
 from fumehood.orchestrator.local.stack import LocalStack
-from fumehood.orchestrator.runs import memory
+from fumehood.orchestrator.runs.memory import notes
+from fumehood.orchestrator.service.backend.backend import Backend
 from tests.support.fake_api import DONE, results, use
 
 OLD = {
@@ -17,7 +17,7 @@ def test_a_run_gets_the_notes_that_bear_on_it_and_can_search_the_rest(own, model
     backend = Backend(local=LocalStack(own.home))
     fillers = {f"Rename the variable x{n}.": "It is renamed." for n in range(150)}
     for number, pair in enumerate((OLD | fillers).items()):
-        backend.memories.add("m", memory.note(str(number), *pair))
+        backend.memories.add("m", notes.note(str(number), *pair))
     backend.close()
     api = model([[use("recall", query="Why are puppy pictures sluggish?")], DONE, DONE])
     own("run", "--remember", "m", "A buyer was billed two times.")

@@ -277,7 +277,7 @@ def test_a_path_that_is_too_long_is_named_and_all_else_is_saved(box):
 @pytest.mark.docker_exec
 def test_a_slow_save_finishes_as_long_as_it_makes_progress(fleet, monkeypatch):
     """Every patience is cut to a few seconds, which the save outlasts."""
-    monkeypatch.setattr("fumehood.orchestrator.backend.watch.OVERDUE_SECONDS", 9)
+    monkeypatch.setattr("fumehood.orchestrator.service.backend.call_watch.OVERDUE_SECONDS", 9)
     impatient = "from fumehood.sandbox.container import session; session.STALL_SECONDS = 5"
     (fleet.folder / "sitecustomize.py").write_text(impatient)
     fleet.worker(env={"PYTHONPATH": str(fleet.folder)})

@@ -5,7 +5,7 @@ import sys
 import time
 
 from fumehood.orchestrator.__main__ import main
-from fumehood.sandbox import faultpoints
+from fumehood.sandbox.telemetry import faultpoints
 
 point, effect, text = sys.argv[1:4]
 del sys.argv[1:4]

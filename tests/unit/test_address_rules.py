@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fumehood.sandbox.allowlist import Rule, covered
+from fumehood.sandbox.contract.allowlist import Rule, covered
 from fumehood.sandbox.egress.gate import Egress, Gate
 from fumehood.sandbox.egress.transport import redacted
 from fumehood.tools import Failure, InvalidInput

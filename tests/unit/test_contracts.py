@@ -8,13 +8,14 @@ import typing
 
 import pytest
 
-from fumehood.orchestrator.batch.tasks import read_items
+from fumehood.orchestrator.agents import agent
 from fumehood.orchestrator.cli.main import cli
-from fumehood.orchestrator.project.options import CHECK_INPUTS, START
-from fumehood.orchestrator.runs import agent
-from fumehood.sandbox import config, options, protocol, userfiles
+from fumehood.orchestrator.evals.task_file import read_items
+from fumehood.orchestrator.project.start_options import CHECK_INPUTS, START
+from fumehood.sandbox.config import options, userfiles
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.session import parse_end
+from fumehood.sandbox.contract import protocol, worker_config
 from fumehood.tools import Failure, InvalidInput
 from fumehood.tools.spec import BUILTIN, Spec
 
@@ -56,7 +57,7 @@ def test_a_guests_answer_of_the_wrong_shape_is_refused(payload):
 
 @pytest.mark.parametrize(
     ("command", "declared"),
-    [("run", agent.OPTIONS | START | CHECK_INPUTS), ("worker", config.OPTIONS)],
+    [("run", agent.OPTIONS | START | CHECK_INPUTS), ("worker", worker_config.OPTIONS)],
 )
 def test_each_option_is_a_flag_with_its_default_in_its_help(command, declared):
     flags = {flag.name: flag for flag in cli.get_command(None, command).params}
@@ -74,7 +75,7 @@ HUGE = 16**5000
 )  # fmt: skip
 def test_no_option_meets_a_wrong_value_with_a_traceback_or_a_flood(value):
     refused = 0
-    for declared in (agent.OPTIONS, config.OPTIONS, START):
+    for declared in (agent.OPTIONS, worker_config.OPTIONS, START):
         for name in declared:
             try:
                 options.parse(declared, {name: value})
@@ -102,7 +103,7 @@ WRONG_TOML = {
 def test_a_wrong_settings_file_is_named_with_the_cause(tmp_path, text, cause):
     (path := tmp_path / "worker.toml").write_text(text)
     with pytest.raises(InvalidInput, match=f"worker.toml: .*{cause}"):
-        config.load(path, {})
+        worker_config.load(path, {})
 
 
 def test_what_is_not_a_file_is_never_read(tmp_path):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fumehood.sandbox.protocol import Call, Survey
+from fumehood.sandbox.contract.protocol import Call, Survey
 from fumehood.sandbox.queue import fitness, keys
 from fumehood.sandbox.queue.connection import Connection
 from fumehood.tools import Result

@@ -2,10 +2,10 @@
 
 import pytest
 
-from fumehood.orchestrator.local.keeper import container_user
+from fumehood.orchestrator.local.redis_server import container_user
 from fumehood.sandbox.container import lockdown
-from fumehood.sandbox.layout import Layout
-from fumehood.sandbox.policy import Policy
+from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools import Failure
 
 ENGINE = {

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from fumehood.orchestrator import InvalidInput
-from fumehood.orchestrator.runs import mcp_file
+from fumehood.orchestrator.agents import mcp_file
 
 TOKEN = "a1B2c3D4e5F6g7H8i9J0k1L2"
 URL = "https://example.com/mcp"

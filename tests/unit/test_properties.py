@@ -10,10 +10,10 @@ import threading
 import pytest
 
 from fumehood.orchestrator.project.guard import objection
-from fumehood.orchestrator.runs.state import State
+from fumehood.orchestrator.runs.run_state import State
 from fumehood.sandbox.container.channel import Broken, Channel
+from fumehood.sandbox.contract.policy import Policy, parse_policy
 from fumehood.sandbox.guest import wire
-from fumehood.sandbox.policy import Policy, parse_policy
 from fumehood.tools import InvalidInput, Result
 from fumehood.tools.text import clip, clip_json, printable, readable
 

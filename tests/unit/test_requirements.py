@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from fumehood.orchestrator.runs.agent import Agent
-from fumehood.sandbox import requirements
-from fumehood.sandbox.policy import Policy
+from fumehood.orchestrator.agents.agent import Agent
+from fumehood.sandbox.contract import requirements
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools import InvalidInput
 
 TEXT = """# tools

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from fumehood.orchestrator.cli.sequences import Filter
+from fumehood.orchestrator.cli.render.sequences import Filter
 
 BEYOND_THE_SCREEN = [
     *("\x1b]52;c;aGk=\a", "\x1b]0;title\x1b\\", "\x1b]1337;File=:aGk=\a", "\x1bP$qm\x1b\\"),

@@ -5,17 +5,25 @@ import random
 
 import pytest
 
-from fumehood.sandbox import filestream
 from fumehood.sandbox.checkpoints import reading
 from fumehood.sandbox.checkpoints.blocks import Blocks
 from fumehood.sandbox.checkpoints.builder import Allowance, Builder
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.store import Folder
 from fumehood.sandbox.checkpoints.tree import NodeCache, Trees
-from fumehood.sandbox.filestream import BLOCK, BLOCK_SIZE, FILE, FOLDER, GRAFT, REMOVE, meta
-from fumehood.sandbox.options import MIB
-from fumehood.sandbox.policy import Policy
-from fumehood.sandbox.protocol import Call, Survey
+from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.filestream import (
+    BLOCK,
+    BLOCK_SIZE,
+    FILE,
+    FOLDER,
+    GRAFT,
+    REMOVE,
+    meta,
+)
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.protocol import Call, Survey
 from fumehood.sandbox.queue.catalog import Account, Catalog
 from fumehood.sandbox.queue.connection import Connection
 from tests.faults.ledger_machine import UNSYNCED

@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from fumehood.orchestrator.backend import upload
-from fumehood.sandbox import compression, filestream, protocol
-from fumehood.sandbox.filestream import BLOCK, BLOCK_SIZE, FILE
-from fumehood.sandbox.options import MIB
+from fumehood.orchestrator.service.backend import send_upload
+from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.contract import compression, filestream, protocol
+from fumehood.sandbox.contract.filestream import BLOCK, BLOCK_SIZE, FILE
 
 
 class Worker:
@@ -44,7 +44,7 @@ def uploaded(blocks, stored):
             (filestream.block_meta(0), b"", block),
         )
     ]
-    upload.send(worker := Worker(stored), records)
+    send_upload.send(worker := Worker(stored), records)
     arrived, in_vain, had = [], 0, set(stored)
     for meta, path, data in filestream.decoded(worker.chunks):
         if meta[0] == BLOCK:

@@ -1,0 +1,1 @@
+"""An agent's definition: its settings, its tools, its MCP servers and its team."""

@@ -1,0 +1,1 @@
+"""The `chat` command's conversation and its prompt."""

@@ -1,0 +1,89 @@
+"""Which commands there are. Imports are most of a command's time, so only its own is loaded."""
+
+import contextlib
+import gc
+import importlib
+from collections.abc import Iterator
+
+import click
+
+# By section of the help: each command's module, and the first sentence of its docstring.
+SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
+    "Runs": {
+        "demo": ("run_commands", "Watch a scripted model fix a bug."),
+        "run": ("run_commands", "Give the model a task, and watch it work."),
+        "chat": ("run_commands", "Talk with the model, in one warm sandbox."),
+        "submit": ("run_commands", "Queue a task for an orchestrator, and print the run's id."),
+        "batch": ("run_commands", "Run a JSON Lines file of tasks."),
+        "logs": ("run_commands", "Show what a run has done."),
+        "wait": ("run_commands", "Wait for a run, print its answer, and exit as it did."),
+        "resume": ("run_commands", "Go on after a crash, Ctrl-C or a spent budget."),
+        "continue": ("run_commands", "Add a message to a run, and go on."),
+        "approve": ("run_commands", "Let the call that a run waits on go ahead."),
+        "deny": ("run_commands", "Refuse the call that a run waits on."),
+        "cancel": ("run_commands", "Stop a run, and kill its call."),
+        "ps": ("list_remove", "List runs, or named sandboxes."),
+        "rm": ("list_remove", "Delete runs or named sandboxes, with their files."),
+    },
+    "History": {
+        "fork": ("history_commands", "Start a new run from a turn's conversation and files."),
+        "rewind": ("history_commands", "Take a named sandbox back to a checkpoint, or list them."),
+        "report": ("history_commands", "Write a run as one self-contained HTML page."),
+        "memory": ("history_commands", "List the names given to --remember, or show or clear one."),
+    },
+    "Files": {
+        "diff": ("file_commands", "Show what the sandbox has changed, as a patch."),
+        "apply": ("file_commands", "Merge those changes into your folder: all of them, or none."),
+        "sync": ("file_commands", "Bring your later edits in, and keep the agent's."),
+        "cp": ("file_commands", "Copy a file or a folder out: cp ID:PATH TARGET."),
+    },
+    "Sandboxes": {
+        "exec": ("sandbox_commands", "Run one program in a sandbox, and exit with its code."),
+        "call": ("sandbox_commands", "Call one tool, and print what the model would get."),
+        "tools": ("sandbox_commands", "List the tools; --json gives their schemas."),
+        "mcp": ("sandbox_commands", "Serve a sandbox's tools over MCP on stdio."),
+        "attach": ("terminal_commands", "Get a terminal in the live sandbox, beside the agent."),
+        "shell": (
+            "terminal_commands",
+            "Get a terminal in a copy of a sandbox, which is then thrown away.",
+        ),
+        "forward": (
+            "terminal_commands",
+            "Show a sandbox's server on this machine's loopback, until Ctrl-C.",
+        ),
+    },
+    "Operating": {
+        "trust": ("trust", "Let this folder's fumehood.toml loosen the policy."),
+        "worker": ("operator_commands", "Run a worker."),
+        "orchestrator": ("operator_commands", "Drive submitted runs."),
+        "status": ("operator_commands", "Show workers, their load and memory, and the queue."),
+        "doctor": ("operator_commands", "Prove each limit in a live sandbox."),
+        "gc": ("operator_commands", "Delete the stored blocks that no checkpoint needs."),
+        "down": ("operator_commands", "Stop the local stack."),
+    },
+}
+MODULES = {name: row[0] for section in SECTIONS.values() for name, row in section.items()}
+
+
+def load(name: str) -> click.Command:
+    """Raises `KeyError` for a name that is not in `MODULES`."""
+    with importing():
+        module = importlib.import_module(f"{__package__}.commands.{MODULES[name]}")
+    commands: list[click.Command] = module.COMMANDS
+    return next(command for command in commands if command.name == name)
+
+
+def sections() -> dict[str, list[click.Command]]:
+    """Loads them all."""
+    return {title: list(map(load, section)) for title, section in SECTIONS.items()}
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Makes imports quicker. They make many objects, and no garbage worth collecting."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,1 @@
+"""Brings the user's files into a sandbox."""

@@ -1,0 +1,1 @@
+"""Compares a sandbox's files with what went in, and merges edits."""

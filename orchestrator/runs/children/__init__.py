@@ -1,0 +1,1 @@
+"""Runs that another run starts: sub-agents and reviewers."""

@@ -1,0 +1,1 @@
+"""Settings, options, and the small files in which users give them."""

@@ -1,0 +1,1 @@
+"""What callers and workers agree on: requests, records, policies and the file stream."""

@@ -1,0 +1,1 @@
+"""The guest's control of processes, users and resource limits."""

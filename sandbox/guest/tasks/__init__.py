@@ -1,0 +1,1 @@
+"""The commands, programs and transfers that the guest runs."""
