@@ -13,8 +13,11 @@ from typing import Any
 
 from fumehood.sandbox.guest import wire
 
-_SET_PIPE_SIZE = 1031
+_F_SETPIPE_SZ = 1031
+_DEFAULT_PIPE_SIZE = 1 << 16
+_PULSE_SECONDS = 1
 
+# These map a descriptor to the function to call when it can be read, or written.
 readers: dict[int, Callable[[], None]] = {}
 writers: dict[int, Callable[[], None]] = {}
 _unsent = bytearray()
@@ -22,7 +25,10 @@ _next_pulse = 0.0
 
 
 def send(kind: int, number: int, payload: bytes = b"") -> None:
-    """Queue a frame. Frames leave together, so that a short call wakes the engine once."""
+    """Queue a frame for the worker.
+
+    Frames leave together, so that a short call wakes the engine once.
+    """
     _unsent.extend(wire.HEADER.pack(kind, number, len(payload)))
     _unsent.extend(payload)
     if len(_unsent) >= wire.NET_CHUNK:
@@ -30,62 +36,83 @@ def send(kind: int, number: int, payload: bytes = b"") -> None:
 
 
 def send_json(kind: int, number: int, value: Any) -> None:
+    """Queue a frame for the worker, with `value` as its JSON payload."""
     send(kind, number, json.dumps(value).encode())
 
 
-def pulse() -> None:
-    """To be called at every step of long work. Once a second, it tells the worker."""
+def report_progress() -> None:
+    """Tell the worker, at most once a second, that long work goes on. Call this at every step."""
     global _next_pulse
-    if (now := time.monotonic()) > _next_pulse:
+    now = time.monotonic()
+    if now > _next_pulse:
         send(wire.PULSE, 0)
         flush()
-        _next_pulse = now + 1
+        _next_pulse = now + _PULSE_SECONDS
 
 
 def flush() -> None:
+    """Write every queued frame to the worker, blocking until all are written."""
     while _unsent:
-        del _unsent[: os.write(1, _unsent)]
+        written = os.write(1, _unsent)
+        del _unsent[:written]
 
 
 def receive() -> tuple[int, int, bytes]:
-    kind, number, size = wire.HEADER.unpack(_exactly(wire.HEADER.size))
-    return kind, number, _exactly(size)
+    """Wait for the worker's next frame, and return its kind, number and payload.
+
+    The process exits if the worker has hung up.
+    """
+    kind, number, size = wire.HEADER.unpack(_read_exactly(wire.HEADER.size))
+    return kind, number, _read_exactly(size)
 
 
-def _exactly(size: int) -> bytes:
+def _read_exactly(size: int) -> bytes:
+    """Read `size` bytes from the channel, or exit the process if the worker has hung up."""
     parts = []
     while size:
-        parts.append(os.read(0, size))
-        if not parts[-1]:
-            os._exit(0)  # the worker is gone, and the container goes with PID 1
-        size -= len(parts[-1])
+        part = os.read(0, size)
+        if not part:
+            os._exit(0)  # The container ends with PID 1.
+        parts.append(part)
+        size -= len(part)
     return b"".join(parts)
 
 
 @contextlib.contextmanager
-def wide_input() -> Iterator[None]:
-    """Lets the engine relay bytes while the guest is busy. A user's pipes share a small quota."""
+def enlarged_input_pipe() -> Iterator[None]:
+    """Enlarge the channel's input pipe for a block, so the engine can write while we are busy.
+
+    The pipe shrinks again afterwards, because all of a user's pipes share a small quota.
+    """
     with contextlib.suppress(OSError):
-        fcntl.fcntl(0, _SET_PIPE_SIZE, wire.CHUNK)
+        fcntl.fcntl(0, _F_SETPIPE_SZ, wire.CHUNK)
     yield
     with contextlib.suppress(OSError):
-        fcntl.fcntl(0, _SET_PIPE_SIZE, 1 << 16)
+        fcntl.fcntl(0, _F_SETPIPE_SZ, _DEFAULT_PIPE_SIZE)
 
 
 def close(fd: int) -> None:
+    """Stop waiting on a descriptor, and close it."""
     readers.pop(fd, None)
     writers.pop(fd, None)
     os.close(fd)
 
 
-def turn(seconds: float | None) -> None:
-    """Wait for descriptors, at most so long, and serve those that are ready."""
+def run_once(seconds: float | None) -> None:
+    """Send the queued frames, wait for descriptors, and call the callbacks of the ready ones.
+
+    The wait lasts at most `seconds`, or has no limit if that is None.
+    """
     flush()
     poll = select.poll()
     for fd in readers.keys() | writers.keys():
-        poll.register(fd, select.POLLIN * (fd in readers) | select.POLLOUT * (fd in writers))
-    for fd, _ in poll.poll(None if seconds is None else max(seconds, 0) * 1000):
-        for waiting in (readers, writers):
-            if fd in waiting:
+        wanted = select.POLLIN if fd in readers else 0
+        if fd in writers:
+            wanted |= select.POLLOUT
+        poll.register(fd, wanted)
+    milliseconds = None if seconds is None else max(seconds, 0) * 1000
+    for fd, _ in poll.poll(milliseconds):
+        for callbacks in (readers, writers):
+            if fd in callbacks:
                 with contextlib.suppress(BlockingIOError):
-                    waiting[fd]()
+                    callbacks[fd]()

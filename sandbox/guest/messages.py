@@ -7,78 +7,102 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 
 class _Task(TypedDict, total=False):
+    """The options that any task may have."""
+
+    # The task is killed after this many seconds.
     timeout: float
-    stdin: bool  # the guest may ask for input
-    limit: int  # sum the output up in so many characters, rather than send it whole
-    live: bool  # with `limit`: also send samples of it as it comes
+    # If true, the guest may ask for input.
+    stdin: bool
+    # If given, the output is summed up in this many characters, rather than sent whole.
+    limit: int
+    # If true along with `limit`, samples of the output are also sent as it comes.
+    live: bool
 
 
 class Hello(_Task):
     """The first task. Its end has the `facts` by which the worker judges the lockdown."""
 
     op: Literal["hello"]
+    # Processes may use this many bytes of memory in all.
     memory: int
+    # There may be this many processes and threads.
     pids: int
+    # This many connections to the proxy may be open at once.
     connections: int
     workdir: str
     home: str
+    # Checkpoints contain these folders.
     saved: list[str]
     env: dict[str, str]
-    system_disk: int  # by how much the system may grow, or 0 if it is read-only
-    reserve: int  # what must stay free on the engine's disk, or 0 if the folders are in memory
-    trusts_atime: bool  # mapping a file is sure to move its time of access
-    max_files: int  # where the mounts have no such limit, or else 0
-    gvisor_user: int  # under gVisor, the guest starts as root and commands get this user
+    # The system may grow by this many bytes. It is 0 if the system is read-only.
+    system_disk: int
+    # This many bytes must stay free on the engine's disk. It is 0 if the folders are in memory.
+    reserve: int
+    # If true, mapping a file is sure to move its time of access.
+    trusts_atime: bool
+    # A save fails with more files than this. It is 0 where the mounts enforce such a limit.
+    max_files: int
+    # Under gVisor, the guest starts as root and commands get this uid. Elsewhere it is 0.
+    gvisor_user: int
 
 
 class Bash(_Task):
-    """A command in the lasting shell."""
+    """A task that runs a command in the persistent shell."""
 
     op: Literal["bash"]
     command: str
+    # If true, every process is killed first, and the command gets a new shell.
     restart: bool
 
 
 class _Process(_Task):
+    """The fields of a task that executes a program."""
+
     argv: list[str]
     env: NotRequired[dict[str, str]]
     cwd: NotRequired[str | None]
     user: NotRequired[str | None]
-    needs: NotRequired[Literal["bash", "python"]]  # a program to put before `argv`, from wherever
+    # The guest finds this interpreter, in the image or the runtime, and puts it before `argv`.
+    needs: NotRequired[Literal["bash", "python"]]
 
 
 class Program(_Process):
-    """A program in a new process."""
+    """A task that runs a program in a new process."""
 
     op: Literal["program"]
-    answers: NotRequired[bool]  # it writes JSON to descriptor 3
-    own_proxy: NotRequired[bool]  # it gets a port of its own, which tells its connections apart
+    # If true, the program writes JSON to descriptor 3.
+    answers: NotRequired[bool]
+    # If true, the program gets a proxy port of its own, which tells its connections apart.
+    own_proxy: NotRequired[bool]
 
 
 class Spawn(_Process):
-    """A program beside the line of calls, or with no `argv` a shell for a person."""
+    """A task that starts a program beside the calls, or with no `argv` a shell for a person."""
 
     op: Literal["spawn"]
-    terminal: tuple[int, int] | None  # its rows and columns
-    connections: list[int]  # for its stdin, its stdout and, with no terminal, its stderr
+    # These are the terminal's rows and columns. With None, the program gets pipes.
+    terminal: tuple[int, int] | None
+    # These connections carry its stdin, its stdout and, with no terminal, its stderr.
+    connections: list[int]
 
 
 class Dial(_Task):
-    """Connect to a server in the sandbox."""
+    """A task that connects to a server in the sandbox."""
 
     op: Literal["dial"]
     port: int
-    connections: list[int]  # to it, and from it
+    # The first connection carries bytes to the server, and the second carries bytes from it.
+    connections: list[int]
 
 
 class Look(_Task):
-    """Only say how things stand, as the end of any task does."""
+    """A task that only reports the sandbox's status, as the end of any task does."""
 
     op: Literal["look"]
 
 
 class FileTool(_Task):
-    """A function of `tools.in_sandbox`, in the shell's directory."""
+    """A task that calls a function of `tools.in_sandbox`, in the shell's directory."""
 
     op: Literal["file_tool"]
     name: str
@@ -86,7 +110,7 @@ class FileTool(_Task):
 
 
 class Transfer(_Task):
-    """A function of `guest.transfer`, in the workspace."""
+    """A task that calls a function of `guest.tasks.transfer`, in the workspace."""
 
     op: Literal["transfer"]
     name: Literal["write_bytes", "read_bytes", "read_tree", "survey"]
@@ -95,23 +119,30 @@ class Transfer(_Task):
 
 
 class Save(_Task):
-    """Send what has changed since the last save or restore."""
+    """A task that sends what has changed since the last save or restore."""
 
     op: Literal["save"]
-    kill: bool  # first end every process, so that nothing changes afterwards
-    skeleton: NotRequired[bool]  # instead, list the untouched system, without its content
-    again: list[str]  # files to send whole, since the store has dropped blocks of theirs
+    # If true, every process is killed first, so that nothing changes afterwards.
+    kill: bool
+    # If true, the guest only lists the untouched system, without its content.
+    skeleton: NotRequired[bool]
+    # These files are to be sent whole, since the store has dropped blocks of theirs.
+    again: list[str]
 
 
 class Restore(_Task):
-    """Make the changes that the input holds, as a `filestream`. It comes without a WANT."""
+    """A task that makes the changes in its input, a `filestream` that comes without a WANT."""
 
     op: Literal["restore"]
-    afresh: bool  # also drop all that no checkpoint holds, as a new container would
+    # If true, all that no checkpoint contains is dropped too, as it would be in a new container.
+    afresh: bool
 
 
 class MakeDisks(_Task):
-    """For the helper in `loopdevices.py`, not the guest. Its `facts` are `devices` and `free`."""
+    """A task for the helper in `loopdevices.py`, not for the guest, that makes loop devices.
+
+    The `facts` of its end are `devices` and `free`.
+    """
 
     op: Literal["make_disks"]
     sizes: list[int]
@@ -126,20 +157,35 @@ class TaskEnd(TypedDict, total=False):
     """How a task ended. The worker checks each type, and gives a missing key its zero."""
 
     exit_code: int
-    stopped: str  # "timeout" or "cancelled"
-    hit: list[str]  # "pids", "disk", and "memory" or "engine_memory", perhaps after "earlier_"
+    # If the guest killed the task, this is "timeout" or "cancelled".
+    stopped: str
+    # The task hit these limits: "pids", "disk", and "memory" or "engine_memory". The last two
+    # have the prefix "earlier_" if a process was killed before the task began.
+    hit: list[str]
+    # These are the start of the output, its end, and its whole size.
     head: str
     tail: str
     bytes: int
-    copy: str  # the path of a longer part of the output
-    new_shell: str  # the shell ended, and the next has the state of "now" or of "before" the call
+    # This is the path of a file with a longer part of the output.
+    copy: str
+    # If the shell ended, the next has the state of "now" or of "before" the call.
+    new_shell: str
+    # If true, the shell's dump of its state was cut off, so that state was not recorded.
     state_lost: bool
-    crowded: bool  # no pid was free, so every process was killed first
-    background: bool  # processes are still running
-    unsaved: bool  # something may have changed since the last save
+    # If true, no pid was free, so every process was killed first.
+    crowded: bool
+    # If true, processes are still running.
+    background: bool
+    # If true, something may have changed since the last save.
+    unsaved: bool
+    # The container uses this many bytes of memory.
     memory: int
     error: str
     facts: dict[str, Any]
-    volatile: list[str]  # what else no checkpoint holds: "shm", "sockets", "descriptors", "hosts"
-    overflowed: str  # "system" if that has grown past the disk, or "engine" if its disk is full
-    too_long: list[str]  # some of the paths that no checkpoint can hold
+    # The sandbox has these things that no checkpoint contains: "shm", "sockets", "descriptors"
+    # and "hosts".
+    volatile: list[str]
+    # This is "system" if the system has outgrown the disk, or "engine" if the engine's is full.
+    overflowed: str
+    # These are some of the paths that are too long for a checkpoint.
+    too_long: list[str]

@@ -11,29 +11,38 @@ import stat
 
 from fumehood.sandbox.guest import event_loop, wire
 
+# This stands for a task's number where the proxy port is the one that all tasks share.
+_SHARED_PORT = 0
 
-class Connection:
-    """One chunk is in flight each way."""
+
+class RelayedDescriptor:
+    """A socket, pipe or terminal whose bytes cross the channel, one chunk at a time each way."""
 
     def __init__(self, fd: int, number: int, is_read: bool) -> None:
+        """Relay `fd` as the connection `number`. Unless `is_read`, it is only written to."""
         os.set_blocking(fd, False)
-        self.fd, self.number, self._is_read = fd, number, is_read
+        self.fd = fd
+        self.number = number
+        self._is_read = is_read
         self.unwritten = memoryview(b"")
         if is_read:
             event_loop.readers[fd] = self.read
 
     def read(self) -> None:
+        """Send the worker one chunk from the descriptor, and stop reading until it acknowledges."""
         try:
             event_loop.send(wire.NET_DATA, self.number, os.read(self.fd, wire.NET_CHUNK))
         except BlockingIOError:
             return
-        except OSError:  # also how a terminal says that it has closed
+        except OSError:  # This is also how a terminal says that it has closed.
             event_loop.send(wire.NET_CLOSE, self.number)
         del event_loop.readers[self.fd]
 
     def write(self) -> None:
+        """Write what fits of the worker's chunk, and acknowledge the chunk once all is written."""
         try:
-            self.unwritten = self.unwritten[os.write(self.fd, self.unwritten) :]
+            written = os.write(self.fd, self.unwritten)
+            self.unwritten = self.unwritten[written:]
             if self.unwritten:
                 return
             event_loop.send(wire.NET_ACK, self.number)
@@ -44,6 +53,7 @@ class Connection:
         del event_loop.writers[self.fd]
 
     def close(self) -> None:
+        """Close the descriptor, so that the process at its other end sees the end of the data."""
         # A socket that is only written has a second descriptor, so closing would tell nobody.
         if not self._is_read and stat.S_ISSOCK(os.fstat(self.fd).st_mode):
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.fd)) as copy:
@@ -51,45 +61,62 @@ class Connection:
         event_loop.close(self.fd)
 
 
-class Proxy:
-    """A connection counts until the worker closes it. Past the limit, new ones wait."""
+class SocketRelay:
+    """Relays proxy connections, and the descriptors of attachments, to and from the worker."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._connections: dict[int, Connection] = {}
-        self._numbers = itertools.count(1)
-        self._servers: dict[int, socket.socket] = {}  # by task; 0 is the port that all share
-        self.listen(0, wire.PROXY_PORT)
+        """Listen on the shared proxy port, for at most `limit` connections at once.
 
-    def listen(self, task: int, port: int = 0) -> int:
-        server = self._servers[task] = socket.create_server(("127.0.0.1", port), backlog=1024)
+        A connection counts until the worker closes it. Past the limit, new ones wait.
+        """
+        self._limit = limit
+        self._connections: dict[int, RelayedDescriptor] = {}
+        self._numbers = itertools.count(1)
+        # The listening sockets are kept by the number of their task.
+        self._servers: dict[int, socket.socket] = {}
+        self.listen(_SHARED_PORT, wire.PROXY_PORT)
+
+    def listen(self, task_number: int, port: int = 0) -> int:
+        """Open a proxy port for a task, and return the port. A `port` of 0 means any free one."""
+        server = socket.create_server(("127.0.0.1", port), backlog=1024)
         server.setblocking(False)
-        self._accept_while_there_is_room()
+        self._servers[task_number] = server
+        self._pause_or_resume_accepting()
         return int(server.getsockname()[1])
 
-    def stop_listening(self, task: int) -> None:
-        if task in self._servers:
-            event_loop.close(self._servers.pop(task).detach())
+    def stop_listening(self, task_number: int) -> None:
+        """Close a task's own proxy port, if it has one."""
+        if task_number in self._servers:
+            server = self._servers.pop(task_number)
+            event_loop.close(server.detach())
 
-    def _accept_while_there_is_room(self) -> None:
-        for task, server in self._servers.items():
-            if sum(number < wire.INWARD for number in self._connections) < self._limit:
-                event_loop.readers[server.fileno()] = functools.partial(self._accept, task)
+    def _pause_or_resume_accepting(self) -> None:
+        """Have the event loop accept proxy connections only while they are below the limit."""
+        outward = [number for number in self._connections if number < wire.INWARD]
+        for task_number, server in self._servers.items():
+            if len(outward) < self._limit:
+                event_loop.readers[server.fileno()] = functools.partial(self._accept, task_number)
             else:
                 event_loop.readers.pop(server.fileno(), None)
 
-    def _accept(self, task: int) -> None:
+    def _accept(self, task_number: int) -> None:
+        """Accept one connection on a task's proxy port, and announce it to the worker."""
         with contextlib.suppress(ConnectionError):
-            fd, number = self._servers[task].accept()[0].detach(), next(self._numbers)
-            event_loop.send(wire.NET_OPEN, number, task.to_bytes(4, "big"))
-            self.adopt(number, fd, is_read=True)
-        self._accept_while_there_is_room()
+            client, _ = self._servers[task_number].accept()
+            number = next(self._numbers)
+            event_loop.send(wire.NET_OPEN, number, task_number.to_bytes(4, "big"))
+            self.adopt(number, client.detach(), is_read=True)
+        self._pause_or_resume_accepting()
 
     def adopt(self, number: int, fd: int, is_read: bool) -> None:
-        """Carry a descriptor's bytes, until the worker closes the connection of that number."""
-        self._connections[number] = Connection(fd, number, is_read)
+        """Relay the bytes of `fd`, until the worker closes the connection `number`.
 
-    def handle(self, kind: int, number: int, payload: bytes) -> None:
+        Unless `is_read`, the descriptor is only written to.
+        """
+        self._connections[number] = RelayedDescriptor(fd, number, is_read)
+
+    def handle_frame(self, kind: int, number: int, payload: bytes) -> None:
+        """Act on the worker's NET_ACK, NET_DATA or NET_CLOSE, if its connection is still open."""
         connection = self._connections.get(number)
         if connection is None:
             return
@@ -100,4 +127,4 @@ class Proxy:
             event_loop.writers[connection.fd] = connection.write
         else:
             self._connections.pop(number).close()
-            self._accept_while_there_is_room()
+            self._pause_or_resume_accepting()

@@ -12,50 +12,81 @@ from fumehood.sandbox.guest import wire
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Hello
 
-workdir, home = wire.WORKSPACE, wire.HOME
-saved: list[str] = []
-env: dict[str, str] = {}  # of the policy
+workdir = wire.WORKSPACE
+home = wire.HOME
+# Checkpoints contain these folders.
+saved_folders: list[str] = []
+# The sandbox's policy sets these environment variables.
+policy_env: dict[str, str] = {}
+# This is PATH as the image set it.
 _image_path = os.defpath
 
 
 def configure(hello: Hello) -> None:
-    global workdir, home, saved, env, _image_path
-    workdir, home, saved, env = hello["workdir"], hello["home"], hello["saved"], hello["env"]
+    """Set this module's variables and the guest's environment from the worker's `hello`.
+
+    If the saved folders are on disk, also make each new ext4 look like a tmpfs.
+    """
+    global workdir, home, saved_folders, policy_env, _image_path
+    workdir = hello["workdir"]
+    home = hello["home"]
+    saved_folders = hello["saved"]
+    policy_env = hello["env"]
     _image_path = os.environ.get("PATH", os.defpath)
     os.environ["PATH"] = f"{home}/.local/bin:{_image_path}"
-    os.environ.update(env)
-    for folder in saved if hello["reserve"] else ():  # make a new ext4 look like a tmpfs
-        with contextlib.suppress(FileNotFoundError):
-            os.rmdir(f"{folder}/lost+found")
-            os.chmod(folder, 0o1777 if folder.endswith("/tmp") else 0o755)
+    os.environ.update(policy_env)
+    is_on_disk = bool(hello["reserve"])
+    if is_on_disk:
+        for folder in saved_folders:
+            with contextlib.suppress(FileNotFoundError):
+                os.rmdir(f"{folder}/lost+found")
+                os.chmod(folder, 0o1777 if folder.endswith("/tmp") else 0o755)
 
 
-def from_runtime(name: str) -> list[str] | None:
-    """The command for a program of the runtime. Its libraries are named here, not in a variable."""
-    if not os.path.exists(path := f"{wire.RUNTIME}/bin/{name}"):
+def _runtime_argv(name: str) -> list[str] | None:
+    """Return the command that runs the program `name` of fumehood's runtime, or None if absent.
+
+    The runtime's libraries are named in the command, not in an environment variable.
+    """
+    path = f"{wire.RUNTIME}/bin/{name}"
+    if not os.path.exists(path):
         return None
     return [f"{wire.RUNTIME}/ld.so", "--library-path", f"{wire.RUNTIME}/lib", path]
 
 
-def bash() -> list[str] | None:
-    """The image's own if it has one, and never one that a command has put in a saved folder."""
-    folders = [
-        f for f in _image_path.split(":") if not f"{f}/".startswith(tuple(f"{s}/" for s in saved))
-    ]
+def bash_argv() -> list[str] | None:
+    """Return the command that runs the image's bash, or else the runtime's, or None if neither.
+
+    A bash that a command has put in a saved folder is never chosen.
+    """
+    saved = tuple(f"{folder}/" for folder in saved_folders)
+    folders = [folder for folder in _image_path.split(":") if not f"{folder}/".startswith(saved)]
     found = shutil.which("bash", path=":".join(folders))
-    return [found] if found else from_runtime("bash")
+    return [found] if found else _runtime_argv("bash")
 
 
-def python() -> list[str]:
-    """For users' tools. The image's own has their packages, but it may be missing or too old."""
-    if not (own := from_runtime("python3")):
+def python_argv() -> list[str]:
+    """Return the command that runs Python for users' tools.
+
+    The image's Python is preferred, as it has their packages. The runtime's is used if the
+    image's is missing or too old.
+    """
+    runtime_python = _runtime_argv("python3")
+    if not runtime_python:
         return ["python3"]
     check = ["python3", "-c", "import sys; sys.exit(sys.version_info < (3, 9))"]
-    is_fit = shutil.which("python3") and not os.spawnvp(os.P_WAIT, check[0], check)
-    return ["python3"] if is_fit else [*own, "-I"]
+    if shutil.which("python3") and os.spawnvp(os.P_WAIT, check[0], check) == 0:
+        return ["python3"]
+    return [*runtime_python, "-I"]
 
 
-def searcher(name: str) -> list[str] | None:
-    """rg or grep. The image's grep may be a small one that lacks options."""
-    found = [name] if shutil.which(name) else None
-    return (found or from_runtime(name)) if name == "rg" else (from_runtime(name) or found)
+def searcher_argv(name: str) -> list[str] | None:
+    """Return the command that runs `name`, which is "rg" or "grep", or None if there is none.
+
+    The image's rg is preferred to the runtime's. For grep the runtime's is preferred, as the
+    image's may be a small one that lacks options.
+    """
+    in_image = [name] if shutil.which(name) else None
+    if name == "rg":
+        return in_image or _runtime_argv(name)
+    return _runtime_argv(name) or in_image

@@ -11,36 +11,54 @@ import os
 import resource
 import struct
 
-_OTHER = 65533
-_PR_SET_KEEPCAPS, _PR_CAPBSET_DROP = 8, 24
-_SYS_PTRACE = 1 << 19  # to see which files its commands hold
+# This is the guest's real uid, unless the commands happen to have it.
+_GUEST_UID = 65533
+_PR_SET_KEEPCAPS = 8
+_PR_CAPBSET_DROP = 24
+_CAPABILITY_BITS = 64
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
+# The guest keeps this capability, to see which files its commands have open.
+_CAP_SYS_PTRACE_MASK = 1 << 19
 
 _libc = ctypes.CDLL(None)
-_pids = 0  # the limit, once the guest stands apart
+# This is the policy's limit on processes. It stays 0 unless the guest runs under gVisor.
+_pids_limit = 0
 
 
-def stand_apart(uid: int, pids: int) -> None:
-    global _pids
+def separate_from_commands(uid: int, pids_limit: int) -> None:
+    """Give up root for the commands' `uid`, with a real uid that they cannot signal.
+
+    Every capability but CAP_SYS_PTRACE is dropped. `pids_limit` is kept for the guest's children.
+    """
+    global _pids_limit
     _libc.prctl(_PR_SET_KEEPCAPS, 1, 0, 0, 0)
-    for capability in range(64):
+    for capability in range(_CAPABILITY_BITS):
         _libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0)
     os.setgroups([])
     os.setresgid(uid, uid, uid)
-    other = _OTHER - (uid == _OTHER)
-    os.setresuid(other, uid, other)
-    _keep_only(_SYS_PTRACE)
-    _pids = pids
+    real_uid = _GUEST_UID - 1 if uid == _GUEST_UID else _GUEST_UID
+    os.setresuid(real_uid, uid, real_uid)
+    _set_capabilities(_CAP_SYS_PTRACE_MASK)
+    _pids_limit = pids_limit
 
 
-def join_commands() -> None:
-    """In a child of the guest. The cgroup counts gVisor's own threads, so the limit is set here."""
-    if _pids:
-        os.setresuid(*[os.geteuid()] * 3)
-        resource.setrlimit(resource.RLIMIT_NPROC, (_pids - 2, _pids - 2))
-        _keep_only(0)
+def become_command_user() -> None:
+    """Make a forked child wholly the commands' user, with no capabilities, if under gVisor.
+
+    The limit on processes is set here too, because the cgroup counts gVisor's own threads.
+    """
+    if _pids_limit:
+        uid = os.geteuid()
+        os.setresuid(uid, uid, uid)
+        max_processes = _pids_limit - 2
+        resource.setrlimit(resource.RLIMIT_NPROC, (max_processes, max_processes))
+        _set_capabilities(0)
 
 
-def _keep_only(capabilities: int) -> None:
-    header = ctypes.create_string_buffer(struct.pack("II", 0x20080522, 0))
-    if _libc.capset(header, struct.pack("6I", capabilities, capabilities, 0, 0, 0, 0)):
+def _set_capabilities(mask: int) -> None:
+    """Leave this process only the capabilities in the bit `mask`. Raises `OSError`."""
+    header = ctypes.create_string_buffer(struct.pack("II", _LINUX_CAPABILITY_VERSION_3, 0))
+    # These are the effective, permitted and inheritable sets: the low 32 bits, then the high 32.
+    sets = struct.pack("6I", mask, mask, 0, 0, 0, 0)
+    if _libc.capset(header, sets):
         raise OSError("capset failed")

@@ -18,48 +18,68 @@ from collections.abc import Callable, Iterator
 
 from fumehood.sandbox.guest.confinement import identity
 
-_TAG_BASE = 1 << 40  # in KiB
-_PR_SET_DUMPABLE = 4
-_libc = ctypes.CDLL(None)
+# As a pid, 0 means the calling process to prlimit, and -1 means every other process to kill.
+THIS_PROCESS = 0
+_EVERY_PROCESS = -1
 
-on_exit: dict[int, Callable[[int], None]] = {}
+# A tag is a limit of this many KiB plus the task's number.
+_TAG_BASE_KIB = 1 << 40
+_TASK_NUMBER_LIMIT = 1 << 32
+_PR_SET_DUMPABLE = 4
+# A shell reports death by a signal as this exit code plus the signal's number.
+_SIGNAL_EXIT_BASE = 128
+
+# These are positions among the fields of /proc/PID/stat that follow the program's name.
+_STATE = 0
+_PARENT = 1
+_TERMINAL = 4
+_START_TICKS = 19
+
+# The kernel records when a process started in coarse ticks, so a comparison allows this much.
+_START_SLACK_SECONDS = 0.02
+_KILL_WAIT_SECONDS = 1
+_STOP_WAIT_SECONDS = 0.2
+
+_libc = ctypes.CDLL(None)
+# Each child's pid maps to the function that is to be given its exit code.
+_exit_callbacks: dict[int, Callable[[int], None]] = {}
 
 
 def set_dumpable(dumpable: bool) -> None:
-    """Others of its user cannot reach the memory or descriptors of an undumpable process."""
+    """Allow or forbid other processes of this user to reach this one's memory and descriptors."""
     if _libc.prctl(_PR_SET_DUMPABLE, int(dumpable), 0, 0, 0):
         raise OSError("prctl(PR_SET_DUMPABLE) failed")
 
 
-def give_back_memory() -> None:
-    """What compiling the guest has used. Only glibc keeps that."""
+def release_free_memory() -> None:
+    """Give freed memory back to the kernel, such as what compiling the guest has used.
+
+    Only glibc keeps such memory, so with another C library this does nothing.
+    """
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 
 
-def spawn(fds: dict[int, int], body: Callable[[], int], ended: Callable[[int], None]) -> int:
-    """Run `body` in a child whose descriptors are exactly `fds` (wanted number: ours)."""
+def spawn(fds: dict[int, int], body: Callable[[], int], on_exit: Callable[[int], None]) -> int:
+    """Fork a child in a new session that runs `body` and exits with its result. Return the pid.
+
+    `fds` maps each descriptor that the child is to have to one of the guest's, and the child has
+    no others. `on_exit` is given the exit code when the child is reaped.
+    """
     pid = os.fork()
     if pid:
-        on_exit[pid] = ended
+        _exit_callbacks[pid] = on_exit
         return pid
     try:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         os.setsid()
-        ours = [int(name) for name in os.listdir("/proc/self/fd")]
-        spare = max(*ours, *fds) + 1
-        for offset, fd in enumerate(fds.values()):
-            os.dup2(fd, spare + offset)
-        for offset, wanted in enumerate(fds):
-            os.dup2(spare + offset, wanted)
-        for fd in {*ours, *range(spare, spare + len(fds))} - fds.keys():
-            os.closerange(fd, fd + 1)
-        identity.join_commands()
+        _keep_only_descriptors(fds)
+        identity.become_command_user()
         set_dumpable(True)
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")  # when memory runs out, anything is killed before the guest
+            score.write("1000")  # When memory runs out, any child is killed before the guest.
         os._exit(body())
     except BaseException as error:
         os.write(2, f"{type(error).__name__}: {error}\n".encode(errors="replace"))
@@ -67,19 +87,41 @@ def spawn(fds: dict[int, int], body: Callable[[], int], ended: Callable[[int], N
         os._exit(1)
 
 
+def _keep_only_descriptors(fds: dict[int, int]) -> None:
+    """Move each descriptor among the values of `fds` to its key, and close all the others."""
+    inherited = [int(name) for name in os.listdir("/proc/self/fd")]
+    # Each goes by way of an unused number, so that none is overwritten before it has been moved.
+    first_spare = max(*inherited, *fds) + 1
+    spares = range(first_spare, first_spare + len(fds))
+    for fd, spare in zip(fds.values(), spares):
+        os.dup2(fd, spare)
+    for spare, wanted in zip(spares, fds):
+        os.dup2(spare, wanted)
+    for fd in {*inherited, *spares} - fds.keys():
+        os.closerange(fd, fd + 1)  # Unlike os.close, this accepts one that is already closed.
+
+
 def reap() -> None:
+    """Collect every child that has exited, and call the `on_exit` that it was spawned with."""
     with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            code = os.waitstatus_to_exitcode(ended[1])
-            if callback := on_exit.pop(ended[0], None):
-                callback(code if code >= 0 else 128 - code)
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            exit_code = os.waitstatus_to_exitcode(status)
+            if exit_code < 0:
+                exit_code = _SIGNAL_EXIT_BASE + abs(exit_code)
+            if callback := _exit_callbacks.pop(pid, None):
+                callback(exit_code)
 
 
-def pids() -> list[int]:
+def all_pids() -> list[int]:
+    """Return the pid of every process but the guest, zombies included."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
 
-def proc_file(pid: int, name: str) -> bytes:
+def read_proc_file(pid: int, name: str) -> bytes:
+    """Return the content of /proc/`pid`/`name`, or b"" if it cannot be read."""
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
@@ -87,87 +129,142 @@ def proc_file(pid: int, name: str) -> bytes:
         return b""
 
 
-def _state(pid: int) -> bytes:
-    return proc_file(pid, "stat").rpartition(b") ")[2][:1]
+def _stat_fields(pid: int) -> list[bytes]:
+    """Return the fields of /proc/`pid`/stat after the program's name, or [] if it is gone."""
+    fields = read_proc_file(pid, "stat").rpartition(b") ")[2].split()
+    return fields if len(fields) > _START_TICKS else []
 
 
-def alive(but: int | None) -> list[int]:
-    return [pid for pid in pids() if pid != but and _state(pid) not in (b"Z", b"")]
+def _state_letter(pid: int) -> bytes:
+    """Return the letter of a process's state, such as b"R" or b"Z", or b"" if it is gone."""
+    return read_proc_file(pid, "stat").rpartition(b") ")[2][:1]
 
 
-def tag(pid: int, task: int) -> str:
-    """Returns a command by which a bash tags itself, if the guest may not do it."""
+def live_pids(excluding: int | None) -> list[int]:
+    """Return the pid of every process but the guest, zombies and the pid `excluding`."""
+    return [pid for pid in all_pids() if pid != excluding and _state_letter(pid) not in (b"Z", b"")]
+
+
+def tag_with_task(pid: int, task_number: int) -> str:
+    """Mark a process, and those that it starts from now on, as belonging to a task.
+
+    Return "" if that worked, or else a command by which a bash can tag itself. A process that
+    stays untagged dies with the next timeout.
+    """
+    tag_kib = _TAG_BASE_KIB + task_number
     try:
-        resource.prlimit(pid, resource.RLIMIT_RSS, (_TAG_BASE + task << 10, resource.RLIM_INFINITY))
-    except (OSError, ValueError):  # untagged, it dies with the next timeout
-        return f"\\builtin ulimit -Sm {_TAG_BASE + task}\n"
+        resource.prlimit(pid, resource.RLIMIT_RSS, (tag_kib * 1024, resource.RLIM_INFINITY))
+    except (OSError, ValueError):
+        return f"\\builtin ulimit -Sm {tag_kib}\n"
     return ""
 
 
-def _owner(pid: int) -> int:
-    """The task in a process's tag, or 0. Another user's limits can be read only from /proc."""
-    found = re.search(rb"Max resident set +(\d+)", proc_file(pid, "limits"))
-    owner = (int(found[1]) >> 10) - _TAG_BASE if found else 0
-    return owner if 0 < owner < 1 << 32 else 0
+def _tagged_task(pid: int) -> int:
+    """Return the number of the task that a process is tagged with, or 0 if it has no tag."""
+    # Another user's limits can be read only from /proc.
+    found = re.search(rb"Max resident set +(\d+)", read_proc_file(pid, "limits"))
+    if not found:
+        return 0
+    task_number = int(found[1]) // 1024 - _TAG_BASE_KIB
+    return task_number if 0 < task_number < _TASK_NUMBER_LIMIT else 0
 
 
-def _belongs_to_another(pid: int, task: int, since: float) -> bool:
-    """`su` and its like drop the tag. Such a family is told by when its eldest started."""
-    started = math.inf
-    while pid > 1 and not (owner := _owner(pid)):
-        if len(fields := proc_file(pid, "stat").rpartition(b") ")[2].split()) < 20:
-            return False
-        pid, started = int(fields[1]), int(fields[19]) / os.sysconf("SC_CLK_TCK")
-    return started < since - 0.02 or (pid > 1 and owner != task)
+def _belongs_to_another_task(pid: int, task_number: int, task_started_at: float) -> bool:
+    """Return whether a process came from a task other than the one given, and so is to be spared.
 
-
-def kill(pid: int, number: int = signal.SIGKILL) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
-
-
-def kill_task(task: int | None, since: float = 0) -> None:
-    """Kill all that a task started, or with None everything, and wait for the pids to be free.
-
-    `since` is when the task began, by CLOCK_BOOTTIME.
+    `su` and its like drop the tag. An untagged process is another's if its nearest tagged
+    ancestor is, or if its eldest untagged ancestor is older than the task, by CLOCK_BOOTTIME.
     """
-    with stopped(pids()):  # or a fork bomb outruns the list
-        doomed = {
-            pid for pid in pids() if task is None or not _belongs_to_another(pid, task, since)
-        }
+    eldest_started_at = math.inf
+    while pid > 1:
+        if owner := _tagged_task(pid):
+            if owner != task_number:
+                return True
+            break
+        fields = _stat_fields(pid)
+        if not fields:
+            return False
+        eldest_started_at = int(fields[_START_TICKS]) / os.sysconf("SC_CLK_TCK")
+        pid = int(fields[_PARENT])
+    return eldest_started_at < task_started_at - _START_SLACK_SECONDS
+
+
+def kill(pid: int, signal_number: int = signal.SIGKILL) -> None:
+    """Send a signal to a process, unless the process is gone or may not be signalled."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal_number)
+
+
+def kill_all() -> None:
+    """Kill every process but the guest, and wait up to a second for their pids to be free."""
+    _kill_all_except(lambda pid: False)
+
+
+def kill_task(task_number: int, started_at: float) -> None:
+    """Kill every process that a task started, and wait up to a second for their pids to be free.
+
+    `started_at` is when the task began, by CLOCK_BOOTTIME.
+    """
+    _kill_all_except(lambda pid: _belongs_to_another_task(pid, task_number, started_at))
+
+
+def _kill_all_except(is_spared: Callable[[int], bool]) -> None:
+    """Kill every process but the guest and the pids that `is_spared`, and wait for them to go."""
+    # All stand still meanwhile, or a fork bomb would outrun the list.
+    with all_stopped(all_pids()):
+        doomed = {pid for pid in all_pids() if not is_spared(pid)}
         for pid in doomed:
             kill(pid)
-    deadline = time.monotonic() + 1
-    while doomed.intersection(pids()) and time.monotonic() < deadline:
+    deadline = time.monotonic() + _KILL_WAIT_SECONDS
+    while doomed.intersection(all_pids()) and time.monotonic() < deadline:
         time.sleep(0.001)
         reap()
 
 
 @contextlib.contextmanager
-def stopped(running: list[int]) -> Iterator[None]:
-    """Hold every process still, if `running` names any. Those stopped before stay stopped."""
+def all_stopped(running: list[int]) -> Iterator[None]:
+    """Stop every process but the guest for the length of a block, unless `running` is empty.
+
+    The block begins once the pids in `running` stand still. Any of them that was stopped before
+    stays stopped afterwards.
+    """
     if not running:
         yield
         return
-    stats = {pid: proc_file(pid, "stat").rpartition(b") ")[2].split() for pid in running}
-    stats = {pid: fields for pid, fields in stats.items() if len(fields) > 19}
-    resting = [pid for pid, fields in stats.items() if fields[0] == b"T"]
+    stats = {}
+    for pid in running:
+        if fields := _stat_fields(pid):
+            stats[pid] = fields
+    already_stopped = [pid for pid, fields in stats.items() if fields[_STATE] == b"T"]
     # A shell on a terminal must not see its job stand still, or it would take that for Ctrl-Z.
-    watchers = {int(fields[1]) for fields in stats.values() if fields[4] != b"0"} & stats.keys()
-    eldest_first = sorted(watchers, key=lambda pid: (int(stats[pid][19]), pid))
-    for pid in eldest_first:
-        _stop(pid, [pid])
-    _stop(-1, running)
+    # So such parents are stopped first, and continued last.
+    terminal_parents = _parents_of_terminal_processes(stats)
+    for pid in terminal_parents:
+        _stop_and_wait(pid, [pid])
+    _stop_and_wait(_EVERY_PROCESS, running)
     try:
         yield
     finally:
-        for pid in (*set(pids()).difference(watchers), *reversed(eldest_first)):
-            if pid not in resting:
+        others = set(all_pids()).difference(terminal_parents)
+        for pid in (*others, *reversed(terminal_parents)):
+            if pid not in already_stopped:
                 kill(pid, signal.SIGCONT)
 
 
-def _stop(target: int, awaited: list[int]) -> None:
+def _parents_of_terminal_processes(stats: dict[int, list[bytes]]) -> list[int]:
+    """Return the pids in `stats` that have a child on a terminal, eldest first.
+
+    `stats` maps each pid to its fields from `_stat_fields`.
+    """
+    parents = {int(fields[_PARENT]) for fields in stats.values() if fields[_TERMINAL] != b"0"}
+    return sorted(parents & stats.keys(), key=lambda pid: (int(stats[pid][_START_TICKS]), pid))
+
+
+def _stop_and_wait(target: int, awaited: list[int]) -> None:
+    """Send SIGSTOP to the pid `target`, and wait briefly until no pid in `awaited` is running."""
     kill(target, signal.SIGSTOP)
-    deadline = time.monotonic() + 0.2
-    while any(_state(pid) in (b"R", b"D") for pid in awaited) and time.monotonic() < deadline:
+    deadline = time.monotonic() + _STOP_WAIT_SECONDS
+    while any(_state_letter(pid) in (b"R", b"D") for pid in awaited):
+        if time.monotonic() >= deadline:
+            return
         time.sleep(0.0005)

@@ -1,4 +1,11 @@
-"""What the guest knows of the files as they were at the last checkpoint."""
+"""What the guest knows of the files as they were at the last checkpoint.
+
+A file's entry is one bytes object, since there may be a million. It has three parts:
+
+    stamp   the inode, ctime and atime, which tell whether the file needs to be read again
+    meta    the kind, mode, owner, mtime, size and link id, as `filestream.META` packs them
+    hash    the start of the SHA-256 of the content, only if that is small
+"""
 
 from __future__ import annotations
 
@@ -10,29 +17,44 @@ import time
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import FIFO, FILE, FOLDER, META, OWN, SYMLINK
 
-KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: SYMLINK, stat.S_IFIFO: FIFO}
+# A checkpoint can contain these types of file. Each maps to the kind of its record.
+RECORD_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: SYMLINK, stat.S_IFIFO: FIFO}
+# These masks do what `stat.S_IFMT` and `stat.S_IMODE` do, without a call for each file.
+TYPE_BITS = 0o170000
+_MODE_BITS = 0o7777
 
-# A file's entry is one bytes object, since there may be a million: its stamp, then its meta, then
-# the start of the hash of its content if that is small.
-_STAMP = struct.Struct("<Qqq")  # inode, ctime, atime
-UNCHANGED, UNREAD = 16, _STAMP.size  # how much of a stamp stays the same while a file is so
-_CLOCK_TICK_NS = 20_000_000
-_own = [0, 0]  # the user and the group of commands
+_STAMP = struct.Struct("<Qqq")
+STAMP_SIZE = _STAMP.size
+# This many bytes of a stamp, its inode and ctime, stay the same while a file is not changed.
+UNCHANGED_PREFIX = 16
+# This many bytes of a stamp, which is all of it, stay the same while a file is not even read.
+UNREAD_PREFIX = STAMP_SIZE
+# An entry keeps this many bytes of a hash.
+HASH_PREFIX = 16
+# The clock that gives files their times moves on at least once in this many nanoseconds.
+CLOCK_TICK_NS = 20_000_000
+
+# Commands run as this user and group. Making an `Index` sets them.
+_own_uid = 0
+_own_gid = 0
 
 
-class Folder:
-    """`files` holds all that is not a folder."""
+class IndexedFolder:
+    """A folder of the index. `files` has the entry of everything in it that is not a folder."""
 
     __slots__ = ("files", "folders", "inode", "meta", "path", "root")
 
     def __init__(self, path: bytes, root: bytes, inode: int = 0) -> None:
-        self.path, self.root, self.inode = path, root, inode
+        """Make an empty folder at the absolute `path`, which is in the saved folder `root`."""
+        self.path = path
+        self.root = root
+        self.inode = inode
         self.meta = b""
         self.files: dict[bytes, bytes] = {}
-        self.folders: dict[bytes, Folder] = {}
+        self.folders: dict[bytes, IndexedFolder] = {}
 
-    def walk(self) -> list[Folder]:
-        """This folder and all below it."""
+    def walk(self) -> list[IndexedFolder]:
+        """Return this folder and every folder below it, parents first."""
         found = [self]
         for folder in found:
             found += folder.folders.values()
@@ -40,70 +62,96 @@ class Folder:
 
 
 class Index:
-    """One tree for each folder that is saved."""
+    """The files of the last checkpoint, as one tree for each root, which is a saved folder."""
 
     def __init__(self, roots: list[bytes]) -> None:
-        _own[:] = os.geteuid(), os.getegid()
-        self.roots = {path: Folder(path, path) for path in roots}
+        """Start with an empty tree for each of the paths `roots`."""
+        global _own_uid, _own_gid
+        _own_uid = os.geteuid()
+        _own_gid = os.getegid()
+        self.roots = {path: IndexedFolder(path, path) for path in roots}
         for root in self.roots.values():
             info = os.lstat(root.path)
-            root.inode, root.meta = info.st_ino, meta_of(info)
-        self.links: dict[tuple[int, int], int] = {}  # the ids of files with several names
-        self.skipped: set[bytes] = set()  # paths in the system that are not its own
-        self.blocks: set[bytes] = set()  # of large files; the worker has these
+            root.inode = info.st_ino
+            root.meta = meta_of(info)
+        # Each file with several names has a link id, kept here by device and inode.
+        self.link_ids: dict[tuple[int, int], int] = {}
+        # These paths are below the system's root but no part of the system, such as mounts.
+        self.skipped: set[bytes] = set()
+        # These are the hashes of the blocks of large files that the worker has.
+        self.known_blocks: set[bytes] = set()
 
-    def root_of(self, path: bytes) -> Folder | None:
+    def root_of(self, path: bytes) -> IndexedFolder | None:
+        """Return the root that is or contains `path`, or None if the path is not saved."""
         path += b"/"
-        return next((root for at, root in self.roots.items() if path.startswith(at + b"/")), None)
+        for root_path, root in self.roots.items():
+            if path.startswith(root_path + b"/"):
+                return root
+        return None
 
-    def folder(self, path: bytes) -> Folder | None:
+    def find_folder(self, path: bytes) -> IndexedFolder | None:
+        """Return the folder at the absolute `path`, or None if the index has none there."""
         folder = self.root_of(path)
-        for name in path[len(folder.path) :].split(b"/")[1:] if folder else ():
-            folder = folder and folder.folders.get(name)
+        if folder is None:
+            return None
+        below_root = path[len(folder.path) :]
+        for name in below_root.split(b"/")[1:]:
+            folder = folder.folders.get(name)
+            if folder is None:
+                return None
         return folder
 
-    def is_larger_than(self, entries: int) -> bool:
+    def is_larger_than(self, limit: int) -> bool:
+        """Return whether the index has more than `limit` files and folders, counting no further."""
+        room = limit
         folders = list(self.roots.values())
         for folder in folders:
-            entries -= len(folder.files) + 1
-            if entries < len(folder.folders):
+            room -= len(folder.files) + 1
+            if room < len(folder.folders):
                 return True
             folders += folder.folders.values()
         return False
 
 
-def meta_of(info: os.stat_result, link: int = 0) -> bytes:
-    kind = KINDS[info.st_mode & 0o170000]
-    uid, gid = info.st_uid, info.st_gid
+def meta_of(info: os.stat_result, link_id: int = 0) -> bytes:
+    """Pack a file's status as a `filestream.META`. `link_id` is 0 for a file with one name."""
+    kind = RECORD_KINDS[info.st_mode & TYPE_BITS]
+    uid = info.st_uid
+    gid = info.st_gid
     return META.pack(
         kind,
-        info.st_mode & 0o7777,
-        OWN if uid == _own[0] else uid,
-        OWN if gid == _own[1] else gid,
+        info.st_mode & _MODE_BITS,
+        OWN if uid == _own_uid else uid,
+        OWN if gid == _own_gid else gid,
         filestream.clamped(info.st_mtime_ns),
         info.st_size if kind in (FILE, SYMLINK) else 0,
-        link,
+        link_id,
     )
 
 
 def stamp(info: os.stat_result) -> bytes:
+    """Pack a file's inode, ctime and atime, which are the start of its entry in the index."""
     return _STAMP.pack(info.st_ino, info.st_ctime_ns, filestream.clamped(info.st_atime_ns))
 
 
 def cautious_stamp(info: os.stat_result) -> bytes:
-    """The file clock is coarse, so a second write within its tick would leave the same times.
+    """Return a file's stamp, or if it was touched just now, one that the next scan cannot match.
 
-    A file that was touched just now gets a stamp that the next scan cannot match.
+    The file clock is coarse, so a second write within its tick would leave the same times.
     """
     now = time.time_ns()
-    if now - info.st_ctime_ns < _CLOCK_TICK_NS or 0 <= now - info.st_atime_ns < _CLOCK_TICK_NS:
+    if now - info.st_ctime_ns < CLOCK_TICK_NS or 0 <= now - info.st_atime_ns < CLOCK_TICK_NS:
         return _STAMP.pack(info.st_ino, 0, 0)
     return stamp(info)
 
 
 def inode_of(entry: bytes) -> int:
-    return int(_STAMP.unpack_from(entry)[0])
+    """Return the inode in a file's index entry."""
+    inode, _, _ = _STAMP.unpack_from(entry)
+    return int(inode)
 
 
 def has_other_names(entry: bytes) -> bool:
-    return bool(META.unpack_from(entry, _STAMP.size)[6])
+    """Return whether a file's index entry says that the file has several hard links."""
+    *_, link_id = META.unpack_from(entry, STAMP_SIZE)
+    return bool(link_id)

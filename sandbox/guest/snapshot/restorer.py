@@ -13,149 +13,219 @@ from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE, META, OWN, Record
 from fumehood.sandbox.guest import event_loop
 from fumehood.sandbox.guest.snapshot import index
-from fumehood.sandbox.guest.snapshot.index import Folder
+from fumehood.sandbox.guest.snapshot.index import IndexedFolder
 from fumehood.sandbox.guest.snapshot.tracker import Tracker
 
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which files get their times from
+_CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_PERMISSION_BITS = 0o777
+_SPECIAL_BITS = stat.S_ISUID | stat.S_ISGID | stat.S_ISVTX
+# Files get their times from this clock.
+_CLOCK_REALTIME_COARSE = 5
+# These are positions among the fields of `META`.
+_MODE_FIELD = 1
+_SIZE_FIELD = 5
 
 
 class Restorer:
-    """A folder's record comes before those of what changes in it. Raises `OSError`."""
+    """One restore, which applies the records of a `filestream` to the disk and to the index."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._tracker, self._index = tracker, tracker.index
-        self._folders: dict[bytes, Folder] = {}  # unlocked until the end
-        self._first_names: dict[int, tuple[Folder, bytes]] = {}  # by link id
-        self._linked: list[tuple[Folder, bytes]] = []
-        self._file: tuple[int, Folder, bytes, bytes] | None = None  # the one being written
-        self._end, self._hash = 0, b""
-        self.shell: bytes | None = None
+        """Prepare a restore that keeps the index and the watcher of `tracker` up to date."""
+        self._tracker = tracker
+        self._index = tracker.index
+        # The folders that records have named are kept by path. They stay writable until the end.
+        self._folders: dict[bytes, IndexedFolder] = {}
+        # Each link id maps to the folder and the name under which its file was first made.
+        self._first_names: dict[int, tuple[IndexedFolder, bytes]] = {}
+        # These are the folders and names of all hard links to the files with several names.
+        self._hard_links: list[tuple[IndexedFolder, bytes]] = []
+        # This is the descriptor, folder, name and meta of the file that is being written.
+        self._current_file: tuple[int, IndexedFolder, bytes, bytes] | None = None
+        self._current_end = 0
+        self._current_hash = b""
+        # This is the data of the SHELL record, or None if there was no such record.
+        self.shell_state: bytes | None = None
 
     def apply(self, records: Iterable[Record]) -> None:
-        mask = os.umask(0)
+        """Make every change that `records` describe. Raises `OSError` if one cannot be made.
+
+        A folder's record must come before those of what changes in it, or `KeyError` is raised.
+        """
+        old_umask = os.umask(0)
         try:
             for meta, path, data in records:
                 if meta[0] == filestream.BLOCK:
-                    self._write(META.unpack(meta)[5], path, data)
+                    # A block's record has its offset as the size, and its hash as the path.
+                    offset = META.unpack(meta)[_SIZE_FIELD]
+                    self._write_block(offset, path, data)
                 else:
-                    self._close()
-                    self._make(meta, path, data)
-            self._close()
+                    self._finish_file()
+                    self._apply_record(meta, path, data)
+            self._finish_file()
         finally:
-            os.umask(mask)
-        self._finish()
+            os.umask(old_umask)
+        self._restamp_hard_links()
+        last_write_ns = time.time_ns()
+        self._watch_folders()
+        self._set_folder_metas()
+        _wait_for_file_clock(last_write_ns)
 
-    def _make(self, meta: bytes, path: bytes, data: bytes) -> None:
+    def _apply_record(self, meta: bytes, path: bytes, data: bytes) -> None:
+        """Apply any record but a BLOCK: make or remove `path`, or note the shell's state."""
         kind = meta[0]
         if kind == filestream.SHELL:
-            self.shell = data
+            self.shell_state = data
             return
         parent_path, _, name = path.rpartition(b"/")
         if kind == filestream.FOLDER:
-            self._make_folder(self._folders.get(parent_path), name, path).meta = meta
+            folder = self._make_folder(self._folders.get(parent_path), name, path)
+            folder.meta = meta
             return
         parent = self._folders[parent_path]
         if kind == filestream.REMOVE:
             if not parent.files.pop(name, None):
                 parent.folders.pop(name, None)
-            remove(path)
+            remove_path(path)
             return
         try:
             self._make_file(parent, name, path, meta, data)
-        except FileExistsError:  # a socket, or something that a background job has just made
-            remove(path)
+        except FileExistsError:
+            # A socket is in the way, or something that a background job has just made.
+            remove_path(path)
             self._make_file(parent, name, path, meta, data)
 
-    def _make_folder(self, parent: Folder | None, name: bytes, path: bytes) -> Folder:
-        event_loop.pulse()
+    def _make_folder(self, parent: IndexedFolder | None, name: bytes, path: bytes) -> IndexedFolder:
+        """Make sure that a writable folder is at `path`, and return it from the index.
+
+        `parent` is None if the folder is a root.
+        """
+        event_loop.report_progress()
         if parent is None:
             folder = self._index.roots[path]
         elif name in parent.folders:
             folder = parent.folders[name]
         else:
             with contextlib.suppress(FileNotFoundError):
-                remove(path)
-            os.mkdir(path, 0o700)
-            folder = parent.folders[name] = Folder(path, parent.root, os.lstat(path).st_ino)
-        if folder.meta and META.unpack(folder.meta)[1] & 0o700 != 0o700:
-            os.chmod(path, 0o700)
+                remove_path(path)
+            os.mkdir(path, stat.S_IRWXU)
+            folder = IndexedFolder(path, parent.root, os.lstat(path).st_ino)
+            parent.folders[name] = folder
+        if folder.meta:
+            old_mode = META.unpack(folder.meta)[_MODE_FIELD]
+            if old_mode & stat.S_IRWXU != stat.S_IRWXU:
+                os.chmod(path, stat.S_IRWXU)
         self._folders[path] = folder
         return folder
 
     def _make_file(
-        self, parent: Folder, name: bytes, path: bytes, meta: bytes, data: bytes
+        self, parent: IndexedFolder, name: bytes, path: bytes, meta: bytes, data: bytes
     ) -> None:
-        kind, mode, *_, link = META.unpack(meta)
-        if link and (first := self._first_names.get(link)):
-            os.link(first[0].path + b"/" + first[1], path, follow_symlinks=False)
-            parent.files[name] = first[0].files[first[1]]
-            self._linked += (first, (parent, name))
+        """Make the regular file, hard link, symlink (to `data`) or FIFO that `meta` describes.
+
+        A regular file is left open for the blocks that follow. Raises `FileExistsError` if
+        something is at `path`.
+        """
+        kind, mode, *_, link_id = META.unpack(meta)
+        if link_id and link_id in self._first_names:
+            first_folder, first_name = self._first_names[link_id]
+            os.link(first_folder.path + b"/" + first_name, path, follow_symlinks=False)
+            parent.files[name] = first_folder.files[first_name]
+            self._hard_links += [(first_folder, first_name), (parent, name)]
             return
         if kind == filestream.FILE:
-            self._file = (os.open(path, _CREATE, mode & 0o777), parent, name, meta)
-            self._end, self._hash = 0, b""
+            fd = os.open(path, _CREATE_FLAGS, mode & _PERMISSION_BITS)
+            self._current_file = (fd, parent, name, meta)
+            self._current_end = 0
+            self._current_hash = b""
         else:
-            os.symlink(data, path) if kind == filestream.SYMLINK else os.mkfifo(path, mode)
+            if kind == filestream.SYMLINK:
+                os.symlink(data, path)
+            else:
+                os.mkfifo(path, mode)
             _set_meta(path, meta)
             parent.files[name] = index.stamp(os.lstat(path)) + meta
-        if link:
+        if link_id:
             info = os.lstat(path)
-            self._first_names[link] = (parent, name)
-            self._index.links[info.st_dev, info.st_ino] = link
+            self._first_names[link_id] = (parent, name)
+            self._index.link_ids[info.st_dev, info.st_ino] = link_id
 
-    def _write(self, offset: int, digest: bytes, data: bytes) -> None:
-        assert self._file
-        fd, folder, name, meta = self._file
+    def _write_block(self, offset: int, digest: bytes, data: bytes) -> None:
+        """Write `data` at `offset` in the file being restored, and note its hash for the index."""
+        assert self._current_file
+        fd, folder, name, meta = self._current_file
         if os.pwrite(fd, data, offset) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder.path + b"/" + name)
-        self._end, size = offset + len(data), META.unpack(meta)[5]
-        if size > BLOCK_SIZE:
-            self._index.blocks.add(digest)
-        elif size == len(data):
-            self._hash = digest[:16]
+        self._current_end = offset + len(data)
+        file_size = META.unpack(meta)[_SIZE_FIELD]
+        if file_size > BLOCK_SIZE:
+            self._index.known_blocks.add(digest)
+        elif file_size == len(data):
+            self._current_hash = digest[: index.HASH_PREFIX]
 
-    def _close(self) -> None:
-        if not self._file:
+    def _finish_file(self) -> None:
+        """Give the file being restored, if any, its size and meta, and index and close it."""
+        if not self._current_file:
             return
-        (fd, folder, name, meta), self._file = self._file, None
+        fd, folder, name, meta = self._current_file
+        self._current_file = None
         try:
-            if (size := META.unpack(meta)[5]) != self._end:
-                os.ftruncate(fd, size)
+            file_size = META.unpack(meta)[_SIZE_FIELD]
+            if file_size != self._current_end:
+                os.ftruncate(fd, file_size)
             _set_meta(fd, meta)
-            folder.files[name] = index.stamp(os.fstat(fd)) + meta + self._hash
+            folder.files[name] = index.stamp(os.fstat(fd)) + meta + self._current_hash
         finally:
             os.close(fd)
 
-    def _finish(self) -> None:
-        for folder, name in self._linked:  # each new name moved the ctime of the others
+    def _restamp_hard_links(self) -> None:
+        """Renew the stamps of the files with several names, as each new name moved the ctime."""
+        for folder, name in self._hard_links:
             info = os.lstat(folder.path + b"/" + name)
-            folder.files[name] = index.stamp(info) + folder.files[name][index.UNREAD :]
-        written = time.time_ns()
+            folder.files[name] = index.stamp(info) + folder.files[name][index.STAMP_SIZE :]
+
+    def _watch_folders(self) -> None:
+        """Add the restored folders to the watcher, or open a watcher if the tree is now large."""
         if watcher := self._tracker.watcher:
             for folder in self._folders.values():
                 watcher.watch(folder)
-        self._tracker.begin_watching()
-        for folder in reversed(self._folders.values()):  # last, or some could not be filled
+        self._tracker.update_watcher()
+
+    def _set_folder_metas(self) -> None:
+        """Give each restored folder its owner, mtime and mode, subfolders first.
+
+        This comes last in a restore, or a read-only folder could not be filled.
+        """
+        for folder in reversed(self._folders.values()):
             _set_meta(folder.path, folder.meta)
-            os.chmod(folder.path, META.unpack(folder.meta)[1])
-        # Once the file clock has moved on, any write is sure to change a stamp.
-        while 0 <= written - time.clock_gettime_ns(_COARSE_CLOCK) < 20_000_000:
-            time.sleep(0.001)
+            os.chmod(folder.path, META.unpack(folder.meta)[_MODE_FIELD])
+
+
+def _wait_for_file_clock(time_ns: int) -> None:
+    """Wait until the file clock has passed `time_ns`, so that any later write changes a stamp."""
+    while 0 <= time_ns - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < index.CLOCK_TICK_NS:
+        time.sleep(0.001)
 
 
 def _set_meta(target: bytes | int, meta: bytes) -> None:
+    """Give a path or a descriptor the owner, mtime and special mode bits that `meta` has.
+
+    Without root, the owner stays the sandbox's own user.
+    """
     kind, mode, uid, gid, mtime, _, _ = META.unpack(meta)
     follow = kind != filestream.SYMLINK
-    if (uid != OWN or gid != OWN) and not os.getuid():  # without root, all becomes the user's own
-        os.chown(target, *(-1 if n == OWN else n for n in (uid, gid)), follow_symlinks=follow)
-    if mode & 0o7000:  # writing and chown both clear these
+    if (uid != OWN or gid != OWN) and os.getuid() == 0:
+        # To chown, -1 means that the id stays as it is.
+        new_uid = -1 if uid == OWN else uid
+        new_gid = -1 if gid == OWN else gid
+        os.chown(target, new_uid, new_gid, follow_symlinks=follow)
+    if mode & _SPECIAL_BITS:  # Writing and chown both clear these bits.
         os.chmod(target, mode)
     os.utime(target, ns=(mtime, mtime), follow_symlinks=follow)
 
 
-def remove(path: bytes) -> None:
-    """Whatever is there, however deep and however locked. Links are not followed."""
+def remove_path(path: bytes) -> None:
+    """Remove whatever is at `path`, however deep and whatever its modes, following no links."""
     try:
         os.unlink(path)
     except FileNotFoundError:
@@ -163,34 +233,43 @@ def remove(path: bytes) -> None:
     except (IsADirectoryError, PermissionError):
         if not stat.S_ISDIR(os.lstat(path).st_mode):
             raise
-        empty(path)
+        empty_folder(path)
         os.rmdir(path)
 
 
-def empty(path: bytes) -> None:
-    """It holds one descriptor and climbs back by "..", so that no depth is too great."""
-    os.chmod(path, 0o700)
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    trail: list[tuple[str, list[str]]] = [("", os.listdir(fd))]
+def empty_folder(path: bytes) -> None:
+    """Remove everything in the folder at `path`, and leave the folder with mode 700.
 
-    def enter(name: str) -> int:
-        inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
-        os.close(fd)
-        return inner
-
+    Only one descriptor is open, and the way back is by "..", so that no depth is too great.
+    """
+    os.chmod(path, stat.S_IRWXU)
+    fd = os.open(path, _FOLDER_FLAGS)
+    # Each folder from `path` down to the open one has its name here, and the names still in it.
+    stack: list[tuple[str, list[str]]] = [("", os.listdir(fd))]
     try:
-        while trail[-1][1] or len(trail) > 1:
-            event_loop.pulse()
-            if not trail[-1][1]:
-                fd = enter("..")
-                os.rmdir(trail.pop()[0], dir_fd=fd)
+        while True:
+            folder_name, remaining = stack[-1]
+            if not remaining and len(stack) == 1:
+                return
+            event_loop.report_progress()
+            if not remaining:
+                fd = _move_descriptor(fd, "..")
+                os.rmdir(folder_name, dir_fd=fd)
+                stack.pop()
                 continue
-            name = trail[-1][1].pop()
+            name = remaining.pop()
             try:
                 os.unlink(name, dir_fd=fd)
             except IsADirectoryError:
-                os.chmod(name, 0o700, dir_fd=fd)
-                fd = enter(name)
-                trail.append((name, os.listdir(fd)))
+                os.chmod(name, stat.S_IRWXU, dir_fd=fd)
+                fd = _move_descriptor(fd, name)
+                stack.append((name, os.listdir(fd)))
     finally:
         os.close(fd)
+
+
+def _move_descriptor(fd: int, name: str) -> int:
+    """Open the folder `name` within the open folder `fd`, close `fd`, and return the new one."""
+    new_fd = os.open(name, _FOLDER_FLAGS, dir_fd=fd)
+    os.close(fd)
+    return new_fd

@@ -1,4 +1,65 @@
-"""Decides where to look for changes: at what events named, or wherever there is doubt."""
+"""Decides where to look for changes: at what events named, or wherever there is doubt.
+
+The index (index.py) has the files as they were at the last checkpoint, in one tree for each root,
+which is a saved folder. After each task `is_clean` says whether anything may differ from it. Only
+then does the worker ask for a `save`, which sends the differences. See docs/checkpoints.md.
+
+States
+------
+
+    state      when                      `is_clean`               `save`
+    SMALL      no watcher, and at most   compares every entry     scans every root
+               150 entries
+    WATCHED    there is a watcher        asks the watcher         follows the events, and scans
+                                                                  only a root that is in doubt
+    UNWATCHED  no watcher, and more      is always False          scans every root
+               than 150 entries
+
+    SMALL     -> WATCHED     the tree has grown, and the host had an inotify instance and watches
+    SMALL     -> UNWATCHED   the tree has grown, and the host had none to spare
+    WATCHED   -> UNWATCHED   a new folder could not be watched, so the watcher was closed
+    UNWATCHED -> WATCHED     a minute has passed, and this time the host had enough
+    UNWATCHED -> SMALL       the tree has shrunk
+
+The state is not stored: it follows from `watcher` and the size of the index. A watcher is opened
+or closed only by `update_watcher`, when the guest starts and after each save and restore. SMALL
+exists because a host has few instances, often 128 for each user. A WATCHED tree that shrinks keeps
+its watcher.
+
+Invariants
+----------
+
+1. After a save or a restore that succeeded, the index describes the worker's checkpoint. Nothing
+   else changes the index.
+2. `is_clean` may say False when nothing has changed, but never True when something has.
+3. Between tasks, a watcher watches every folder of the index. One that cannot is closed.
+4. `_open_since_save` has every file that was seen open for writing or mapped, at the last save or
+   at any check since.
+5. No other process runs during a save, so a checkpoint shows one moment.
+
+Theory of operation
+-------------------
+
+There are three kinds of evidence that a file has changed, and each covers a gap in the others.
+
+A stamp is a file's inode, ctime and atime. A scan looks at every entry of a root, and reads only
+the files whose stamps have moved. Its cost grows with the tree.
+
+An event names the file that changed, so following events costs only what changed. But events do
+not tell all when a folder was made, moved or removed, when a file has several names, when a name
+came and went, or when the kernel's queue overflowed. Each of these is a doubt, and a root in doubt
+is scanned.
+
+An open file can be written through mmap, which moves no ctime and gives no event until the file
+is unmapped. So the files that processes have open or mapped are suspects. A mapped one is read at
+every save, whatever its stamp. Mapping a file moves its atime, so a suspect that is only open is
+read if its atime has moved. With no events to go by, that goes for every file, since one may have
+been mapped, written and unmapped within a call.
+
+Where mapping a file may leave its atime alone, `trusts_atime` is false, and a write through mmap
+shows only as an event. Then there is no SMALL state, every open file counts as mapped, and a scan
+with no events to go by reads every file outside the system.
+"""
 
 from __future__ import annotations
 
@@ -8,118 +69,170 @@ import time
 
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.guest.snapshot import index
-from fumehood.sandbox.guest.snapshot.index import Folder, Index
-from fumehood.sandbox.guest.snapshot.open_files import Held
+from fumehood.sandbox.guest.snapshot.index import Index, IndexedFolder
+from fumehood.sandbox.guest.snapshot.open_files import OpenFile
 from fumehood.sandbox.guest.snapshot.saver import Saver
 from fumehood.sandbox.guest.snapshot.watcher import Watcher
 
-# A host has few inotify instances for each user, often 128. So a tree this small is just scanned.
-_SMALL = 150
-_RETRY_SECONDS = 60  # after the host had no instance or watch to spare
+# A tree with at most this many entries is just scanned, and takes no inotify instance.
+_MAX_SMALL_ENTRIES = 150
+# After the host had no inotify instance or watch to spare, it is not asked for this long.
+_RETRY_SECONDS = 60
 
 
 class Tracker:
-    """Keeps the index in step with the last checkpoint.
-
-    Unless it `trusts_atime`, a write through mmap shows only as an event. Then even a small tree
-    is watched, and whatever no event can vouch for is read.
-    """
+    """Finds the files that differ from the last checkpoint, and keeps the index in step."""
 
     def __init__(self, roots: list[bytes], trusts_atime: bool = True) -> None:
+        """Track the folders `roots`, which the index takes to be empty at first.
+
+        `trusts_atime` says that mapping a file is sure to move its time of access. If not, even
+        a small tree is watched, and whatever no event can vouch for is read.
+        """
         self._trusts_atime = trusts_atime
         self.index = Index(roots)
         self.watcher: Watcher | None = None
-        self.unsaved: dict[bytes, list[bytes]] = {}  # by root: paths that no checkpoint can hold
+        # For each root, these are the paths that its last scan found too long to save.
+        self.too_long: dict[bytes, list[bytes]] = {}
+        # These are the paths of sockets and other special files, which no checkpoint contains.
         self.sockets: set[bytes] = set()
-        self._held: set[Held] = set()  # at any time since the last save
-        self._next_try = 0.0
-        self.begin_watching()
+        self._open_since_save: set[OpenFile] = set()
+        self._next_watch_attempt = 0.0
+        self.update_watcher()
 
     @property
     def _is_small(self) -> bool:
-        return self._trusts_atime and not self.index.is_larger_than(_SMALL)
+        """Return whether a scan of the whole tree is cheap and sure enough to need no watcher."""
+        return self._trusts_atime and not self.index.is_larger_than(_MAX_SMALL_ENTRIES)
 
-    def _among_ours(self, held: set[Held]) -> set[Held]:
-        ours = {file for file in held if self.index.root_of(file.path)}
-        return ours if self._trusts_atime else {file._replace(is_mapped=True) for file in ours}
+    def _within_roots(self, files: set[OpenFile]) -> set[OpenFile]:
+        """Return the `files` that are in a saved folder, all as mapped unless atime is trusted."""
+        within = {file for file in files if self.index.root_of(file.path)}
+        if self._trusts_atime:
+            return within
+        return {file._replace(is_mapped=True) for file in within}
 
-    def listen(self) -> None:
-        """To be called often, since the kernel keeps only so many events."""
+    def drain_events(self) -> None:
+        """Read any queued inotify events. Call this often, as the kernel keeps only so many."""
         if self.watcher:
             self.watcher.drain()
 
-    def is_clean(self, held: set[Held]) -> bool:
-        """True only if nothing has changed. It is quick, and leaves every doubt to `save`."""
-        self.listen()
-        held = self._among_ours(held)
-        self._held |= held
-        if held != self._held or any(file.is_mapped for file in held):
+    def is_clean(self, open_now: set[OpenFile]) -> bool:
+        """Return True only if no file has changed since the last save or restore.
+
+        `open_now` has the files that processes can write to, and is remembered for the next save.
+        The check is quick, and answers False to every doubt.
+        """
+        self.drain_events()
+        open_now = self._within_roots(open_now)
+        self._open_since_save |= open_now
+        has_closed_any = open_now != self._open_since_save
+        if has_closed_any or any(file.is_mapped for file in open_now):
             return False
         try:
             if self.watcher:
-                return not self.watcher.has_news and all(map(self._is_untouched, held))
-            roots = self.index.roots.values()
-            return self._is_small and all(map(_matches, roots))
+                return not self.watcher.has_changes and all(map(self._has_same_stamp, open_now))
+            return self._is_small and all(map(_matches_disk, self.index.roots.values()))
         except OSError:
             return False
 
-    def _locate(self, file: Held) -> tuple[Folder | None, bytes, bytes | None]:
+    def _locate(self, file: OpenFile) -> tuple[IndexedFolder | None, bytes, bytes | None]:
+        """Return an open file's folder, name and index entry, with None for what is not indexed."""
         parent, _, name = file.path.rpartition(b"/")
-        folder = self.index.folder(parent)
-        return folder, name, folder.files.get(name) if folder else None
+        folder = self.index.find_folder(parent)
+        entry = folder.files.get(name) if folder else None
+        return folder, name, entry
 
-    def _is_untouched(self, file: Held) -> bool:
-        entry = self._locate(file)[2]
+    def _has_same_stamp(self, file: OpenFile) -> bool:
+        """Return whether an open file has been neither changed nor read since it was indexed."""
+        _, _, entry = self._locate(file)
         return entry is not None and entry.startswith(index.stamp(os.lstat(file.path)))
 
-    def save(self, out: filestream.Writer, held: set[Held], again: list[bytes]) -> None:
-        """Write what has changed, and the files in `again`. No other process may be running."""
-        self.listen()
-        held = self._among_ours(held)
-        suspects = self._held | held | {Held(path, os.lstat(path).st_ino, True) for path in again}
-        self._held, old = held, self.watcher
-        doubted = self._doubts(old, suspects) if old else set()
-        touched = old.touched if old else {}
-        is_blind = not old or old.blind
-        # With no events to go by, a file that was only read may have been written through mmap.
-        same = index.UNCHANGED if not is_blind else index.UNREAD if self._trusts_atime else None
-        if old:
-            old.clear()
+    def save(self, out: filestream.Writer, open_now: set[OpenFile], resend: list[bytes]) -> None:
+        """Write to `out` what has changed, and the files `resend`, and update the index.
+
+        `open_now` has the files that processes can write to. No other process may be running.
+        Raises `OSError` if a file cannot be read.
+        """
+        self.drain_events()
+        open_now = self._within_roots(open_now)
+        # A file that counts as mapped is read whatever its stamp says.
+        forced = {OpenFile(path, os.lstat(path).st_ino, is_mapped=True) for path in resend}
+        suspects = self._open_since_save | open_now | forced
+        self._open_since_save = open_now
+        watcher = self.watcher
+        doubted: set[bytes] = set()
+        touched: dict[IndexedFolder, dict[bytes, bool]] = {}
+        has_all_events = False
+        if watcher:
+            doubted = watcher.doubted | self._add_suspects_to_events(watcher, suspects)
+            touched = watcher.touched
+            has_all_events = not watcher.has_lost_events
+            watcher.clear()
+        stamp_prefix = self._trusted_stamp_prefix(has_all_events)
         with Saver(self.index, out, suspects, touched, self.sockets) as saver:
             for path, root in self.index.roots.items():
-                if is_blind or path in doubted or not saver.follow_events(root):
-                    if old:
-                        old.forget(path)
-                    self.unsaved[path] = saver.scan(root, same, old)
-            self.begin_watching()
-        if self.watcher and saver.changed_modes:
+                if has_all_events and path not in doubted and saver.follow_events(root):
+                    continue
+                if watcher:
+                    watcher.forget_root(path)
+                self.too_long[path] = saver.scan(root, stamp_prefix, watcher)
+            self.update_watcher()
+        if self.watcher and saver.has_changed_modes:
             self.watcher.drain(ignore_modes=True)
 
-    def take_in(self, root: Folder, out: filestream.Writer, skipped: set[bytes]) -> None:
-        """Index a root that is as its image made it, and write only its skeleton."""
-        self.index.skipped, root.meta = skipped, b""
-        with Saver(self.index, out, set(), {}, set(), is_skeleton=True) as saver:
-            saver.scan(root, index.UNREAD, None)
-            self.begin_watching()
+    def _trusted_stamp_prefix(self, has_all_events: bool) -> int:
+        """Return how many bytes of its stamp must match for a scan not to read a file.
 
-    def _doubts(self, watcher: Watcher, suspects: set[Held]) -> set[bytes]:
-        """The roots to scan. Suspects that are where they seem to be join the touched names."""
-        doubted = set(watcher.doubted)
+        0 means that no stamp can be trusted.
+        """
+        if has_all_events:
+            return index.UNCHANGED_PREFIX
+        # With no events to go by, a file that seems only read may have been written through mmap.
+        return index.UNREAD_PREFIX if self._trusts_atime else 0
+
+    def save_skeleton(
+        self, root: IndexedFolder, out: filestream.Writer, skipped: set[bytes]
+    ) -> None:
+        """Index a root that is as its image made it, and list it to `out` with no file's content.
+
+        The paths in `skipped` are left out, of this and of every later save.
+        """
+        self.index.skipped = skipped
+        root.meta = b""  # This makes the scan write the root's own record too.
+        with Saver(
+            self.index, out, suspects=set(), touched={}, sockets=set(), is_skeleton=True
+        ) as saver:
+            saver.scan(root, index.UNREAD_PREFIX, watcher=None)
+            self.update_watcher()
+
+    def _add_suspects_to_events(self, watcher: Watcher, suspects: set[OpenFile]) -> set[bytes]:
+        """Add each of `suspects` that is where the index has it to the watcher's touched names.
+
+        Return the paths of the roots that need a scan, because they have a suspect that neither
+        the index nor an event accounts for.
+        """
+        doubted = set()
         for file in suspects:
             folder, name, entry = self._locate(file)
-            is_named = folder and name in watcher.touched.get(folder, ())
             if folder and entry and index.inode_of(entry) == file.inode:
                 watcher.touched.setdefault(folder, {}).setdefault(name, False)
-            elif not is_named and (root := self.index.root_of(file.path)):
+                continue
+            has_event = folder and name in watcher.touched.get(folder, ())
+            root = self.index.root_of(file.path)
+            if root and not has_event:
                 doubted.add(root.path)
         return doubted
 
-    def begin_watching(self) -> None:
-        """Once the tree is large. The index must be up to date, and every folder readable."""
-        if not self.watcher and time.monotonic() >= self._next_try:
+    def update_watcher(self) -> None:
+        """Open a watcher if the tree is large, and close one that could not watch every folder.
+
+        The index must be up to date, and every folder readable.
+        """
+        if not self.watcher and time.monotonic() >= self._next_watch_attempt:
             if self._is_small:
                 return
-            self._next_try = time.monotonic() + _RETRY_SECONDS
+            self._next_watch_attempt = time.monotonic() + _RETRY_SECONDS
             with contextlib.suppress(OSError):
                 self.watcher = Watcher()
                 for root in self.index.roots.values():
@@ -127,11 +240,15 @@ class Tracker:
                         self.watcher.watch(folder)
         if self.watcher and not self.watcher.is_complete:
             self.watcher.close()
-            self.watcher, self._next_try = None, time.monotonic() + _RETRY_SECONDS
+            self.watcher = None
+            self._next_watch_attempt = time.monotonic() + _RETRY_SECONDS
 
 
-def _matches(root: Folder) -> bool:
-    """Whether a small tree is as the index has it, and no file has even been read."""
+def _matches_disk(root: IndexedFolder) -> bool:
+    """Return whether a tree on disk is as the index has it, and no file has even been read.
+
+    Raises `OSError` if something in the index is gone.
+    """
     for folder in root.walk():
         if index.meta_of(os.lstat(folder.path)) != folder.meta:
             return False
@@ -139,6 +256,7 @@ def _matches(root: Folder) -> bool:
         if len(names) != len(folder.files) + len(folder.folders):
             return False
         for name, entry in folder.files.items():
-            if not entry.startswith(index.stamp(os.lstat(folder.path + b"/" + name))):
+            info = os.lstat(folder.path + b"/" + name)
+            if not entry.startswith(index.stamp(info)):
                 return False
     return True

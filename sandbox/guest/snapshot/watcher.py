@@ -7,87 +7,124 @@ import ctypes
 import os
 import struct
 
-from fumehood.sandbox.guest.snapshot.index import Folder
+from fumehood.sandbox.guest.snapshot.index import IndexedFolder
 
-_MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
-_MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x40, 0x80, 0x100, 0x200
-_OVERFLOW, _IGNORED, _IS_FOLDER = 0x4000, 0x8000, 0x40000000
-_WRITES = _MODIFY | _CLOSE_WRITE | _MOVED_TO | _CREATE
-_MASK = _WRITES | _ATTRIB | _MOVED_FROM | _DELETE | 0x1000000 | 0x2000000  # a folder, not a link
-_EVENT = struct.Struct("iIII")
-_MAX_EVENTS = 200_000  # between two saves; past this a scan is cheaper
+# These are the flags of inotify(7).
+_IN_MODIFY = 0x2
+_IN_ATTRIB = 0x4
+_IN_CLOSE_WRITE = 0x8
+_IN_MOVED_FROM = 0x40
+_IN_MOVED_TO = 0x80
+_IN_CREATE = 0x100
+_IN_DELETE = 0x200
+_IN_Q_OVERFLOW = 0x4000
+_IN_IGNORED = 0x8000
+_IN_ONLYDIR = 0x1000000
+_IN_DONT_FOLLOW = 0x2000000
+_IN_ISDIR = 0x40000000
+
+# After one of these events, a name may have new content.
+_WRITES = _IN_MODIFY | _IN_CLOSE_WRITE | _IN_MOVED_TO | _IN_CREATE
+_WATCH_MASK = _WRITES | _IN_ATTRIB | _IN_MOVED_FROM | _IN_DELETE | _IN_ONLYDIR | _IN_DONT_FOLLOW
+# An event starts with its watch, its mask, a cookie, and the length of the name that follows.
+_EVENT_HEADER = struct.Struct("iIII")
+# With more events than this between two saves, a scan is cheaper.
+_MAX_EVENTS = 200_000
+# So many reads take more than the kernel queues. With the limit, a busy writer cannot keep us.
+_MAX_READS = 16
+_READ_BYTES = 1 << 19
 
 _libc = ctypes.CDLL(None)
 
 
 class Watcher:
-    """Raises `OSError` if the host has no instance to spare.
+    """An inotify instance, and what its events have said since they were last cleared.
 
-    `touched` has the names that events named, each with whether it may have been written.
-    `doubted` has the roots where something may have changed under another name, so that every
-    file's times must be looked at. When it is `blind`, events were lost.
+    `touched` has, for each folder, the names that events named, each with whether it may have
+    been written. `doubted` has the roots where something may have changed under another name, so
+    that every file's times must be looked at. With `has_lost_events`, that goes for every root.
     """
 
     def __init__(self) -> None:
+        """Open an inotify instance. Raises `OSError` if the host has none to spare."""
         self._fd = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._fd < 0:
             raise OSError("no inotify instance is free")
-        self._folders: dict[int, Folder] = {}
-        self.is_complete = True  # every folder that was asked for is watched
+        self._folders_by_watch: dict[int, IndexedFolder] = {}
+        # This stays true while every folder that was asked for is watched.
+        self.is_complete = True
         self.clear()
 
     def clear(self) -> None:
-        self.touched: dict[Folder, dict[bytes, bool]] = {}
+        """Forget the events that have been read so far. The folders stay watched."""
+        self.touched: dict[IndexedFolder, dict[bytes, bool]] = {}
         self.doubted: set[bytes] = set()
-        self.blind, self._events = False, 0
+        self.has_lost_events = False
+        self._event_count = 0
 
     @property
-    def has_news(self) -> bool:
-        return bool(self.touched or self.doubted or self.blind)
+    def has_changes(self) -> bool:
+        """Return whether the events read since the last `clear` show that a file may differ."""
+        return bool(self.touched or self.doubted or self.has_lost_events)
 
-    def watch(self, folder: Folder) -> None:
+    def watch(self, folder: IndexedFolder) -> None:
+        """Watch one folder, without its subfolders. If that fails, `is_complete` becomes false."""
         if self.is_complete:
-            watch = _libc.inotify_add_watch(self._fd, folder.path, _MASK)
-            self._folders[watch] = folder
+            watch = _libc.inotify_add_watch(self._fd, folder.path, _WATCH_MASK)
+            self._folders_by_watch[watch] = folder
             self.is_complete = watch >= 0
 
-    def forget(self, root: bytes) -> None:
-        """Ignore the folders of a root, until they are watched again."""
-        self._folders = {watch: f for watch, f in self._folders.items() if f.root != root}
+    def forget_root(self, root: bytes) -> None:
+        """Ignore the events of every folder of `root`, until that folder is watched again."""
+        self._folders_by_watch = {
+            watch: folder for watch, folder in self._folders_by_watch.items() if folder.root != root
+        }
 
     def close(self) -> None:
+        """Give the inotify instance and its watches back to the host."""
         os.close(self._fd)
 
     def drain(self, ignore_modes: bool = False) -> None:
-        """Take in the events that wait. `ignore_modes` is for after a save has changed some."""
+        """Read the kernel's queued events, and record them in `touched` and `doubted`.
+
+        `ignore_modes` drops changes of attributes, for after a save has changed modes itself.
+        """
+        ignored_mask = _IN_ATTRIB if ignore_modes else 0
         with contextlib.suppress(BlockingIOError):
-            for _ in range(16):  # more than the kernel queues, so a busy writer cannot keep us here
-                self._take(os.read(self._fd, 1 << 19), _ATTRIB if ignore_modes else 0)
+            for _ in range(_MAX_READS):
+                self._parse_events(os.read(self._fd, _READ_BYTES), ignored_mask)
 
-    def _take(self, data: bytes, ignored: int) -> None:
-        at = 0
-        while at < len(data):
-            watch, mask, _, length = _EVENT.unpack_from(data, at)
-            at += _EVENT.size + length
-            self._events += 1
-            if mask & _IGNORED:
-                self._folders.pop(watch, None)
-            elif mask & _OVERFLOW or self._events > _MAX_EVENTS:
-                self.blind = True
-            elif not mask & ignored and (folder := self._folders.get(watch)):
-                self._note(folder, data[at - length : at].rstrip(b"\0"), mask)
+    def _parse_events(self, data: bytes, ignored_mask: int) -> None:
+        """Record each inotify event in `data`, unless it has a flag of `ignored_mask`."""
+        end = 0
+        while end < len(data):
+            watch, mask, _, name_length = _EVENT_HEADER.unpack_from(data, end)
+            end += _EVENT_HEADER.size + name_length
+            self._event_count += 1
+            if mask & _IN_IGNORED:
+                self._folders_by_watch.pop(watch, None)
+            elif mask & _IN_Q_OVERFLOW or self._event_count > _MAX_EVENTS:
+                self.has_lost_events = True
+            elif not mask & ignored_mask:
+                folder = self._folders_by_watch.get(watch)
+                if folder:
+                    name = data[end - name_length : end].rstrip(b"\0")
+                    self._record_event(folder, name, mask)
 
-    def _note(self, folder: Folder, name: bytes, mask: int) -> None:
-        names = self.touched.setdefault(folder, {})
-        if mask & _IS_FOLDER:
+    def _record_event(self, folder: IndexedFolder, name: bytes, mask: int) -> None:
+        """Mark `name` in `folder` as touched, and doubt its root if the event may hide more."""
+        was_written = self.touched.setdefault(folder, {})
+        if mask & _IN_ISDIR:
             # A new folder was not watched at first, and a moved one takes its files along.
-            if not mask & _ATTRIB:
+            if not mask & _IN_ATTRIB:
                 self.doubted.add(folder.root)
             return
         # A name that came and went may have been a hard link, and no event names the other one.
-        if mask & (_DELETE | _MOVED_TO) and names.get(name):
+        if mask & (_IN_DELETE | _IN_MOVED_TO) and was_written.get(name):
             self.doubted.add(folder.root)
-        if mask & (_DELETE | _MOVED_FROM):
-            names[name] = False
+        if mask & (_IN_DELETE | _IN_MOVED_FROM):
+            was_written[name] = False
+        elif mask & _WRITES:
+            was_written[name] = True
         else:
-            names[name] = bool(mask & _WRITES) or names.get(name, False)
+            was_written.setdefault(name, False)

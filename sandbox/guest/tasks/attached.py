@@ -1,4 +1,4 @@
-"""What runs beside the line of calls: a spawned process, and a connection to a server."""
+"""Attachments, which run beside the calls: a spawned process, and a connection to a server."""
 
 from __future__ import annotations
 
@@ -18,77 +18,106 @@ from fumehood.sandbox.guest.tasks.task import RunningTask
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Dial, Spawn, TaskEnd
-    from fumehood.sandbox.guest.net import Proxy
+    from fumehood.sandbox.guest.net import SocketRelay
 
-# The other values suit a model, which has no terminal.
-_FOR_A_PERSON = "export TERM=xterm-256color; unset PAGER GIT_PAGER EDITOR GIT_EDITOR\n"
+# A person's shell runs this, since the usual values of these variables suit a model, which has
+# no terminal.
+_INTERACTIVE_SETUP = (
+    b"export TERM=xterm-256color; unset PAGER GIT_PAGER EDITOR GIT_EDITOR\n"
+    b"PS1='sandbox:\\w\\$ '; [[ -f ~/.bashrc ]] && . ~/.bashrc\n"
+)
+_CONNECT_SECONDS = 0.25
 
 
-class Spawned(RunningTask):
-    """Its bytes travel as connections do, so a slow reader holds up nothing else.
+class AttachedProcess(RunningTask):
+    """A process that runs beside the calls, on pipes or on a terminal.
 
-    Each input of the task itself is a new size for its terminal.
+    Its bytes travel as connections do, so a slow reader delays nothing else. Each input of the
+    task itself is a new size for its terminal.
     """
 
-    def __init__(self, number: int, task: Spawn, proxy: Proxy, shell_state: bytes) -> None:
+    def __init__(self, number: int, task: Spawn, relay: SocketRelay, shell_state: bytes) -> None:
+        """Start the process, and relay its input and output. Raises `OSError` if it cannot start.
+
+        A person's shell takes its directory and exports from `shell_state`, a `Shell.state`.
+        """
         super().__init__(number, task)
+        # This is the guest's end of the terminal, or -1 if there is none.
         self._terminal = -1
+        self._profile = f"{wire.RUN}/profile-{number}"
         if size := task["terminal"]:
-            self._terminal, theirs = os.openpty()
-            self._resize(struct.pack(">HH", *size))
-            pairs = [(os.dup(self._terminal), os.dup(theirs)) for _ in range(2)]
-            fds = {0: pairs[0][1], 1: pairs[1][1], 2: theirs}
+            self._terminal, child_end = os.openpty()
+            self._resize(*size)
+            guest_fds = [os.dup(self._terminal), os.dup(self._terminal)]
+            child_fds = {0: os.dup(child_end), 1: os.dup(child_end), 2: child_end}
             event_loop.send(wire.WANT, number)
         else:
-            pairs = [os.pipe()[::-1], os.pipe(), os.pipe()]
-            fds = {fd: pair[1] for fd, pair in enumerate(pairs)}
+            stdin_reader, stdin_writer = os.pipe()
+            stdout_reader, stdout_writer = os.pipe()
+            stderr_reader, stderr_writer = os.pipe()
+            guest_fds = [stdin_writer, stdout_reader, stderr_reader]
+            child_fds = {0: stdin_reader, 1: stdout_writer, 2: stderr_writer}
         try:
-            procs.spawn(fds, functools.partial(self._execute, task, shell_state), self.end)
+            procs.spawn(child_fds, functools.partial(self._execute, task, shell_state), self.end)
         finally:
-            for fd in fds.values():
+            for fd in child_fds.values():
                 os.close(fd)
-            for place, (ours, _) in enumerate(pairs):
-                proxy.adopt(task["connections"][place], ours, is_read=bool(place))
+            for position, fd in enumerate(guest_fds):
+                is_output = position > 0
+                relay.adopt(task["connections"][position], fd, is_read=is_output)
 
     def _execute(self, task: Spawn, shell_state: bytes) -> int:
+        """Replace the forked child with the task's program, or with no `argv` a person's shell.
+
+        Return an exit code only if the program cannot start.
+        """
         if task["terminal"]:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
             task["env"] = {"TERM": "xterm-256color", **task.get("env", {})}
-        if not task["argv"]:  # a shell that starts where the lasting one is, with its exports
-            folder, _, script = shell_state.partition(b"\0")
-            with open(profile := f"{wire.RUN}/profile-{self.number}", "wb") as file:
-                file.write(shellstate.exports(script) + _FOR_A_PERSON.encode())
-                file.write(b"PS1='sandbox:\\w\\$ '; [[ -f ~/.bashrc ]] && . ~/.bashrc\n")
-            task["needs"], task["argv"] = "bash", ["--rcfile", profile, "-i"]
-            task["cwd"] = task.get("cwd") or (
-                os.fsdecode(folder) if os.path.isdir(folder) else None
-            )
-        return child.execute(self.number, task)
+        if not task["argv"]:
+            self._make_interactive_shell(task, shell_state)
+        return child.exec_program(self.number, task)
 
-    def _resize(self, size: bytes) -> None:
-        rows, columns = struct.unpack(">HH", size)
+    def _make_interactive_shell(self, task: Spawn, shell_state: bytes) -> None:
+        """Change `task` to run a bash with the persistent shell's directory and exports."""
+        folder, _, script = shell_state.partition(b"\0")
+        with open(self._profile, "wb") as file:
+            file.write(shellstate.export_lines(script) + _INTERACTIVE_SETUP)
+        task["needs"] = "bash"
+        task["argv"] = ["--rcfile", self._profile, "-i"]
+        if not task.get("cwd") and os.path.isdir(folder):
+            task["cwd"] = os.fsdecode(folder)
+
+    def _resize(self, rows: int, columns: int) -> None:
+        """Set the size of the process's terminal."""
         fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def feed(self, data: bytes) -> None:
+        """Resize the terminal to the rows and columns packed in `data`, and ask for the next."""
         if data and self._terminal >= 0:
-            self._resize(data)
+            rows, columns = struct.unpack(">HH", data)
+            self._resize(rows, columns)
             event_loop.send(wire.WANT, self.number)
 
     def end(self, exit_code: int) -> None:
+        """Close the terminal, remove the shell's profile, and mark the task as done."""
         if self._terminal >= 0:
             os.close(self._terminal)
             self._terminal = -1
         with contextlib.suppress(OSError):
-            os.unlink(f"{wire.RUN}/profile-{self.number}")
+            os.unlink(self._profile)
         super().end(exit_code)
 
 
-def dial(task: Dial, proxy: Proxy) -> TaskEnd:
-    """A server may listen on either loopback address."""
+def dial(task: Dial, relay: SocketRelay) -> TaskEnd:
+    """Connect to the task's port on either loopback address, and relay the connection.
+
+    Return the task's end, which is empty or has the error "refused".
+    """
     for host in ("127.0.0.1", "::1"):
         with contextlib.suppress(OSError):
-            server = socket.create_connection((host, task["port"]), 0.25)
-            proxy.adopt(task["connections"][0], os.dup(server.fileno()), is_read=False)
-            proxy.adopt(task["connections"][1], server.detach(), is_read=True)
+            server = socket.create_connection((host, task["port"]), _CONNECT_SECONDS)
+            relay.adopt(task["connections"][0], os.dup(server.fileno()), is_read=False)
+            relay.adopt(task["connections"][1], server.detach(), is_read=True)
             return {}
     return {"error": "refused"}

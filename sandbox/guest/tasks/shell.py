@@ -1,4 +1,9 @@
-"""The persistent bash, and one command in it."""
+"""The persistent bash, and one command in it.
+
+Bash reads its script from a pipe. For each command the guest writes the text to a file, and has
+bash source that file with its output going to a FIFO. Bash then writes "NUMBER ran" to the status
+pipe, dumps its state to a file, and writes "NUMBER EXIT_CODE" to the status pipe.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +21,27 @@ from fumehood.sandbox.guest.tasks.task import RunningTask
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Bash
 
+# Bash has the status pipe as this descriptor.
 _STATUS_FD = 231
-_COMMAND = f"{wire.RUN}/command"
-_STATE, _FRESH = f"{wire.RUN}/state", f"{wire.RUN}/fresh"
-_RESTORE = f"{wire.RUN}/restore"
+_COMMAND_FILE = f"{wire.RUN}/command"
+# Bash dumps its state here after each command, and when it exits.
+_STATE_FILE = f"{wire.RUN}/state"
+# A bash with no state to restore dumps its state here before its first command.
+_FRESH_STATE_FILE = f"{wire.RUN}/fresh"
+_RESTORE_FILE = f"{wire.RUN}/restore"
 _OWN_DESCRIPTORS = {"0", "1", "2", str(_STATUS_FD)}
+# A command starts only with this many inodes free in the guest's own folder.
+_MIN_FREE_INODES = 16
 
 _SETUP = f"""
 trap '{{ __fumehood_save; }} 2>/dev/null' EXIT
 shopt -s expand_aliases
 : >|{wire.RUN}/jobs
 """
-# Builtins only: the shell must answer when no process can be started.
-# A bare `wait` would also wait for the servers of earlier calls, so it skips their jobs.
+# These functions use only builtins, since the shell must answer when no process can be started.
+# A bare `wait` would also wait for the servers of earlier calls, so ours skips their jobs.
 _FUNCTIONS = rf"""
-function __fumehood_save {{ {{ {shellstate.DUMP} }} >|{_STATE}; }}
+function __fumehood_save {{ {{ {shellstate.DUMP} }} >|{_STATE_FILE}; }}
 function __fumehood_end {{
   \builtin set +e; \builtin printf '%s ran\n' "$1" >&{_STATUS_FD}
   __fumehood_save; \builtin jobs -p >|{wire.RUN}/jobs
@@ -48,141 +59,193 @@ function wait {{
 
 
 class Shell:
-    """Keeps bash's `state`, as a SHELL record has it, so that a new bash can take over."""
+    """The persistent bash, and a copy of its state from which a new bash can take over.
 
-    def __init__(self, on_ran: Callable[[Command], None]) -> None:
-        self.on_ran = on_ran  # the command is over, and bash has yet to print its state
-        self.state = self._dump = b""
+    `state` is as a SHELL record has it: the directory, a NUL, and a script that restores the
+    rest. It is empty while the state is that of any new bash.
+    """
+
+    def __init__(self, on_command_ran: Callable[[Command], None]) -> None:
+        """Prepare a shell, without starting bash.
+
+        `on_command_ran` is called when a command is over, and bash has yet to dump its state.
+        """
+        self._on_command_ran = on_command_ran
+        self.state = b""
+        self._last_dump = b""
         self.pid: int | None = None
         self.command: Command | None = None
-        self._script = -1
+        # This is the guest's end of the pipe to bash's stdin.
+        self._script_fd = -1
 
     @property
     def cwd(self) -> str:
-        return os.fsdecode(self.state.partition(b"\0")[0]) or places.workdir
+        """Return the shell's directory after its last command, which at first is the workspace."""
+        directory, _, _ = self.state.partition(b"\0")
+        return os.fsdecode(directory) or places.workdir
 
-    def descriptors(self) -> set[str]:
-        """Those that commands have opened in the shell, as with `exec 3>log`."""
+    @property
+    def _restore_script(self) -> bytes:
+        """Return the script that gives a new bash the recorded state, or b"" if there is none."""
+        _, _, script = self.state.partition(b"\0")
+        return script
+
+    def user_descriptors(self) -> set[str]:
+        """Return the numbers of the descriptors that commands left open, as with `exec 3>log`."""
+        if not self.pid:
+            return set()
         found = set()
-        for number in open_files.descriptors(self.pid) - _OWN_DESCRIPTORS if self.pid else ():
-            with contextlib.suppress(OSError):  # bash may still be undoing a redirection
-                if not os.readlink(f"/proc/{self.pid}/fd/{number}").startswith(
-                    (os.devnull, wire.RUN)
-                ):
+        for number in open_files.descriptors_of(self.pid) - _OWN_DESCRIPTORS:
+            with contextlib.suppress(OSError):  # Bash may still be undoing a redirection.
+                target = os.readlink(f"/proc/{self.pid}/fd/{number}")
+                if not target.startswith((os.devnull, wire.RUN)):
                     found.add(number)
         return found
 
     def start(self) -> None:
-        script, self._script = os.pipe()
-        status, status_end = os.pipe()
+        """Start a new bash, and give it the recorded state and the policy's variables."""
+        script_reader, self._script_fd = os.pipe()
+        status_reader, status_writer = os.pipe()
         null = os.open(os.devnull, os.O_RDWR)
-        fds = {0: script, 1: null, 2: null, _STATUS_FD: status_end}
+        child_fds = {0: script_reader, 1: null, 2: null, _STATUS_FD: status_writer}
         try:
-            self.pid = procs.spawn(fds, self._become_bash, self._died)
+            self.pid = procs.spawn(child_fds, self._exec_bash, self._on_bash_exit)
         finally:
-            for fd in (script, status_end, null):
+            for fd in (script_reader, status_writer, null):
                 os.close(fd)
-        os.set_blocking(status, False)
-        event_loop.readers[status] = lambda: self._reported(status)
-        restore = ""
-        if definitions := self.state.partition(b"\0")[2]:
-            _write(_RESTORE, definitions)
-            restore = f"\\builtin . {_RESTORE}; [[ $PWD -ef . ]] || \\builtin cd -P .\n"
-        fresh = "" if self.state else f"{{ {shellstate.DUMP} }} >|{_FRESH}\n"
-        self.tell(_SETUP + restore + _exports() + _FUNCTIONS + fresh)
+        os.set_blocking(status_reader, False)
+        event_loop.readers[status_reader] = lambda: self._read_status(status_reader)
+        script = _SETUP
+        if self._restore_script:
+            _replace_file(_RESTORE_FILE, self._restore_script)
+            script += f"\\builtin . {_RESTORE_FILE}; [[ $PWD -ef . ]] || \\builtin cd -P .\n"
+        script += _policy_exports() + _FUNCTIONS
+        if not self.state:
+            script += f"{{ {shellstate.DUMP} }} >|{_FRESH_STATE_FILE}\n"
+        self.send_script(script)
 
-    def _become_bash(self) -> int:
+    def _exec_bash(self) -> int:
+        """Replace the forked child with bash, in the recorded directory if that still exists."""
         for folder in ("/", places.workdir, self.cwd):
             with contextlib.suppress(OSError, ValueError):
                 os.chdir(folder)
-        env = {} if self.state.partition(b"\0")[2] else os.environ  # what was unset stays unset
-        program, *arguments = places.bash() or ["bash"]
+        # A restored bash inherits no variables, so that what a command has unset stays unset.
+        env = {} if self._restore_script else os.environ
+        program, *arguments = places.bash_argv() or ["bash"]
         os.execve(program, ["bash", *arguments, "--noprofile", "--norc"], env)
 
-    def tell(self, script: str) -> None:
-        with contextlib.suppress(BrokenPipeError):  # its death is reported by `_died`
+    def send_script(self, script: str) -> None:
+        """Write `script` to bash's stdin. If bash has died, that is reported when it is reaped."""
+        with contextlib.suppress(BrokenPipeError):
             data = os.fsencode(script)
             while data:
-                data = data[os.write(self._script, data) :]
+                written = os.write(self._script_fd, data)
+                data = data[written:]
 
     def reset(self, state: bytes = b"") -> None:
-        """End every process. The next command gets a new bash with this state."""
-        procs.kill_task(None)
-        self.state, self._dump = state, b""
+        """Kill every process. The next command gets a new bash with `state`."""
+        procs.kill_all()
+        self.state = state
+        self._last_dump = b""
 
-    def _reported(self, status: int) -> None:
-        data = os.read(status, 4096)
+    def _read_status(self, status_fd: int) -> None:
+        """Read bash's status pipe, and act on its last line if that is about the current command.
+
+        The line says either that the command has run, or that it has ended with an exit code.
+        """
+        data = os.read(status_fd, 4096)
         if not data:
-            event_loop.close(status)
+            event_loop.close(status_fd)
         words = data.split()[-2:]
         if not self.command or words[:1] != [b"%d" % self.command.number]:
             return
-        if words[-1] == b"ran":
-            self.on_ran(self.command)
-        elif words[-1].isdigit():
-            if self._take_state(self.command) or not self.pid:
-                self.command.end(int(words[-1]))
-            else:  # it can no longer write, as after `set -r`, so it is of no use
-                self.command.ending["exit_code"] = int(words[-1])
+        report = words[-1]
+        if report == b"ran":
+            self._on_command_ran(self.command)
+        elif report.isdigit():
+            if self._record_state(self.command) or not self.pid:
+                self.command.end(int(report))
+            else:
+                # This bash can no longer write files, as after `set -r`, so it is of no use.
+                self.command.ending["exit_code"] = int(report)
                 procs.kill(self.pid)
 
-    def _died(self, exit_code: int) -> None:
-        os.close(self._script)
+    def _on_bash_exit(self, exit_code: int) -> None:
+        """Forget the bash that has exited, and end the command that it was running, if any."""
+        os.close(self._script_fd)
         self.pid = None
         if command := self.command:
-            command.ending["new_shell"] = "now" if self._take_state(command) else "before"
+            command.ending["new_shell"] = "now" if self._record_state(command) else "before"
             command.end(command.ending.get("exit_code", exit_code))
 
-    def _take_state(self, command: Command) -> bool:
-        """Whether bash wrote its state out."""
-        if (dump := _taken(_STATE)) is None:
+    def _record_state(self, command: Command) -> bool:
+        """Update `state` from the dump that bash wrote after `command`. Return False if none.
+
+        A dump that was cut off leaves `state` alone, and sets `state_lost` in the command's end.
+        """
+        dump = _take_dump(_STATE_FILE)
+        if dump is None:
             return False
-        if not dump or dump != self._dump:
-            if state := shellstate.restoring(dump):
-                # What any new bash has needs no checkpoint.
-                is_fresh = not self.state and state == shellstate.restoring(_taken(_FRESH) or b"")
-                self.state, self._dump = b"" if is_fresh else state, dump
-            else:
-                command.ending["state_lost"] = True
+        if dump and dump == self._last_dump:
+            return True
+        state = shellstate.state_from_dump(dump)
+        if not state:
+            command.ending["state_lost"] = True
+            return True
+        if not self.state:
+            fresh_dump = _take_dump(_FRESH_STATE_FILE) or b""
+            if state == shellstate.state_from_dump(fresh_dump):
+                state = b""  # What any new bash has needs no checkpoint.
+        self.state = state
+        self._last_dump = dump
         return True
 
 
 class Command(RunningTask):
-    """One call's command, in the shell."""
+    """One call's command, running in the persistent shell."""
 
     def __init__(self, number: int, task: Bash, shell: Shell) -> None:
+        """Send the command to `shell`, starting a bash first if none is running."""
         super().__init__(number, task)
-        self._shell, self._text = shell, task["command"]
+        self._shell = shell
+        self._text = task["command"]
         self._fifo = f"{wire.RUN}/{number}"
         if task["restart"]:
             shell.reset()
         try:
-            self._prepare()
+            self._create_files()
         except OSError:
-            restorer.empty(os.fsencode(wire.RUN))  # a command filled or locked the folder
-            self._prepare()
-        self.collect(os.open(self._fifo, os.O_RDONLY | os.O_NONBLOCK), wire.STDOUT)
+            # An earlier command has filled the guest's folder, or taken away its permissions.
+            restorer.empty_folder(os.fsencode(wire.RUN))
+            self._create_files()
+        self.collect_output(os.open(self._fifo, os.O_RDONLY | os.O_NONBLOCK), wire.STDOUT)
         procs.reap()
         if shell.pid is None:
             shell.start()
         assert shell.pid
-        tagging = procs.tag(shell.pid, number)
+        tag_command = procs.tag_with_task(shell.pid, number)
         shell.command = self
-        # Two lines, because an error such as $((1/0)) abandons the rest of its line.
-        shell.tell(
-            f"{tagging}\\builtin . {_COMMAND} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
+        # These are two lines, because an error such as $((1/0)) abandons the rest of its line.
+        shell.send_script(
+            f"{tag_command}\\builtin . {_COMMAND_FILE} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
             f'__fumehood_end {number} "$?"\n'
         )
 
-    def _prepare(self) -> None:
+    def _create_files(self) -> None:
+        """Write the command's text to its file, and make the FIFO for its output.
+
+        Raises `OSError` if that fails, or if there would be no room for bash to dump its state.
+        """
         space = os.statvfs(wire.RUN)
-        lacks_inodes = space.f_files and space.f_favail < 16
-        if space.f_bavail * space.f_frsize < 2 * shellstate.MAX_SIZE or lacks_inodes:
+        lacks_bytes = space.f_bavail * space.f_frsize < 2 * shellstate.MAX_DUMP_SIZE
+        lacks_inodes = space.f_files and space.f_favail < _MIN_FREE_INODES
+        if lacks_bytes or lacks_inodes:
             raise OSError("no room for the shell's state")
-        _write(_COMMAND, self._text.encode("utf-8", "surrogateescape"))
+        _replace_file(_COMMAND_FILE, self._text.encode("utf-8", "surrogateescape"))
         os.mkfifo(self._fifo)
 
     def end(self, exit_code: int) -> None:
+        """Mark the command as done, free the shell for the next one, and remove the FIFO."""
         if not self.done:
             super().end(exit_code)
             self._shell.command = None
@@ -190,33 +253,43 @@ class Command(RunningTask):
                 os.unlink(self._fifo)
 
 
-def _taken(path: str) -> bytes | None:
-    """A dump of bash's state. Its file is removed."""
+def _take_dump(path: str) -> bytes | None:
+    """Read and remove the dump of bash's state at `path`. Return None if that fails."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            dump = os.read(fd, min(os.fstat(fd).st_size, shellstate.MAX_SIZE))
+            dump = os.read(fd, min(os.fstat(fd).st_size, shellstate.MAX_DUMP_SIZE))
         finally:
             os.close(fd)
         os.unlink(path)
     except OSError:
         return None
-    return shellstate.steady(dump)
+    return shellstate.without_line_number(dump)
 
 
-def _exports() -> str:
-    """The policy's variables. One that a command has changed stays so, until the policy changes."""
+def _policy_exports() -> str:
+    """Return a script that exports the policy's environment variables.
+
+    A variable that a command has changed stays so, until the policy's value changes. For that,
+    a marker variable remembers the value that was last exported.
+    """
     lines = []
-    for name, value in places.env.items():
-        mark, text = f"__fumehood_env_{name}", "'" + value.replace("'", "'\\''") + "'"
-        is_known = f"[[ ${{{mark}+set}} && ${mark} == {text} ]]"
-        lines.append(f"{is_known} || {{ {mark}={text}; \\builtin export {name}={text}; }}\n")
+    for name, value in places.policy_env.items():
+        marker = f"__fumehood_env_{name}"
+        quoted = "'" + value.replace("'", "'\\''") + "'"
+        was_exported = f"[[ ${{{marker}+set}} && ${marker} == {quoted} ]]"
+        export = f"{{ {marker}={quoted}; \\builtin export {name}={quoted}; }}"
+        lines.append(f"{was_exported} || {export}\n")
     return "".join(lines)
 
 
-def _write(path: str, text: bytes) -> None:
+def _replace_file(path: str, text: bytes) -> None:
+    """Write `text` to a new file at `path`. Raises `OSError` if it does not fit.
+
+    Whatever a command has put there is removed first, since a FIFO would block the guest.
+    """
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)  # whatever a command put there, such as a FIFO that would block
+        os.unlink(path)
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         if os.write(fd, text) < len(text):

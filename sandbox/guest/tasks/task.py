@@ -12,91 +12,113 @@ from typing import TYPE_CHECKING
 
 from fumehood.sandbox.guest import event_loop, wire
 from fumehood.sandbox.guest.confinement import procs
-from fumehood.sandbox.guest.tasks.output import Output
+from fumehood.sandbox.guest.tasks.output import BoundedOutput
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Bash, ChildTask, Spawn, TaskEnd
 
-QUIET_SECONDS = 0.005
+# A task's output does not wake the guest for this long, since a short command's fits in its pipe.
+UNWATCHED_SECONDS = 0.005
+# Samples of live output are sent this far apart.
+_SAMPLE_SECONDS = 0.1
+_F_GETPIPE_SZ = 1032
+# A shell reports this exit code for a process that got SIGKILL.
+_EXIT_KILLED = 137
 
 
 class RunningTask:
-    """A task that has started. Its `ending` is sent once it is `done`."""
+    """A task that has started. Its `ending` is sent to the worker once it is `done`."""
 
     def __init__(self, number: int, task: Bash | ChildTask | Spawn) -> None:
-        self.number, self._limit, self._live = number, task.get("limit", 0), task.get("live")
+        """Start the clock of the task `number`. A subclass starts its process."""
+        self.number = number
         self.deadline = time.monotonic() + task["timeout"]
-        self._began = time.clock_gettime(time.CLOCK_BOOTTIME)
         self.ending: TaskEnd = {}
         self.done = False
-        self.output = Output() if self._limit else None
-        self._next_live = time.monotonic() + 0.1
-        self._showing = False
-        # A pipe holds a short command's output, so nothing wakes the guest for it at first.
-        self.watch_from = time.monotonic() + QUIET_SECONDS
+        self._started_at = time.clock_gettime(time.CLOCK_BOOTTIME)
+        self._output_limit = task.get("limit", 0)
+        # With no limit, output is not kept but goes straight to the worker.
+        self._output = BoundedOutput() if self._output_limit else None
+        self._is_live = task.get("live")
+        self._next_sample = time.monotonic() + _SAMPLE_SECONDS
+        self._has_sent_sample = False
+        self._watch_from = time.monotonic() + UNWATCHED_SECONDS
+        # These callbacks, by descriptor, have yet to be given to the event loop.
         self._unwatched: dict[int, Callable[[], None]] = {}
-        self._outputs: dict[int, Callable[[bytes], None]] = {}
+        # Each open output pipe has a function that takes its bytes.
+        self._sinks: dict[int, Callable[[bytes], None]] = {}
 
-    def collect(self, fd: int, kind: int) -> None:
-        """Pass a pipe's bytes on until the task ends, then drop them, so that no server blocks."""
-        sink = (
-            self.output.add
-            if self.output
-            else functools.partial(event_loop.send, kind, self.number)
-        )
+    def collect_output(self, fd: int, kind: int) -> None:
+        """Take the pipe `fd` as output, to be summed up or else sent in frames of that `kind`.
 
-        def ready() -> None:
+        Once the task has ended, the pipe's bytes are read and dropped, so that no server blocks.
+        """
+        sink: Callable[[bytes], None]
+        if self._output:
+            sink = self._output.add
+        else:
+            sink = functools.partial(event_loop.send, kind, self.number)
+
+        def read_pipe() -> None:
+            """Pass one chunk of the pipe on while the task runs, or close the pipe at its end."""
             data = os.read(fd, wire.NET_CHUNK)
             if not data:
-                self._outputs.pop(fd, None)
+                self._sinks.pop(fd, None)
                 event_loop.close(fd)
             elif not self.done:
                 sink(data)
 
         os.set_blocking(fd, False)
-        self._outputs[fd] = sink
-        self._unwatched[fd] = ready
+        self._sinks[fd] = sink
+        self._unwatched[fd] = read_pipe
 
-    def watch_output(self) -> None:
+    def _watch_output(self) -> None:
+        """Have the event loop read the task's output pipes from now on."""
         event_loop.readers.update(self._unwatched)
         self._unwatched.clear()
 
     def end(self, exit_code: int) -> None:
+        """Read the last output, fill in `ending`, and mark the task as done, unless it is."""
         if self.done:
             return
-        for fd, sink in self._outputs.items():
-            # One read takes all that the pipe holds; a loop would never outrun a background writer.
+        for fd, sink in self._sinks.items():
+            # One read takes all that is in the pipe. A loop would never outrun a background writer.
             with contextlib.suppress(BlockingIOError):
-                sink(os.read(fd, min(fcntl.fcntl(fd, 1032), wire.CHUNK)))  # F_GETPIPE_SZ
-        if self.output:
-            if self._showing:
-                self._show(self.output)
-            self.ending.update(self.output.summary(self.number, self._limit))
-        self.watch_output()
+                pipe_size = fcntl.fcntl(fd, _F_GETPIPE_SZ)
+                sink(os.read(fd, min(pipe_size, wire.CHUNK)))
+        if self._output:
+            if self._has_sent_sample:
+                self._send_sample(self._output)
+            self.ending.update(self._output.take_summary(self.number, self._output_limit))
+        self._watch_output()
         self.ending["exit_code"] = exit_code
         self.done = True
 
-    def stop(self, why: str) -> None:
+    def stop(self, reason: str) -> None:
+        """Kill the task's processes and end it, for the `reason` "timeout" or "cancelled"."""
         if not self.done:
-            self.ending["stopped"] = why
-            procs.kill_task(self.number, self._began)
-            self.end(137)
+            self.ending["stopped"] = reason
+            procs.kill_task(self.number, self._started_at)
+            self.end(_EXIT_KILLED)
 
     @property
-    def is_quiet(self) -> bool:
+    def has_unwatched_output(self) -> bool:
+        """Return whether the task is so new that the event loop does not yet read its output."""
         return bool(self._unwatched)
 
     def feed(self, data: bytes) -> None:
-        """Take an INPUT frame."""
+        """Take the payload of an INPUT frame. Unless a subclass overrides this, it is dropped."""
 
     def tick(self) -> None:
-        if self._unwatched and time.monotonic() >= self.watch_from:
-            self.watch_output()
-        if self.output and self._live and time.monotonic() >= self._next_live:
-            self._show(self.output)
+        """Begin to read the task's output, and send a live sample of it, when each is due."""
+        if self._unwatched and time.monotonic() >= self._watch_from:
+            self._watch_output()
+        if self._output and self._is_live and time.monotonic() >= self._next_sample:
+            self._send_sample(self._output)
 
-    def _show(self, output: Output) -> None:
-        self._next_live = time.monotonic() + 0.1
-        if fresh := output.fresh():
-            self._showing = True
-            event_loop.send(wire.STDOUT, self.number, fresh)
+    def _send_sample(self, output: BoundedOutput) -> None:
+        """Send the worker what is new in `output`, if anything is, for live viewers."""
+        self._next_sample = time.monotonic() + _SAMPLE_SECONDS
+        if sample := output.take_sample():
+            self._has_sent_sample = True
+            event_loop.send(wire.STDOUT, self.number, sample)

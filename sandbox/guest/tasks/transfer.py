@@ -1,4 +1,8 @@
-"""Bytes in and out of the sandbox. Each runs in a child, on its stdin and stdout."""
+"""Bytes in and out of the sandbox.
+
+A `Transfer` task names one of the public functions. It runs in a child, on that child's stdin and
+stdout, and returns the task's answer.
+"""
 
 from __future__ import annotations
 
@@ -15,49 +19,65 @@ from fumehood.sandbox.guest import places, wire
 from fumehood.sandbox.guest.snapshot import index
 from fumehood.tools.in_sandbox import files
 
+# The system prompt says which of these programs are installed.
 _PROGRAMS = (
     "python3 pip pytest git curl rg jq make patch gcc g++ node npm go cargo java tar zip tmux"
 )
-_MAX_INSTRUCTIONS = 40_000  # characters; the model is given fewer
+# This many characters of a project's instructions are read. The model is given fewer.
+_MAX_INSTRUCTIONS = 40_000
 
 
-def _stream(fd: int, mode: str) -> Any:
+def _open_standard_stream(fd: int, mode: str) -> Any:
+    """Return a file object for stdin or stdout that leaves `fd` open when it is closed."""
     return open(fd, mode, closefd=False)
 
 
 def write_bytes(path: str, size: int) -> dict[str, Any]:
-    with _stream(0, "rb") as source:
-        files.store(path, size, iter(lambda: source.read(wire.CHUNK), b""))
+    """Copy stdin, which has `size` bytes, to the file at `path`. Return an empty answer."""
+    with _open_standard_stream(0, "rb") as source:
+        chunks = iter(lambda: source.read(wire.CHUNK), b"")
+        files.store(path, size, chunks)
     return {}
 
 
 def read_bytes(path: str, limit: int) -> dict[str, Any]:
-    with open(files.open_regular(path, os.O_RDONLY), "rb") as file, _stream(1, "wb") as out:
-        if os.fstat(file.fileno()).st_size > limit:
+    """Copy the file at `path` to stdout, and return an empty answer.
+
+    Raises `OSError` unless it is a regular file of at most `limit` bytes.
+    """
+    fd = files.open_regular(path, os.O_RDONLY)
+    with open(fd, "rb") as file, _open_standard_stream(1, "wb") as out:
+        if os.fstat(fd).st_size > limit:
             raise OSError(errno.EFBIG, f"File is larger than the limit of {limit:,} bytes", path)
         shutil.copyfileobj(file, out, wire.CHUNK)
     return {}
 
 
 def read_tree(path: str, limit: int) -> dict[str, Any]:
-    """Write a path and all below it as records, named from there. Git's folders stay behind."""
-    top, waiting = os.fsencode(path), [b""]
-    with _stream(1, "wb") as stream:
+    """Write `path` and all below it to stdout as a `filestream`, and return an empty answer.
+
+    Names are relative to `path`, and `.git` is left out. Raises `ValueError` if the files have
+    more than `limit` bytes.
+    """
+    top = os.fsencode(path)
+    names = [b""]
+    with _open_standard_stream(1, "wb") as stream:
         out = filestream.Writer(stream.write)
-        for name in waiting:
-            full = os.path.join(top, name) if name else top
-            info = os.lstat(full)
-            if stat.S_IFMT(info.st_mode) not in index.KINDS:
+        for name in names:  # The list grows as folders are found.
+            full_path = os.path.join(top, name) if name else top
+            info = os.lstat(full_path)
+            if stat.S_IFMT(info.st_mode) not in index.RECORD_KINDS:
                 continue
             limit -= info.st_size
             if limit < 0:
                 raise ValueError("the files are larger than the sandbox's disks")
-            target = os.readlink(full) if stat.S_ISLNK(info.st_mode) else b""
+            target = os.readlink(full_path) if stat.S_ISLNK(info.st_mode) else b""
             out.add(index.meta_of(info), name, target)
             if stat.S_ISDIR(info.st_mode):
-                waiting += (os.path.join(name, n) for n in os.listdir(full) if n != b".git")
+                children = os.listdir(full_path)
+                names += (os.path.join(name, child) for child in children if child != b".git")
             elif stat.S_ISREG(info.st_mode):
-                with open(full, "rb") as file:
+                with open(full_path, "rb") as file:
                     for offset, data in filestream.blocks_of(file.fileno(), info):
                         out.add(filestream.block_meta(offset), b"", data)
         out.flush()
@@ -65,14 +85,26 @@ def read_tree(path: str, limit: int) -> dict[str, Any]:
 
 
 def survey() -> dict[str, Any]:
-    """What the system prompt says is installed, and the project's instructions."""
-    found = [name for name in _PROGRAMS.split() if shutil.which(name)]
-    version = "" if sys.executable.startswith(wire.RUNTIME) else f" ({sys.version.split()[0]})"
-    text = ", ".join(found).replace("python3", f"python3{version}")
-    answer = {"text": text or "no common development tools", "workdir": places.workdir}
+    """Return what the system prompt says about the sandbox.
+
+    `text` lists the installed programs, and `workdir` is the workspace. If the project has an
+    AGENTS.md or else a CLAUDE.md, `instructions` is that file's name and text.
+    """
+    answer = {"text": _installed_programs(), "workdir": places.workdir}
     for wanted in ("agents.md", "claude.md"):
-        for name in sorted(name for name in os.listdir(places.workdir) if name.lower() == wanted):
+        names = [name for name in os.listdir(places.workdir) if name.lower() == wanted]
+        for name in sorted(names):
             with contextlib.suppress(OSError, ValueError):
                 if instructions := files.start_of(name, _MAX_INSTRUCTIONS + 1).strip():
                     return {**answer, "instructions": [name, instructions]}
     return answer
+
+
+def _installed_programs() -> str:
+    """Return a phrase for the system prompt that lists the common programs that are installed."""
+    text = ", ".join(name for name in _PROGRAMS.split() if shutil.which(name))
+    is_images_python = not sys.executable.startswith(wire.RUNTIME)
+    if is_images_python:
+        version = sys.version.split()[0]
+        text = text.replace("python3", f"python3 ({version})")
+    return text or "no common development tools"
