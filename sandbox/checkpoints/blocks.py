@@ -1,28 +1,53 @@
-"""Blocks, named by their SHA-256 and stored once, however many sandboxes use them."""
+"""Blocks, named by their SHA-256 and stored once, however many sandboxes use them.
+
+New blocks wait in memory, in a batch. A full batch is written to the store as one pack. The catalog
+in Redis then says which pack has each block, and which sandboxes use each pack.
+"""
 
 import collections
 import concurrent.futures
 import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from fumehood.sandbox.checkpoints import packs
-from fumehood.sandbox.checkpoints.store import Store, store_failure
+from fumehood.sandbox.checkpoints.store import Range, Store, store_failure
 from fumehood.sandbox.config.options import MIB
 from fumehood.sandbox.contract import compression
 from fumehood.sandbox.queue.catalog import Account, Catalog, Place
 from fumehood.tools.result import Failure
 
-_PACK_BYTES, _PACK_BLOCKS = 8 * MIB, 4000  # as they wait in memory
-_GAP = 32 * 1024  # between two blocks, below which one read takes both
+# A batch is full at this many bytes, counted as they wait in memory, or at this many blocks.
+_PACK_BYTES = 8 * MIB
+_PACK_BLOCKS = 4000
+# Two blocks of a pack that are fewer than this many bytes apart are fetched in one range.
+_MAX_GAP = 32 * 1024
+# Each request to S3 takes a while, so this many packs or more are read by several threads.
+_MIN_PACKS_FOR_THREADS = 4
+_READER_THREADS = 8
+# A read that misses a block is tried again, and before the third try the catalog is repaired.
+_READ_TRIES = 4
+_MISSES_BEFORE_RECOVERY = 2
 
-_Batch = dict[bytes, tuple[bytes, bool]]  # by hash: a block, and whether it is compressed
+# A block that is not yet in the store: its bytes, and whether those are a compressed frame.
+_Unwritten = tuple[bytes, bool]
+# The blocks that will make up one pack, keyed by hash.
+_Batch = dict[bytes, _Unwritten]
+
+
+class _BackgroundWrite(NamedTuple):
+    """A full batch, and the future of the thread that is writing it to the store."""
+
+    batch: _Batch
+    future: concurrent.futures.Future[None]
 
 
 class Damaged(Failure):
-    """A block is missing from the store, or is not what its name says."""
+    """A block is missing from the store, or its content does not match its hash."""
 
     def __init__(self, why: str) -> None:
+        """Build the message for the user around `why`, a clause such as "a block is missing"."""
         super().__init__(
             f"The checkpoint store failed while restoring: {why}. Nothing was opened in part. "
             "Check FUMEHOOD_STORE, or rewind to an earlier checkpoint."
@@ -30,182 +55,275 @@ class Damaged(Failure):
 
 
 class Blocks:
-    """One sandbox's use of the store, from one thread at a time. Methods raise `Failure`.
+    """Reads and writes one sandbox's blocks. Use an instance from one thread at a time.
 
-    What is `put` is safe only after `flush`. One pack is written while the next fills.
+    A block that is `put` can be read at once, but is durable only after `flush`. One pack is
+    written in the background while the next fills. Methods raise `Failure` if the store fails.
     """
 
     def __init__(self, store: Store, catalog: Catalog, account: Account) -> None:
-        self._store, self._catalog, self.account = store, catalog, account
-        self._filling: _Batch = {}
-        self._filled = 0
-        self._writing: tuple[_Batch, concurrent.futures.Future[None]] | None = None
-        self._seen_packs: set[str] = set()  # that the store is known to have
-        self._stored = 0  # bytes, since the last flush
-        self._caches = True
+        """Use `store` on behalf of `account`, which names the store's id, a lane and its lease."""
+        self._store = store
+        self._catalog = catalog
+        self.account = account
+        self._batch: _Batch = {}
+        self._batch_bytes = 0
+        self._background_write: _BackgroundWrite | None = None
+        # The store is known to have these packs, so it need not be asked about them again.
+        self._confirmed_packs: set[str] = set()
+        self._bytes_since_flush = 0
+        self._caches_new_packs = True
 
     def put(self, data: bytes) -> bytes:
-        """Returns its hash."""
-        return self._add(data, b"")
+        """Queue a block to be stored, and return its hash. It is durable only after `flush`."""
+        return self._add_to_batch(data, b"")
 
     def put_frame(self, frame: bytes) -> tuple[bytes, bytes]:
-        """A block that came compressed. Returns its hash and its data, or raises `ValueError`."""
-        data = compression.from_quick(frame)
-        return self._add(data, frame), data
+        """Queue a block that came as an LZ4 frame to be stored. Return its hash and its plain data.
 
-    def _add(self, data: bytes, frame: bytes) -> bytes:
+        Raises `ValueError` if the frame is damaged.
+        """
+        data = compression.from_quick(frame)
+        return self._add_to_batch(data, frame), data
+
+    def _add_to_batch(self, data: bytes, frame: bytes) -> bytes:
+        """Add a block to the current batch and return its hash. Start to write a full batch.
+
+        `frame` is `data` in compressed form, or empty if the block did not come compressed.
+        """
         digest = hashlib.sha256(data).digest()
-        if digest not in self._filling:
-            self._filling[digest] = (frame or data, bool(frame))
-            self._filled += len(frame or data)
-            if self._filled >= _PACK_BYTES or len(self._filling) >= _PACK_BLOCKS:
-                self._await_writing()
-                pool, batch = concurrent.futures.ThreadPoolExecutor(1), self._take_filling()
-                self._writing = (batch, pool.submit(self._write, batch))
-                pool.shutdown(wait=False)
+        if digest not in self._batch:
+            payload = frame or data
+            self._batch[digest] = (payload, bool(frame))
+            self._batch_bytes += len(payload)
+            if self._batch_bytes >= _PACK_BYTES or len(self._batch) >= _PACK_BLOCKS:
+                self._start_background_write()
         return digest
 
     def flush(self) -> int:
-        """Returns how many bytes were added to the store since the last time."""
-        self._await_writing()
-        if self._filling:
-            self._write(self._take_filling())
-        stored, self._stored = self._stored, 0
+        """Write every queued block. Return how many bytes the store gained since the last flush."""
+        self._await_background_write()
+        if self._batch:
+            self._write_pack(self._take_batch())
+        stored = self._bytes_since_flush
+        self._bytes_since_flush = 0
         return stored
 
     @contextlib.contextmanager
     def uncached(self) -> Iterator[None]:
-        """Packs that are written meanwhile do not stay in this machine's memory."""
-        self._caches = False
+        """Keep the packs that are written inside the `with` out of this machine's page cache."""
+        self._caches_new_packs = False
         try:
             yield
         finally:
-            self._caches = True
+            self._caches_new_packs = True
 
     def discard(self) -> None:
-        """Forget what is not yet written."""
-        self._take_filling()
+        """Drop the queued blocks. Wait for a write that has begun, and ignore its failure."""
+        self._take_batch()
         with contextlib.suppress(Exception):
-            self._await_writing()
+            self._await_background_write()
 
-    def _take_filling(self) -> _Batch:
-        batch, self._filling, self._filled = self._filling, {}, 0
+    def _take_batch(self) -> _Batch:
+        """Return the current batch of queued blocks, and start an empty one."""
+        batch = self._batch
+        self._batch = {}
+        self._batch_bytes = 0
         return batch
 
-    def _await_writing(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing[1].result()
+    def _start_background_write(self) -> None:
+        """Write the current batch in another thread, once the previous batch has been written."""
+        self._await_background_write()
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        batch = self._take_batch()
+        self._background_write = _BackgroundWrite(batch, pool.submit(self._write_pack, batch))
+        pool.shutdown(wait=False)
 
-    def _unwritten(self, digest: bytes) -> tuple[bytes, bool] | None:
-        return self._filling.get(digest) or (
-            self._writing[0].get(digest) if self._writing else None
-        )
+    def _await_background_write(self) -> None:
+        """Wait for the pack that another thread is writing, if any, and raise what it raised."""
+        write = self._background_write
+        self._background_write = None
+        if write:
+            write.future.result()
 
-    def _write(self, batch: _Batch) -> None:
-        if not (missing := self._claim(list(batch))):
+    def _find_unwritten(self, digest: bytes) -> _Unwritten | None:
+        """Return a queued block's bytes and whether they are compressed, or None if not queued.
+
+        A block whose pack is being written in the background still counts as queued.
+        """
+        unwritten = self._batch.get(digest)
+        if not unwritten and self._background_write:
+            return self._background_write.batch.get(digest)
+        return unwritten
+
+    def _write_pack(self, batch: _Batch) -> None:
+        """Write the blocks of `batch` that the store lacks as one pack, and list it in the catalog.
+
+        The blocks that the store has already are only claimed for this sandbox.
+        """
+        missing = self._claim_in_catalog(list(batch))
+        if not missing:
             return
-        compress = compression.small()
         try:
-            frames = ((d, batch[d][0] if batch[d][1] else compress(batch[d][0])) for d in missing)
-            listing = packs.write(self._store, self.account.token, frames)
-            if not self._caches:
+            listing = packs.write(self._store, self.account.token, _compressed(batch, missing))
+            if not self._caches_new_packs:
                 self._store.uncache(listing.pack)
         except OSError as error:
             raise store_failure("saving", error) from None
-        self._seen_packs.add(listing.pack)
+        self._confirmed_packs.add(listing.pack)
         self._catalog.add(self.account, listing)
-        self._stored += listing.size
+        self._bytes_since_flush += listing.size
 
     def claim(self, digests: Iterable[bytes]) -> list[bytes]:
-        """Start to use these blocks without sending them. Returns those that must be `put`."""
-        return self._claim([d for d in dict.fromkeys(digests) if not self._unwritten(d)])
+        """Record that this sandbox uses the blocks with these hashes, so that gc keeps them.
 
-    def _claim(self, digests: list[bytes]) -> list[bytes]:
+        Returns the hashes of the blocks that are neither stored nor queued, and so must be `put`.
+        """
+        unique = dict.fromkeys(digests)
+        not_queued = [digest for digest in unique if not self._find_unwritten(digest)]
+        return self._claim_in_catalog(not_queued)
+
+    def _claim_in_catalog(self, digests: list[bytes]) -> list[bytes]:
+        """Record that this sandbox uses these blocks, and return the hashes of those not stored.
+
+        A Redis that was restored from a backup lists packs that are long gone. So each pack is
+        checked against the store, and if one is gone, the catalog is repaired and asked again.
+        """
         while True:
-            missing, used = self._catalog.claim(self.account, digests)
-            try:  # a Redis that was restored from a backup lists packs that are long gone
-                gone = [pack for pack in used - self._seen_packs if self._store.size(pack) is None]
+            missing, used_packs = self._catalog.claim(self.account, digests)
+            unconfirmed = used_packs - self._confirmed_packs
+            try:
+                gone = [pack for pack in unconfirmed if self._store.size(pack) is None]
             except OSError as error:
                 raise store_failure("saving", error) from None
             if not gone:
-                self._seen_packs |= used
+                self._confirmed_packs |= used_packs
                 return missing
             recover(self._store, self._catalog, self.account.store)
 
     def in_stored_order(self, digests: Sequence[bytes]) -> list[int]:
-        """The indexes of these blocks, in the order that is quickest to read."""
-        places, nowhere = self._catalog.locate(self.account.store, digests), Place("", 0, 0)
-        return sorted(range(len(digests)), key=lambda at: places.get(digests[at], nowhere))
+        """Return the indexes into `digests`, sorted by pack and offset, which is quickest to read.
+
+        Blocks that the catalog does not list come first.
+        """
+        places = self._catalog.locate(self.account.store, digests)
+        nowhere = Place("", 0, 0)
+        return sorted(range(len(digests)), key=lambda index: places.get(digests[index], nowhere))
 
     def read(self, digests: Iterable[bytes]) -> dict[bytes, bytes]:
-        """Each block is checked against its hash. Raises `Damaged`."""
-        wanted = {digest: self._unwritten(digest) for digest in digests}
-        found = {digest: own[0] for digest, own in wanted.items() if own and not own[1]}
-        frames = {digest: own[0] for digest, own in wanted.items() if own and own[1]}
-        frames |= self.read_frames([digest for digest, own in wanted.items() if not own])
+        """Return the plain data of each block, stored or still queued, keyed by hash.
+
+        Raises `Damaged` if a block is missing, or does not match its hash.
+        """
+        blocks: dict[bytes, bytes] = {}
+        frames: dict[bytes, bytes] = {}
+        to_fetch = []
+        for digest in dict.fromkeys(digests):
+            if unwritten := self._find_unwritten(digest):
+                payload, is_frame = unwritten
+                if is_frame:
+                    frames[digest] = payload
+                else:
+                    blocks[digest] = payload
+            else:
+                to_fetch.append(digest)
+        frames |= self.read_frames(to_fetch)
         for digest, block in zip(frames, compression.expanded(frames.values()), strict=True):
             if hashlib.sha256(block).digest() != digest:
                 raise Damaged(f"the block {digest.hex()[:12]} is damaged")
-            found[digest] = block
-        return found
+            blocks[digest] = block
+        return blocks
 
     def read_frames(self, digests: Sequence[bytes]) -> dict[bytes, bytes]:
-        """Still compressed. gc may move a block at any time, so a miss is looked up again."""
-        missing = "a block is missing"
-        for tries in range(4 if digests else 0):
-            if tries == 2:
+        """Return stored blocks, still compressed and unchecked, keyed by hash.
+
+        `digests` must have no repeats. gc may move a block at any time, so a miss is looked up
+        again. Raises `Damaged` if a block or its pack stays missing.
+        """
+        if not digests:
+            return {}
+        problem = "a block is missing"
+        for misses in range(_READ_TRIES):
+            if misses == _MISSES_BEFORE_RECOVERY:
                 recover(self._store, self._catalog, self.account.store)
             places = self._catalog.locate(self.account.store, digests)
             try:
                 if len(places) == len(digests):
-                    return dict(self._fetch(places))
+                    return dict(self._fetch_frames(places))
             except FileNotFoundError:
-                missing = "a pack of blocks is missing"
+                problem = "a pack of blocks is missing"
             except OSError as error:
                 raise store_failure("restoring", error) from None
-        if digests:
-            raise Damaged(missing)
-        return {}
+        raise Damaged(problem)
 
-    def _fetch(self, places: dict[bytes, Place]) -> Iterator[tuple[bytes, bytes]]:
+    def _fetch_frames(self, places: dict[bytes, Place]) -> Iterator[tuple[bytes, bytes]]:
+        """Read the block at each place from the store, and yield its hash and its frame.
+
+        `places` is keyed by hash. Many packs are read in parallel. Raises `OSError`.
+        """
         by_pack = collections.defaultdict(list)
         for digest, place in places.items():
             by_pack[place.pack].append((place.offset, place.length, digest))
 
-        def fetch(pack: str) -> list[tuple[bytes, bytes]]:
-            ranges: list[tuple[int, int]] = []
-            parts = []
-            for offset, length, digest in sorted(by_pack[pack]):
-                joins = ranges and offset - ranges[-1][1] < _GAP
-                ranges.append((ranges.pop()[0] if joins else offset, offset + length))
-                parts.append((digest, len(ranges) - 1, offset - ranges[-1][0], length))
-            data = self._store.read(pack, ranges)
-            return [(digest, data[n][at : at + length]) for digest, n, at, length in parts]
-
-        if len(by_pack) < 4:
-            for pack in by_pack:
-                yield from fetch(pack)
+        if len(by_pack) < _MIN_PACKS_FOR_THREADS:
+            for pack, wanted in by_pack.items():
+                yield from self._fetch_from_pack(pack, wanted)
             return
-        with concurrent.futures.ThreadPoolExecutor(8) as pool:  # each request to S3 takes a while
-            for frames in pool.map(fetch, by_pack):
+        with concurrent.futures.ThreadPoolExecutor(_READER_THREADS) as pool:
+            for frames in pool.map(self._fetch_from_pack, by_pack.keys(), by_pack.values()):
                 yield from frames
+
+    def _fetch_from_pack(
+        self, pack: str, wanted: list[tuple[int, int, bytes]]
+    ) -> list[tuple[bytes, bytes]]:
+        """Read some blocks of one pack, and return the hash and the frame of each.
+
+        `wanted` has each block's offset, length and hash. Blocks that lie close together are read
+        as one range. Raises `OSError`.
+        """
+        ranges: list[Range] = []
+        # Each slice is a block's hash, the index of its range, and its start and end in that range.
+        slices = []
+        range_start = range_end = 0
+        for offset, length, digest in sorted(wanted):
+            if ranges and offset - range_end < _MAX_GAP:
+                ranges.pop()  # The last range is replaced by one that takes in this block too.
+            else:
+                range_start = offset
+            range_end = offset + length
+            ranges.append((range_start, range_end))
+            slices.append((digest, len(ranges) - 1, offset - range_start, range_end - range_start))
+        data = self._store.read(pack, ranges)
+        return [(digest, data[index][start:end]) for digest, index, start, end in slices]
+
+
+def _compressed(batch: _Batch, digests: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the hash and the frame of the named blocks of `batch`. Plain blocks get zstd."""
+    compress = compression.small()
+    for digest in digests:
+        payload, is_frame = batch[digest]
+        frame = payload if is_frame else compress(payload)
+        yield digest, frame
 
 
 def recover(store: Store, catalog: Catalog, store_id: str) -> dict[str, int]:
-    """Bring the catalog in line with the store, and return the store's objects with their sizes.
+    """Bring the catalog in line with the store, and return each stored object's size, by name.
 
     The two differ after a worker died in the middle of a save, or Redis went back to a backup.
+    Raises `Failure` if the store fails, or is no longer the one with the id `store_id`.
     """
     try:
-        listed, sizes = catalog.packs(store_id), store.sizes()  # a pack is stored, then listed
+        # A pack is stored before it is listed. So with the catalog read first, a pack that is
+        # being saved right now cannot look listed but gone.
+        listed = catalog.packs(store_id)
+        sizes = store.sizes()
         if store_id not in sizes:
             raise OSError("it is no longer the same store")
         for pack in listed - sizes.keys():
             catalog.drop(pack)
         for pack in filter(packs.is_pack, sizes.keys() - listed):
             with contextlib.suppress(FileNotFoundError):
-                if listing := packs.listing(store, pack, sizes[pack]):
+                if listing := packs.read_listing(store, pack, sizes[pack]):
                     catalog.adopt(store_id, listing)
     except OSError as error:
         raise store_failure("listing", error) from None

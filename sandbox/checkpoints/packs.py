@@ -1,8 +1,11 @@
-"""A pack: one object of the store, which holds many blocks and a table of them.
+"""Reads and writes packs. A pack is one object of the store, with many blocks and a table of them.
 
-"fumehood pack 2\\n"  each block as a frame  (SHA-256, length) for each  their count
+Its parts are, in order:
 
-compression.py says what a frame is.
+    the line "fumehood pack 2"
+    each block, as a frame (compression.py says what that is)
+    the table, with a row for each block: its SHA-256, and its frame's length in four bytes
+    the number of rows, in four bytes
 """
 
 import secrets
@@ -13,38 +16,56 @@ from fumehood.sandbox.checkpoints.store import Store
 from fumehood.sandbox.queue.catalog import Listing
 
 _MAGIC = b"fumehood pack 2\n"
-_ROW, _COUNT = struct.Struct(">32sI"), struct.Struct(">I")
+_ROW = struct.Struct(">32sI")
+_ROW_COUNT = struct.Struct(">I")
 _SUFFIX = ".pack"
 
 
 def is_pack(name: str) -> bool:
+    """Return whether the name of an object in the store is that of a pack."""
     return name.endswith(_SUFFIX)
 
 
 def writer_of(name: str) -> str:
-    """The token under which an object was written. While that lease lasts, it may be on its way."""
+    """Return the token of the lease under which the object with this name was written.
+
+    While that lease lasts, the object may belong to a save that is not yet committed.
+    """
     return name.partition("-")[0]
 
 
 def write(store: Store, token: str, frames: Iterable[tuple[bytes, bytes]]) -> Listing:
-    """Store compressed blocks, each given with its hash. Raises `OSError`."""
-    name, rows, parts = f"{token}-{secrets.token_hex(5)}{_SUFFIX}", [], []
+    """Store blocks as one new pack, and return its listing for the catalog. Raises `OSError`.
+
+    `frames` gives each block's hash and compressed bytes. `token` is that of the writer's lease,
+    and becomes part of the pack's name.
+    """
+    name = f"{token}-{secrets.token_hex(5)}{_SUFFIX}"
+    rows = []
+    payload = []
     for digest, frame in frames:
         rows.append(_ROW.pack(digest, len(frame)))
-        parts.append(frame)
+        payload.append(frame)
     table = b"".join(rows)
-    store.put(name, b"".join([_MAGIC, *parts, table, _COUNT.pack(len(rows))]))
-    return Listing(name, table, len(_MAGIC), sum(map(len, parts)))
+    store.put(name, b"".join([_MAGIC, *payload, table, _ROW_COUNT.pack(len(rows))]))
+    return Listing(name, table, len(_MAGIC), sum(map(len, payload)))
 
 
-def listing(store: Store, name: str, size: int) -> Listing | None:
-    """The table of a pack of that size, or None if it is not a whole one. Raises `OSError`."""
-    if size < len(_MAGIC) + _COUNT.size:
+def read_listing(store: Store, name: str, size: int) -> Listing | None:
+    """Read the table of the pack `name`, which is `size` bytes long, and return its listing.
+
+    Returns None if the object is not a whole pack. Raises `OSError`.
+    """
+    if size < len(_MAGIC) + _ROW_COUNT.size:
         return None
-    magic, count = store.read(name, [(0, len(_MAGIC)), (size - _COUNT.size, size)])
-    start = size - _COUNT.size - _COUNT.unpack(count)[0] * _ROW.size
-    if magic != _MAGIC or not len(_MAGIC) <= start < size - _COUNT.size:
+    table_end = size - _ROW_COUNT.size
+    magic, packed_count = store.read(name, [(0, len(_MAGIC)), (table_end, size)])
+    (row_count,) = _ROW_COUNT.unpack(packed_count)
+    table_start = table_end - row_count * _ROW.size
+    if magic != _MAGIC or not len(_MAGIC) <= table_start < table_end:
         return None
-    (table,) = store.read(name, [(start, size - _COUNT.size)])
-    payload = sum(length for _, length in _ROW.iter_unpack(table))
-    return Listing(name, table, len(_MAGIC), payload) if len(_MAGIC) + payload == start else None
+    (table,) = store.read(name, [(table_start, table_end)])
+    payload_size = sum(length for _, length in _ROW.iter_unpack(table))
+    if len(_MAGIC) + payload_size != table_start:
+        return None
+    return Listing(name, table, len(_MAGIC), payload_size)

@@ -6,116 +6,163 @@ from collections.abc import Generator, Iterable, Iterator
 
 from fumehood.sandbox.checkpoints.builder import Allowance
 from fumehood.sandbox.checkpoints.state import State
-from fumehood.sandbox.checkpoints.tree import Difference, Trees, folder_ref, lists_of, ref_of
+from fumehood.sandbox.checkpoints.tree import (
+    HASH_BYTES,
+    Difference,
+    Trees,
+    block_list_hashes,
+    folder_ref,
+    is_folder,
+    ref_of,
+)
 from fumehood.sandbox.config.options import MIB
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FILE, FOLDER, META, SYMLINK, Record
 
-_REMOVE, _SHELL = filestream.meta(filestream.REMOVE), filestream.meta(filestream.SHELL)
-_WINDOW = 50_000  # files that are put in stored order together
-_READ_BYTES, _READ_BLOCKS = 4 * MIB, 2000
+_REMOVE_META = filestream.meta(filestream.REMOVE)
+_SHELL_META = filestream.meta(filestream.SHELL)
+# A restore sorts this many files at a time into the order in which they are stored.
+_FILES_PER_SORT = 50_000
+# One read from the store serves about this many bytes of content, or this many records.
+_BYTES_PER_READ = 4 * MIB
+_RECORDS_PER_READ = 2000
+_READ_AHEAD_CHUNKS = 8
 
 
 def between(trees: Trees, old: State, new: State, allowance: Allowance) -> Iterator[Difference]:
-    """What must change for one state's files to become the other's. A parent comes first."""
-    for root, entry in new.roots.items():
-        if (before := old.roots[root]) != entry:
-            yield root, before, entry
-        refs = (folder_ref(before), folder_ref(entry))
-        for difference in trees.differences(root, *refs, lambda found: _is_folder(found[2])):
+    """Yield the path, old entry and new entry of all that differs between two states' files.
+
+    A folder comes before its content, and a removed folder's content is left out. Each difference
+    below a root is charged to `allowance`, which raises `ValueError` if there are too many.
+    """
+    for root, after in new.roots.items():
+        before = old.roots[root]
+        if before != after:
+            yield root, before, after
+        below = trees.differences(root, folder_ref(before), folder_ref(after), _is_folder_now)
+        for difference in below:
             allowance.spend(0, 1)
             yield difference
 
 
-def _is_folder(entry: bytes | None) -> bool:
-    return bool(entry and entry[0] == FOLDER)
+def _is_folder_now(difference: Difference) -> bool:
+    """Return whether the new entry of a difference is a folder's."""
+    _, _, after = difference
+    return is_folder(after)
 
 
 def restoring(trees: Trees, old: State, new: State, allowance: Allowance) -> Iterator[Record]:
-    """The records that turn a guest's files from one state into the other."""
+    """Yield the records that turn a guest's files from the state `old` into the state `new`.
+
+    Raises `ValueError` if the files exceed `allowance`, or if one would have to be rewritten whose
+    content is the image's, and so was never stored.
+    """
     files: list[tuple[bytes, bytes]] = []
-    links: set[int] = set()
+    sent_link_ids: set[int] = set()
     for path, before, after in between(trees, old, new, allowance):
         # Removals go ahead of the files, or a nearly full disk would overflow.
-        if before and not (_is_folder(before) and _is_folder(after)):
-            yield _REMOVE, path, b""
-        if after and after[0] == FOLDER:
+        if before and not (is_folder(before) and is_folder(after)):
+            yield _REMOVE_META, path, b""
+        if not after:
+            continue
+        if after[0] == FOLDER:
             yield after[: META.size], path, b""
-        elif after and filestream.fields(after).link == filestream.FROM_IMAGE:
+        elif filestream.fields(after).link == filestream.FROM_IMAGE:
             raise ValueError("its image is not the one that it was saved with")
-        elif after:
+        else:
             files.append((path, after))
-        if len(files) == _WINDOW:
-            yield from with_content(trees, files, allowance, links)
+        if len(files) == _FILES_PER_SORT:
+            yield from with_content(trees, files, allowance, sent_link_ids)
             files = []
-    yield from with_content(trees, files, allowance, links)
+    yield from with_content(trees, files, allowance, sent_link_ids)
 
 
 def shell_of(trees: Trees, state: State) -> Record:
-    return _SHELL, b"", trees.blocks.read([state.shell])[state.shell] if state.shell else b""
+    """Return the SHELL record that restores a state's shell. With none saved, its data is empty."""
+    data = trees.blocks.read([state.shell])[state.shell] if state.shell else b""
+    return _SHELL_META, b"", data
 
 
 def with_content(
     trees: Trees, files: list[tuple[bytes, bytes]], allowance: Allowance, links: set[int] | None
 ) -> Iterator[Record]:
-    """Paths and their entries as records, in the order in which they are stored.
+    """Yield the records of some files, with their content, in the order in which they are stored.
 
-    With `links`, a file with several names has its blocks sent only after the first of them.
+    `files` has the path and the entry of each. `links` has the link ids of the hard-linked files
+    that were sent already, and is added to: such a file's blocks follow only its first name. If
+    `links` is None, they follow every name. Raises `ValueError` if the content exceeds `allowance`.
     """
-    firsts = [ref_of(entry)[-32:] for _, entry in files]
-    batch: list[Record] = []  # with a hash in place of any data
-    size = 0
-    for at in trees.blocks.in_stored_order(firsts):
-        path, entry = files[at]
-        kind, _, _, _, _, length, link = META.unpack_from(entry)
-        ref, meta = ref_of(entry), entry[: META.size]
-        batch.append((meta, path, ref if kind == SYMLINK else b""))
-        is_repeat = links is not None and link in links
-        if link and links is not None:
-            links.add(link)
-        for offset, digest in trees.content(ref) if kind == FILE and not is_repeat else ():
-            batch.append((filestream.block_meta(offset), digest, digest))
-            size += BLOCK_SIZE if lists_of(ref) else min(length, BLOCK_SIZE)
-            if size >= _READ_BYTES:
-                yield from _filled(trees, batch, allowance)
-                batch, size = [], 0
-        if len(batch) >= _READ_BLOCKS:
-            yield from _filled(trees, batch, allowance)
-            batch, size = [], 0
-    yield from _filled(trees, batch, allowance)
+    # A ref ends with the hash of a block that is stored with the file's content.
+    sort_hashes = [ref_of(entry)[-HASH_BYTES:] for _, entry in files]
+    # Until the batch is read, each of its records has a block's hash in place of any data.
+    batch: list[Record] = []
+    batch_bytes = 0
+    for index in trees.blocks.in_stored_order(sort_hashes):
+        path, entry = files[index]
+        kind, _, _, _, _, file_size, link_id = META.unpack_from(entry)
+        ref = ref_of(entry)
+        batch.append((entry[: META.size], path, ref if kind == SYMLINK else b""))
+        was_sent = links is not None and link_id in links
+        if link_id and links is not None:
+            links.add(link_id)
+        if kind == FILE and not was_sent:
+            block_bytes = BLOCK_SIZE if block_list_hashes(ref) else min(file_size, BLOCK_SIZE)
+            for offset, digest in trees.content(ref):
+                batch.append((filestream.block_meta(offset), digest, digest))
+                batch_bytes += block_bytes
+                if batch_bytes >= _BYTES_PER_READ:
+                    yield from _read_batch(trees, batch, allowance)
+                    batch = []
+                    batch_bytes = 0
+        if len(batch) >= _RECORDS_PER_READ:
+            yield from _read_batch(trees, batch, allowance)
+            batch = []
+            batch_bytes = 0
+    yield from _read_batch(trees, batch, allowance)
 
 
-def _filled(trees: Trees, batch: list[Record], allowance: Allowance) -> list[Record]:
+def _read_batch(trees: Trees, batch: list[Record], allowance: Allowance) -> list[Record]:
+    """Return the records of `batch`, with each hash that stands for data replaced by that data.
+
+    The bytes are charged to `allowance`, which raises `ValueError` if they are too many.
+    """
     blocks = trees.blocks.read(digest for _, _, digest in batch if digest)
-    filled = [(meta, path, digest and blocks[digest]) for meta, path, digest in batch]
-    allowance.spend(sum(len(data) for _, _, data in filled))
-    return filled
+    records = [(meta, path, blocks[digest] if digest else b"") for meta, path, digest in batch]
+    allowance.spend(sum(len(data) for _, _, data in records))
+    return records
 
 
 def ahead(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
-    """The same chunks, made by another thread while the caller is busy with the last."""
-    ready: queue.Queue[bytes | BaseException | None] = queue.Queue(8)
-    wanted = threading.Event()
+    """Yield the items of `chunks`, which another thread produces a few ahead of the caller.
 
-    def make() -> None:
+    An exception in that thread is raised here. Closing the generator waits for the thread to stop.
+    """
+    # The last item in the queue is None, or the exception that ended `chunks`.
+    ready: queue.Queue[bytes | BaseException | None] = queue.Queue(_READ_AHEAD_CHUNKS)
+    stop = threading.Event()
+
+    def produce() -> None:
+        """Queue the chunks until they end or `stop` is set, and then queue None or the error."""
         try:
             for chunk in chunks:
                 ready.put(chunk)
-                if not wanted.is_set():
+                if stop.is_set():
                     break
             ready.put(None)
         except BaseException as error:
             ready.put(error)
 
-    wanted.set()
-    threading.Thread(target=make, name="read-ahead", daemon=True).start()
+    threading.Thread(target=produce, name="read-ahead", daemon=True).start()
     item: bytes | BaseException | None = b""
     try:
-        while isinstance(item := ready.get(), bytes):
+        item = ready.get()
+        while isinstance(item, bytes):
             yield item
+            item = ready.get()
         if item:
             raise item
     finally:
-        wanted.clear()
-        while isinstance(item, bytes):  # the maker must be done with the blocks before we go on
+        stop.set()
+        # `Blocks` serves one thread at a time, so the producer must end before the caller goes on.
+        while isinstance(item, bytes):
             item = ready.get()

@@ -1,8 +1,8 @@
-"""The two forms of a compressed block, which is called a frame. Packs hold both.
+"""Compresses and decompresses blocks. A compressed block is called a frame.
 
-A worker makes zstd frames. A caller makes LZ4 ones, which are a sixth larger but quicker to make
-and to check: the block's length in four bytes, then LZ4's block format. No such length looks like
-the start of a zstd frame.
+There are two forms of frame, and packs hold both. A worker makes zstd frames. A caller makes LZ4
+ones, which are a sixth larger but quicker to make and to check: the block's length in four bytes,
+then LZ4's block format. No such length looks like the start of a zstd frame.
 """
 
 import contextlib
@@ -13,28 +13,40 @@ import zstandard
 
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE
 
+_LZ4_LENGTH_BYTES = 4
+_ZSTD_LEVEL = -1
+
+# This function compresses a block into an LZ4 frame.
 quick: Callable[[bytes], bytes] = lz4.block.compress
 
 
 def from_quick(frame: bytes) -> bytes:
-    """Raises `ValueError` unless it is a whole block."""
-    with contextlib.suppress(lz4.block.LZ4BlockError, ValueError):
-        if 0 < int.from_bytes(frame[:4], "little") <= BLOCK_SIZE:
+    """Decompress an LZ4 frame, and return its block.
+
+    Raises `ValueError` unless the frame holds one whole block, of 1 to `BLOCK_SIZE` bytes.
+    """
+    block_length = int.from_bytes(frame[:_LZ4_LENGTH_BYTES], "little")
+    if 0 < block_length <= BLOCK_SIZE:
+        with contextlib.suppress(lz4.block.LZ4BlockError, ValueError):
             block: bytes = lz4.block.decompress(frame)
             return block
     raise ValueError("a block is damaged")
 
 
 def small() -> Callable[[bytes], bytes]:
-    """A function that makes zstd frames, for one thread at a time."""
-    return zstandard.ZstdCompressor(level=-1).compress
+    """Return a function that compresses a block into a zstd frame, for one thread at a time."""
+    return zstandard.ZstdCompressor(level=_ZSTD_LEVEL).compress
 
 
 def expanded(frames: Iterable[bytes]) -> Iterator[bytes]:
-    """The block of each frame of either form, or nothing for one that is damaged."""
-    from_small = zstandard.ZstdDecompressor().decompress
+    """Decompress each zstd or LZ4 frame, and yield its block. A damaged frame gives empty bytes."""
+    decompress_zstd = zstandard.ZstdDecompressor().decompress
     for frame in frames:
-        block = b""
-        with contextlib.suppress(ValueError, zstandard.ZstdError, MemoryError):
-            block = (from_small if frame.startswith(zstandard.FRAME_HEADER) else from_quick)(frame)
+        try:
+            if frame.startswith(zstandard.FRAME_HEADER):
+                block = decompress_zstd(frame)
+            else:
+                block = from_quick(frame)
+        except (ValueError, zstandard.ZstdError, MemoryError):
+            block = b""
         yield block

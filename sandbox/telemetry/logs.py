@@ -4,25 +4,34 @@ import json
 import logging
 from datetime import UTC, datetime
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+# Every log record has these attributes. Any other came from the `extra` of the logging call.
+_STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
-class _JsonLines(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
+    """Formats each log record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
+        """Return a record as JSON: its time, level, message, extra fields and any traceback.
+
+        Extra fields that are None are left out.
+        """
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "event": record.getMessage(),
-            **{key: v for key, v in vars(record).items() if key not in _STANDARD and v is not None},
         }
+        for key, value in vars(record).items():
+            if key not in _STANDARD_ATTRIBUTES and value is not None:
+                line[key] = value
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)
 
 
 def log_to_stderr() -> None:
-    """Send fumehood's log there, with each record's extra fields."""
+    """Write fumehood's log, from INFO up, to stderr as JSON lines with any extra fields."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonLines())
+    handler.setFormatter(_JsonFormatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("fumehood").setLevel(logging.INFO)

@@ -1,7 +1,7 @@
 """OpenTelemetry spans. They hold ids, names and counts, and nothing that was said or written.
 
 Tracing is on if the program has set up OpenTelemetry's SDK, or if the `otel` extra is installed and
-an OTLP endpoint is set. Otherwise none of it is even imported.
+an OTLP endpoint is set. Otherwise OpenTelemetry is not even imported.
 """
 
 import contextlib
@@ -13,12 +13,17 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-_setting_up = threading.Lock()
+_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_EXPORTER_MODULE = "opentelemetry.exporter.otlp.proto.http"
+_setup_lock = threading.Lock()
 
 
 @functools.cache
-def _export() -> None:
+def _set_up_exporter() -> None:
+    """Send spans to the OTLP endpoint, unless the program has set a tracer provider of its own.
+
+    Only the first call does anything.
+    """
     from opentelemetry import trace
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource
@@ -33,29 +38,33 @@ def _export() -> None:
 
 
 @functools.cache
-def _is_asked_for() -> bool:
-    with contextlib.suppress(ModuleNotFoundError):
-        exporter = "opentelemetry.exporter.otlp.proto.http"
-        return any(map(os.environ.get, _ENDPOINTS)) and bool(importlib.util.find_spec(exporter))
-    return False
+def _can_export() -> bool:
+    """Return whether an OTLP endpoint is set in the environment, and its exporter is installed."""
+    if not any(os.environ.get(variable) for variable in _ENDPOINT_VARIABLES):
+        return False
+    try:
+        return importlib.util.find_spec(_EXPORTER_MODULE) is not None
+    except ModuleNotFoundError:
+        return False
 
 
 def is_on() -> bool:
-    """Whether spans are made."""
-    if _is_asked_for():
-        with _setting_up:
-            _export()
+    """Return whether tracing is on. If the environment asks for it, first set up the exporter."""
+    if _can_export():
+        with _setup_lock:
+            _set_up_exporter()
     return "opentelemetry.sdk.trace" in sys.modules
 
 
 def _propagator() -> Any:
+    """Return OpenTelemetry's reader and writer of W3C `traceparent` headers."""
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     return TraceContextTextMapPropagator()
 
 
 def current() -> str:
-    """The `traceparent` of this thread's span, or nothing."""
+    """Return the W3C `traceparent` of this thread's span, or "" with no span or no tracing."""
     carrier: dict[str, str] = {}
     if is_on():
         _propagator().inject(carrier)
@@ -64,25 +73,29 @@ def current() -> str:
 
 @contextlib.contextmanager
 def span(name: str, parent: str = "") -> Iterator[dict[str, Any]]:
-    """Below `parent`, or else this thread's span. What the block puts in the dict is recorded.
+    """Record the body of the `with` as a span called `name`, if tracing is on.
 
-    A value for "error.type" marks the span as failed.
+    `parent` is the `traceparent` of the parent span. If it is empty, this thread's span is the
+    parent. The body gets a dict, and what it puts there becomes the span's attributes, except for
+    values that are None. A value for "error.type" marks the span as failed.
     """
-    facts: dict[str, Any] = {}
+    attributes: dict[str, Any] = {}
     if not is_on():
-        yield facts
+        yield attributes
         return
     from opentelemetry import trace
 
+    parent_context = _propagator().extract({"traceparent": parent}) if parent else None
     with trace.get_tracer("fumehood").start_as_current_span(
         name,
-        _propagator().extract({"traceparent": parent}) if parent else None,
+        parent_context,
         record_exception=False,
         set_status_on_exception=False,
-    ) as started:
+    ) as active_span:
         try:
-            yield facts
+            yield attributes
         finally:
-            started.set_attributes({k: v for k, v in facts.items() if v is not None})
-            if facts.get("error.type"):
-                started.set_status(trace.StatusCode.ERROR)
+            given = {key: value for key, value in attributes.items() if value is not None}
+            active_span.set_attributes(given)
+            if attributes.get("error.type"):
+                active_span.set_status(trace.StatusCode.ERROR)
