@@ -1,4 +1,7 @@
-"""`@tool` and its errors. It is also sent to the sandbox, so it is plain Python 3.9."""
+"""The `@tool` decorator, and the errors that a tool may raise.
+
+This module is also sent to the sandbox, so it is plain Python 3.9.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ class ToolError(Exception):
 
 
 class TransientError(ToolError):
-    """A failure that may pass. A `repeatable` tool is tried up to three times."""
+    """Raise this for a failure that may pass. A `repeatable` tool is tried up to three times."""
 
 
 def tool(
@@ -34,10 +37,22 @@ def tool(
     failure. An `irreversible` one waits for approval, and never runs twice. `timeout` is in
     seconds. A wrong declaration is reported as `InvalidInput` when the file is loaded.
     """
-    options = {key: value for key, value in locals().items() if key != "function" and value}
+    options = {
+        "name": name,
+        "description": description,
+        "input_schema": input_schema,
+        "output_schema": output_schema,
+        "stateless": stateless,
+        "repeatable": repeatable,
+        "irreversible": irreversible,
+        "timeout": timeout,
+    }
+    given_options = {key: value for key, value in options.items() if value}
 
     def mark(marked: Any) -> Any:
-        marked.tool_options = {"name": marked.__name__, **options}
+        """Store the tool's options on the function `marked`, as `tool_options`, and return it."""
+        marked.tool_options = {"name": marked.__name__, **given_options}
         return marked
 
+    # A bare `@tool` is given the function at once, while `@tool(...)` has to return a decorator.
     return mark(function) if function else mark

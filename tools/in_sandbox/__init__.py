@@ -1,1 +1,1 @@
-"""Runs in the container, on the standard library of Python 3.9."""
+"""The tool code that runs inside a sandbox's container, on the standard library of Python 3.9."""

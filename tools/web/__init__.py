@@ -1,1 +1,1 @@
-"""Runs in the worker: the web tools, on an HTTP client that enforces the network policy."""
+"""The web tools. They run in the worker, on an HTTP client that enforces the network policy."""

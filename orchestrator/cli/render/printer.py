@@ -1,4 +1,7 @@
-"""A program's output as it comes: exact bytes for a pipe or a file, and plain lines otherwise."""
+"""Prints a sandboxed command's output as it arrives.
+
+A pipe or a file gets the exact bytes. A terminal gets plain lines, with no escape sequences.
+"""
 
 import hashlib
 import tempfile
@@ -7,62 +10,93 @@ from typing import IO, Any
 from fumehood.orchestrator.cli.render import terminal
 from fumehood.tools.text import readable
 
-_LONGEST_LINE = 64 * 1024  # that is held back until it ends
+# On a terminal, a line is not printed until it ends or grows longer than this.
+_MAX_UNFINISHED_LINE_BYTES = 64 * 1024
+_READ_BYTES = 64 * 1024
 
 
 class Printer:
-    """When a command runs again after a worker was lost, what is the same is not printed twice."""
+    """Prints one output stream of a command, without repeating itself if the command runs again.
+
+    After a worker is lost, the next attempt sends its output from the start. The part that overlaps
+    what was already shown is collected in a temporary file, the "replay", and compared by its hash.
+    If it is the same, it is skipped. If not, it is printed in full after a note.
+    """
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self._is_terminal = stream, stream.isatty()
-        self._shown, self._digest = 0, hashlib.sha256()
-        self._again: IO[bytes] | None = None  # the start of a later attempt
-        self._line = b""
+        """Print to `stream`, which is a text stream with a `buffer`, such as `sys.stdout`."""
+        self._stream = stream
+        self._is_terminal = stream.isatty()
+        self._shown_bytes = 0
+        self._shown_hash = hashlib.sha256()
+        # This file has the start of a later attempt's output, until that can be compared.
+        self._replay: IO[bytes] | None = None
+        self._unfinished_line = b""
 
     def add(self, offset: int, data: bytes) -> None:
-        if self._shown and not offset:
-            self._again = tempfile.TemporaryFile()  # noqa: SIM115
-        if again := self._again:
-            room = self._shown - again.tell()
-            again.write(data[:room])
-            if len(data) < room:
+        """Print the next piece of output, except for what an earlier attempt has already shown.
+
+        `offset` is where `data` starts in its attempt's output, so 0 begins a new attempt.
+        """
+        if self._shown_bytes and offset == 0:
+            self._replay = tempfile.TemporaryFile()  # noqa: SIM115
+        if replay := self._replay:
+            overlap_left = self._shown_bytes - replay.tell()
+            replay.write(data[:overlap_left])
+            if len(data) < overlap_left:
                 return
-            self._compare(again)
-            data = data[room:]
-        self._write(data)
+            self._finish_replay(replay)
+            data = data[overlap_left:]
+        self._show(data)
 
     def finish(self) -> None:
-        if self._again:
-            self._compare(self._again)
-        self._print(self._line)
+        """Print whatever output is still waiting, once the command has ended."""
+        if self._replay:
+            self._finish_replay(self._replay)
+        self._write_to_stream(self._unfinished_line)
 
-    def _compare(self, again: Any) -> None:
-        self._again = None
-        with again:
-            again.seek(0)
-            if hashlib.file_digest(again, "sha256").digest() != self._digest.digest():
-                terminal.note(
-                    "fumehood: a worker was lost, and the command ran again; its output follows"
-                )
-                self._shown, self._digest = 0, hashlib.sha256()
-                again.seek(0)
-                while data := again.read(_LONGEST_LINE):
-                    self._write(data)
+    def _finish_replay(self, replay: Any) -> None:
+        """Compare the file `replay`, the start of a later attempt's output, with what was shown.
 
-    def _write(self, data: bytes) -> None:
-        self._shown += len(data)
-        self._digest.update(data)
-        if self._is_terminal:
-            data = self._line + data
-            end = (
-                len(data)
-                if len(data) > _LONGEST_LINE and b"\n" not in data
-                else data.rfind(b"\n") + 1
+        If they differ, print a note and then the whole file. The file is closed in either case.
+        """
+        self._replay = None
+        with replay:
+            replay.seek(0)
+            if hashlib.file_digest(replay, "sha256").digest() == self._shown_hash.digest():
+                return
+            terminal.note(
+                "fumehood: a worker was lost, and the command ran again; its output follows"
             )
-            data, self._line = data[:end], data[end:]
-        self._print(data)
+            self._shown_bytes = 0
+            self._shown_hash = hashlib.sha256()
+            replay.seek(0)
+            while data := replay.read(_READ_BYTES):
+                self._show(data)
 
-    def _print(self, data: bytes) -> None:
+    def _show(self, data: bytes) -> None:
+        """Count and hash `data` as shown, and print it. A terminal is given only whole lines."""
+        self._shown_bytes += len(data)
+        self._shown_hash.update(data)
+        if self._is_terminal:
+            data = self._take_whole_lines(data)
+        self._write_to_stream(data)
+
+    def _take_whole_lines(self, data: bytes) -> bytes:
+        """Add `data` to the unfinished line, return the lines that have ended, and keep the rest.
+
+        A line that has grown too long to keep is returned although it has not ended.
+        """
+        pending = self._unfinished_line + data
+        if len(pending) > _MAX_UNFINISHED_LINE_BYTES and b"\n" not in pending:
+            end = len(pending)
+        else:
+            end = pending.rfind(b"\n") + 1
+        self._unfinished_line = pending[end:]
+        return pending[:end]
+
+    def _write_to_stream(self, data: bytes) -> None:
+        """Write `data` to the stream and flush it. For a terminal, make it plain text first."""
         if self._is_terminal:
             data = readable(data.decode(errors="replace")).encode()
         self._stream.buffer.write(data)

@@ -1,4 +1,4 @@
-"""Where printed text goes: whole lines, a model's words as they come, and a status below them."""
+"""Prints whole lines and a model's streamed words, and keeps a status line below them."""
 
 import shutil
 import sys
@@ -6,46 +6,63 @@ import threading
 
 import click
 
-_ERASE = "\r\x1b[K"
+_ERASE_LINE = "\r\x1b[K"
 
 
 class Screen:
-    """Its texts must already be safe to print. click drops colours where there is no terminal."""
+    """The CLI's stdout and stderr, with a status line at the bottom. Any thread may print to it.
+
+    Every text must already be safe to print. click drops colours where there is no terminal.
+    """
 
     def __init__(self) -> None:
+        """Start with no status line and no unfinished line."""
         self._lock = threading.RLock()
-        self._status, self._is_drawn = "", False
-        self._unfinished: bool | None = None  # whether the line that is not yet ended is on stderr
+        self._status = ""
+        self._is_status_drawn = False
+        self._has_unfinished_line = False
+        self._is_unfinished_on_stderr = False
 
     def say(self, text: str, err: bool) -> None:
+        """Print `text` as a line of its own, to stderr if `err` and otherwise to stdout."""
         with self._lock:
             self.end_line()
             self._write(f"{text}\n", err)
 
     def stream(self, text: str, err: bool) -> None:
-        """Print a part of a line, or several."""
+        """Print `text` without adding a newline, to stderr if `err` and otherwise to stdout.
+
+        The text may be a part of a line, or several lines.
+        """
         with self._lock:
             if text:
-                self._unfinished = None if text.endswith("\n") else err
+                self._has_unfinished_line = not text.endswith("\n")
+                self._is_unfinished_on_stderr = err
                 self._write(text, err)
 
     def end_line(self) -> None:
+        """Print a newline if `stream` has left a line unfinished."""
         with self._lock:
-            if self._unfinished is not None:
-                self.stream("\n", self._unfinished)
+            if self._has_unfinished_line:
+                self.stream("\n", self._is_unfinished_on_stderr)
 
     def status(self, text: str) -> None:
-        """Keep a line below all else, if stderr is a terminal. An empty one takes it away."""
+        """Keep `text` on a line below all other output, if stderr is a terminal. "" removes it."""
         with self._lock:
             if sys.stderr.isatty() and text != self._status:
                 self._status = text
-                self._write("", True)
+                self._write("", err=True)
 
     def _write(self, text: str, err: bool) -> None:
-        if self._is_drawn:
-            click.echo(_ERASE, nl=False, err=True)
+        """Erase the status line, print `text` (to stderr if `err`), and draw the status again.
+
+        The status stays hidden while a line is unfinished. The caller must have the lock.
+        """
+        if self._is_status_drawn:
+            click.echo(_ERASE_LINE, nl=False, err=True)
         click.echo(text, nl=False, err=err)
-        self._is_drawn = bool(self._status) and self._unfinished is None
-        if self._is_drawn:
-            fitted = self._status[: shutil.get_terminal_size().columns - 1]
-            click.echo(click.style(fitted, dim=True), nl=False, err=True)
+        self._is_status_drawn = bool(self._status) and not self._has_unfinished_line
+        if self._is_status_drawn:
+            # A status that wrapped onto a second line could not be erased.
+            width = shutil.get_terminal_size().columns - 1
+            click.echo(click.style(self._status[:width], dim=True), nl=False, err=True)
