@@ -1,4 +1,4 @@
-"""Our Python modules as one message, so that an image needs nothing but python3 and bash."""
+"""Packs our Python modules into one message, so that an image needs only python3 and bash."""
 
 import functools
 import re
@@ -8,7 +8,8 @@ from fumehood import tools
 from fumehood.sandbox import guest
 from fumehood.sandbox.contract import filestream
 
-# Reads a ten-digit length and that much Python from stdin, and no byte more.
+# This script, given to `python3 -c`, reads a ten-digit length and that much Python from stdin, and
+# runs it. It reads no byte more, so that the rest of stdin is left for the program.
 BOOT = """import os
 def r(n):
  b=b''
@@ -16,39 +17,58 @@ def r(n):
  return b
 exec(r(int(r(10))))"""
 
-_GUEST, _TOOLS = Path(guest.__file__).parent, Path(tools.__file__).parent
-_PUBLIC = (
+_GUEST_FOLDER = Path(guest.__file__).parent
+_TOOLS_FOLDER = Path(tools.__file__).parent
+
+# This source stands in for `fumehood.tools` in a sandbox, with the names that a user's tool needs.
+_TOOLS_PACKAGE_SOURCE = (
     "from fumehood.tools.typeschema import Field\n"
     "from fumehood.tools.decorator import ToolError, TransientError, tool"
 )
 
 
-def _message(sources: dict[str, str], entry: str) -> bytes:
-    packages = {name[: dot.start()] for name in sources for dot in re.finditer(r"\.", name)}
-    sources = dict.fromkeys(sorted(packages), "") | sources
-    code = f"{(_GUEST / 'loader.py').read_text()}\nstart({sources!r}, {entry!r})".encode()
+def _boot_message(sources: dict[str, str], entry: str) -> bytes:
+    """Return the message that makes `BOOT` call `main()` of the module named `entry`.
+
+    `sources` maps each module's dotted name to its source. A parent package that `sources` lacks
+    is added as an empty module.
+    """
+    packages = set()
+    for name in sources:
+        for dot in re.finditer(r"\.", name):
+            packages.add(name[: dot.start()])
+    modules = dict.fromkeys(sorted(packages), "") | sources
+    loader = (_GUEST_FOLDER / "loader.py").read_text()
+    code = f"{loader}\nstart({modules!r}, {entry!r})".encode()
     return b"%010d" % len(code) + code
 
 
-def _tools(*names: str) -> dict[str, str]:
-    return {
-        f"fumehood.tools.{name}": (_TOOLS / f"{name.replace('.', '/')}.py").read_text()
-        for name in names
-    }
+def _tool_sources(*names: str) -> dict[str, str]:
+    """Return the source of each named module of `fumehood.tools`, keyed by its full dotted name."""
+    sources = {}
+    for name in names:
+        path = _TOOLS_FOLDER / f"{name.replace('.', '/')}.py"
+        sources[f"fumehood.tools.{name}"] = path.read_text()
+    return sources
 
 
 @functools.cache
 def guest_program() -> bytes:
-    sources = _tools("in_sandbox.files", "in_sandbox.search", "in_sandbox.images")
+    """Return the message that starts the guest, when sent to the stdin of a running `BOOT`."""
+    sources = _tool_sources("in_sandbox.files", "in_sandbox.search", "in_sandbox.images")
     sources[filestream.__name__] = Path(filestream.__file__).read_text()
-    for path in _GUEST.rglob("*.py"):
+    for path in _GUEST_FOLDER.rglob("*.py"):
         if path.stem not in ("messages", "__init__"):
-            parts = path.relative_to(_GUEST).with_suffix("").parts
+            parts = path.relative_to(_GUEST_FOLDER).with_suffix("").parts
             sources[".".join([guest.__name__, *parts])] = path.read_text()
-    return _message(sources, f"{guest.__name__}.main")
+    return _boot_message(sources, f"{guest.__name__}.main")
 
 
 @functools.cache
 def users_tool_program() -> bytes:
-    sources = {"fumehood.tools": _PUBLIC, **_tools("decorator", "typeschema", "in_sandbox.runner")}
-    return _message(sources, "fumehood.tools.in_sandbox.runner")
+    """Return the message that makes `BOOT` start the runner of a user's `@tool` functions."""
+    sources = {
+        "fumehood.tools": _TOOLS_PACKAGE_SOURCE,
+        **_tool_sources("decorator", "typeschema", "in_sandbox.runner"),
+    }
+    return _boot_message(sources, "fumehood.tools.in_sandbox.runner")

@@ -1,7 +1,9 @@
-"""What an image has where a sandbox's writable folders will cover it."""
+"""Reads an image's files, and chooses from them where a new sandbox's writable folders go.
+
+A writable folder covers whatever the image has at its path, so that content must be copied in.
+"""
 
 import contextlib
-import functools
 import io
 import posixpath
 import tarfile
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 
 import docker
 
-from fumehood.sandbox.config.options import show_size
+from fumehood.sandbox.config.options import MIB, show_size
 from fumehood.sandbox.container.engine import ERRORS, Engine
 from fumehood.sandbox.contract import layout
 from fumehood.sandbox.contract.layout import Layout
@@ -18,152 +20,267 @@ from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest import wire
 from fumehood.tools.result import Failure, Json
 
-_PAGE = 4096
+_PAGE_BYTES = 4096
+_ARCHIVE_CHUNK_BYTES = 256 * 1024
+_MAX_PASSWD_BYTES = MIB
+_PASSWD_FIELDS = 7
 
 
-class Survey(NamedTuple):
-    """A new sandbox's layout, the folders that the image fills, and notes for its user."""
+class ImageSurvey(NamedTuple):
+    """Where a new sandbox of an image has its writable folders, and what they start with."""
 
     layout: Layout
+    # The image has content in these folders of the layout.
     filled: tuple[str, ...]
+    # These sentences tell the user of folders that could not be made writable.
     notes: tuple[str, ...]
 
 
-class _Chunks(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
+    """A readable file whose content is drawn from an iterator of byte chunks."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._current = chunks, io.BytesIO()
+        self._chunks = chunks
+        self._current = io.BytesIO()
 
     def read(self, size: int = -1) -> bytes:
-        if not (data := self._current.read(size)):
+        """Return up to `size` bytes, all from one chunk, or b"" after the last chunk."""
+        data = self._current.read(size)
+        if not data:
             self._current = io.BytesIO(next(self._chunks, b""))
             data = self._current.read(size)
         return data
 
 
-class Contents:
-    """An image's files, through a container that never runs."""
+class ImageFiles:
+    """Reads an image's files through a container that is created but never started."""
 
     def __init__(self, engine: Engine, container: Any) -> None:
-        self._engine, self._container = engine, container
+        """Read through `container`, which is what Docker's `create_container` returned."""
+        self._engine = engine
+        self._container = container
 
-    def real(self, path: str) -> str:
-        """The path, or where it leads if it is a link."""
+    def resolve_link(self, path: str) -> str:
+        """Return where `path` leads if the image has a symbolic link there, or else `path`."""
         with contextlib.suppress(docker.errors.NotFound):
             chunks, info = self._engine.api.get_archive(self._container, path)
-            next(chunks), chunks.close()
+            # Closing a generator that has not started would run none of its clean-up.
+            next(chunks)
+            chunks.close()
             return str(info["linkTarget"] or path)
         return path
 
     @contextlib.contextmanager
     def archive(self, path: str) -> Iterator[tarfile.TarFile | None]:
-        """Its names start with the path's last. None if there is nothing there."""
+        """Open the image's file or folder at `path` as a streamed tar, or give None if missing.
+
+        The names of the tar's members start with the last component of `path`.
+        """
         try:
-            chunks, _ = self._engine.api.get_archive(self._container, path, chunk_size=1 << 18)
+            chunks, _ = self._engine.api.get_archive(
+                self._container, path, chunk_size=_ARCHIVE_CHUNK_BYTES
+            )
         except docker.errors.NotFound:
             yield None
             return
-        source: Any = _Chunks(chunks)
+        source: Any = _ChunkReader(chunks)
         with contextlib.closing(chunks), tarfile.open(fileobj=source, mode="r|") as archive:
             yield archive
 
-    def size(self, path: str, enough: int = 0) -> int:
-        """The room that a folder's content takes, counted only until it passes `enough`."""
-        total = -_PAGE
+    def folder_size(self, path: str, stop_above: int = 0) -> int:
+        """Return the bytes that a folder's content takes, or 0 if the folder is empty or missing.
+
+        Each entry takes whole pages, and at least one. Counting stops once the total passes
+        `stop_above`, so by default the answer tells only whether there is any content.
+        """
+        # The archive's first member is the folder itself, whose page does not count.
+        total = -_PAGE_BYTES
         with self.archive(path) as archive:
             for member in archive or ():
-                total += max(-(-member.size // _PAGE), 1) * _PAGE
-                if total > enough:
+                pages = (member.size + _PAGE_BYTES - 1) // _PAGE_BYTES
+                total += max(pages, 1) * _PAGE_BYTES
+                if total > stop_above:
                     break
         return max(total, 0)
 
-    def home(self, config: Json) -> str:
-        """Of the image's user."""
-        if home := dict(pair.partition("=")[::2] for pair in config.get("Env") or ()).get("HOME"):
-            return str(home)
+    def home_folder(self, config: Json) -> str:
+        """Return the home folder of the image's user, or "" if the image names none.
+
+        `config` is the image's "Config". A HOME variable there comes before /etc/passwd.
+        """
+        environment: dict[str, str] = {}
+        for assignment in config.get("Env") or ():
+            variable, _, value = assignment.partition("=")
+            environment[variable] = value
+        if home := environment.get("HOME"):
+            return home
         user = (config.get("User") or "0").partition(":")[0]
+        for line in self._read_passwd().split("\n"):
+            fields = line.split(":")
+            if len(fields) == _PASSWD_FIELDS:
+                name, _password, uid, _gid, _comment, home, _shell = fields
+                if user in (name, uid):
+                    return home
+        return ""
+
+    def _read_passwd(self) -> str:
+        """Return the text of the image's /etc/passwd, or "" if that is not a regular file."""
         with self.archive("/etc/passwd") as archive:
-            member = archive.next() if archive else None
-            file = archive.extractfile(member) if archive and member and member.isreg() else None
-            lines = file.read(1 << 20).decode(errors="replace").split("\n") if file else []
-        rows = (row for line in lines if len(row := line.split(":")) == 7)
-        return next((row[5] for row in rows if user in (row[0], row[2])), "")
+            if not archive:
+                return ""
+            member = archive.next()
+            if not member or not member.isreg():
+                return ""
+            file = archive.extractfile(member)
+            return file.read(_MAX_PASSWD_BYTES).decode(errors="replace") if file else ""
 
 
 @contextlib.contextmanager
-def opened(engine: Engine, image: Json) -> Iterator[Contents]:
-    """Raises `Failure` for Docker's errors, also those of the block."""
+def opened(engine: Engine, image: Json) -> Iterator[ImageFiles]:
+    """Open an image's files for reading, through a container that is removed afterwards.
+
+    Raises `Failure` for the errors of Docker and of tar, including those in the `with` block.
+    """
     try:
         config = engine.api.create_host_config(network_mode="none")
         with engine.making():
-            made = engine.api.create_container(
+            container = engine.api.create_container(
                 image["Id"], entrypoint=["-"], host_config=config, labels=engine.labels
             )
             try:
-                yield Contents(engine, made)
+                yield ImageFiles(engine, container)
             finally:
-                engine.remove(made["Id"])
+                engine.remove(container["Id"])
     except (*ERRORS, tarfile.TarError) as error:
         raise engine.failure("Docker could not read the image's files", error) from None
 
 
 def default_workdir(image: Json, is_root: bool) -> str:
-    own = posixpath.normpath((image.get("Config") or {}).get("WorkingDir") or "/")
-    return own if is_root and layout.is_free(own) else wire.WORKSPACE
+    """Return the workspace's path for a sandbox whose policy names none.
+
+    A sandbox that runs as root gets the image's WORKDIR, if a folder can be mounted there.
+    Any other gets /workspace.
+    """
+    config = image.get("Config") or {}
+    image_workdir = posixpath.normpath(config.get("WorkingDir") or "/")
+    return image_workdir if is_root and layout.is_free(image_workdir) else wire.WORKSPACE
 
 
-_surveys: dict[tuple[str, str, int], Survey] = {}
+# Surveys are cached by the image's id, the workspace's path and the disk's size.
+_surveys: dict[tuple[str, str, int], ImageSurvey] = {}
 
 
-def survey(engine: Engine, image: Json, policy: Policy) -> Survey:
-    """Raises `Failure`."""
+def survey(engine: Engine, image: Json, policy: Policy) -> ImageSurvey:
+    """Choose the writable folders for a new sandbox of `image`. The answer is cached.
+
+    Raises `Failure` if the image cannot be read, or cannot have its workspace at the wanted path.
+    """
     workdir = policy.workdir or default_workdir(image, policy.root)
-    if (key := (image["Id"], workdir, policy.disk)) not in _surveys:
-        with opened(engine, image) as contents:
-            _surveys[key] = _survey(contents, image.get("Config") or {}, workdir, policy.disk)
+    key = (image["Id"], workdir, policy.disk)
+    if key not in _surveys:
+        with opened(engine, image) as files:
+            _surveys[key] = _survey_files(files, image.get("Config") or {}, workdir, policy.disk)
     return _surveys[key]
 
 
-def _survey(contents: Contents, config: Json, workdir: str, disk: int) -> Survey:
-    if (real := contents.real(workdir)) != workdir:
-        raise Failure(f"{workdir} is a link in the image. Use --workdir {real}.", "invalid_input")
-    room, notes = Layout().sizes(disk)["/tmp"], []
-    size = functools.cache(lambda path: contents.size(path, room))
-    places = [workdir]
+class _FolderChooser:
+    """Collects a sandbox's writable folders one by one, with a note on each that is too large."""
 
-    def take(path: str) -> bool:
-        """If its content fits."""
-        if size(path) > room:
-            notes.append(
-                f"The image's {path} is over {show_size(room)}, so it was not made a folder of the "
-                "sandbox's own. For that, start one with a larger disk."
+    def __init__(self, files: ImageFiles, workdir: str, quota: int) -> None:
+        """Start with `workdir` alone. Each further folder may hold `quota` bytes."""
+        self._files = files
+        self._quota = quota
+        self._chosen = [workdir]
+        self._sizes: dict[str, int] = {}
+        self.notes: list[str] = []
+
+    def size_of(self, path: str) -> int:
+        """Return the bytes that the image has in a folder, counted no further than the quota.
+
+        A folder that is too large gives some number above the quota. Each is measured only once.
+        """
+        if path not in self._sizes:
+            self._sizes[path] = self._files.folder_size(path, stop_above=self._quota)
+        return self._sizes[path]
+
+    def can_mount(self, path: str) -> bool:
+        """Return whether `path` may be mounted on, overlaps no chosen folder, and is no link."""
+        if any(layout.overlap(path, chosen) for chosen in self._chosen):
+            return False
+        return layout.is_free(path) and self._files.resolve_link(path) == path
+
+    def choose_if_fits(self, path: str) -> bool:
+        """Choose the folder if the image's content fits its quota, and return whether it does.
+
+        A folder that does not fit gets a note for the user instead.
+        """
+        if self.size_of(path) > self._quota:
+            self.notes.append(
+                f"The image's {path} is over {show_size(self._quota)}, so it was not made a folder "
+                "of the sandbox's own. For that, start one with a larger disk."
             )
             return False
-        places.append(path)
+        self._chosen.append(path)
         return True
 
-    def is_free(path: str) -> bool:
-        is_apart = not any(layout.overlap(path, place) for place in places)
-        return layout.is_free(path) and is_apart and contents.real(path) == path
+    def choose_home(self, image_home: str, volumes: list[str]) -> str:
+        """Choose the sandbox's home folder, and return its path.
 
+        That is `image_home` if it has none of the image's `volumes` inside, can be mounted on, and
+        has content that fits. Otherwise it is fumehood's default home.
+        """
+        if any(volume.startswith(f"{image_home}/") for volume in volumes):
+            return wire.HOME
+        if not self.can_mount(image_home) or not self.size_of(image_home):
+            return wire.HOME
+        return image_home if self.choose_if_fits(image_home) else wire.HOME
+
+    def choose_others(self, volumes: list[str]) -> tuple[str, ...]:
+        """Choose and return whichever of /var/tmp and the image's `volumes` can be writable."""
+        others = []
+        if self._files.resolve_link("/var/tmp") == "/var/tmp" and self.choose_if_fits("/var/tmp"):
+            others.append("/var/tmp")
+        for volume in volumes:
+            if self.can_mount(volume) and self.choose_if_fits(volume):
+                others.append(volume)
+        return tuple(others)
+
+
+def _check_workdir(files: ImageFiles, workdir: str, volumes: list[str]) -> None:
+    """Raise `Failure` if `workdir` is a link in the image, or has one of its `volumes` inside."""
+    target = files.resolve_link(workdir)
+    if target != workdir:
+        raise Failure(f"{workdir} is a link in the image. Use --workdir {target}.", "invalid_input")
+    for volume in volumes:
+        if volume.startswith(f"{workdir}/"):
+            raise Failure(
+                f"The image has a VOLUME at {volume}, inside the workspace, where it could not be "
+                "saved. Build the image without it, or choose another --workdir.",
+                "invalid_input",
+            )
+
+
+def _survey_files(files: ImageFiles, config: Json, workdir: str, disk: int) -> ImageSurvey:
+    """Choose the writable folders for a sandbox with its workspace at `workdir` and `disk` bytes.
+
+    `config` is the image's "Config". Raises `Failure` if the workspace cannot be at `workdir`.
+    """
     volumes = sorted(posixpath.normpath(path) for path in config.get("Volumes") or ())
-    if inner := [path for path in volumes if path.startswith(f"{workdir}/")]:
-        raise Failure(
-            f"The image has a VOLUME at {inner[0]}, inside the workspace, where it could not be "
-            "saved. Build the image without it, or choose another --workdir.",
-            "invalid_input",
-        )
-    home = contents.home(config).rstrip("/")
-    home = "" if any(path.startswith(f"{home}/") for path in volumes) else home
-    home = home if is_free(home) and size(home) and take(home) else wire.HOME
-    others = ["/var/tmp"] if contents.real("/var/tmp") == "/var/tmp" and take("/var/tmp") else []
-    others += (path for path in volumes if is_free(path) and take(path))
-    chosen = Layout(workdir, home, tuple(others))
-    notes += (
-        f"The image's volume {path} is empty and read-only here."
-        for path in volumes
-        if path not in chosen.saved
-    )
-    filled = tuple(
-        path for path in chosen.saved if (contents.size(path) if path == workdir else size(path))
-    )
-    return Survey(chosen, filled, tuple(notes))
+    _check_workdir(files, workdir, volumes)
+
+    # Every folder but the workspace has the same quota as /tmp.
+    chooser = _FolderChooser(files, workdir, quota=Layout().sizes(disk)["/tmp"])
+    home = chooser.choose_home(files.home_folder(config).rstrip("/"), volumes)
+    chosen = Layout(workdir, home, chooser.choose_others(volumes))
+
+    notes = list(chooser.notes)
+    for volume in volumes:
+        if volume not in chosen.saved:
+            notes.append(f"The image's volume {volume} is empty and read-only here.")
+
+    filled = []
+    for path in chosen.saved:
+        size = files.folder_size(path) if path == workdir else chooser.size_of(path)
+        if size:
+            filled.append(path)
+    return ImageSurvey(chosen, tuple(filled), tuple(notes))

@@ -1,4 +1,8 @@
-"""Writable folders on the engine's disk, each under a hard quota, for a large `disk`."""
+"""Puts a sandbox's writable folders on the engine's disk, each under a hard quota.
+
+This is for a policy whose `disk` is too large for memory. A helper container, which runs
+`loopdevices.py`, makes a loop device for each folder.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -13,8 +17,14 @@ from fumehood.sandbox.guest.messages import MakeDisks
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 
-# Nothing need reach the disk in order, since a container is only a cache of its checkpoint.
+# Writes need not reach the disk in order, since a container is only a cache of its checkpoint.
 _MOUNT_OPTIONS = "nosuid,nodev,strictatime,nobarrier,noinit_itable"
+# The reserve allows for at most this much of a sandbox's memory to be writes that await the disk.
+_MAX_PENDING_WRITES = 4096 * MIB
+_RESERVE_MARGIN = 512 * MIB
+_MAKE_TIMEOUT_SECONDS = 60
+_CONFIRM_TIMEOUT_SECONDS = 30
+_MAX_ERROR_CHARACTERS = 200
 
 
 class NoDisk(Failure):
@@ -22,12 +32,16 @@ class NoDisk(Failure):
 
 
 def reserve(policy: Policy) -> int:
-    """What must stay free on the engine's disk, so that writes still in memory find room."""
-    return min(policy.memory, 4096 * MIB) + 512 * MIB
+    """Return how many bytes must stay free on the engine's disk, for writes still in memory."""
+    return min(policy.memory, _MAX_PENDING_WRITES) + _RESERVE_MARGIN
 
 
 def helper_options(image: str, runtime: str | None) -> tuple[Json, Json]:
-    """Its `image` must be trusted, as it can open every loop device."""
+    """Return Docker's container options and host options for the helper that makes loop devices.
+
+    `image` must be trusted, as the helper can open every loop device. `runtime` names a container
+    runtime such as "runc", or is None for the engine's default.
+    """
     container = {
         "image": image,
         "user": "0:0",
@@ -44,6 +58,7 @@ def helper_options(image: str, runtime: str | None) -> tuple[Json, Json]:
         "cap_drop": ["ALL"],
         "cap_add": ["MKNOD"],
         "devices": ["/dev/loop-control:/dev/loop-control:rw"],
+        # Loop devices are the block devices with the major number 7.
         "device_cgroup_rules": ["b 7:* rwm"],
         "runtime": runtime,
         "log_config": docker.types.LogConfig(type="none"),
@@ -53,26 +68,37 @@ def helper_options(image: str, runtime: str | None) -> tuple[Json, Json]:
 
 
 def make(helper: Session, policy: Policy, sizes: dict[str, int], uid: int) -> dict[str, Any]:
-    """A mount for each folder, good while the helper lives. Raises `NoDisk` and `Broken`."""
+    """Have the helper container make a loop device for each folder, and return their mounts.
+
+    `sizes` maps each folder's path to its quota in bytes, and `uid` will own the folders. The
+    Docker mounts are keyed by the same paths, and can be mounted only while the helper lives.
+    Raises `NoDisk` if the engine lacks space or loop devices, and `Broken` if the helper fails.
+    """
     free = confirm(helper)
     if free < max(policy.disk, 2 * reserve(policy)):
         raise NoDisk(f"only {show_size(free)} of its disk is free")
-    end = helper.run(MakeDisks(op="make_disks", sizes=list(sizes.values()), uid=uid), 60)
+    task = MakeDisks(op="make_disks", sizes=list(sizes.values()), uid=uid)
+    end = helper.run(task, _MAKE_TIMEOUT_SECONDS)
     if end["error"]:
-        raise NoDisk(f"it gives no loop device ({one_line(end['error'], 200)})")
-    return {
-        path: docker.types.Mount(
-            path,
-            None,  # a volume with no name goes with its container
-            no_copy=True,
-            driver_config=docker.types.DriverConfig(
-                "local", {"type": "ext4", "device": device, "o": _MOUNT_OPTIONS}
-            ),
-        )
-        for path, device in zip(sizes, end["facts"]["devices"], strict=True)
-    }
+        raise NoDisk(f"it gives no loop device ({one_line(end['error'], _MAX_ERROR_CHARACTERS)})")
+    devices = end["facts"]["devices"]
+    return {path: _device_mount(path, device) for path, device in zip(sizes, devices, strict=True)}
+
+
+def _device_mount(path: str, device: str) -> Any:
+    """Return the Docker mount that puts the ext4 file system on `device` at `path`."""
+    driver = docker.types.DriverConfig(
+        "local", {"type": "ext4", "device": device, "o": _MOUNT_OPTIONS}
+    )
+    # The volume gets no name, so that it is removed with its container.
+    return docker.types.Mount(path, None, no_copy=True, driver_config=driver)
 
 
 def confirm(helper: Session) -> int:
-    """The engine's free space. Raises `Broken` if the helper has gone, and its devices with it."""
-    return int(helper.run(MakeDisks(op="make_disks", sizes=[], uid=0), 30)["facts"]["free"])
+    """Check that the helper container still answers, and return the engine's free disk bytes.
+
+    Raises `Broken` if the helper has gone, and its loop devices with it.
+    """
+    no_disks = MakeDisks(op="make_disks", sizes=[], uid=0)
+    end = helper.run(no_disks, _CONFIRM_TIMEOUT_SECONDS)
+    return int(end["facts"]["free"])

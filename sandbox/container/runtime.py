@@ -20,7 +20,13 @@ from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 
 _COLLECTOR = Path(__file__).with_name("collector.py")
-_WHOLE = "whole"  # the file that is written last
+# An empty file with this name is written last, so a volume that has it is complete.
+_COMPLETION_MARKER = "whole"
+# An engine may report its architecture by Go's name. These are Linux's names for the same.
+_LINUX_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+_DIGEST_CHARACTERS = 12
+_MAX_ERROR_CHARACTERS = 200
+# This command starts the volume's Python with the volume's own loader and libraries.
 PYTHON = [
     f"{wire.RUNTIME}/ld.so",
     "--library-path",
@@ -30,76 +36,112 @@ PYTHON = [
 
 
 def mount(volume: str, read_only: bool = True) -> Any:
+    """Return the Docker mount that puts the named runtime volume at `wire.RUNTIME`."""
     return docker.types.Mount(wire.RUNTIME, volume, read_only=read_only, no_copy=True)
 
 
 class Runtime:
-    """Its volume is named by its content. Methods raise `Failure`, and Docker's errors."""
+    """Makes the Docker volume with fumehood's own Python, bash and grep, named by its content."""
 
     def __init__(self, api: Any, info: Json) -> None:
-        self._api, self._lock, self._volume = api, threading.Lock(), ""
-        theirs = {"amd64": "x86_64", "arm64": "aarch64"}.get(name := info["Architecture"], name)
-        self.is_from_here = sys.platform == "linux" and platform.machine() == theirs
+        """Use Docker's low-level client `api`. `info` is what `docker info` says of the engine."""
+        self._api = api
+        self._lock = threading.Lock()
+        self._volume = ""
+        reported = info["Architecture"]
+        architecture = _LINUX_ARCHITECTURES.get(reported, reported)
+        # The programs are copied from the worker's own host if they can run on the engine.
+        self.is_from_here = sys.platform == "linux" and platform.machine() == architecture
 
     def volume(self, image: str, labels: dict[str, str], default_image: Callable[[], str]) -> str:
-        """Any `image` serves to fill it. The default one is its source, if the worker is unfit."""
+        """Return the name of the runtime volume, after making and filling it if need be.
+
+        It is filled through a container of `image`, for which any image will do. The programs come
+        from the worker's host or, if those cannot run on the engine, from `default_image()`.
+        Temporary containers get `labels`. Raises `Failure`, and Docker's errors.
+        """
         with self._lock:
-            if self._volume and self._is_whole(self._volume):
+            if self._volume and self._seems_intact(self._volume):
                 return self._volume
             with tempfile.TemporaryFile() as archive:
                 if self.is_from_here:
-                    self._collect_here(archive)
+                    self._collect_from_host(archive)
                 else:
-                    self._collect_in(default_image(), labels, archive)
+                    self._collect_from_image(default_image(), labels, archive)
                 archive.seek(0)
-                name = f"fumehood-runtime-{hashlib.file_digest(archive, 'sha256').hexdigest()[:12]}"
-                self._fill(name, image, labels, archive)
+                digest = hashlib.file_digest(archive, "sha256").hexdigest()
+                name = f"fumehood-runtime-{digest[:_DIGEST_CHARACTERS]}"
+                self._fill_volume(name, image, labels, archive)
             self._volume = name
             return name
 
-    def _is_whole(self, volume: str) -> bool:
-        """As far as a quick look tells: a pruned volume comes back empty, and without its label."""
+    def _seems_intact(self, volume: str) -> bool:
+        """Return whether the volume exists and has its label, without looking at its files.
+
+        A pruned volume comes back when it is next mounted, but empty and without its label.
+        """
         with contextlib.suppress(docker.errors.NotFound):
             return bool(self._api.inspect_volume(volume)["Labels"])
         return False
 
-    def _collect_here(self, archive: IO[bytes]) -> None:
+    def _collect_from_host(self, archive: IO[bytes]) -> None:
+        """Write a tar of this host's Python, bash and grep to `archive`. Raises `Failure`."""
         command = [sys.executable, "-I", str(_COLLECTOR)]
         done = subprocess.run(command, stdout=archive, stderr=subprocess.PIPE, check=False)
         if done.returncode:
-            why = one_line(done.stderr.decode(errors="replace").strip().rpartition("\n")[2], 200)
+            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            why = one_line(last_line, _MAX_ERROR_CHARACTERS)
             raise Failure(f"fumehood's runtime could not be made on the worker's host: {why}.")
 
-    def _collect_in(self, image: str, labels: dict[str, str], archive: IO[bytes]) -> None:
-        quiet = self._api.create_host_config(
+    def _collect_from_image(self, image: str, labels: dict[str, str], archive: IO[bytes]) -> None:
+        """Write a tar of the image's Python, bash and grep to `archive`.
+
+        A temporary container with `labels` does the packing. Raises `Failure`, and Docker's errors.
+        """
+        config = self._api.create_host_config(
             network_mode="none", cap_drop=["ALL"], log_config=docker.types.LogConfig(type="none")
         )
         entrypoint = ["python3", "-I", "-c", _COLLECTOR.read_text()]
-        made = self._api.create_container(
-            image, entrypoint=entrypoint, host_config=quiet, labels=labels
+        container = self._api.create_container(
+            image, entrypoint=entrypoint, host_config=config, labels=labels
         )
         try:
-            output = self._api.attach(made, stderr=False, stream=True)
-            self._api.start(made)
+            output = self._api.attach(container, stderr=False, stream=True)
+            self._api.start(container)
             archive.writelines(output)
-            if self._api.wait(made)["StatusCode"]:
+            if self._api.wait(container)["StatusCode"]:
                 raise Failure("fumehood's runtime could not be made from the default image.")
         finally:
-            self._api.remove_container(made, force=True, v=True)
+            self._api.remove_container(container, force=True, v=True)
 
-    def _fill(self, volume: str, image: str, labels: dict[str, str], archive: IO[bytes]) -> None:
+    def _fill_volume(
+        self, volume: str, image: str, labels: dict[str, str], archive: IO[bytes]
+    ) -> None:
+        """Create the volume and unpack the tar `archive` into it, unless it is already complete.
+
+        Docker writes to a volume only through a container, so one is made of `image`, with
+        `labels`, and is never started. Raises Docker's errors.
+        """
         self._api.create_volume(volume, labels={"fumehood.runtime": "1"})
-        config = self._api.create_host_config(network_mode="none", mounts=[mount(volume, False)])
-        never_run = self._api.create_container(
+        config = self._api.create_host_config(
+            network_mode="none", mounts=[mount(volume, read_only=False)]
+        )
+        container = self._api.create_container(
             image, entrypoint=["-"], host_config=config, labels=labels
         )
         try:
-            self._api.get_archive(never_run, f"{wire.RUNTIME}/{_WHOLE}")
+            self._api.get_archive(container, f"{wire.RUNTIME}/{_COMPLETION_MARKER}")
         except docker.errors.NotFound:
             archive.seek(0)
-            self._api.put_archive(never_run, wire.RUNTIME, archive)
-            with tarfile.open(fileobj=(mark := io.BytesIO()), mode="w") as last:
-                last.addfile(tarfile.TarInfo(_WHOLE))
-            self._api.put_archive(never_run, wire.RUNTIME, mark.getvalue())
+            self._api.put_archive(container, wire.RUNTIME, archive)
+            self._api.put_archive(container, wire.RUNTIME, _completion_marker_tar())
         finally:
-            self._api.remove_container(never_run, force=True, v=True)
+            self._api.remove_container(container, force=True, v=True)
+
+
+def _completion_marker_tar() -> bytes:
+    """Return a tar of the one empty file that marks a runtime volume as complete."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo(_COMPLETION_MARKER))
+    return buffer.getvalue()

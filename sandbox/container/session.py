@@ -1,4 +1,8 @@
-"""A conversation with one guest: tasks go in, and their frames come back to whoever asked."""
+"""A conversation with one guest: tasks go in, and their frames come back to whoever asked.
+
+Each task has a number, which all its frames carry. One thread reads the channel, and hands every
+frame to the listener of its task. The thread that started a task waits for the task's END frame.
+"""
 
 import contextlib
 import itertools
@@ -15,57 +19,102 @@ from fumehood.sandbox.container.connections import Connections, Serve
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.guest.messages import GuestTask, MakeDisks, Restore, Save, TaskEnd
 
+# A sink is called with the payload of each of a task's frames of one kind, such as its stdout.
 Sink = Callable[[bytes], None]
 
-FOR_EVER = 10 * 365 * 86400.0  # the timeout of a task that has none
-GRACE_SECONDS = 3.0  # after the guest's own deadline
-STALL_SECONDS = 60.0  # of a save or a restore, without a sign of progress
-_LONGEST_WORK_SECONDS = 6 * 3600  # after which such signs are no longer believed
-_ZEROS = {name: (get_origin(kind) or kind)() for name, kind in get_type_hints(TaskEnd).items()}
+# A task that should never time out gets this timeout, which is ten years in seconds.
+FOR_EVER = 10 * 365 * 86400.0
+# The worker waits this much longer than the guest's own deadline for a task.
+GRACE_SECONDS = 3.0
+# A save or a restore fails after this long without a sign of progress.
+STALL_SECONDS = 60.0
+# Once a save or a restore has taken this long, the guest's pulses no longer count as progress.
+_MAX_PULSING_SECONDS = 6 * 3600
+# If a sink has been busy for this long, a delay is the worker's fault and not the guest's.
+_SLOW_SINK_SECONDS = 1
+_POLL_SECONDS = 0.1
+# A guest that has more requests for input unanswered than this has broken the protocol.
+_MAX_INPUT_REQUESTS = 2
+# Each key of `TaskEnd` maps to the zero of its type, such as 0, "" or [].
+_END_DEFAULTS = {
+    name: (get_origin(annotation) or annotation)()
+    for name, annotation in get_type_hints(TaskEnd).items()
+}
 
 
 class Overdue(Broken):
     """The guest missed a deadline."""
 
 
+def _is_valid_end_field(name: str, value: Any) -> bool:
+    """Return whether `TaskEnd` has the key `name`, with exactly the type of `value`.
+
+    A list must have only strings in it.
+    """
+    if name not in _END_DEFAULTS or type(value) is not type(_END_DEFAULTS[name]):
+        return False
+    return type(value) is not list or all(type(item) is str for item in value)
+
+
 def parse_end(payload: bytes) -> TaskEnd:
-    """A task's end, with every key present. Raises `Broken` for anything else."""
+    """Parse the JSON of an END frame, and give each missing key the zero of its type.
+
+    Raises `Broken` unless the payload is a JSON object with only the keys and types of `TaskEnd`.
+    """
     try:
         given = json.loads(payload)
-        for name, value in given.items():
-            if type(value) is not type(_ZEROS[name]):
-                break
-            if value and type(value) is list and set(map(type, value)) != {str}:
-                break
-        else:
-            return cast(TaskEnd, _ZEROS | given)
-    except (ValueError, KeyError, AttributeError, RecursionError):
-        pass
-    raise Broken("it sent a malformed frame")
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict) or not all(map(_is_valid_end_field, given, given.values())):
+        raise Broken("it sent a malformed frame")
+    return cast(TaskEnd, _END_DEFAULTS | given)
 
 
-class _Listener:
-    def __init__(self, sinks: Mapping[int, Sink], serve: Serve | None) -> None:
-        self.sinks, self.serve = sinks, serve
-        self.ends: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None only wakes
-        self.wants: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False once the task is over
-        self.error: Exception | None = None  # of a sink, or of the input
-        self.is_visit = False  # then its end says nothing of the guest's state
+class _TaskListener:
+    """Where the reading thread delivers the frames of one running task."""
+
+    def __init__(
+        self, sinks: Mapping[int, Sink], serve: Serve | None, is_attachment: bool = False
+    ) -> None:
+        """Listen with `sinks`, which are keyed by the kind of frame that each one takes.
+
+        `serve` takes the connections to the task's own proxy port, if it has one. A task that
+        `is_attachment` runs beside the calls, so its end says nothing of the guest's state.
+        """
+        self.sinks = sinks
+        self.serve = serve
+        self.is_attachment = is_attachment
+        # This gets the END frame's payload, or a None that only wakes the waiting thread.
+        self.ends: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        # This gets True whenever the guest asks for input, and False once the task is over.
+        self.input_requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        # An error that a sink or the task's input raised is kept here for the waiting thread.
+        self.error: Exception | None = None
 
 
 class Session:
-    """Sinks run on the reading thread. So a slow one holds the guest back, and nothing piles up."""
+    """Runs tasks in one guest, several at a time if need be, over the guest's channel.
+
+    Sinks run on the reading thread. So a slow sink slows the guest down, and nothing piles up.
+    """
 
     def __init__(self, channel: Channel, max_connections: int) -> None:
+        """Start reading `channel`. The guest may have `max_connections` open to the proxy."""
         self.channel = channel
+        # This says why the session ended, and is None while it works.
         self.broken: Broken | None = None
-        self.latest = parse_end(b"{}")  # the end of the last task, which tells the guest's state
-        self.serve: Serve | None = None  # for connections to the shared proxy port
+        # The end of the last task, other than an attachment, tells the guest's state.
+        self.latest = parse_end(b"{}")
+        # This serves the connections to the proxy port that all tasks share.
+        self.serve: Serve | None = None
         self.connections = Connections(channel, self._server_for, max_connections)
-        self._listeners: dict[int, _Listener] = {}
-        self._numbers = itertools.count(1)
-        self._sinking_since, self._pulses_until = math.inf, 0.0
-        threading.Thread(target=self._read, name="channel", daemon=True).start()
+        self._listeners: dict[int, _TaskListener] = {}
+        self._task_numbers = itertools.count(1)
+        # This is the monotonic time at which the running sink was called, or infinity if none runs.
+        self._sink_busy_since = math.inf
+        # The guest's pulses are ignored after this monotonic time.
+        self._trust_pulses_until = 0.0
+        threading.Thread(target=self._read_frames, name="channel", daemon=True).start()
 
     def run(
         self,
@@ -77,139 +126,191 @@ class Session:
         serve: Serve | None = None,
         started: threading.Event | None = None,
     ) -> TaskEnd:
-        """Run a task to its end. `serve` takes the connections to a port of its own.
+        """Run a task in the guest, which stops it after `timeout` seconds, and return how it ended.
 
-        `started` is set once the task is on its way, ahead of whatever is sent after it.
+        `sinks` take the task's output, by the kind of frame. `stdin` is read as the guest asks for
+        it. Setting `cancel` stops the task. With `serve`, the task gets a proxy port of its own,
+        whose connections `serve` takes. `started` is set once the task is on its way, ahead of
+        whatever is sent after it.
 
-        If this raises, the guest may be mid-task, so the session is over.
+        Raises `Overdue` if the guest does not answer in time, `Broken` if it fails otherwise, and
+        whatever a sink or `stdin` raises. The guest may then be mid-task, so the session is over.
         """
         message = {**task, "timeout": timeout, "stdin": stdin is not None, "own_proxy": bool(serve)}
-        with self._started(message, _Listener(sinks or {}, serve)) as (number, listener):
+        listener = _TaskListener(sinks or {}, serve, is_attachment=task["op"] in ("spawn", "dial"))
+        with self._running_task(message, listener) as number:
             deadline = time.monotonic() + timeout + GRACE_SECONDS
-            listener.is_visit = task["op"] in ("spawn", "dial")
             if started:
                 started.set()
             if stdin is not None:
-                feeding = (number, listener, iter(stdin))
-                threading.Thread(target=self._feed, args=feeding, daemon=True).start()
-            while not (end := self._end_of(listener)):
-                if (now := time.monotonic()) - self._sinking_since > 1:
-                    deadline = max(deadline, now + GRACE_SECONDS)  # we are late, not the guest
-                if now > deadline and not listener.is_visit:  # a save may keep the guest busy
+                arguments = (number, listener, iter(stdin))
+                threading.Thread(target=self._feed_input, args=arguments, daemon=True).start()
+            while True:
+                if end := self._poll_for_end(listener):
+                    return end
+                now = time.monotonic()
+                if now - self._sink_busy_since > _SLOW_SINK_SECONDS:
+                    # The worker is the one that is late, so the guest gets more time.
+                    deadline = max(deadline, now + GRACE_SECONDS)
+                # An attachment is never overdue, since a save may be keeping the guest busy.
+                if now > deadline and not listener.is_attachment:
                     raise Overdue("it stopped answering")
                 if cancel and cancel.is_set():
                     self.channel.send(wire.CANCEL, number)
-                    cancel, deadline = None, min(deadline, time.monotonic() + GRACE_SECONDS)
-            return end
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                    # Forget the event, so that the task is cancelled only once.
+                    cancel = None
 
-    def work(
+    def save_or_restore(
         self,
         task: Save | Restore,
         progress: Callable[[], None],
         sink: Sink | None = None,
-        pushed: Iterable[bytes] | None = None,
+        input_chunks: Iterable[bytes] | None = None,
     ) -> TaskEnd:
-        """As `run`, for a save or a restore. It may take as long as the guest is getting on."""
-        listener = _Listener({wire.FILES: sink} if sink else {}, None)
-        self._pulses_until = time.monotonic() + _LONGEST_WORK_SECONDS
-        with self._started({**task}, listener) as (number, _):
-            for chunk in () if pushed is None else itertools.chain(pushed, [b""]):
-                if listener.ends.empty():  # or it has failed, and wants no more
+        """Run a save or a restore for as long as the guest makes progress, and return how it ended.
+
+        `sink` takes the file stream that a save sends, and `input_chunks` is the file stream that a
+        restore reads. `progress` is called again and again meanwhile.
+
+        Raises `Broken` if the guest stalls or fails, and whatever a callback or `input_chunks`
+        raises. The guest may then be mid-task, so the session is over.
+        """
+        listener = _TaskListener({wire.FILES: sink} if sink else {}, serve=None)
+        self._trust_pulses_until = time.monotonic() + _MAX_PULSING_SECONDS
+        with self._running_task({**task}, listener) as number:
+            if input_chunks is not None:
+                # An empty chunk marks the end of the input.
+                for chunk in itertools.chain(input_chunks, [b""]):
+                    if not listener.ends.empty():
+                        # The task has already failed, and wants no more.
+                        break
                     self.channel.send(wire.INPUT, number, chunk)
                     progress()
-                else:
-                    break
-            alive = time.monotonic()
-            while not (end := self._end_of(listener)):
+            last_progress = time.monotonic()
+            while True:
+                if end := self._poll_for_end(listener):
+                    self._trust_pulses_until = 0
+                    return end
                 now = time.monotonic()
-                alive = now if now > self._sinking_since else max(alive, self.channel.pulsed)
-                if now - alive > STALL_SECONDS:
+                is_sink_busy = now > self._sink_busy_since
+                last_progress = now if is_sink_busy else max(last_progress, self.channel.last_pulse)
+                if now - last_progress > STALL_SECONDS:
                     raise Broken(f"its checkpoint made no progress for {STALL_SECONDS:g} s")
                 progress()
-            self._pulses_until = 0
-            return end
 
     @contextlib.contextmanager
-    def _started(
-        self, task: dict[str, Any], listener: _Listener
-    ) -> Iterator[tuple[int, _Listener]]:
-        self._listeners[number := next(self._numbers)] = listener
+    def _running_task(self, task: dict[str, Any], listener: _TaskListener) -> Iterator[int]:
+        """Send a task to the guest, and route its frames to `listener` during the `with` block.
+
+        Gives the task's number. Any exception in the block ends the session, and is raised again.
+        """
+        number = next(self._task_numbers)
+        self._listeners[number] = listener
         try:
             self.channel.send(wire.START, number, json.dumps(task).encode())
-            yield number, listener
+            yield number
         except BaseException as error:
             self.end(error if isinstance(error, Broken) else Broken("a call on it failed"))
             raise
         finally:
             del self._listeners[number]
-            listener.wants.put(False)
+            listener.input_requests.put(False)
 
-    def _end_of(self, listener: _Listener) -> TaskEnd | None:
-        """Waits a tenth of a second at most."""
+    def _poll_for_end(self, listener: _TaskListener) -> TaskEnd | None:
+        """Wait up to a tenth of a second for the listener's task to end, and return how it ended.
+
+        Returns None if the task still runs. The end is also kept in `latest`, unless it is an
+        attachment's. Raises what the task's sinks or input raised, or `Broken`.
+        """
         try:
-            payload = listener.ends.get(timeout=0.1)
+            payload = listener.ends.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             payload = None
         if listener.error:
             raise listener.error
         if payload is not None:
             end = parse_end(payload)
-            self.latest = self.latest if listener.is_visit else end
+            if not listener.is_attachment:
+                self.latest = end
             return end
         if self.broken:
             raise self.broken
         return None
 
-    def _feed(self, number: int, listener: _Listener, stdin: Iterator[bytes]) -> None:
-        """In a thread of its own, since a program may end while its input is still awaited."""
+    def _feed_input(self, number: int, listener: _TaskListener, stdin: Iterator[bytes]) -> None:
+        """Send task `number` a chunk of `stdin` each time that it asks, until the task is over.
+
+        This runs in a thread of its own, since a program may end while its input is still awaited.
+        An error of `stdin` is left in `listener.error`.
+        """
         try:
-            while listener.wants.get():
+            while listener.input_requests.get():
                 chunk = next(stdin, b"")
                 if number in self._listeners:
                     self.channel.send(wire.INPUT, number, chunk)
         except Exited:
-            pass  # the reading thread hears why
+            # The reading thread also notices the exit, and reports it.
+            pass
         except Exception as error:
             listener.error = error
 
-    def _server_for(self, task: int) -> Serve | None:
-        listener = self._listeners.get(task)
-        return (listener and listener.serve) or self.serve
+    def _server_for(self, task_number: int) -> Serve | None:
+        """Return the function that serves connections to a task's proxy port.
 
-    def _read(self) -> None:
+        That is the task's own if it has one, or else the session's shared one, which may be None.
+        """
+        listener = self._listeners.get(task_number)
+        if listener and listener.serve:
+            return listener.serve
+        return self.serve
+
+    def _read_frames(self) -> None:
+        """Route every frame from the guest until the channel fails, and then end the session."""
         try:
             for frame in self.channel.frames():
-                self._route(*frame)
+                self._route_frame(*frame)
         except Exception as error:
+            # A `Broken` message is a clause that is shown after the word "because".
             self.end(error if isinstance(error, Broken) else Broken(f"of {error!r}"))
         finally:
-            self.connections.abandon()
+            self.connections.mark_all_closed()
             self.channel.close()
 
-    def _route(self, kind: int, number: int, payload: bytes) -> None:
+    def _route_frame(self, kind: int, number: int, payload: bytes) -> None:
+        """Deliver a frame to the task or connection with this `number`, or note a pulse's time.
+
+        Raises `Broken` for a frame that the guest had no reason to send.
+        """
         listener = self._listeners.get(number)
         if wire.NET_OPEN <= kind <= wire.NET_CLOSE:
-            self.connections.handle(kind, number, payload)
+            self.connections.handle_frame(kind, number, payload)
         elif kind == wire.PULSE:
-            if (now := time.monotonic()) < self._pulses_until:
-                self.channel.pulsed = now
+            now = time.monotonic()
+            if now < self._trust_pulses_until:
+                self.channel.last_pulse = now
         elif listener and kind == wire.END and listener.ends.empty():
             listener.ends.put(payload)
-        elif listener and kind == wire.WANT and listener.wants.qsize() < 2:
-            listener.wants.put(True)
+        elif (
+            listener and kind == wire.WANT and listener.input_requests.qsize() < _MAX_INPUT_REQUESTS
+        ):
+            listener.input_requests.put(True)
         elif listener and kind in listener.sinks:
             try:
-                self._sinking_since = time.monotonic()
+                self._sink_busy_since = time.monotonic()
                 if not listener.error:
                     listener.sinks[kind](payload)
             except Exception as error:
                 listener.error = error
-            self._sinking_since = math.inf
+            self._sink_busy_since = math.inf
         else:
             raise Broken("it sent a frame that nobody asked for")
 
     def end(self, reason: Broken) -> None:
-        """Hang up, which ends the guest. The first reason counts."""
+        """End the session by hanging up, which ends the guest. Running tasks raise `reason`.
+
+        If the session has ended before, its first reason is kept.
+        """
         self.broken = self.broken or reason
         self.channel.hang_up()
         for listener in list(self._listeners.values()):

@@ -12,45 +12,72 @@ from collections.abc import Mapping
 from fumehood.sandbox.contract.allowlist import as_address
 from fumehood.tools.result import InvalidInput
 
+_DEFAULT_PROXY_PORT = 80
+_TUNNEL_TIMEOUT_SECONDS = 20
+
 
 class Upstream:
-    """From `proxies`, as urllib reads them from the environment."""
+    """Chooses the worker's own proxy for a connection, by HTTP_PROXY, HTTPS_PROXY and NO_PROXY."""
 
     def __init__(self, proxies: Mapping[str, str]) -> None:
-        self._exempt = proxies.get("no", "")
-        self._urls = {
-            scheme: url if "://" in url else f"http://{url}"
-            for scheme in ("http", "https")
-            if (url := proxies.get(scheme))
-        }
+        """Take `proxies` as urllib reads them from the environment: by "http", "https" and "no"."""
+        self._no_proxy = proxies.get("no", "")
+        self._urls: dict[str, str] = {}
+        for scheme in ("http", "https"):
+            if url := proxies.get(scheme):
+                self._urls[scheme] = url if "://" in url else f"http://{url}"
 
     def url_for(self, scheme: str, host: str, port: int) -> str | None:
-        """The proxy for a connection, or None if it is direct. Raises `InvalidInput`."""
-        if not (url := self._urls.get(scheme)) or self._is_exempt(host, port):
+        """Return the URL of the proxy for a connection to `host`, or None to connect directly.
+
+        Raises `InvalidInput` if the worker's setting is not a valid http:// URL.
+        """
+        url = self._urls.get(scheme)
+        if not url or self._is_exempt(host, port):
             return None
-        with contextlib.suppress(ValueError):
-            if (parts := urllib.parse.urlsplit(url)).scheme == "http" and parts.hostname:
-                parts.port  # noqa: B018  # raises if it is no number
-                return url
-        raise InvalidInput(f"The worker's {scheme.upper()}_PROXY must look like http://host:3128.")
+        if not _is_http_url(url):
+            raise InvalidInput(
+                f"The worker's {scheme.upper()}_PROXY must look like http://host:3128."
+            )
+        return url
 
     def _is_exempt(self, host: str, port: int) -> bool:
-        address = as_address(host)
-        for entry in self._exempt.split(",") if address else ():
-            with contextlib.suppress(ValueError):
-                if address in ipaddress.ip_network(entry.strip()):
-                    return True
+        """Return whether NO_PROXY covers the host, by its name or by a network like 10.0.0.0/8."""
+        if address := as_address(host):
+            for entry in self._no_proxy.split(","):
+                # An entry that is a name and not a network raises `ValueError`.
+                with contextlib.suppress(ValueError):
+                    if address in ipaddress.ip_network(entry.strip()):
+                        return True
         bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-        return bool(bypass(f"{host}:{port}", {"no": self._exempt}))
+        return bool(bypass(f"{host}:{port}", {"no": self._no_proxy}))
+
+
+def _is_http_url(url: str) -> bool:
+    """Return whether `url` has the scheme http and a host, and a valid port if it has any."""
+    try:
+        parts = urllib.parse.urlsplit(url)
+        # Reading the port raises `ValueError` if it is not a valid number.
+        _ = parts.port
+    except ValueError:
+        return False
+    return parts.scheme == "http" and bool(parts.hostname)
 
 
 def tunnel(url: str, host: str, port: int) -> socket.socket:
-    """A connection through a proxy. Raises `OSError`, whose text never holds the password."""
-    parts, headers = urllib.parse.urlsplit(url), {}
+    """Return a socket to `host` and `port`, opened with CONNECT through the proxy at `url`.
+
+    Raises `OSError`, whose text never contains the proxy's password.
+    """
+    parts = urllib.parse.urlsplit(url)
+    headers = {}
     if parts.username:
-        pair = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
-        headers["Proxy-Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-    connection = http.client.HTTPConnection(parts.hostname or "", parts.port or 80, timeout=20)
+        credentials = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
+        encoded = base64.b64encode(credentials.encode()).decode()
+        headers["Proxy-Authorization"] = f"Basic {encoded}"
+    connection = http.client.HTTPConnection(
+        parts.hostname or "", parts.port or _DEFAULT_PROXY_PORT, timeout=_TUNNEL_TIMEOUT_SECONDS
+    )
     connection.set_tunnel(host, port, headers)
     try:
         connection.connect()

@@ -1,4 +1,4 @@
-"""Keeps a container's files and a stored state in step, either way."""
+"""Keeps a container's files and a stored state in step, in either direction."""
 
 import contextlib
 import os
@@ -17,55 +17,91 @@ from fumehood.sandbox.guest.messages import Restore, Save
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
 
+# Such a function is called again and again during a long save or restore, to report progress.
 Tick = Callable[[], None]
+
+_MAX_SAVE_TRIES = 3
+_MAX_ERROR_CHARACTERS = 300
 
 
 class Mirror:
-    """`state` is what the guest's index says. After a `Failure` or `Broken`, neither holds."""
+    """Saves a container's changed files into a `State`, and writes a `State` into the container.
+
+    The attribute `state` matches the guest's own index of its files. After a method has raised
+    `Failure` or `Broken`, neither can be trusted.
+    """
 
     def __init__(
         self, session: Session, policy: Policy, trees: Callable[[], Trees], state: State
     ) -> None:
-        self._session, self._policy, self._trees = session, policy, trees
+        """Mirror the container of `session`, whose files are now those of `state`.
+
+        `trees` returns the sandbox's current access to its stored trees and blocks.
+        """
+        self._session = session
+        self._policy = policy
+        self._trees = trees
         self.state = state
-        self._known: dict[bytes, int] = {}  # the blocks that the guest may name without their data
+        # The guest may name these blocks without sending their data. Each digest maps to a length.
+        self._known_blocks: dict[bytes, int] = {}
 
     def take_in_system(self, tick: Tick) -> None:
-        """Learn what a new root container's system holds, as the base of its changes."""
-        empty = {SYSTEM: filestream.meta(filestream.FOLDER)}
-        self.state = self.state._replace(roots=self.state.roots | empty)
-        self._pull(Save(op="save", kill=False, again=[], skeleton=True), tick)
+        """Add to `state` a listing of a new root container's system files, without their content.
+
+        Later changes to the system are saved against that listing. `tick` reports progress.
+        """
+        empty_system = {SYSTEM: filestream.meta(filestream.FOLDER)}
+        self.state = self.state._replace(roots=self.state.roots | empty_system)
+        self._run_save(Save(op="save", kill=False, again=[], skeleton=True), tick)
 
     def pull(self, tick: Tick, kill: bool = False) -> None:
-        """Take in what has changed in the container. Its blocks are not yet flushed."""
-        again: set[bytes] = set()
-        for _ in range(3):
-            task = Save(op="save", kill=kill, again=[os.fsdecode(path) for path in again])
-            if not (named := self._pull(task, tick)):
+        """Update `state` with what has changed in the container. New blocks are not yet flushed.
+
+        With `kill`, the guest first ends every process. `tick` reports progress. Raises `Failure`
+        if the guest cannot save the changes, and `Broken` if it fails or breaks the protocol.
+        """
+        paths_to_resend: set[bytes] = set()
+        for _ in range(_MAX_SAVE_TRIES):
+            task = Save(op="save", kill=kill, again=[os.fsdecode(path) for path in paths_to_resend])
+            paths_by_digest = self._run_save(task, tick)
+            if not paths_by_digest:
                 return
             # A temporary sandbox drops old checkpoints, and with them blocks that it once had.
-            missing = self._trees().blocks.claim(named)
-            if not (again := {path for digest in missing for path in named[digest]}):
+            # The guest must send the files that use such blocks again, in full.
+            missing = self._trees().blocks.claim(paths_by_digest)
+            paths_to_resend = {path for digest in missing for path in paths_by_digest[digest]}
+            if not paths_to_resend:
                 return
         raise Broken("it keeps naming blocks that are not stored")
 
-    def _pull(self, task: Save, tick: Tick) -> dict[bytes, set[bytes]]:
-        builder, roots = None, self.state.roots
-        writable = {
+    def _run_save(self, task: Save, tick: Tick) -> dict[bytes, set[bytes]]:
+        """Run one save in the guest, and apply the changes that it sends to `state`.
+
+        Returns the digest of each block that the guest named without its data, with the paths of
+        the files that use it. Raises `Failure` if the guest reports an error, and `Broken` if the
+        guest fails or sends something invalid.
+        """
+        builder: Builder | None = None
+        roots = self.state.roots
+        writable_roots = {
             path: entry for path, entry in roots.items() if path != SYSTEM or self._policy.root
         }
 
-        def take(chunk: bytes) -> None:
+        def feed_builder(chunk: bytes) -> None:
+            """Pass a chunk of the guest's file stream to the builder, which the first one makes."""
             nonlocal builder
-            allowance = Allowance(self._policy, times=2)  # a path may be removed, then made
-            builder = builder or Builder(self._trees(), writable, allowance, self._known)
+            if builder is None:
+                builder = Builder(
+                    self._trees(), writable_roots, self._new_allowance(), self._known_blocks
+                )
             builder.feed(chunk)
 
         try:
-            if problem := self._session.work(task, tick, sink=take)["error"]:
-                why = one_line(problem, 300)
+            end = self._session.save_or_restore(task, tick, sink=feed_builder)
+            if end["error"]:
+                why = one_line(end["error"], _MAX_ERROR_CHARACTERS)
                 raise Failure(f"The call's changes could not be saved: {why}.", "tool_failed")
-            if not builder:
+            if builder is None:
                 return {}
             shell = self.state.shell if builder.shell is None else builder.shell
             self.state = self.state._replace(roots=roots | builder.finish(), shell=shell)
@@ -73,50 +109,80 @@ class Mirror:
             raise Broken(f"it sent a checkpoint that is not valid ({error})") from None
         return builder.named
 
+    def _new_allowance(self) -> Allowance:
+        """Return the limit on the bytes and files of one set of changes.
+
+        It is twice what the sandbox can store, since each path may be removed and then made again.
+        """
+        return Allowance(self._policy, times=2)
+
     def can_rewind_to(self, state: State) -> bool:
-        """A hard link can be made only with all its other names, and an image's file not at all."""
-        now = self.state
-        if (state.layout, state.image, state.roots.keys()) != (
-            now.layout,
-            now.image,
-            now.roots.keys(),
-        ):
+        """Return whether `push` can bring this container to `state`, so no new one is needed.
+
+        It cannot if the layout, the image or the saved folders differ, if the system differs and
+        is read-only, or if the container has paths that are too long to save. Nor can it rewrite
+        a hard link, which can be made only with all its other names, or a file of the image.
+        """
+        current = self.state
+        if state.layout != current.layout or state.image != current.image:
             return False
-        if not self._policy.root and state.roots.get(SYSTEM) != now.roots.get(SYSTEM):
+        if state.roots.keys() != current.roots.keys():
             return False
-        differences = reading.between(self._trees(), self.state, state, Allowance(self._policy, 2))
+        if not self._policy.root and state.roots.get(SYSTEM) != current.roots.get(SYSTEM):
+            return False
+        differences = reading.between(self._trees(), current, state, self._new_allowance())
+        # A file whose content is the image's also has a link id, `filestream.FROM_IMAGE`.
         has_links = any(new and filestream.fields(new).link for _, _, new in differences)
         return not has_links and not self._session.latest["too_long"]
 
     def push(self, state: State, tick: Tick, afresh: bool = False) -> str:
-        """Rewrite what differs. Returns why that failed, if the files do not fit."""
-        trees, allowance = self._trees(), Allowance(self._policy, times=2)
+        """Bring the container's files and shell to `state`, by rewriting only what differs.
 
-        def records() -> Iterator[Record]:
+        With `afresh`, the guest also drops all that no checkpoint has, as a new container would.
+        `tick` reports progress. Returns "" on success, or else why the restore failed, such as
+        that the files do not fit. Raises `Broken` if the guest fails.
+        """
+        trees = self._trees()
+        allowance = self._new_allowance()
+
+        def changed_records() -> Iterator[Record]:
+            """Yield the records that change the container's files and shell to those of `state`."""
             yield from reading.restoring(trees, self.state, state, allowance)
             if afresh or state.shell != self.state.shell:
                 yield reading.shell_of(trees, state)
 
-        problem = self.send(records(), tick, afresh)
+        problem = self.send(changed_records(), tick, afresh)
         self.state = state
         return problem
 
     def send(self, records: Iterable[Record], tick: Tick, afresh: bool = False) -> str:
-        """As `push`, for records whose outcome the caller will put into `state`."""
+        """Have the guest apply `records` to its files. The caller must then update `state`.
 
-        def noted() -> Iterator[Record]:
-            is_large = False
-            for record in records:
-                if record[0][0] == FILE:
-                    is_large = filestream.size_of(record[0]) > BLOCK_SIZE
-                elif is_large and record[0][0] == BLOCK:
-                    self._known[record[1]] = len(record[2])
-                yield record
-
+        With `afresh`, the guest also drops all that no checkpoint has, as a new container would.
+        `tick` reports progress. Returns "" on success, or else why the restore failed, such as
+        that the files do not fit. Raises `Broken` if the guest fails.
+        """
         task = Restore(op="restore", afresh=afresh)
         try:
-            with contextlib.closing(reading.ahead(filestream.encoded(noted()))) as chunks:
-                problem = self._session.work(task, tick, pushed=chunks)["error"]
+            encoded = filestream.encoded(self._noting_known_blocks(records))
+            with contextlib.closing(reading.ahead(encoded)) as chunks:
+                problem = self._session.save_or_restore(task, tick, input_chunks=chunks)["error"]
         except ValueError as error:
             problem = str(error)
-        return one_line(problem, 300)
+        return one_line(problem, _MAX_ERROR_CHARACTERS)
+
+    def _noting_known_blocks(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Yield `records` unchanged, and remember the blocks of each file that has more than one.
+
+        In a later save, the guest may name those blocks without sending their data.
+        """
+        is_in_large_file = False
+        for record in records:
+            # In a block's record, the digest takes the place of the path.
+            meta, digest, data = record
+            kind = meta[0]
+            if kind == FILE:
+                is_in_large_file = filestream.size_of(meta) > BLOCK_SIZE
+            elif is_in_large_file and kind == BLOCK:
+                self._known_blocks[digest] = len(data)
+            yield record
