@@ -82,6 +82,8 @@ services:
     <<: *fumehood
     command: fumehood worker ${WORKER_FLAGS:-}
     user: root  # for the socket, whose group differs from host to host
+    # Without label=disable, SELinux would keep the worker from the socket.
+    security_opt: ["no-new-privileges:true", "label=disable"]
     environment:
       FUMEHOOD_REDIS_URL: redis://:${REDIS_PASSWORD}@redis
       OTEL_EXPORTER_OTLP_ENDPOINT:

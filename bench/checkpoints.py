@@ -235,7 +235,7 @@ def history() -> None:
         fleet.worker(), fleet.orchestrator(api)
         (run := fleet.client.submit("Count.")).wait()
         key = f"fumehood:journal:{run.id}"
-        stored, events = fleet.redis.lrange(key, 0, -1), run.backend.runs.events(run.id)
+        stored, events = fleet.redis.lrange(key, 0, -1), fleet.backend.runs.events(run.id)
         at = [event["type"] for event in events].index("result")
         (turn, result), call = stored[at - 1 : at + 1], events[at]["call"].encode()
         pairs = (event.replace(call, b"c%d" % n) for n in range(2000) for event in (turn, result))

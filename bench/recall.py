@@ -36,7 +36,7 @@ def recall() -> None:
         return [task for (task,) in index.execute(query, [words])]
 
     with stack() as fleet:
-        memories, times = fleet.client.backend.memories, []
+        memories, times = fleet.backend.memories, []
 
         def by_meaning(question: str) -> list[str]:
             began = time.perf_counter()

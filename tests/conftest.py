@@ -10,10 +10,30 @@ import trustme
 
 from fumehood.orchestrator import Client
 from tests.support.fake_api import FakeApi
-from tests.support.fleet import Fleet, OwnStack, clear_environment, fumehood
+from tests.support.fleet import Fleet, OwnStack, clear_environment, fumehood, preloaded_commands
 
 clear_environment()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # or a CI's children would ignore Ctrl-C
+
+
+# These files take longest, so they start first, and no process is left alone with one at the end.
+SLOWEST = (
+    "crashes",
+    "batch",
+    "fleet",
+    "cli",
+    "agents",
+    "saving",
+    "install",
+    "compose",
+    "s3",
+    "root",
+)
+
+
+def pytest_collection_modifyitems(items):
+    order = {f"test_{name}.py": place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: order.get(item.path.name, len(order)))
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +41,8 @@ def engine():
     """Without an engine every test that needs one fails; none is skipped."""
     client = docker.from_env()
     client.ping()
-    return client
+    with preloaded_commands():
+        yield client
 
 
 @pytest.fixture(scope="session")
@@ -87,6 +108,22 @@ def cli(local, tmp_path):
 def fleet(engine, tmp_path):
     with Fleet(tmp_path / "fleet") as fleet:
         yield fleet
+
+
+@pytest.fixture(scope="session")
+def lasting_fleet(engine, tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        fleet.worker()
+        yield fleet
+
+
+@pytest.fixture
+def shared_fleet(lasting_fleet):
+    """An empty fleet with one worker, for the tests that break nothing and count no stored bytes."""
+    yield lasting_fleet
+    client = lasting_fleet.client
+    client.remove(run["id"] for run in client.runs() if "." not in run["id"])
+    client.remove(box["name"] for box in client.sandboxes())
 
 
 @pytest.fixture

@@ -1,13 +1,16 @@
 """What a call answers, and the exception that stands for the same outside a call."""
 
-from __future__ import annotations
-
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+import pydantic
+from typing_extensions import TypedDict
 
 from fumehood.tools.text import printable
 
+# This type is for an object whose shape is not ours to fix, such as a JSON Schema or a block of
+# the model's API.
 Json = dict[str, Any]
 
 ErrorCode = Literal[
@@ -23,8 +26,25 @@ ErrorCode = Literal[
     "unavailable",
 ]
 
+# A result has this content if its command printed nothing, as the model's API takes no empty text.
+NO_OUTPUT = "(no output)"
+# A short command uses few of the models, so each validator is built on first use.
+BUILT_ON_FIRST_USE = pydantic.ConfigDict(defer_build=True)
 
-@dataclass(frozen=True)
+
+class NetworkAttempt(TypedDict):
+    """The connections to one host and port that a call tried to make."""
+
+    host: str
+    port: int
+    allowed: bool
+    reason: str
+    # This flag, such as "--allow example.com", would allow the connections. It may be empty.
+    flag: str
+    count: int
+
+
+@pydantic.dataclasses.dataclass(frozen=True, config=BUILT_ON_FIRST_USE)
 class Error:
     """Why a call failed: one of a closed set of codes, and the cause in words."""
 
@@ -32,7 +52,7 @@ class Error:
     message: str
 
 
-@dataclass(frozen=True)
+@pydantic.dataclasses.dataclass(frozen=True, config=BUILT_ON_FIRST_USE)
 class Result:
     """The one answer to a call.
 
@@ -43,64 +63,69 @@ class Result:
     content: str | list[Json]
     data: Any = None
     error: Error | None = None
-    network: list[Json] = field(default_factory=list)  # connections tried during the call
-    changes: list[list[str]] = field(default_factory=list)  # [added|changed|deleted, path]
-    checkpoint: int | None = None  # the sandbox's checkpoint after the call
+    network: list[NetworkAttempt] = dataclasses.field(default_factory=list)
+    # Each changed file is a pair of "added", "changed" or "deleted", and its path.
+    changes: list[list[str]] = dataclasses.field(default_factory=list)
+    # This is the number of the sandbox's checkpoint after the call.
+    checkpoint: int | None = None
     seconds: float = 0.0
-    notes: list[str] = field(default_factory=list)  # such as what a new container lacks
+    # Notes say what the caller should know beside the answer, such as what a new container lacks.
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def success(self) -> bool:
-        """Whether there is no error."""
+        """Return whether the call ended without an error."""
         return self.error is None
 
     @property
     def is_error(self) -> bool:
-        """Whether there is an error, under the name that the Messages API uses."""
+        """Return whether the call failed, under the name that the Messages API uses."""
         return self.error is not None
 
     @property
     def text(self) -> str:
-        """The content without its images."""
+        """Return the content without its images."""
         if isinstance(self.content, str):
             return self.content
         return "\n".join(block["text"] for block in self.content if block["type"] == "text")
 
     @classmethod
-    def failed(cls, code: ErrorCode, message: str, data: Any = None) -> Result:
-        """An error result whose content is its message, made safe to print."""
+    def failed(cls, code: ErrorCode, message: str, data: Any = None) -> Self:
+        """Make an error result whose content is its message, made safe to print."""
         message = printable(message)
         return cls(message, data, Error(code, message))
 
-    def checked(self) -> Result:
-        """This result, or its error raised as a `Failure`."""
+    def checked(self) -> Self:
+        """Return this result if it is a success, and otherwise raise its error as a `Failure`."""
         if self.error:
             kind = InvalidInput if self.error.code == "invalid_input" else Failure
             raise kind(self.error.message, self.error.code)
         return self
 
     def to_json(self) -> Json:
-        """Every field, with `success` and `is_error`."""
+        """Return every field in a dict that JSON can hold, with `success` and `is_error`."""
         error = vars(self.error) if self.error else None
         return {"success": self.success, "is_error": self.is_error, **vars(self), "error": error}
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Result:
-        """The result in what `to_json` gave, or in a run's "result" or "check" event."""
-        known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
-        known["error"] = Error(**fields["error"]) if fields["error"] else None
-        return cls(**known)
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        """Make a result from what `to_json` gave, or from a run's "result" or "check" event.
+
+        Unknown fields are skipped.
+        """
+        return cls(**fields)
 
 
 class Failure(Exception):
     """Something could not be done. `code` is one of the error codes of results."""
 
     def __init__(self, message: str, code: ErrorCode = "unavailable") -> None:
+        """Make a failure. The default `code` says that the infrastructure is at fault."""
         super().__init__(message)
         self.code = code
 
     def result(self) -> Result:
-        """This failure as an error result."""
+        """Return this failure as an error result."""
         return Result.failed(self.code, str(self))
 
 
@@ -109,3 +134,10 @@ class InvalidInput(Failure, ValueError):
 
     def __init__(self, message: str, code: ErrorCode = "invalid_input") -> None:
         super().__init__(message, code)
+
+
+class NeedsRoot(InvalidInput):
+    """A request named a user, which only a sandbox with root can act as."""
+
+    def __init__(self) -> None:
+        super().__init__("only a sandbox with root can act as another user")

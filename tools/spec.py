@@ -1,11 +1,11 @@
 """A tool's description, and the built-in tools."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
 from typing import Any
 
-from fumehood.tools.result import Json
+import pydantic
+from typing_extensions import TypedDict
+
+from fumehood.tools.result import BUILT_ON_FIRST_USE, Json
 
 DEFAULT_TIMEOUT = 120.0
 MAX_TIMEOUT = 24 * 3600.0
@@ -13,7 +13,26 @@ MAX_OUTPUT = 30_000
 MAX_COMMAND = 1_000_000
 
 
-@dataclass(frozen=True)
+class McpServer(TypedDict, total=False):
+    """How to reach an MCP server. It has either `argv` or `url`."""
+
+    name: str
+    # A server that runs in the sandbox has these.
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str | None
+    # A server that the worker reaches over HTTP has these. `sse` picks the older transport.
+    url: str
+    headers: dict[str, str]
+    sse: bool
+    # The user turned off the tools in `off`. If `only` is given, no other tools are used.
+    off: list[str]
+    only: list[str]
+    # In a tool's `Spec`, this is the server's own name for that tool.
+    tool: str
+
+
+@pydantic.dataclasses.dataclass(frozen=True, config=BUILT_ON_FIRST_USE)
 class Spec:
     """What the model is told of a tool, and how its calls are handled."""
 
@@ -21,16 +40,22 @@ class Spec:
     description: str
     input_schema: Json
     output_schema: Json | None = None
-    stateless: bool = False  # needs no workspace, so it runs beside other calls
-    repeatable: bool = False  # safe to try again after a transient failure
-    irreversible: bool = False  # waits for approval
+    # If true, the tool needs no workspace, so it runs beside other calls.
+    stateless: bool = False
+    # If true, the tool is safe to try again after a transient failure.
+    repeatable: bool = False
+    # If true, a call of the tool waits for approval.
+    irreversible: bool = False
     timeout: float | None = None
-    source: str | None = None  # the file that defines a user's tool
-    server: Json | None = None  # the MCP server that has it, with the tool's own name as "tool"
-    loop: str = ""  # which kind it is, if a run's loop answers it, and no worker
+    # This is the text of the file that defines a user's tool.
+    source: str | None = None
+    # This MCP server has the tool, if the tool comes from one.
+    server: McpServer | None = None
+    # If a run's loop answers the tool itself, and no worker does, this names the kind of tool.
+    loop: str = ""
 
     def for_model(self) -> Json:
-        """The tool as the Messages API takes it."""
+        """Return the tool as the Messages API takes it."""
         return {
             "name": self.name,
             "description": self.description,
@@ -39,7 +64,7 @@ class Spec:
 
 
 def object_of(required: list[str], **properties: Json) -> Json:
-    """The schema of an input with only these fields."""
+    """Return the JSON Schema of an object that may have only the given properties."""
     return {
         "type": "object",
         "properties": properties,
@@ -48,13 +73,14 @@ def object_of(required: list[str], **properties: Json) -> Json:
     }
 
 
-def _field(kind: str, description: str, **bounds: Any) -> Json:
-    return {"type": kind, "description": description, **bounds}
+def _field(kind: str, description: str, **keywords: Any) -> Json:
+    """Return the JSON Schema of a field of type `kind`. `keywords` are such as `maxLength`."""
+    return {"type": kind, "description": description, **keywords}
 
 
-def text_field(description: str, most: int = 4096) -> Json:
-    """The schema of a string that is not empty."""
-    return _field("string", description, minLength=1, maxLength=most)
+def text_field(description: str, max_length: int = 4096) -> Json:
+    """Return the JSON Schema of a string of 1 to `max_length` characters."""
+    return _field("string", description, minLength=1, maxLength=max_length)
 
 
 _FILE = text_field("Absolute, or relative to the shell's current directory.")

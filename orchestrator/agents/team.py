@@ -1,91 +1,77 @@
-"""The other agents that a run may use: how each is offered, and what it is allowed.
+"""What a run's other agents are allowed, and how their runs form a tree.
 
 A child's id is its parent's, a dot and more. So the ids alone give the tree.
 """
 
-from dataclasses import replace
-from typing import Any
-
 from fumehood.orchestrator.agents.agent import Agent
-from fumehood.sandbox.contract.allowlist import Rule, covered
-from fumehood.sandbox.contract.policy import LIMITS
-from fumehood.tools.result import Json
-from fumehood.tools.text import one_line
+from fumehood.sandbox.contract.allowlist import covered
+from fumehood.sandbox.contract.policy import LIMITS, Policy
 
-MAX_DEPTH, MAX_AT_ONCE = 2, 8
-_OF_A_MODEL = ("model", "effort", "context_window", "max_reply")
-_OF_A_SUCCESSOR = (
-    *_OF_A_MODEL,
-    "name",
-    "system",
-    "no_instructions",
-    "tools",
-    "subagents",
-    "handoffs",
+# Sub-agents can be nested this many levels deep.
+MAX_DEPTH = 2
+# One turn may call this many sub-agents.
+MAX_AT_ONCE = 8
+_MODEL_SETTINGS = ("model", "effort", "context_window", "max_reply")
+_TAKEN_FROM_A_SUCCESSOR = (
+    *_MODEL_SETTINGS,
+    *("name", "system", "no_instructions", "tools", "subagents", "handoffs"),
 )
 
 
 def parent_of(run: str) -> str:
+    """Return the id of a run's parent, or an empty string if the run is no child."""
     return run.rpartition(".")[0]
 
 
 def may_have_children(run: str) -> bool:
+    """Return whether a run is near enough to the top of its tree to start children."""
     return run.count(".") < MAX_DEPTH
 
 
-def narrowed(widest: Json, own: Json) -> Json:
-    """The limits and hosts that both allow. What `own` does not name is as in `widest`."""
-    both = widest | own
-    theirs, ours = ([*map(Rule.parse, keys["allow"])] for keys in (widest, both))
-    hosts = [r for r in ours if covered(r, theirs)] + [r for r in theirs if covered(r, ours)]
-    limits = {name: min(widest[name], both[name]) for name in LIMITS}
-    return limits | {"allow": list(dict.fromkeys(map(str, hosts)))}
+def narrowed(widest: Policy, own: Policy) -> Policy:
+    """Return a policy of only the limits and hosts that both `widest` and `own` allow.
+
+    Where `own` was given no value, the value of `widest` stands.
+    """
+    wished = widest.replace(**own.given())
+    hosts = [rule for rule in wished.rules if covered(rule, widest.rules)]
+    hosts += [rule for rule in widest.rules if covered(rule, wished.rules)]
+    limits = {name: min(getattr(widest, name), getattr(wished, name)) for name in LIMITS}
+    return Policy.parse(limits | {"allow": list(map(str, hosts))})
 
 
-def _below(member: Agent, above: Agent) -> Agent:
-    """What needed approval still does, and no call may take longer.
+def _bound_by(member: Agent, above: Agent) -> Agent:
+    """Return a member that needs every approval, and keeps every timeout, of the agent above it.
 
     With no model of its own, it takes the other's, and the settings that go with that.
     """
-    own, theirs = member.tools, above.tools
-    guarded = list(dict.fromkeys([*own.guarded, *theirs.guarded, *theirs.approve]))
-    timeout = min(filter(None, (own.timeout, theirs.timeout)), default=None)
-    member = replace(member, tools=replace(own, guarded=guarded, timeout=timeout))
-    unset = [name for name in _OF_A_MODEL if getattr(member, name) in ("", getattr(Agent, name))]
-    return member if member.model else replace(member, **{n: getattr(above, n) for n in unset})
+    guarded = (*member.tools.guarded, *above.tools.guarded, *above.tools.approve)
+    timeout = min(filter(None, (member.tools.timeout, above.tools.timeout)), default=None)
+    tools = member.tools.replace(guarded=tuple(dict.fromkeys(guarded)), timeout=timeout)
+    if member.model:
+        return member.replace(tools=tools)
+    inherited = {
+        name: getattr(above, name)
+        for name in _MODEL_SETTINGS
+        if getattr(member, name) in ("", Agent.fields()[name].default)
+    }
+    return member.replace(tools=tools, **inherited)
 
 
-def successor(root: Agent, name: str) -> Agent:
-    """The run's agent after a handoff. Its budgets, its check and its review stay."""
+def successor(first: Agent, name: str) -> Agent:
+    """Return a run's agent after a handoff to `name`, or with no name its first agent.
+
+    The run's budgets, its check and its review stay.
+    """
     if not name:
-        return root
-    member = _below(Agent.from_json(root.team[name]), root)
-    return replace(root, **{field: getattr(member, field) for field in _OF_A_SUCCESSOR})
+        return first
+    member = _bound_by(first.team[name], first)
+    return first.replace(**{field: getattr(member, field) for field in _TAKEN_FROM_A_SUCCESSOR})
 
 
-def child(parent: Agent, member: Agent, policy: Json) -> Agent:
-    """The agent of a child run."""
-    return replace(_below(member, parent), policy=policy, team=parent.team)
+def child(parent: Agent, member: Agent, policy: Policy) -> Agent:
+    """Return the agent for a child run: `member` of the parent's team, under `policy`.
 
-
-def tree(runs: list[Any]) -> list[tuple[int, Any]]:
-    """The runs with their depths, each child after its parent. Others keep their order."""
-    ids, below = {run["id"] for run in runs}, dict[str, list[Any]]()
-    for run in runs:
-        parent = parent_of(run["id"])
-        below.setdefault(parent if parent in ids else "", []).append(run)
-
-    def walk(parent: str, depth: int) -> list[tuple[int, Any]]:
-        level = below.get(parent, [])
-        level = sorted(level, key=lambda run: run["created"]) if parent else level
-        return [pair for run in level for pair in ((depth, run), *walk(run["id"], depth + 1))]
-
-    return walk("", 0)
-
-
-def outline(runs: list[Any]) -> str:
-    """That tree as lines of text."""
-    return "\n".join(
-        f"{'  ' * depth}{run['id']} {run['status']} · {one_line(run['task'], 70)}"
-        for depth, run in tree(runs)
-    )
+    The child keeps the parent's approvals, timeout and team.
+    """
+    return _bound_by(member, parent).replace(policy=policy, team=parent.team)

@@ -1,20 +1,17 @@
 """The tools that a caller or a model may use, and how a use of one becomes a request."""
 
-from __future__ import annotations
-
+import dataclasses
 import json
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, Any
 
-from fumehood.orchestrator.agents import mcp_file
-from fumehood.sandbox.config import options, settings, userfiles
-from fumehood.sandbox.config.options import MIB, Option, number, option, quoted, switch, words
-from fumehood.sandbox.contract.protocol import Call, DescribeServer, DescribeTools, UseTool
-from fumehood.tools.result import Failure, InvalidInput, Json
+import pydantic
+
+from fumehood.sandbox.config import values
+from fumehood.sandbox.config.models import Model, Option, Options
+from fumehood.sandbox.config.values import MIB, number, quoted, words
+from fumehood.sandbox.contract.protocol import UseTool
+from fumehood.tools.result import Failure, InvalidInput
 from fumehood.tools.spec import (
     BUILTIN,
     DEFAULT_TIMEOUT,
@@ -22,203 +19,166 @@ from fumehood.tools.spec import (
     MAX_TIMEOUT,
     WEB_TOOLS,
     WORKSPACE_TOOLS,
+    McpServer,
     Spec,
 )
 from fumehood.tools.text import one_line
 
-if TYPE_CHECKING:
-    from fumehood.orchestrator.service.backend.backend import Backend
-
 MAX_INPUT = 32 * MIB
-_seconds = number(0.001, MAX_TIMEOUT)
+MAX_SERVERS = 32
+# A `timeout_ms` of the bash tool is ignored from this size on.
+_ABSURD_TIMEOUT_MS = 1e9
+# The first of these that a call's input has says best what the call does.
+_TELLING_KEYS = ("command", "file_path", "pattern", "url", "query", "thought", "task", "summary")
+
+parse_timeout = number(0.001, MAX_TIMEOUT)
 
 
-def parse_timeout(value: Any) -> float:
-    """A call's time limit in seconds. Raises `InvalidInput`."""
-    return float(_seconds(value, "timeout"))
-
-
-def _tools(value: Any, name: str) -> tuple[str, ...]:
-    if not (found := words(value, name)) and value != ():
-        raise InvalidInput('tools is empty; for a model that only thinks, write ["think"]')
-    for word in found:
-        if not is_file(word) and word.lower() not in BUILTIN:
-            raise InvalidInput(
-                f"{quoted(word)} is neither a .py file nor one of {', '.join(BUILTIN)}"
-            )
-    return found
-
-
-def is_file(word: str) -> bool:
-    """Whether a word of `tools` is a user's file, rather than a built-in tool."""
-    return word.lower().endswith(".py")
-
-
-def _search(value: Any, name: str) -> str:
-    backend = options.text(value, name).strip()
-    if backend.lower().startswith(("http://", "https://")):
-        return backend
-    if backend.lower() not in ("duckduckgo", "brave"):
+def _parse_search(value: Any, name: str) -> str:
+    """Return the name or the URL of a search service. Raises `InvalidInput`."""
+    service = values.text(value, name).strip()
+    if service.lower().startswith(("http://", "https://")):
+        return service
+    if service.lower() not in ("duckduckgo", "brave"):
         raise InvalidInput(
-            f"search must be duckduckgo, brave or a SearXNG URL, not {quoted(backend)}"
+            f"search must be duckduckgo, brave or a SearXNG URL, not {quoted(service)}"
         )
-    return backend.lower()
+    return service.lower()
 
 
-@dataclass(frozen=True)
-class ToolChoice:
-    """What was asked for. Users' files are read here, but only a sandbox looks into them."""
+class ToolSettings(Options):
+    """How the calls of all tools are made."""
 
-    builtin: Iterable[str] = WORKSPACE_TOOLS
-    sources: dict[str, str] = field(default_factory=dict)
-    servers: dict[str, Json] = field(default_factory=dict)  # of MCP
-    guarded: Iterable[str] = ()  # those that an agent above this one needs approval for
-    search: str = option(_search, "duckduckgo", "BACKEND", "duckduckgo, brave, or a SearXNG URL.")
-    approve: Iterable[str] = option(words, (), "TOOL", "Make a tool wait for approval.")
-    timeout: float | None = option(
-        _seconds,
-        None,
-        "SECONDS",
-        "The longest that a call may run.",
-        shown=f"{DEFAULT_TIMEOUT:g}",
-    )
-    max_output: int = option(number(4000, 100_000, whole=True), MAX_OUTPUT, "CHARS", "Of a result.")
+    search: Annotated[
+        str, Option(_parse_search, "BACKEND", "duckduckgo, brave, or a SearXNG URL.")
+    ] = "duckduckgo"
+    approve: Annotated[
+        tuple[str, ...], Option(words, "TOOL", "Make a tool wait for approval.")
+    ] = ()
+    timeout: Annotated[
+        float | None,
+        Option(
+            parse_timeout, "SECONDS", "The longest that a call may run.", f"{DEFAULT_TIMEOUT:g}"
+        ),
+    ] = None
+    max_output: Annotated[
+        int, Option(number(4000, 100_000, whole=True), "CHARS", "Of a result.")
+    ] = MAX_OUTPUT
 
-    @classmethod
-    def parse(cls, given: Json) -> ToolChoice:
-        """From the keys of `OPTIONS`. Raises `InvalidInput`, also for a file it cannot read."""
-        search = given.get("search") or settings.get("FUMEHOOD_SEARCH")
-        chosen = options.parse(OPTIONS, given | {"search": search})
-        asked, web = chosen.pop("tools", ()), WEB_TOOLS * chosen.pop("web", False)
-        names = [word.lower() for word in asked if not is_file(word)] or WORKSPACE_TOOLS
-        files = filter(is_file, asked)
-        sources = {file: userfiles.read_text(Path(os.path.expanduser(file))) for file in files}
-        servers = mcp_file.read(chosen.pop("mcp", ()))
-        return cls(list(dict.fromkeys([*names, *web])), sources, servers, **chosen)
+
+class ToolChoice(ToolSettings):
+    """The chosen tools, with the text of the user's files, which only a sandbox runs."""
+
+    builtin: tuple[str, ...] = WORKSPACE_TOOLS
+    # This has the text of each of the user's files of tools, by its path.
+    sources: dict[str, str] = pydantic.Field(default_factory=dict)
+    servers: dict[str, McpServer] = pydantic.Field(default_factory=dict)
+    # These tools need approval because an agent above this one needs it for them.
+    guarded: tuple[str, ...] = ()
+
+    @pydantic.model_validator(mode="after")
+    def _check_names_and_count(self) -> "ToolChoice":
+        """Refuse an unknown built-in tool, and too many MCP servers."""
+        for name in self.builtin:
+            if name not in BUILTIN:
+                raise InvalidInput(f"{quoted(name)} is not one of {', '.join(BUILTIN)}")
+        if len(self.servers) > MAX_SERVERS:
+            raise InvalidInput(f"there are more than {MAX_SERVERS} MCP servers")
+        return self
 
     @property
     def needs_a_sandbox(self) -> bool:
-        """To learn what the tools are."""
+        """Return whether a sandbox must load files or servers to learn what the tools are."""
         return bool(self.sources or self.servers)
 
-    def specs(self, users: Iterable[Spec] = ()) -> dict[str, Spec]:
-        """The chosen tools with the user's. Raises `InvalidInput` for a clash or a wrong name."""
+    def specs(self, others: Iterable[Spec] = ()) -> dict[str, Spec]:
+        """Return the chosen built-in tools and the `others` by name, marked if they need approval.
+
+        Raises `InvalidInput` if two have the same name, or if `approve` names a tool that is not
+        among them.
+        """
         specs = {name: BUILTIN[name] for name in self.builtin}
-        for spec in users:
-            if specs.setdefault(spec.name, spec) is not spec:
+        for spec in others:
+            if spec.name in specs:
                 raise InvalidInput(f"two tools are called {spec.name}")
-        if unknown := [name for name in self.approve if name not in specs]:
-            raise InvalidInput(f"cannot approve {unknown[0]!r}: the tools are {', '.join(specs)}")
-        careful = specs.keys() & {*self.approve, *self.guarded}
-        return specs | {name: replace(specs[name], irreversible=True) for name in careful}
+            specs[spec.name] = spec
+        for name in self.approve:
+            if name not in specs:
+                raise InvalidInput(f"cannot approve {name!r}: the tools are {', '.join(specs)}")
+        for name in specs.keys() & {*self.approve, *self.guarded}:
+            specs[name] = dataclasses.replace(specs[name], irreversible=True)
+        return specs
 
 
-OPTIONS = {
-    "tools": Option(_tools, (), "FILE.py|NAMES", "Add your own tools, or pick built-in ones."),
-    "mcp": Option(mcp_file.sources, (), "FILE.json", "Add the tools of the MCP servers in it."),
-    "web": Option(switch, False, "", "Add web_fetch and web_search."),
-    **options.declared(ToolChoice),
-}
-
-
-class Toolbox(NamedTuple):
+class Toolbox(Model):
     """A choice of tools, with the description of each."""
 
     choice: ToolChoice
-    specs: Mapping[str, Spec]
+    specs: dict[str, Spec]
+    # This is what each MCP server wants a model to know, by the server's name.
+    instructions: dict[str, str] = pydantic.Field(default_factory=dict)
+
+    @classmethod
+    def of_builtin(cls, choice: ToolChoice) -> "Toolbox":
+        """Make the toolbox of a choice that needs no sandbox. Raises `InvalidInput`."""
+        return cls(choice=choice, specs=choice.specs())
 
     def request(self, name: str, arguments: Any, timeout: float | None = None) -> UseTool:
-        """The request for a use of a tool. Raises `Failure` if there can be none."""
-        spec = self.specs.get(name) if isinstance(name, str) else None
-        if not (spec := spec or (BUILTIN[name] if name == "think" else None)):  # it does no harm
-            off = " It is off; turn it on with --web." * (name in WEB_TOOLS)
-            raise Failure(
-                f"There is no tool '{one_line(str(name), 80)}'.{off} "
-                f"The tools are: {', '.join(self.specs)}.",
-                "unknown_tool",
-            )
+        """Return the request for a use of a tool.
+
+        Raises `Failure` for an unknown tool, and for input that is not JSON or is too large.
+        """
+        spec = self._spec(name)
         try:
             size = len(json.dumps(arguments, allow_nan=False))
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidInput(f"The input for {name} is not JSON: {error}.") from None
         if size > MAX_INPUT:
             raise InvalidInput(f"The input for {name} is over the limit of 32 MiB.")
+        is_builtin = spec.source is None and not spec.server and not spec.loop
         return UseTool(
             name=name,
             input=arguments,
             timeout=self._timeout(spec, arguments, timeout),
             limit=self.choice.max_output,
             label=f"{name} {summary(arguments, 60)}",
-            spec=None if spec.source is None and not spec.server else vars(spec),
+            spec=None if is_builtin and name in BUILTIN else spec,
             once=spec.irreversible,
             search=self.choice.search if name == "web_search" else "",
         )
 
+    def _spec(self, name: str) -> Spec:
+        """Return a tool's description. Raises `Failure` that lists the tools if there is none."""
+        if name in self.specs:
+            return self.specs[name]
+        if name == "think":  # It does no harm, so it works even where it is not offered.
+            return BUILTIN[name]
+        advice = " It is off; turn it on with --web." if name in WEB_TOOLS else ""
+        raise Failure(
+            f"There is no tool '{one_line(name, 80)}'.{advice} "
+            f"The tools are: {', '.join(self.specs)}.",
+            "unknown_tool",
+        )
+
     def _timeout(self, spec: Spec, arguments: Any, given: float | None) -> float:
-        """A caller's timeout is a ceiling; without one, the call's or the tool's own applies."""
-        ceiling = self.choice.timeout if given is None else parse_timeout(given)
-        is_bash = spec.name == "bash" and isinstance(arguments, dict)
-        asked = arguments.get("timeout_ms") if is_bash else 0
-        own = asked / 1000 if isinstance(asked, int | float) and 0 < asked < 1e9 else spec.timeout
+        """Return a call's time limit in seconds: the lower of its own and the caller's ceiling.
+
+        Its own is bash's `timeout_ms`, or else the tool's. The ceiling is `given`, or else the
+        `timeout` setting. With neither, the default applies.
+        """
+        ceiling = self.choice.timeout if given is None else given
+        own = spec.timeout
+        if spec.name == "bash" and isinstance(arguments, dict):
+            milliseconds = arguments.get("timeout_ms")
+            if isinstance(milliseconds, int | float) and 0 < milliseconds < _ABSURD_TIMEOUT_MS:
+                own = milliseconds / 1000
         return min(filter(None, (ceiling, own)), default=DEFAULT_TIMEOUT)
 
 
-def load(
-    backend: Backend,
-    sandbox: str,
-    choice: ToolChoice,
-    run: str = "",
-    stop: threading.Event | None = None,
-    more: Iterable[Spec] = (),
-    report: Callable[[str], None] | None = None,
-) -> Toolbox:
-    """Users' files are loaded beside the sandbox, never on this machine. Raises `Failure`."""
-    found = list(more)
-    for file, source in choice.sources.items():
-        call = Call(DescribeTools(source=source, timeout=60, run=run))
-        try:
-            described = backend.calls.call(sandbox, call, stop=stop).checked().data
-        except InvalidInput as error:
-            raise InvalidInput(f"Cannot load {file}: {error}") from None
-        found += [Spec(**{**fields, "source": source}) for fields in described]
-    for name, server in choice.servers.items():
-        server = server | {"name": name}
-        call = Call(DescribeServer(server=server, timeout=DEFAULT_TIMEOUT, run=run))
-        if (result := backend.calls.call(sandbox, call, stop=stop)).error:
-            flags = [attempt["flag"] for attempt in result.network if attempt["flag"]]
-            cause = result.error.message.partition(" It starts afresh")[0]
-            raise Failure(cause + "".join(f" Add {flag}." for flag in flags[:1]), result.error.code)
-        found += _of_server(server, result.data, {s.name for s in found}, report or backend.report)
-    return Toolbox(choice, choice.specs(found))
-
-
-def _of_server(
-    server: Json, described: Json, taken: set[str], report: Callable[[str], None]
-) -> Iterator[Spec]:
-    left_out = list(described["left_out"])
-    for own, fields in described["tools"].items():
-        if (name := mcp_file.plain_name(f"{server['name']}__{own}")[:64]) in taken:
-            left_out.append(f"{one_line(own, 80)} (its name is too much like another's)")
-        else:
-            taken.add(name)
-            yield Spec(name, **fields, server=server | {"tool": own})
-    for note in left_out[:20]:
-        report(f"left out a tool of the MCP server {server['name']}: {note}")
-
-
 def summary(arguments: Any, limit: int) -> str:
-    """A call's input in one line."""
+    """Return a call's input as one line of at most `limit` characters."""
     if isinstance(arguments, dict):
-        for key in (
-            "command",
-            "file_path",
-            "pattern",
-            "url",
-            "query",
-            "thought",
-            "task",
-            "summary",
-        ):
+        for key in _TELLING_KEYS:
             if isinstance(arguments.get(key), str):
                 return one_line(arguments[key], limit)
     return one_line(json.dumps(arguments, ensure_ascii=False), limit)

@@ -1,20 +1,37 @@
 """Every event of a run. To a program they are plain dicts, told apart by their "type".
 
 A run's state is nothing but its journaled events, applied in order. Live events are only shown to
-those who follow the run.
+those who follow the run. Pydantic validates each event as it is read from the journal.
 """
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired
 
-from fumehood.tools.result import ErrorCode, Json
+import pydantic
+from typing_extensions import TypedDict
 
-Usage = dict[str, int]  # tokens, under the names of the Messages API
+from fumehood.tools.result import ErrorCode, Json, NetworkAttempt
+
+# Counts of tokens, under the names in `TOKEN_KINDS`, which are those of the Messages API.
+Usage = dict[str, int]
+TOKEN_KINDS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+)
 EndStatus = Literal["done", "failed", "stopped", "interrupted", "cancelled"]
+# A run stops at one of its own budgets, or at the one that it shares with other runs.
+BudgetKind = Literal["own", "shared"]
 
 
+@pydantic.with_config(extra="allow")
 class _Journaled(TypedDict, total=False):
-    at: float  # when it was written; every stored event has this
-    worked: float  # seconds since the last event, by a clock that does not jump
+    """The fields of every journaled event. Those that a later release has added are passed on."""
+
+    # When the event was written. Every stored event has this.
+    at: float
+    # The seconds since the last event, by a clock that does not jump.
+    worked: float
 
 
 class User(_Journaled):
@@ -22,8 +39,10 @@ class User(_Journaled):
 
     type: Literal["user"]
     text: str
-    checkpoint: NotRequired[int]  # the sandbox's, when a later message was sent
-    mail: NotRequired[Literal["message", "note"]]  # it came while the run went on; a note is ours
+    # A later message has the number of the sandbox's checkpoint at the time when it was sent.
+    checkpoint: NotRequired[int]
+    # The text came while the run went on. A "note" is fumehood's, and a "message" the user's.
+    mail: NotRequired[Literal["message", "note"]]
 
 
 class Start(_Journaled):
@@ -31,11 +50,13 @@ class Start(_Journaled):
 
     type: Literal["start"]
     model: str
+    # The fields of the `Policy` that was granted, and of each tool's `Spec`.
     policy: Json
     system: str
     tools: list[Json]
     checkpoint: int
-    instructions: NotRequired[str]  # the project's file that is part of `system`
+    # The name of the project's file that is part of `system`.
+    instructions: NotRequired[str]
 
 
 class Turn(_Journaled):
@@ -45,7 +66,8 @@ class Turn(_Journaled):
     content: list[Json]
     stop_reason: str
     calls: list[str]
-    then: str | None  # what the model is told next, if its reply was cut off or empty
+    # What the model is told next, if its reply was cut off or empty.
+    then: str | None
     usage: Usage
     cost: float | None
 
@@ -57,27 +79,29 @@ class Spent(_Journaled):
     why: str
     usage: Usage
     cost: float | None
-    stop_details: NotRequired[Json]  # of a refusal: its category and explanation
-    run: NotRequired[str]  # the child that spent them
-    turns: NotRequired[int]  # of that child
+    # The category and the explanation of a refusal.
+    stop_details: NotRequired[Json]
+    # The child that spent the tokens, and its turns.
+    run: NotRequired[str]
+    turns: NotRequired[int]
 
 
 class ErrorFields(TypedDict):
-    """An `Error`."""
+    """The fields of an `Error`."""
 
     code: ErrorCode
     message: str
 
 
 class ResultFields(_Journaled):
-    """A `Result`, less its `data`."""
+    """The fields of a `Result`, less its `data`, with the id of its call."""
 
     call: str
     success: bool
     is_error: bool
     content: str | list[Json]
     error: ErrorFields | None
-    network: list[Json]
+    network: list[NetworkAttempt]
     changes: list[list[str]]
     checkpoint: int | None
     seconds: float
@@ -88,7 +112,8 @@ class CallResult(ResultFields):
 
     type: Literal["result"]
     tool: str
-    handoff: NotRequired[str]  # the agent that takes over after this turn
+    # The agent that takes over after this turn.
+    handoff: NotRequired[str]
 
 
 class CheckResult(ResultFields):
@@ -99,7 +124,7 @@ class CheckResult(ResultFields):
 
 
 class Approval(_Journaled):
-    """A call waits for a person."""
+    """A call waits for a person to approve it."""
 
     type: Literal["approval"]
     call: str
@@ -108,12 +133,14 @@ class Approval(_Journaled):
 
 
 class Decision(_Journaled):
-    """That person's answer."""
+    """A person has approved or denied a call."""
 
     type: Literal["decision"]
     call: str
     approved: bool
     reason: str
+    # Who decided. Releases before 0.3.0 did not record that.
+    by: NotRequired[str]
 
 
 class Compact(_Journaled):
@@ -124,21 +151,22 @@ class Compact(_Journaled):
     window: int
 
 
-class Note(_Journaled):
-    """fumehood warns the model that it keeps repeating a call that fails."""
+class RepeatWarning(_Journaled):
+    """fumehood warns the model that it keeps making a call that gives the same result."""
 
     type: Literal["note"]
     text: str
 
 
-class Child(_Journaled):
+class ChildStarted(_Journaled):
     """A child run begins: a sub-agent for a `call`, or with none the reviewer."""
 
     type: Literal["child"]
     call: str
     run: str
     agent: str
-    task: str  # its start
+    # The start of the child's task.
+    task: str
 
 
 class Review(_Journaled):
@@ -166,7 +194,8 @@ class Resumed(_Journaled):
     """A process has taken the run up."""
 
     type: Literal["resumed"]
-    fresh: bool  # the budgets count anew
+    # The budgets count anew from here.
+    fresh: bool
 
 
 class Undo(_Journaled):
@@ -183,13 +212,17 @@ class End(_Journaled):
     status: EndStatus
     reason: str
     exit_code: int
+    # Which budget ran out, if the status is "stopped". Releases before 0.3.0 did not record that.
+    budget: NotRequired[BudgetKind]
 
 
 class _Live(TypedDict):
-    live: NotRequired[Literal[True]]  # every live event that a follower gets has this
+    """The field that marks an event which is not kept. Every one that a follower gets has it."""
+
+    live: NotRequired[Literal[True]]
 
 
-class Output(_Live):
+class CallOutput(_Live):
     """Some of what a running call prints."""
 
     type: Literal["output"]
@@ -212,7 +245,7 @@ class Thinking(_Live):
     text: str
 
 
-class Progress(_Live):
+class ProgressNote(_Live):
     """Why a call waits, or what a child is doing."""
 
     type: Literal["progress"]
@@ -236,12 +269,14 @@ Event = (
     | Approval
     | Decision
     | Compact
-    | Note
-    | Child
+    | RepeatWarning
+    | ChildStarted
     | Review
     | Handoff
     | Resumed
     | Undo
     | End
 )
-LiveEvent = Output | Text | Thinking | Progress | Checking
+LiveEvent = CallOutput | Text | Thinking | ProgressNote | Checking
+# This is what pydantic is given to validate a journal.
+EventList = list[Annotated[Event, pydantic.Discriminator("type")]]

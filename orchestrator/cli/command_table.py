@@ -1,20 +1,17 @@
-"""Which commands there are. Imports are most of a command's time, so only its own is loaded."""
+"""Which commands there are. Their summaries are here too, so that `--help` imports none of them."""
 
-import contextlib
-import gc
 import importlib
-from collections.abc import Iterator
 
 import click
 
-# By section of the help: each command's module, and the first sentence of its docstring.
+# Each section of the help gives its commands' modules, and their docstrings' first sentences.
 SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Runs": {
-        "demo": ("run_commands", "Watch a scripted model fix a bug."),
+        "demo": ("demo", "Watch a scripted model fix a bug."),
         "run": ("run_commands", "Give the model a task, and watch it work."),
         "chat": ("run_commands", "Talk with the model, in one warm sandbox."),
         "submit": ("run_commands", "Queue a task for an orchestrator, and print the run's id."),
-        "batch": ("run_commands", "Run a JSON Lines file of tasks."),
+        "batch": ("batch_command", "Run a JSON Lines file of tasks."),
         "logs": ("run_commands", "Show what a run has done."),
         "wait": ("run_commands", "Wait for a run, print its answer, and exit as it did."),
         "resume": ("run_commands", "Go on after a crash, Ctrl-C or a spent budget."),
@@ -57,7 +54,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "worker": ("operator_commands", "Run a worker."),
         "orchestrator": ("operator_commands", "Drive submitted runs."),
         "status": ("operator_commands", "Show workers, their load and memory, and the queue."),
-        "doctor": ("operator_commands", "Prove each limit in a live sandbox."),
+        "doctor": ("doctor", "Prove each limit in a live sandbox."),
         "gc": ("operator_commands", "Delete the stored blocks that no checkpoint needs."),
         "down": ("operator_commands", "Stop the local stack."),
     },
@@ -66,24 +63,12 @@ MODULES = {name: row[0] for section in SECTIONS.values() for name, row in sectio
 
 
 def load(name: str) -> click.Command:
-    """Raises `KeyError` for a name that is not in `MODULES`."""
-    with importing():
-        module = importlib.import_module(f"{__package__}.commands.{MODULES[name]}")
+    """Import and return a command. Raises `KeyError` for a name that is not in `MODULES`."""
+    module = importlib.import_module(f"{__package__}.commands.{MODULES[name]}")
     commands: list[click.Command] = module.COMMANDS
     return next(command for command in commands if command.name == name)
 
 
 def sections() -> dict[str, list[click.Command]]:
-    """Loads them all."""
+    """Import all commands, and return them by the section of the help that they are in."""
     return {title: list(map(load, section)) for title, section in SECTIONS.items()}
-
-
-@contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """Makes imports quicker. They make many objects, and no garbage worth collecting."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

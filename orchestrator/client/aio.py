@@ -1,5 +1,6 @@
 """Lets asyncio code wait for blocking work, with no twin classes."""
 
+import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable
@@ -9,11 +10,13 @@ T = TypeVar("T")
 
 
 async def in_thread(work: Callable[[threading.Event], T]) -> T:
-    """Run `work` in its own thread. Its event is set if the waiting task is cancelled."""
-    import asyncio
+    """Run `work` in a thread of its own, and return its value or raise its exception.
 
-    # Not asyncio's shared pool, whose few threads would cap the number of calls at once.
-    stop, pool = threading.Event(), concurrent.futures.ThreadPoolExecutor(1)
+    `work` gets an event that is set if the waiting task is cancelled, so that it can stop early.
+    """
+    stop = threading.Event()
+    # The few threads of asyncio's shared pool would cap the number of calls at once.
+    pool = concurrent.futures.ThreadPoolExecutor(1)
     try:
         return await asyncio.wrap_future(pool.submit(work, stop))
     finally:

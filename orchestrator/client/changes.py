@@ -1,13 +1,14 @@
 """A sandbox's changes, as a program sees them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from fumehood.orchestrator.api.interface import Api
+from fumehood.orchestrator.api.replies import FileChange
 from fumehood.orchestrator.project.diff import comparison
 from fumehood.orchestrator.project.write_back import apply
-from fumehood.sandbox.config.options import strings
-from fumehood.tools.result import Json
+from fumehood.sandbox.config.values import strings
 
 
 class Changes:
@@ -17,17 +18,31 @@ class Changes:
     in, if one did. Methods raise `Failure` if git is missing.
     """
 
-    def __init__(self, comparison: comparison.Comparison, unapplied: bool) -> None:
-        self._comparison = comparison
-        self.left_out, self.folder = comparison.left_out, comparison.origin.folder
-        self._files = comparison.unapplied(self.folder) if unapplied else comparison.files
+    def __init__(
+        self,
+        api: Api,
+        found: comparison.Comparison,
+        unapplied: bool,
+        check_is_meant: Callable[[Path], None],
+    ) -> None:
+        """Present the files of a comparison, or with `unapplied` only those that the folder lacks.
 
-    def summary(self) -> list[Json]:
-        """Each file's `path`, and its `status`: added, changed or deleted."""
+        `check_is_meant` gets the folder that went in, and raises if that must not be written
+        unless the user names it.
+        """
+        self._api = api
+        self._check_is_meant = check_is_meant
+        self._comparison = found
+        self.left_out = found.left_out
+        self.folder = found.origin.folder
+        self._files = found.unapplied(self.folder) if unapplied else found.files
+
+    def summary(self) -> list[FileChange]:
+        """Return each changed file's `path`, and its `status`: added, changed or deleted."""
         return comparison.summary(self._files)
 
     def patch(self, stat: bool = False) -> bytes:
-        """A patch for `git apply`, or with `stat` git's summary of it."""
+        """Return the changes as a patch for `git apply`, or with `stat` git's summary of it."""
         return self._comparison.patch(self._files, stat)
 
     def apply(
@@ -37,14 +52,20 @@ class Changes:
         *,
         accept: Iterable[str] | str = (),
         squash: bool = False,
-    ) -> list[Json]:
+    ) -> list[FileChange]:
         """Give `folder`, or the one that went in, the changes that it lacks: all of them, or none.
 
         The user's own edits are merged in. With `branch` the changes are committed to that branch
         instead, with the agent's commits unless `squash` is set. `accept` names the files that
-        tools run by themselves, and that may be written. Returns a `summary` of what was changed.
+        may be written though tools run them by themselves, or though that takes back uncommitted
+        work. Returns a `summary` of what was changed.
         Raises `Failure` that names each file which conflicts or must not be written.
         """
-        to = None if folder is None else Path(folder)
+        target = None if folder is None else Path(folder)
+        if target is None and self.folder:
+            self._check_is_meant(self.folder)
         accepted = strings(accept if isinstance(accept, str) else list(accept), "accept")
-        return comparison.summary(apply.apply(self._comparison, to, branch, accepted, squash))
+        applied = apply.apply(
+            self._api.sandboxes, self._comparison, target, branch, accepted, squash
+        )
+        return comparison.summary(applied)

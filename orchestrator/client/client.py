@@ -1,24 +1,48 @@
 """The entry point for programs: sandboxes and runs, on the local stack or a fleet."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, Unpack
 
-from fumehood.orchestrator.agents import toolbox
+from typing_extensions import TypedDict
+
+from fumehood.orchestrator.agents.toolbox import Toolbox
+from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.interface import Api, Report
+from fumehood.orchestrator.api.replies import (
+    MemoryNote,
+    Removed,
+    RunInfo,
+    SandboxInfo,
+    Status,
+)
+from fumehood.orchestrator.client.keyword_options import SandboxOptions
+from fumehood.orchestrator.client.keywords import RunKeywords, SandboxKeywords
+from fumehood.orchestrator.client.run import Run
+from fumehood.orchestrator.client.run_plan import RunPlan, plan_run
 from fumehood.orchestrator.client.sandbox import Sandbox
-from fumehood.orchestrator.project.start_options import CHECK_INPUTS, RUN_ID, START, secrets_in
-from fumehood.orchestrator.runs.driver import Drivers, stop_all
-from fumehood.orchestrator.service.backend.backend import Backend, Status
-from fumehood.orchestrator.service.backend.journal import RunInfo
-from fumehood.orchestrator.service.backend.sandbox_records import temporary_name
-from fumehood.sandbox.config import options
-from fumehood.sandbox.contract import policy, protocol, records
+from fumehood.orchestrator.project import user_folders
+from fumehood.orchestrator.project.copy_in import intake, setup_cache
+from fumehood.orchestrator.project.copy_in.input_plan import Inputs
+from fumehood.orchestrator.service import service
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import InvalidInput, Json
 
-if TYPE_CHECKING:
-    from fumehood.orchestrator.client.run import Run
+
+class SandboxRow(TypedDict):
+    """A named sandbox, as `fumehood ps -s` lists it."""
+
+    name: str
+    creator: str | None
+    # The worker that holds the sandbox, or None if it is parked.
+    worker: str | None
+    checkpoint: int
+    # The options of the policy that were given.
+    policy: Json
+    # This is the Unix time at which the sandbox was last used.
+    used: float
+    # This is what the checkpoints use in the store, shared blocks included.
+    bytes: int
 
 
 class Client:
@@ -31,18 +55,16 @@ class Client:
     """
 
     def __init__(
-        self,
-        url: str | None = None,
-        *,
-        report: Callable[[str], None] = lambda _: None,
-        anthropic: Any = None,
+        self, url: str | None = None, *, report: Report = lambda _: None, anthropic: Any = None
     ) -> None:
-        stream = getattr(getattr(anthropic, "messages", None), "stream", None)
-        if anthropic is not None and (not stream or "Async" in type(anthropic.messages).__name__):
-            raise InvalidInput("anthropic must be one of the SDK's synchronous clients")
-        self.backend = Backend(url, report)
-        self.drivers = Drivers()  # of the runs whose loop is in this process
-        self.drivers.model_client = anthropic
+        if anthropic is not None:
+            _check_is_synchronous(anthropic)
+        self.report = report
+        self._api: Api = service.connect(url, self._report, anthropic)
+
+    def _report(self, line: str) -> None:
+        """Pass a line of progress to `report`, which a program may have replaced meanwhile."""
+        self.report(line)
 
     def __enter__(self) -> Self:
         return self
@@ -51,163 +73,221 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Interrupt the runs that this client drives, and remove its unnamed sandboxes."""
-        stop_all(self.drivers, "interrupted")
-        self.backend.close()
+        """Interrupt the runs that this client drives, and remove its unnamed sandboxes.
 
-    def sandbox(self, name: str | None = None, **given: Any) -> Sandbox:
-        """A sandbox that lasts until it is closed, or with a `name`, until it is removed.
+        In a forked child, this leaves the parent's runs and sandboxes alone.
+        """
+        self._api.close()
 
-        The keywords are a policy, a choice of tools, `inputs`, `in_secrets`, `let_in` and
-        `start_from`.
+    def sandbox(self, name: str | None = None, **keywords: Unpack[SandboxKeywords]) -> Sandbox:
+        """Return a sandbox that lasts until it is closed, or with a `name`, until it is removed.
+
         Policy keys that are given change an existing sandbox: lists add up, an empty one clears its
         key, and the rest stay as they were. If it cannot open with them, this raises `Failure` and
         changes nothing. A new sandbox gets its container with its first call.
         """
-        given = options.named({**toolbox.OPTIONS, **policy.OPTIONS, **START}, given)
-        choice = toolbox.ToolChoice.parse(options.pick(toolbox.OPTIONS, given))
-        asked = policy.parse_policy(options.pick(policy.OPTIONS, given))
-        inputs, with_secrets, source = _start(given)
-        kind: records.Kind = "temporary" if name is None else "named"
-        name = temporary_name() if name is None else records.check_name(name)
-        backend = self.backend
-        backend.need_space()
-        backend.need_worker()
-        is_provided = (source or asked.get("setup")) and not backend.sandboxes.find(name)
-        try:
-            if is_provided:
-                from fumehood.orchestrator.project.copy_in import provision
-
-                stored = provision.provide(backend, name, kind, asked, inputs, with_secrets, source)
-                provision.put_in_place(backend, name, stored)
-            elif source:
-                raise InvalidInput(f"{name} exists already; remove it, or choose another name")
+        options = SandboxOptions.load(keywords)
+        choice = options.read_tools()
+        inputs = options.chosen_inputs()
+        request = requests.OpenSandbox.parse({"name": name, "policy": options.part(Policy)})
+        content = requests.FirstContent(start_from=options.start_from)
+        if options.setup and not (name and self._api.sandboxes.find(name)):
+            content = self._with_setup_cache(content, request.policy, inputs)
+        opened = self._api.sandboxes.open(request.replace(first_content=content))
+        # A sandbox that holds only half of its first content must not be taken for a whole one.
+        is_a_new_copy = opened.is_new and content != requests.FirstContent()
+        with self._removed_on_failure(opened.name, should_remove=is_a_new_copy or name is None):
+            if is_a_new_copy:
+                stored = intake.upload(self._api.files, opened.name, inputs, self._report)
+                addition = requests.AddInputs(inputs=stored, follow_setup=bool(content.setup_cache))
+                self._api.files.add_inputs(opened.name, addition)
+        with self._removed_on_failure(opened.name, should_remove=name is None):
+            if choice.needs_a_sandbox:
+                toolbox = self._api.sandboxes.load_tools(opened.name, choice)
             else:
-                record = backend.sandboxes.open(name, kind, policy.with_default_image(asked))
-                backend.sandboxes.change_policy(record, asked)
-            box = Sandbox(backend, name, toolbox.load(backend, name, choice))
-            if inputs and not is_provided:
-                box.copy_in(*inputs, secrets=with_secrets)
-            return box
+                toolbox = Toolbox.of_builtin(choice)
+            box = Sandbox(self._api, self._report, opened.name, toolbox, is_temporary=name is None)
+            if inputs.paths and not is_a_new_copy:
+                box.copy_in(*inputs.paths, secrets=inputs.secrets)
+        return box
+
+    def _with_setup_cache(
+        self, content: requests.FirstContent, policy: Policy, inputs: Inputs
+    ) -> requests.FirstContent:
+        """Return `content` with the name of the sandbox that caches the policy's set-up.
+
+        The set-up is run now if it has no cache. `content` is returned as it is if the policy has
+        no set-up, or if the new sandbox starts from another one.
+        """
+        if not policy.setup or content.start_from:  # The service refuses the two together.
+            return content
+        cache = setup_cache.ensure(self._api, policy, inputs, self._report)
+        return content.replace(setup_cache=cache)
+
+    @contextlib.contextmanager
+    def _removed_on_failure(self, sandbox: str, should_remove: bool = True) -> Iterator[None]:
+        """Remove a half-made sandbox if the block raises, unless `should_remove` is false."""
+        try:
+            yield
         except BaseException:
-            backend.sandboxes.remove_temporary(name)
+            if should_remove:
+                # The service refuses if the sandbox's run has begun after all.
+                with contextlib.suppress(InvalidInput):
+                    self._api.sandboxes.remove(sandbox)
             raise
 
     def resolve(self, name: str) -> str:
-        """The full name of a sandbox or a run, which shares its id with its sandbox.
+        """Return the full name of a sandbox or a run, which shares its id with its sandbox.
 
         Raises `InvalidInput` if there is none, or if `name` starts the ids of several runs.
         """
-        is_sandbox = "/" not in name and self.backend.sandboxes.find(name)
-        return name if is_sandbox else self.backend.runs.resolve(name, "run or sandbox")
+        return self._resolve(name)
+
+    def _resolve(self, name: str, **switches: bool) -> str:
+        """Return the full name of the run or the sandbox that `name` means in the current folder.
+
+        `switches` are the boolean fields of a `Lookup`. Raises `InvalidInput` unless one matches.
+        """
+        fields = {"name": name, "folder": user_folders.current_folder(), **switches}
+        return self._api.resolve(requests.Lookup.parse(fields))
 
     def find_sandbox(self, name: str) -> Sandbox:
-        """A named sandbox that exists, or the sandbox of a run. Raises as `resolve` does."""
-        name = self.resolve(name)
-        self.backend.need_worker()
-        return Sandbox(self.backend, name)
+        """Return a named sandbox that exists, or the sandbox of a run. Raises as `resolve` does."""
+        return Sandbox(self._api, self._report, self.resolve(name), was_last=name == "last")
 
-    def sandboxes(self) -> list[Json]:
-        """The named ones, with `name`, `worker`, `checkpoint`, `policy`, `used` and `bytes`."""
+    def sandbox_info(self, name: str) -> SandboxInfo | None:
+        """Return the sandbox of exactly this name, or None if there is none."""
+        return self._api.sandboxes.find(name)
+
+    def sandboxes(self) -> list[SandboxRow]:
+        """Return the named sandboxes, by name."""
         return [
-            {
-                "name": found.name,
-                "worker": found.worker,
-                "checkpoint": found.head,
-                "policy": found.policy,
-                "used": found.used,
-                "bytes": self.backend.sandboxes.size(found),
-            }
-            for found in self.backend.sandboxes.all()
-            if found.kind == "named"
+            SandboxRow(
+                name=box.name,
+                creator=box.creator,
+                worker=box.worker,
+                checkpoint=box.checkpoint,
+                policy=box.policy.model_dump(mode="json"),
+                used=box.used,
+                bytes=box.bytes,
+            )
+            for box in self._api.sandboxes.list_named()
         ]
 
-    def start(self, task: str, **given: Any) -> Run:
+    def start(self, task: str, *, warm: bool = False, **keywords: Unpack[RunKeywords]) -> Run:
         """Begin a run whose loop is a thread of this process, with the options of `fumehood run`.
 
         Without a model key it is left to an orchestrator, and raises `Failure` if there is none.
-        What goes wrong later is in the run's `Outcome`. With `warm=True` the sandbox and its
-        processes stay when the run ends, until they have been idle for a while.
+        What goes wrong later is in the run's `Outcome`. With `warm` the sandbox and its processes
+        stay when the run ends, until they have been idle for a while.
 
         With an `id` that exists, this gives that run, and takes it up again if it was cut short by
         a crash, Ctrl-C or an outage. It raises `InvalidInput` if that run has another task.
         """
-        return self._begin(task, given, detach=False)
+        return self.launch(plan_run(task, keywords, warm=warm))
 
-    def submit(self, task: str, **given: Any) -> Run:
-        """As `start`, but for an orchestrator to drive, so it goes on when this process ends."""
-        return self._begin(task, given, detach=True)
+    def submit(self, task: str, *, warm: bool = False, **keywords: Unpack[RunKeywords]) -> Run:
+        """Begin a run as `start` does, but in an orchestrator, so that it outlasts this process."""
+        return self.launch(plan_run(task, keywords, warm=warm, detach=True))
 
-    def _begin(self, task: str, given: Json, detach: bool) -> Run:
-        from fumehood.orchestrator.agents.agent import Agent
-        from fumehood.orchestrator.client.run import Run
-        from fumehood.orchestrator.runs import lifecycle
+    def check(self, plan: RunPlan) -> None:
+        """Raise what would keep a run from starting, such as a missing key, and start nothing."""
+        self._api.runs.check(plan.to_request())
 
-        of_start = options.pick(START, given)
-        rest = {key: value for key, value in given.items() if key not in of_start}
-        defaults, start = rest.pop("defaults", None), _start(given)
-        warm = options.switch(rest.pop("warm", False), "warm")
-        hidden = options.parse(CHECK_INPUTS, {"check_in": rest.pop("check_in", None)})
-        chosen = options.parse(RUN_ID, {"id": rest.pop("id", None)}).get("id")
-        task, agent = lifecycle.check_text(task, "task"), Agent.parse(rest, defaults)
-        with contextlib.ExitStack() as alone:
-            if chosen:
-                alone.enter_context(self.backend.turn(f"run-{chosen}", f"waiting for {chosen}"))
-                if run := self._existing(chosen, task, detach):
-                    return run
-            has_client = bool(self.drivers.model_client)
-            detach = lifecycle.needs_orchestrator(self.backend, detach, has_client)
-            name, more = chosen or lifecycle.new_run_id(), hidden.get("check_in", ())
-            owned = lifecycle.create(self.backend, name, task, agent, *start, more, warm, detach)
-            return Run.launch(owned, self.drivers, detach)
+    def launch(self, plan: RunPlan) -> Run:
+        """Begin a run that is planned in full. `start` and `submit` make the plan from keywords."""
+        api = self._api
+        request = plan.to_request()
+        if plan.id and api.runs.find(plan.id):
+            return self._resume_existing(plan.id, request)
+        is_detached = api.runs.check(request)
+        content = self._with_setup_cache(request.first_content, plan.agent.policy, plan.inputs)
+        run = api.runs.reserve(request.replace(first_content=content))
+        if not run:  # Another client has started it meanwhile.
+            return self._resume_existing(plan.id or "", request)
+        with self._removed_on_failure(run):
+            # Filling the workspace would make a detached run wait for its container.
+            may_fill = not is_detached
+            inputs = intake.upload(api.files, run, plan.inputs, self._report, may_fill)
+            hidden_inputs = plan.inputs._replace(paths=plan.check_inputs)
+            check_inputs = intake.upload(api.files, run, hidden_inputs, self._report)
+            uploaded = requests.RunInputs(inputs=inputs, check_inputs=check_inputs)
+            return Run(api, self._report, *api.runs.start(run, uploaded))
 
-    def _existing(self, name: str, task: str, detach: bool) -> Run | None:
-        backend, run = self.backend, self._run(name)
-        if not (info := backend.runs.info(name)):
-            if (record := backend.sandboxes.find(name)) and record.kind != "run":
-                raise InvalidInput(f"a sandbox is called {name}; choose another id")
-            backend.sandboxes.remove(name)  # a crash may have left one without its run
-            return None
-        if backend.runs.setup(name)["task"] != task:
-            raise InvalidInput(f"the run {name} has another task; remove it, or choose another id")
-        run.first_new, end = info["events"], run.state().end
-        if end:
-            is_cut_short = end["status"] == "interrupted" or end["exit_code"] == 125
-        else:
-            is_cut_short = not info["detached"] and not backend.runs.has_live_owner(name)
-            is_cut_short = is_cut_short and not run.state().end  # it may have ended meanwhile
-        return run.resume(detach=detach) if is_cut_short else run
+    def _resume_existing(self, run: str, request: requests.NewRun) -> Run:
+        """Return the run that already has a new run's id, resumed if it was cut short."""
+        resume = requests.ResumeRun(
+            only_if_cut_short=True, expected_task=request.task, driving=request.driving
+        )
+        return Run(self._api, self._report, *self._api.runs.resume(run, resume))
 
     def find_run(self, name: str) -> Run:
-        """A run by its id, a unique start of it, or "last". Raises `InvalidInput` if none is."""
-        return self._run(self.backend.runs.resolve(name))
+        """Return a run by its id, by a unique start of a generated id, or by "last".
 
-    def _run(self, name: str) -> Run:
-        from fumehood.orchestrator.client.run import Run
+        "last" is the run that you have most recently used, among those of the current folder's
+        project if it has any. Raises `InvalidInput` if there is no such run.
+        """
+        run = self._resolve(name, runs_only=True)
+        return Run(self._api, self._report, run, was_last=name == "last")
 
-        return Run(self.backend, self.drivers, name)
+    def run_by_id(self, run: str) -> Run | None:
+        """Return the run of exactly this id, or None if there is none."""
+        return Run(self._api, self._report, run) if self._api.runs.find(run) else None
 
     def runs(self, limit: int | None = None) -> list[RunInfo]:
-        """What `fumehood ps` lists, the newest first."""
-        journal = self.backend.runs
-        return [info for run in journal.ids(limit) if (info := journal.info(run))]
+        """Return what `fumehood ps` lists, the newest first."""
+        return self._api.runs.query(requests.RunQuery.parse({"limit": limit}))
 
-    def status(self) -> Status:
-        """The workers with their load, the orchestrators, and the queue."""
-        return self.backend.status()
+    def remove(self, names: Iterable[str] | str, dry_run: bool = False) -> list[str]:
+        """Delete runs and named sandboxes, even ones at work, and return their full names.
+
+        If a name is unknown, or with `dry_run`, nothing is deleted.
+        """
+        if isinstance(names, str):
+            names = [names]
+        found = list(dict.fromkeys(self._resolve(name, is_for_removal=True) for name in names))
+        if dry_run:
+            return found
+        for name in found:
+            if self._api.runs.find(name):
+                self._api.runs.remove(name)
+            else:
+                self._api.sandboxes.remove(name)
+        return found
+
+    def remove_unused(self, which: requests.RemovalFilter) -> Removed:
+        """Delete the runs or the named sandboxes that match a filter and are not in use."""
+        return self._api.remove_unused(which)
+
+    def memory_names(self) -> list[str]:
+        """Return the names that were given to `remember`, and that hold something."""
+        return self._api.memory_names()
+
+    def memory_notes(self, name: str) -> list[MemoryNote]:
+        """Return the notes that runs have left in a memory, oldest first."""
+        return self._api.memory_notes(name)
+
+    def clear_memory(self, name: str) -> None:
+        """Forget all that a memory holds."""
+        self._api.clear_memory(name)
+
+    def status(self, examine_redis: bool = False) -> Status:
+        """Return the workers with their load, the orchestrators, and the queue.
+
+        With `examine_redis`, it also says whether Redis can keep every write.
+        """
+        return self._api.status(examine_redis)
 
     def gc(self) -> Json:
-        """Have a worker delete the stored blocks that nothing needs, and say what it freed.
+        """Have a worker delete the stored blocks that nothing needs, and return what it freed.
 
         It is safe beside running work. Raises `Failure` if no worker or no store answers.
         """
-        backend = self.backend
-        backend.need_worker()
-        with backend.sandboxes.temporary({}) as name:
-            call = protocol.Call(protocol.CollectGarbage(timeout=3600))
-            return dict(backend.calls.call(name, call).checked().data)
+        return self._api.collect_garbage()
 
 
-def _start(given: Json) -> tuple[tuple[str, ...], bool | tuple[str, ...], str | None]:
-    asked = options.parse(START, options.pick(START, given))
-    return asked.get("inputs", ()), secrets_in(asked), asked.get("start_from")
+def _check_is_synchronous(sdk_client: Any) -> None:
+    """Raise `InvalidInput` unless this is one of the synchronous clients of Anthropic's SDK."""
+    messages = getattr(sdk_client, "messages", None)
+    if not hasattr(messages, "stream") or "Async" in type(messages).__name__:
+        raise InvalidInput("anthropic must be one of the SDK's synchronous clients")

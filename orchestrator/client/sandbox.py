@@ -1,50 +1,35 @@
 """A sandbox, as a program sees it."""
 
-from __future__ import annotations
-
 import contextlib
-import errno
 import io
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import IO, TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, Self
 
-from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice, parse_timeout
+from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
+from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.interface import Api, OnOutput, Report
+from fumehood.orchestrator.api.replies import Completed, FileChange, RunPlace, SandboxInfo
 from fumehood.orchestrator.client.aio import in_thread
-from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.calls import OnOutput
-from fumehood.orchestrator.service.backend.sandbox_records import temporary_name
-from fumehood.orchestrator.service.backend.transfers import Piece
-from fumehood.sandbox.config import options
-from fumehood.sandbox.config.options import quoted
-from fumehood.sandbox.contract import attachments, protocol, records
-from fumehood.sandbox.contract.protocol import Call
+from fumehood.orchestrator.client.changes import Changes
+from fumehood.orchestrator.client.forward import Forward
+from fumehood.orchestrator.client.spawned_process import Process
+from fumehood.orchestrator.project import user_folders
+from fumehood.orchestrator.project.copy_in import sync
+from fumehood.orchestrator.project.copy_in.input_plan import Inputs
+from fumehood.orchestrator.project.diff import comparison, merge_sandboxes
+from fumehood.orchestrator.project.diff.snapshot import Snapshot
+from fumehood.orchestrator.project.write_back import export
+from fumehood.sandbox.config import values
 from fumehood.sandbox.contract.records import Checkpoint
-from fumehood.tools.result import Error, Failure, InvalidInput, Json, Result
-from fumehood.tools.spec import DEFAULT_TIMEOUT, Spec
-
-if TYPE_CHECKING:
-    from fumehood.orchestrator.client.changes import Changes
-    from fumehood.orchestrator.client.forward import Forward
-    from fumehood.orchestrator.client.spawned_process import Process
+from fumehood.tools.result import Failure, InvalidInput, Result
+from fumehood.tools.spec import Spec
 
 StrPath = str | os.PathLike[str]
-_MAX_OUTPUT = 256 * options.MIB  # of exec's stdout and stderr, each
-
-
-@dataclass(frozen=True)
-class Completed:
-    """How a program of `Sandbox.exec` ended."""
-
-    exit_code: int  # 128 + n after signal n; 127 for a missing program, 126 for one that cannot run
-    stdout: bytes
-    stderr: bytes
-    timed_out: bool
-    error: Error | None
-    network: list[Json]
-    notes: list[str] = field(default_factory=list)  # such as what a new container lacks
+_DEFAULT_ROWS_AND_COLUMNS = (24, 80)
+_MAX_PORT = 65535
 
 
 class Sandbox:
@@ -54,29 +39,61 @@ class Sandbox:
     argument, and `Failure` when the request could not be carried out.
     """
 
-    def __init__(self, backend: Backend, name: str, toolbox: Toolbox | None = None) -> None:
-        self._backend, self.name = backend, name
-        self._toolbox = toolbox or Toolbox(ToolChoice(), ToolChoice().specs())
+    def __init__(
+        self,
+        api: Api,
+        report: Report,
+        name: str,
+        toolbox: Toolbox | None = None,
+        is_temporary: bool = False,
+        was_last: bool = False,
+    ) -> None:
+        """Make a handle for a sandbox that exists. Programs get theirs from a `Client`.
+
+        Without a `toolbox` it has the built-in tools. If it `is_temporary`, `close` removes it.
+        `was_last` says that the sandbox was asked for as "last".
+        """
+        self._api = api
+        self._report = report
+        self.name = name
+        self._toolbox = toolbox or Toolbox.of_builtin(ToolChoice())
+        self._is_temporary = is_temporary
+        self._was_last = was_last
+        self._pid = os.getpid()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is KeyboardInterrupt:
-            self._backend.sandboxes.park(self.name)  # unlike a removal, it waits for the container
+    def __exit__(self, exception_type: object, *_: object) -> None:
+        """Close the sandbox. After Ctrl-C, first wait until its container has ended."""
+        if exception_type is KeyboardInterrupt and self._pid == os.getpid():
+            with contextlib.suppress(Failure):
+                self.park()
         self.close()
 
     def close(self) -> None:
-        """Remove the sandbox, unless it has a name."""
-        self._backend.sandboxes.remove_temporary(self.name)
+        """Remove the sandbox, unless it has a name. In a forked child, this does nothing."""
+        if self._is_temporary and self._pid == os.getpid():
+            self.remove()
 
     def remove(self) -> None:
-        """Delete the sandbox and its files. Calls that still run end as `cancelled`."""
-        self._backend.sandboxes.remove(self.name)
+        """Delete the sandbox and its files. Calls that still run end as `cancelled`.
+
+        A run's sandbox is refused, as it goes with its run.
+        """
+        self._api.sandboxes.remove(self.name)
+        self._is_temporary = False
+
+    def info(self) -> SandboxInfo:
+        """Return the sandbox's policy, its current checkpoint, its worker and who made it."""
+        info = self._api.sandboxes.find(self.name)
+        if not info:
+            raise Failure(f"The sandbox {self.name} was removed.")
+        return info
 
     @property
     def tools(self) -> Mapping[str, Spec]:
-        """The tools that `call` takes, by name."""
+        """Return the tools that `call` takes, by name."""
         return self._toolbox.specs
 
     def call(
@@ -94,21 +111,24 @@ class Sandbox:
         An irreversible tool is `denied` unless it is `approved`. `on_output` gets samples of a
         command's output as it comes. Setting `stop`, like Ctrl-C, kills the call.
         """
+        fields = {
+            "toolbox": self._toolbox,
+            "tool": str(tool),
+            "input": input,
+            "timeout": timeout,
+            "approved": approved,
+        }
         try:
-            request = self._toolbox.request(tool, input, timeout)
-            if request.once and not approved:
-                raise Failure(
-                    f"{tool} needs approval, and none was given. It did not run.", "denied"
-                )
-            show = (lambda _, __, data: on_output(data)) if on_output else None
-            return self._backend.calls.call(self.name, Call(request), show, stop)
-        except Failure as failure:
-            return failure.result()
+            request = requests.ToolCall.parse(fields)
+        except InvalidInput as error:
+            return error.result()
+        show = (lambda _stream, _offset, data: on_output(data)) if on_output else None
+        return self._api.sandboxes.call_tool(self.name, request, show, stop)
 
     async def acall(
         self, tool: str, input: Any, timeout: float | None = None, *, approved: bool = False
     ) -> Result:
-        """`call` for asyncio. Cancelling the task kills the call."""
+        """Run a tool as `call` does, for asyncio. Cancelling the task kills the call."""
         return await in_thread(
             lambda stop: self.call(tool, input, timeout, approved=approved, stop=stop)
         )
@@ -134,45 +154,15 @@ class Sandbox:
         them, and there is no limit. `stdin` may be a binary file, which is read as it is needed.
         `user` is a name or a number, in a sandbox with root. Setting `stop` kills the program.
         """
-        words = _argv(argv)
-        request = protocol.Exec(
-            argv=words,
-            env=_variables({} if env is None else env),
-            cwd=None if cwd is None else _path(cwd, "cwd"),
-            timeout=DEFAULT_TIMEOUT if timeout is None else parse_timeout(timeout),
-            user=_user(user),
-            live=bool(on_output),
-            limit=_MAX_OUTPUT if capture else None,
-            label=f"exec {' '.join(words)[:60]}",
-        )
+        fields = _without_none(env=env, cwd=cwd, timeout=timeout, user=user)
+        request = requests.RunProgram.parse({"argv": argv, "capture": capture, **fields})
         if not isinstance(stdin, io.IOBase):
-            stdin = _bytes(b"" if stdin is None else stdin, "stdin")
+            stdin = _as_bytes(b"" if stdin is None else stdin, "stdin")
+        return self._api.sandboxes.exec(self.name, request, stdin, on_output, stop)
 
-        def take(pieces: Iterable[Piece]) -> dict[int, io.BytesIO]:
-            kept = {protocol.STDOUT: io.BytesIO(), protocol.STDERR: io.BytesIO()}
-            offsets = dict.fromkeys(kept, 0)
-            for kind, data in pieces:
-                if on_output:
-                    on_output(kind, offsets[kind], data)
-                offsets[kind] += len(data)
-                kept[kind].write(data if capture else b"")
-            return kept
-
-        result, kept = self._backend.transfers.pipe(self.name, request, take, stdin, stop)
-        data = (result if kept else result.checked()).data
-        stdout, stderr = (output.getvalue() for output in (kept or {}).values())
-        timed_out = bool(result.error and result.error.code == "timeout")
-        if data["cut"] and not timed_out:
-            raise Failure(
-                "The output is over exec's limit of 256 MiB. Write it to a file.", "tool_failed"
-            )
-        return Completed(
-            data["exit_code"], stdout, stderr, timed_out, result.error, result.network, result.notes
-        )
-
-    async def aexec(self, argv: Sequence[StrPath], **given: Any) -> Completed:
-        """`exec` for asyncio. Cancelling the task kills the program."""
-        return await in_thread(lambda stop: self.exec(argv, stop=stop, **given))
+    async def aexec(self, argv: Sequence[StrPath], **keywords: Any) -> Completed:
+        """Run a program as `exec` does, for asyncio. Cancelling the task kills the program."""
+        return await in_thread(lambda stop: self.exec(argv, stop=stop, **keywords))
 
     def spawn(
         self,
@@ -183,34 +173,34 @@ class Sandbox:
         cwd: StrPath | None = None,
         user: str | None = None,
     ) -> Process:
-        """Start a program beside the line of calls. It has no time limit, and holds up no call.
+        """Start a program beside the sandbox's calls. It has no time limit, and holds up none.
 
         With `pty` it has a terminal, of 24 rows and 80 columns or of the pair that is given. An
-        `argv` of None is then a shell in the lasting one's folder, with its exports. What the
-        program writes is saved every few seconds, and when it ends.
+        `argv` of None is then a shell with the folder and the exports of the sandbox's own shell.
+        What the program writes is saved every few seconds, and when it ends.
         """
-        from fumehood.orchestrator.client.spawned_process import Process, terminal_size
-
-        visit = attachments.Spawn(
-            op="spawn",
-            argv=[] if pty and argv is None else _argv(argv),
-            env=_variables({} if env is None else env),
-            cwd=None if cwd is None else _path(cwd, "cwd"),
-            user=_user(user),
-            terminal=terminal_size(*((24, 80) if pty is True else pty)) if pty else None,
-        )
-        return Process(self._backend, self.name, visit)
+        fields = _without_none(env=env, cwd=cwd, user=user)
+        if pty:
+            rows, columns = pty if isinstance(pty, tuple | list) else _DEFAULT_ROWS_AND_COLUMNS
+            fields["terminal"] = {"rows": rows, "columns": columns}
+        return Process(self._api, self.name, requests.StartProgram.parse({"argv": argv, **fields}))
 
     def forward(self, port: int, local: int | None = None) -> Forward:
         """Show a port of the sandbox on this machine's loopback, until the `Forward` is closed.
 
         Its own port is `local`, where 0 means any. By default it is the same one, if that is free.
         """
-        from fumehood.orchestrator.client.forward import Forward
+        connection = requests.ConnectToPort.parse({"port": port})
+        if local is not None:
+            local = values.number(0, _MAX_PORT, whole=True)(local, "local")
+        return Forward(self._api, self._report, self.name, connection, local)
 
-        port = options.number(1, 65535, whole=True)(port, "port")
-        local = None if local is None else options.number(0, 65535, whole=True)(local, "local")
-        return Forward(self._backend, self.name, port, local)
+    def keep_open(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context manager that keeps the sandbox from being parked when it is idle.
+
+        Within its block, the filters of `rm` also pass the sandbox over.
+        """
+        return self._api.sandboxes.keep_open(self.name)
 
     def write_bytes(
         self, path: StrPath, data: bytes | IO[bytes], *, user: str | None = None
@@ -220,57 +210,55 @@ class Sandbox:
         `data` may be a file that is open for reading and can seek.
         """
         if not isinstance(data, io.IOBase) or not data.seekable():
-            data = _bytes(data, "data")
-        _check_file_result(
-            self._backend.transfers.write_file(self.name, _path(path, "path"), data, _user(user))
-        )
+            data = _as_bytes(data, "data")
+        file = requests.SandboxFile.parse({"path": path, "user": user})
+        self._api.sandboxes.write_file(self.name, file, data)
 
     def read_bytes(
         self, path: StrPath, *, user: str | None = None, limit: int | None = None
     ) -> bytes:
-        """A regular file, relative to the workspace. Also raises the built-in `OSError`s.
+        """Return a regular file, relative to the workspace. Also raises the built-in `OSError`s.
 
         One of more than `limit` bytes is refused, with EFBIG.
         """
+        file = requests.SandboxFile.parse({"path": path, "user": user, "limit": limit})
+        return self._api.sandboxes.read_file(self.name, file)
 
-        def take(pieces: Iterable[Piece]) -> bytes:
-            content = io.BytesIO()  # unlike a join, it never holds the bytes twice
-            content.writelines(data for _, data in pieces)
-            return content.getvalue()
+    def save(self) -> None:
+        """Take a checkpoint of what background jobs have written, unless a call is running."""
+        self._api.files.save(self.name)
 
-        request = protocol.ReadFile(path=_path(path, "path"), user=_user(user), limit=limit)
-        result, content = self._backend.transfers.pipe(self.name, request, take)
-        _check_file_result(result)
-        if result.data["cut"]:
-            raise Failure("The sandbox sent more bytes than it can hold.", "tool_failed")
-        return content or b""
-
-    def park(self, stop: threading.Event | None = None) -> list[str]:
+    def park(
+        self, stop: threading.Event | None = None, *, unless_attached: bool = False
+    ) -> list[str]:
         """Take a last checkpoint and end the container. The next call starts a new one.
 
-        Returns notes on what that one will lack, such as background processes.
+        Returns notes on what that one will lack, such as background processes. With
+        `unless_attached`, a sandbox in which somebody has a terminal or a port is only saved.
         """
-        result = self._backend.sandboxes.park(self.name, stop)
-        return [] if stop and stop.is_set() else list(result.checked().data)
+        return self._api.sandboxes.park(self.name, unless_attached, stop)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first. A named sandbox or a run keeps them all, and any other its last 32."""
-        return list(self._backend.sandboxes.checkpoints(self.name).values())
+        """Return the checkpoints, oldest first. An unnamed sandbox keeps only its last 32."""
+        return self._api.sandboxes.checkpoints(self.name)
 
     def rewind(self, checkpoint: int) -> None:
-        """Go back to a checkpoint; 0 is the empty sandbox. Later ones stay, so it can be undone."""
-        self._backend.sandboxes.rewind(self.name, checkpoint)
+        """Go back to a checkpoint; 0 is the empty sandbox. Later ones stay, so it can be undone.
 
-    def fork(self, checkpoint: int | None = None, name: str | None = None) -> Sandbox:
-        """A copy with the same policy and tools, which shares stored data.
+        A run's sandbox is refused, as its model would not know. Use `Run.fork` or `Run.undo`.
+        """
+        request = requests.RewindSandbox.parse({"checkpoint": checkpoint})
+        self._api.sandboxes.rewind(self.name, request)
+
+    def fork(self, checkpoint: int | None = None, name: str | None = None) -> "Sandbox":
+        """Return a copy with the same policy and tools, which shares stored data.
 
         It lasts until it is closed, or with a `name`, until it is removed. A name that is taken
         raises `InvalidInput`.
         """
-        kind: records.Kind = "temporary" if name is None else "named"
-        name = temporary_name() if name is None else records.check_name(name)
-        self._backend.sandboxes.fork(self.name, name, kind, checkpoint)
-        return Sandbox(self._backend, name, self._toolbox)
+        request = requests.ForkSandbox.parse({"checkpoint": checkpoint, "name": name})
+        copy = self._api.sandboxes.fork(self.name, request)
+        return Sandbox(self._api, self._report, copy, self._toolbox, is_temporary=name is None)
 
     def copy_in(self, *paths: StrPath, secrets: bool | Sequence[str] = False) -> None:
         """Copy folders or files into the workspace, as the state that `changes` compares with.
@@ -278,32 +266,25 @@ class Sandbox:
         Ignored files stay out, and so do secrets unless `secrets` is True or names their paths. A
         path that went in before is brought up to date, as by `sync`.
         """
-        from fumehood.orchestrator.project.copy_in import sync
+        let_in = secrets if isinstance(secrets, bool) else values.strings(secrets, "secrets")
+        inputs = Inputs(values.strings(paths, "paths"), let_in)
+        sync.copy_in(self._api.files, self.name, inputs, self._report)
 
-        allowed = secrets if isinstance(secrets, bool) else options.strings(secrets, "secrets")
-        sync.copy_in(self._backend, self.name, options.strings(paths, "paths"), allowed)
-
-    def sync(self, *, markers: bool = False) -> list[Json]:
+    def sync(self, *, markers: bool = False) -> list[FileChange]:
         """Bring in the user's edits and deletions since the inputs went in, and tell the model.
 
         Returns each file's `path` and `status`. A conflict raises `Failure` and changes nothing,
         unless it is in text and `markers` is set. Then the file gets git's conflict markers.
         """
-        from fumehood.orchestrator.project.copy_in import sync
+        return sync.sync(self._api.files, self.name, markers, self._report)
 
-        return sync.sync(self._backend, self.name, markers)
-
-    def take(self, other: Sandbox, *, markers: bool = False) -> list[Json]:
+    def take(self, other: "Sandbox", *, markers: bool = False) -> list[FileChange]:
         """Merge another sandbox's `changes` into this one: all of them, or none.
 
         It returns and raises as `sync` does. Taking the same changes again does nothing.
         """
-        from fumehood.orchestrator.project.diff import merge_sandboxes
-
-        request = merge_sandboxes.request(
-            self._backend, other.name, self.name, markers, label="take"
-        )
-        return list(self._backend.calls.call(self.name, Call(request)).checked().data)
+        merged = merge_sandboxes.request(self._api.files, other.name, self.name, markers)
+        return self._api.files.take(self.name, merged)
 
     def export(self, target: StrPath, path: str = ".", *, accept: Sequence[str] = ()) -> list[str]:
         """Copy a file, or a folder's content, out: all of it or none.
@@ -311,59 +292,42 @@ class Sandbox:
         Returns notes on what was left out as unsafe. That includes new or changed files that
         tools run by themselves, unless `accept` names them.
         """
-        from fumehood.orchestrator.project.write_back import export
-
-        path, accepted = _path(path, "path"), options.strings(accept, "accept")
-        return export.export(self._backend, self.name, path, _path(target, "target"), accepted)
+        path = requests.parse_path(path, "path")
+        destination = requests.parse_path(target, "target")
+        accepted = values.strings(accept, "accept")
+        snapshot = Snapshot(self._api.files, self.name, self._report)
+        return export.export(snapshot, path, destination, accepted)
 
     @contextlib.contextmanager
     def changes(self, *, unapplied: bool = False) -> Iterator[Changes]:
-        """How the workspace differs from what went in, or from what was last applied.
+        """Compare the workspace with what went in, or with `unapplied` with what was last applied.
 
-        Use it within the block.
+        The `Changes` can be used only within the `with` block.
         """
-        from fumehood.orchestrator.client.changes import Changes
-        from fumehood.orchestrator.project.diff import comparison
+        with comparison.compare(self._api.files, self.name, self._report) as found:
+            yield Changes(self._api, found, unapplied, self._check_is_meant)
 
-        with comparison.compare(self._backend, self.name) as found:
-            yield Changes(found, unapplied)
-
-
-def _check_file_result(result: Result) -> None:
-    if result.error and result.data:
-        raise OSError(getattr(errno, result.data["errno"], errno.EIO), result.error.message)
-    result.checked()
-
-
-def _argv(argv: Any) -> list[str]:
-    is_list = isinstance(argv, Sequence) and not isinstance(argv, str | bytes)
-    if not is_list or not (words := options.strings(list(argv), "argv")) or not words[0]:
-        raise InvalidInput('argv must be a list that starts with a program, such as ["ls", "-l"]')
-    return list(words)
+    def _check_is_meant(self, folder: Path) -> None:
+        """Raise `InvalidInput` if "last" has led to a folder of another project than the user's."""
+        if not self._was_last:
+            return
+        recorded = self._api.runs.describe(self.name).place
+        target = RunPlace(started_in=recorded.started_in if recorded else "", folders=[str(folder)])
+        if not target.is_project_of(user_folders.current_folder()):
+            raise InvalidInput(
+                f"this folder has no run of yours, and your last one, {self.name}, "
+                f"is for {folder}; to write there, name it with --to, or name the run by its id"
+            )
 
 
-def _user(value: Any) -> str | None:
-    return None if value is None else options.text(value, "user")
+def _without_none(**keywords: Any) -> dict[str, Any]:
+    """Return the keywords that are not None, so that a request's defaults stand for the others."""
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
-def _path(value: Any, name: str) -> str:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or "\0" in path:
-        raise InvalidInput(f"{name} must be a path, not {quoted(value)}")
-    return path
-
-
-def _bytes(value: Any, name: str) -> bytes:
+def _as_bytes(value: Any, name: str) -> bytes:
+    """Return a bytes-like value as bytes. Raises `InvalidInput` that calls it `name`."""
     if not isinstance(value, bytes | bytearray | memoryview):
-        hint = "; use its .encode()" * isinstance(value, str)
+        hint = "; use its .encode()" if isinstance(value, str) else ""
         raise InvalidInput(f"{name} must be bytes, not {type(value).__name__}{hint}")
     return bytes(value)
-
-
-def _variables(env: Any) -> dict[str, str]:
-    texts = (*env, *env.values()) if isinstance(env, Mapping) else (None,)
-    if not all(isinstance(text, str) and "\0" not in text for text in texts):
-        raise InvalidInput("env must map strings to strings, without NUL characters")
-    if any(not name or "=" in name for name in env):
-        raise InvalidInput("a variable's name cannot be empty or hold '='")
-    return dict(env)

@@ -4,64 +4,112 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fumehood.orchestrator.agents import agent
-from fumehood.orchestrator.agents.agent import Agent
-from fumehood.orchestrator.project.start_options import INPUTS
-from fumehood.orchestrator.runs import lifecycle
-from fumehood.sandbox.config import options, userfiles
-from fumehood.sandbox.config.options import MIB, quoted
+from fumehood.orchestrator.agents.agent_files import AgentOptions
+from fumehood.orchestrator.api.requests import parse_message
+from fumehood.orchestrator.client.keyword_options import CheckInputOptions, InputOptions
+from fumehood.orchestrator.client.run_plan import RunPlan
+from fumehood.sandbox.config import userfiles
+from fumehood.sandbox.config.values import MIB, quoted, strings
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import InvalidInput, Json
 
+MAX_TASKS = 100_000
+_MAX_FILE_BYTES = 256 * MIB
+# This skips any amount of blank lines in one step, and then takes the rest of a line.
+_NEXT_LINE = re.compile(r"[ \t\r\n]*+([^\n]*+)")
 
-class Item(NamedTuple):
+
+class BatchOptions(CheckInputOptions, AgentOptions, InputOptions):
+    """The options that hold for every task of a batch, unless its line says otherwise."""
+
+
+class BatchTask(NamedTuple):
     """One line of the file."""
 
     id: str
-    task: str
-    agent: Agent
-    inputs: list[str]
-    check_inputs: list[str]
-    fingerprint: str  # tells a changed line from the one that an earlier result answers
+    plan: RunPlan
+    # This tells a changed line from the one that an earlier result answers.
+    fingerprint: str
 
 
-def read_items(path: Path, flags: Json, defaults: Json) -> list[Item]:
-    """Every line is checked before anything runs. Its keys win over `flags`; lists add up."""
-    items: dict[str, Item] = {}
-    for number, line in enumerate(userfiles.read_text(path, 256 * MIB, pipes=True).split("\n"), 1):
+def read_tasks(path: Path, shared: BatchOptions, defaults: Policy) -> list[BatchTask]:
+    """Return the tasks in a JSON Lines file. Raises `InvalidInput` that names a wrong line.
+
+    A line's keys win over `shared`, which wins over `defaults`. Lists add up.
+    """
+    text = userfiles.read_text(path, _MAX_FILE_BYTES, pipes=True)
+    lines = []
+    for count, (number, line) in enumerate(_numbered_lines(text), 1):
+        if count > MAX_TASKS:
+            raise InvalidInput(f"{path} has more lines than the limit of {MAX_TASKS:,}")
         if line.strip():
-            with userfiles.naming(f"{path}, line {number}"):
-                item = _parse(line, f"{len(items) + 1:04}", path.parent, flags, defaults)
-                if items.setdefault(item.id.lower(), item) is not item:
-                    raise InvalidInput(f"the id {item.id} is used twice")
-    if not items:
+            lines.append((number, line))
+    if not lines:
         raise InvalidInput(f"{path} holds no task")
-    return list(items.values())
+    # Each id names a folder, so two that differ only by case would collide on some disks.
+    by_folded_id: dict[str, BatchTask] = {}
+    for position, (number, line) in enumerate(lines, 1):
+        with userfiles.naming(f"{path}, line {number}"):
+            task = _parse_task(_keys_of(line), f"{position:04}", path.parent, shared, defaults)
+            if task.id.lower() in by_folded_id:
+                raise InvalidInput(f"the id {task.id} is used twice")
+            by_folded_id[task.id.lower()] = task
+    return list(by_folded_id.values())
 
 
-def _parse(line: str, default_id: str, folder: Path, flags: Json, defaults: Json) -> Item:
-    if not isinstance(given := userfiles.parse_json(line), dict):
+def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield each line that has more than ASCII space, with its number."""
+    number = 1
+    for found in _NEXT_LINE.finditer(text):
+        number += text.count("\n", found.start(), found.start(1))
+        if found[1]:
+            yield number, found[1]
+
+
+def _keys_of(line: str) -> Json:
+    """Return a line's keys in their usual spelling, without those that are null."""
+    given = userfiles.parse_json(line)
+    if not isinstance(given, dict):
         raise InvalidInput('write each line as an object, such as {"task": "..."}')
-    given = {key: value for key, value in userfiles.normal_keys(given).items() if value is not None}
-    name = str(given.pop("id", default_id))
-    if not re.fullmatch(r"(?a)\w[\w.-]{0,99}", name) or name.endswith((".json", ".jsonl")):
+    return {key: value for key, value in userfiles.normal_keys(given).items() if value is not None}
+
+
+def _parse_task(
+    keys: Json, default_id: str, folder: Path, shared: BatchOptions, defaults: Policy
+) -> BatchTask:
+    """Make a task from a line's keys, whose paths start at `folder`. Raises `InvalidInput`."""
+    task_id = str(keys.pop("id", default_id))
+    if not re.fullmatch(r"(?a)\w[\w.-]{0,99}", task_id) or task_id.endswith((".json", ".jsonl")):
         raise InvalidInput(
-            f"the id {quoted(name)} must be up to 100 letters, digits, '_', '.' and '-'"
+            f"the id {quoted(task_id)} must be up to 100 letters, digits, '_', '.' and '-'"
         )
-    if "task" not in given:
+    if "task" not in keys:
         raise InvalidInput('the key "task" is missing')
-    task = lifecycle.check_text(given.pop("task"), "task")
-    own, flags = list(INPUTS["inputs"].parse(given.pop("in", ()), '"in"')), dict(flags)
-    inputs = [*(str(folder / path) for path in own), *flags.pop("inputs", ())]
-    hidden = INPUTS["inputs"].parse(given.pop("check_in", ()), '"check_in"')
-    check_inputs = [*(str(folder / path) for path in hidden), *flags.pop("check_in", ())]
-    if missing := [path for path in (*inputs, *check_inputs) if not os.path.exists(path)]:
-        raise InvalidInput(f"the input {missing[0]} does not exist")
-    chosen = options.layered(agent.OPTIONS, flags, agent.relative_to(folder, given))
-    fingerprint = hashlib.sha256(json.dumps([task, own]).encode()).hexdigest()[:16]
-    parsed = Agent.parse(chosen, defaults)
-    if check_inputs and not parsed.check:
+    text = parse_message(keys.pop("task"), "task")
+    own_inputs = strings(keys.pop("in", ()), '"in"')
+    inputs = _existing_paths(folder, own_inputs, shared.inputs)
+    own_check_inputs = strings(keys.pop("check_in", ()), '"check_in"')
+    check_inputs = _existing_paths(folder, own_check_inputs, shared.check_in)
+    options = shared.part(AgentOptions).layered_with(AgentOptions.load_from(folder, keys))
+    agent = options.read_agent(defaults)
+    if check_inputs and not agent.check:
         raise InvalidInput('"check_in" needs "check"')
-    return Item(name, task, parsed, inputs, check_inputs, fingerprint)
+    chosen_inputs = shared.chosen_inputs()._replace(paths=inputs, is_announced=False)
+    fingerprint = hashlib.sha256(json.dumps([text, own_inputs]).encode()).hexdigest()[:16]
+    return BatchTask(task_id, RunPlan(text, agent, chosen_inputs, check_inputs), fingerprint)
+
+
+def _existing_paths(folder: Path, own: tuple[str, ...], shared: tuple[str, ...]) -> tuple[str, ...]:
+    """Return a line's paths, made to start at `folder`, and then those of the whole batch.
+
+    Raises `InvalidInput` if one does not exist.
+    """
+    paths = (*(str(folder / path) for path in own), *shared)
+    for path in paths:
+        if not os.path.exists(path):
+            raise InvalidInput(f"the input {path} does not exist")
+    return paths

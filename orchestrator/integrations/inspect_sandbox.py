@@ -24,12 +24,18 @@ from pydantic import BaseModel, ConfigDict
 from fumehood.orchestrator.client.client import Client
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.sandbox.config import userfiles
-from fumehood.sandbox.contract import policy
+from fumehood.sandbox.contract.policy import Policy, with_paths_from
 from fumehood.sandbox.contract.protocol import STDERR, STDOUT
-from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.tools.result import Failure, InvalidInput, Json, NeedsRoot
 from fumehood.tools.spec import MAX_TIMEOUT
 
 T = TypeVar("T")
+# These are the bits of a file's mode that let its owner, its group or others read it or write it.
+_READ_BITS = 0o444
+_WRITE_BITS = 0o222
+_CANNOT_RUN_EXIT_CODE = 126
+# This succeeds if $0 is a path that exists, but is not an executable file.
+_IS_NOT_EXECUTABLE = 'case $0 in */*) [ -e "$0" ] && ! [ -f "$0" -a -x "$0" ];; *) false; esac'
 
 
 class FumehoodConfig(BaseModel):
@@ -38,15 +44,22 @@ class FumehoodConfig(BaseModel):
     model_config = ConfigDict(extra="allow", frozen=True)
 
     def __hash__(self) -> int:
-        return hash(self.model_dump_json())  # Inspect groups samples by their configuration
+        """Hash the keywords, since Inspect groups samples by their configuration."""
+        return hash(self.model_dump_json())
 
 
 @functools.cache
-def _client() -> Client:
+def _shared_client() -> Client:
+    """Return the one client that all samples of this process use, which is made on first use."""
     return Client()
 
 
-def _keywords(config: SandboxEnvironmentConfigType | None) -> Json:
+def _sandbox_keywords(config: SandboxEnvironmentConfigType | None) -> Json:
+    """Return the keywords of `Client.sandbox` that a task's sandbox configuration stands for.
+
+    A string is the path of a TOML file of policy keys. Raises `InvalidInput` for any other file,
+    or for a wrong policy.
+    """
     if not isinstance(config, str):
         return config.model_dump() if config else {}
     if not config.lower().endswith(".toml"):
@@ -54,57 +67,76 @@ def _keywords(config: SandboxEnvironmentConfigType | None) -> Json:
             f"fumehood takes a TOML file of policy keys, not {config}; build that as an image, and "
             "name it with FumehoodConfig(image=...)"
         )
-    table = userfiles.read_toml(path := Path(config), "policy")
+    path = Path(config)
+    table = userfiles.read_toml(path, "policy")
     with userfiles.naming(path):
-        return policy.parse_policy(policy.relative_to(path.parent, table))
+        return Policy.load(with_paths_from(path.parent, table)).given()
 
 
 @contextlib.contextmanager
-def _translated() -> Iterator[None]:
+def _as_inspect_errors() -> Iterator[None]:
+    """Turn a `Failure` in the block into the error that Inspect expects for it.
+
+    A need for root becomes `SandboxUserUnsupportedError`, any other `InvalidInput` stays as it is,
+    and the rest become `SandboxUnavailableError`.
+    """
     try:
         yield
-    except InvalidInput as error:
-        if "another user" in str(error):
-            raise SandboxUserUnsupportedError(str(error)) from None
+    except NeedsRoot as error:
+        raise SandboxUserUnsupportedError(str(error)) from None
+    except InvalidInput:
         raise
     except Failure as error:
         raise SandboxUnavailableError(str(error)) from None
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    """It is not left half done when the task is cancelled, and never waits for a free thread."""
-    with _translated():
+    """Run `work` in a thread, and return its value. A `Failure` becomes one of Inspect's errors.
+
+    The work is not left half done when the task is cancelled, and never waits for a free thread.
+    """
+    with _as_inspect_errors():
         return await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
 
 
 @sandboxenv(name="fumehood")
 class FumehoodSandbox(SandboxEnvironment):
-    """Its configuration is a `FumehoodConfig`, or the path of a TOML file with policy keys."""
+    """A fumehood sandbox, as one of Inspect's sandbox environments.
+
+    Its configuration is a `FumehoodConfig`, or the path of a TOML file with policy keys.
+    """
 
     def __init__(self, box: Sandbox, has_root: bool) -> None:
+        """Wrap a sandbox. `has_root` says that its programs run as root unless a user is named."""
         super().__init__()
-        self.box, self._has_root = box, has_root
+        self.box = box
+        self._has_root = has_root
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        """Rebuild a `FumehoodConfig` from the dict that Inspect has stored in a log."""
         return FumehoodConfig(**config)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        keywords = _keywords(config)
+        """Start a temporary sandbox for one sample, and return it as the "default" environment."""
+        keywords = _sandbox_keywords(config)
 
-        def start() -> Sandbox:
-            box = _client().sandbox(**keywords)
+        def start_sandbox() -> Sandbox:
+            """Return a new sandbox whose container has started. Remove one that fails to start."""
+            box = _shared_client().sandbox(**keywords)
             try:
-                box.exec(["true"])  # so that a refusal ends the sample before the model is asked
+                # A first call makes a refused policy end the sample before the model is asked.
+                box.exec(["true"])
             except BaseException:
                 box.close()
                 raise
             return box
 
-        return {"default": cls(await _in_thread(start), bool(keywords.get("root")))}
+        box = await _in_thread(start_sandbox)
+        return {"default": cls(box, has_root=bool(keywords.get("root")))}
 
     @classmethod
     async def sample_cleanup(
@@ -114,6 +146,7 @@ class FumehoodSandbox(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
+        """Close a sample's sandboxes, even if the task is being cancelled."""
         with anyio.CancelScope(shield=True):
             for environment in environments.values():
                 await _in_thread(environment.as_type(cls).box.close)
@@ -129,15 +162,24 @@ class FumehoodSandbox(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        tails: dict[int, bytearray] = {}
+        """Run a program in the sandbox, and return its exit code and its output as text.
 
-        def keep(stream: int, offset: int, data: bytes) -> None:
-            tail = tails[stream] = tails[stream] if offset else bytearray()  # it may run again
+        Of output that passes Inspect's limit, only the end is kept. `timeout_retry` and
+        `concurrency` are ignored. Raises `SandboxTimeoutError` after `timeout` seconds, which are
+        at most `MAX_TIMEOUT`, and `PermissionError` if the program is not executable.
+        """
+        limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        tails = {STDOUT: bytearray(), STDERR: bytearray()}
+
+        def keep_tail(stream: int, offset: int, data: bytes) -> None:
+            """Add a piece of stdout or stderr to what is kept, and drop all but the last bytes."""
+            tail = tails[stream]
+            if offset == 0:  # The output starts over if the program is run again.
+                tail.clear()
             tail.extend(data)
             del tail[:-limit]
 
-        with _translated():
+        with _as_inspect_errors():
             done = await self.box.aexec(
                 cmd,
                 stdin=input.encode() if isinstance(input, str) else input,
@@ -145,19 +187,29 @@ class FumehoodSandbox(SandboxEnvironment):
                 cwd=cwd,
                 user=user,
                 timeout=min(timeout or MAX_TIMEOUT, MAX_TIMEOUT),
-                on_output=keep,
+                on_output=keep_tail,
                 capture=False,
             )
-        stdout, stderr = (tails.get(s, b"").decode(errors="replace") for s in (STDOUT, STDERR))
+        stdout = tails[STDOUT].decode(errors="replace")
+        stderr = tails[STDERR].decode(errors="replace")
         if done.timed_out:
-            message = f"Command timed out after {timeout} seconds"
+            message = (
+                f"Command timed out after {min(timeout or MAX_TIMEOUT, MAX_TIMEOUT):g} seconds"
+            )
             raise SandboxTimeoutError(message, stdout + stderr or None, reason="command")
-        if done.exit_code == 126 and stderr == f"{cmd[0]}: Permission denied\n":
-            raise PermissionError(stderr.strip())
-        return ExecResult(not done.exit_code, done.exit_code, stdout, stderr)
+        if done.exit_code == _CANNOT_RUN_EXIT_CODE:
+            # A program that did start may exit with this code too.
+            probe = ["sh", "-c", _IS_NOT_EXECUTABLE, cmd[0]]
+            if (await self.box.aexec(probe, cwd=cwd, user=user)).exit_code == 0:
+                raise PermissionError(stderr.strip())
+        return ExecResult(done.exit_code == 0, done.exit_code, stdout, stderr)
 
-    def _heed_mode(self, file: str, bits: int, user: str | None) -> None:
-        """Inspect expects a mode that shuts everyone out to stop the default user, even root."""
+    def _check_mode_for_root(self, file: str, bits: int, user: str | None) -> None:
+        """Raise `PermissionError` if root is to use a file whose mode has none of these `bits`.
+
+        Inspect expects a mode that shuts everyone out to stop the default user, even if that is
+        root. Nothing is checked if a `user` is named, or if the sandbox has no root.
+        """
         if self._has_root and user is None:
             mode = self.box.exec(["stat", "-L", "-c", "%a", "--", file]).stdout.strip()
             if mode.isdigit() and not int(mode, 8) & bits:
@@ -166,8 +218,11 @@ class FumehoodSandbox(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
+        """Write bytes or UTF-8 text to a sandbox's file, and make its folders. Raises `OSError`."""
+
         def write() -> None:
-            self._heed_mode(file, 0o222, user)
+            """Check the file's mode, and then write the file. This blocks."""
+            self._check_mode_for_root(file, _WRITE_BITS, user)
             data = contents.encode() if isinstance(contents, str) else contents
             self.box.write_bytes(file, data, user=user)
 
@@ -186,10 +241,16 @@ class FumehoodSandbox(SandboxEnvironment):
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
+        """Return the content of a file in the sandbox, decoded as UTF-8 if `text` is set.
+
+        Raises `OutputLimitExceededError` for a file over Inspect's limit, and `OSError` for one
+        that cannot be read.
+        """
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
 
         def read() -> bytes:
-            self._heed_mode(file, 0o444, user)
+            """Check the file's mode, and then return the file's bytes. This blocks."""
+            self._check_mode_for_root(file, _READ_BITS, user)
             return self.box.read_bytes(file, user=user, limit=limit)
 
         try:

@@ -1,1 +1,1 @@
-"""The stack that starts by itself: a private Redis, a worker and an orchestrator."""
+"""Runs the local stack: a private Redis, a worker and an orchestrator that start on demand."""

@@ -8,27 +8,33 @@ import contextlib
 from pathlib import Path
 
 from fumehood.sandbox.config.disk import HEADROOM, free_bytes
-from fumehood.sandbox.config.options import MIB, show_size
+from fumehood.sandbox.config.values import MIB, show_size
 from fumehood.tools.result import Failure
 
-_RESERVE = HEADROOM // 2
+_RESERVE_BYTES = HEADROOM // 2
 
 
 def tend_reserve(folder: Path) -> None:
-    """Give the reserve up if the disk is full, and make it again once there is room."""
+    """Delete a folder's reserve file if the disk is full, and make it again once there is room."""
     reserve = folder / "reserve"
     with contextlib.suppress(OSError):
-        if (free := free_bytes(folder)) < MIB:
+        free = free_bytes(folder)
+        if free < MIB:
             reserve.unlink(missing_ok=True)
-        elif free > HEADROOM + _RESERVE and not reserve.exists():
-            reserve.write_bytes(bytes(_RESERVE))
+        elif free > HEADROOM + _RESERVE_BYTES and not reserve.exists():
+            reserve.write_bytes(bytes(_RESERVE_BYTES))
 
 
-def require(home: Path, least: int = HEADROOM) -> None:
-    """Raises `Failure` if the disk has less room than new work needs."""
-    if (free := free_bytes(home)) < least:
+def require_free_space(home: Path, least_bytes: int = HEADROOM) -> None:
+    """Raise `Failure` if the disk of `home` has less than `least_bytes` free.
+
+    The default is what new work needs.
+    """
+    free = free_bytes(home)
+    if free >= least_bytes:
+        return
+    if least_bytes == HEADROOM:
         cure = "Free some, for instance with `fumehood rm` and `fumehood gc`."
-        raise Failure(
-            f"There is no space left on the disk of {home} ({show_size(free)} free). "
-            + (cure if least == HEADROOM else "Delete a few megabytes of other files first.")
-        )
+    else:
+        cure = "Delete a few megabytes of other files first."
+    raise Failure(f"There is no space left on the disk of {home} ({show_size(free)} free). {cure}")

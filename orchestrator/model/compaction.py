@@ -30,7 +30,7 @@ _INSTRUCTIONS = (
 )
 
 
-def opening(
+def summary_message(
     messages: list[Json],
     requests: list[str],
     window: int,

@@ -16,15 +16,17 @@ from typing import Any
 import anthropic
 import httpx2
 
+from fumehood.orchestrator.api.events import TOKEN_KINDS
 from fumehood.orchestrator.model import providers
-from fumehood.orchestrator.model.api_errors import Again, NoDisplay, judged
-from fumehood.orchestrator.model.prices import KINDS
+from fumehood.orchestrator.model.api_errors import Retryable, ThinkingDisplayRefused, classify
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import encodable
 
-# Takes how much of the reply's text came before, or None for thinking, and more of it.
+# Such a function takes an offset in the reply's text, or None for thinking, and the next piece.
 OnText = Callable[[int | None, str], None]
 _TRIES_UNREACHABLE = 5
+_FIRST_BACKOFF_SECONDS = 0.5
+_MAX_BACKOFF_SECONDS = 60
 _SHOWN_THINKING = {"thinking": {"type": "adaptive", "display": "summarized"}}
 
 
@@ -33,7 +35,10 @@ class Stopped(Exception):
 
 
 def always_thinks(model: str) -> bool:
-    """Claude does from version 5 on, and says what it is doing only in its thinking."""
+    """Return whether a model thinks in every reply, as Claude does from version 5 on.
+
+    Such a model says what it is doing only in its thinking.
+    """
     return bool(re.search(r"claude-[a-z]+-([5-9]|[1-9]\d)\b", model))
 
 
@@ -47,19 +52,21 @@ class Response:
     stop_details: Json
 
 
-class Model:
-    """Runs that share a Model back off together when the API pushes back on one of them.
+class ModelClient:
+    """Asks the model. Runs that share one back off together when the API pushes back on any."""
 
-    `ready` is one of the SDK's synchronous clients. Without it, one is made from the settings.
-    """
-
-    def __init__(self, ready: Any = None) -> None:
-        self._ready, self._not_before, self._can_display = ready, 0.0, True
+    def __init__(self, sdk_client: Any = None) -> None:
+        """Use one of the SDK's synchronous clients, or with None make one from the settings."""
+        self._sdk_client = sdk_client
+        # No request is sent before this time of the monotonic clock.
+        self._not_before = 0.0
+        # This turns false once the API has refused to display the model's thinking.
+        self._can_display = True
 
     @functools.cached_property
     def api(self) -> Any:
-        """Raises `Failure` if the credentials cannot be read."""
-        return providers.connect(self._ready)
+        """Return the SDK's client. Raises `Failure` if the credentials cannot be read."""
+        return providers.connect(self._sdk_client)
 
     def ask(
         self,
@@ -68,20 +75,24 @@ class Model:
         wasted: Callable[[Json, str], None],
         show: OnText | None = None,
     ) -> Response:
-        """`wasted` hears of each failed try, with its tokens.
+        """Send a request, with retries where they may help, and return the whole reply.
 
-        `show` is given for a turn of a conversation, which is cached. It gets each new word.
+        `wasted` gets the tokens of each failed try, and why it failed. `show` gets each new piece
+        of text. It is given for a turn of a conversation, which is then cached. Raises `Stopped`
+        once `stop` is set, `Unsendable` if the API refuses the conversation, and otherwise
+        `Failure`.
         """
-        tries, request = 0, providers.cached(self.api, request) if show else request
+        if show:
+            request = providers.with_cache_mark(self.api, request)
+        tries = 0
         while True:
-            while (pause := self._not_before - time.monotonic()) > 0 and not stop.is_set():
-                stop.wait(pause + random.uniform(0, 0.25))
+            self._wait_out_shared_backoff(stop)
             usage: Json = {}
             displays = bool(show and self._can_display and always_thinks(request["model"]))
             try:
                 whole = request | _SHOWN_THINKING if displays else request
                 return self._stream_or_stop(whole, usage, stop, show or (lambda *_: None))
-            except NoDisplay:
+            except ThinkingDisplayRefused:
                 if not displays:
                     raise
                 self._can_display = False
@@ -89,9 +100,9 @@ class Model:
                 if usage:
                     wasted(dict(usage), "stopped")
                 raise
-            except Again as again:
+            except Retryable as again:
                 tries += 1
-                pause = max(again.pause, min(0.5 * 2 ** (tries - 1), 60) * random.uniform(0.8, 1.2))
+                pause = max(again.pause, _backoff_seconds(tries))
                 if again.shared:
                     self._not_before = max(self._not_before, time.monotonic() + pause)
                 wasted(usage, again.why)
@@ -102,20 +113,35 @@ class Model:
                     ) from None
                 stop.wait(pause)
 
+    def _wait_out_shared_backoff(self, stop: threading.Event) -> None:
+        """Wait until the pause that all runs share is over, or `stop` is set."""
+        while not stop.is_set():
+            remaining = self._not_before - time.monotonic()
+            if remaining <= 0:
+                return
+            # The jitter keeps the runs from all asking at the same moment.
+            stop.wait(remaining + random.uniform(0, 0.25))
+
     def _stream_or_stop(
         self, request: Json, usage: Json, stop: threading.Event, show: OnText
     ) -> Response:
-        """In a thread, as a read from a silent stream cannot be interrupted."""
+        """Make one try of a request, and raise `Stopped` as soon as `stop` is set.
+
+        The try runs in a thread, as a read from a silent stream cannot be interrupted. `usage` is
+        filled with the tokens so far, and `show` gets the text as it comes.
+        """
         reply: concurrent.futures.Future[Response] = concurrent.futures.Future()
 
         def work() -> None:
+            """Stream the reply, and put it or its error in the future."""
             try:
                 reply.set_result(self._stream(request, usage, stop, show))
             except Exception as error:
                 reply.set_exception(error)
 
         if not stop.is_set():
-            traced = contextvars.copy_context().run  # so that the SDK's spans are below the turn's
+            # The thread gets this context, so that the SDK's spans are below the turn's.
+            traced = contextvars.copy_context().run
             threading.Thread(target=traced, args=(work,), name="model", daemon=True).start()
         while not concurrent.futures.wait([reply], 0.1).done:
             if stop.is_set():
@@ -123,6 +149,12 @@ class Model:
         return reply.result()
 
     def _stream(self, request: Json, usage: Json, stop: threading.Event, show: OnText) -> Response:
+        """Make one try of a request in this thread, and return the whole reply.
+
+        `usage` is filled with the tokens so far, and `show` gets the text as it comes. Raises
+        `Retryable` if another try may help, `Stopped` if `stop` is set, and otherwise `Unsendable`
+        or `Failure`.
+        """
         inputs: dict[int, list[str]] = collections.defaultdict(list)
         message = None
         try:
@@ -132,7 +164,9 @@ class Model:
                     if stop.is_set():
                         raise Stopped
                     message = stream.current_message_snapshot
-                    usage.update({kind: getattr(message.usage, kind, 0) or 0 for kind in KINDS})
+                    usage.update(
+                        {kind: getattr(message.usage, kind, 0) or 0 for kind in TOKEN_KINDS}
+                    )
                     if event.type != "content_block_delta":
                         continue
                     if event.delta.type == "input_json_delta":
@@ -143,37 +177,46 @@ class Model:
                     elif event.delta.type == "thinking_delta":
                         show(None, event.delta.thinking)
             if message is None or message.stop_reason is None:
-                raise Again("the stream ended early")
+                raise Retryable("the stream ended early")
             if message.stop_reason == "tool_use":
-                for parts in inputs.values():  # the SDK would accept a plausible fragment
+                # Each input is parsed here, as the SDK would accept a plausible fragment.
+                for parts in inputs.values():
                     json.loads("".join(parts) or "{}")
         except anthropic.APIStatusError as error:
-            raise judged(error, request["model"]) from None
+            raise classify(error, request["model"]) from None
         except anthropic.APIConnectionError:
-            raise Again("no connection", _TRIES_UNREACHABLE) from None
+            raise Retryable("no connection", _TRIES_UNREACHABLE) from None
         except (httpx2.HTTPError, ValueError, RuntimeError, IndexError) as error:
-            if "credentials" in str(error):  # as the client for Bedrock says that it has none
-                raise providers.unusable(error) from None
-            raise Again("the stream broke") from None
+            if "credentials" in str(error):  # This is how Bedrock's client says that it has none.
+                raise providers.settings_failure(error) from None
+            raise Retryable("the stream broke") from None
         except (anthropic.AnthropicError, ImportError, TypeError) as error:
-            raise providers.unusable(error) from None
+            raise providers.settings_failure(error) from None
         details = message.stop_details.to_dict(warnings=False) if message.stop_details else {}
-        return Response(_sendable(message.content), message.stop_reason, usage, details)
+        return Response(_sendable_blocks(message.content), message.stop_reason, usage, details)
 
 
-def _sendable(blocks: Any) -> list[Json]:
-    """The blocks unchanged, less those that the API would refuse to take back."""
+def _backoff_seconds(tries: int) -> float:
+    """Return the pause after so many failed tries. It doubles up to a limit, and has jitter."""
+    seconds = min(_FIRST_BACKOFF_SECONDS * 2.0 ** (tries - 1), _MAX_BACKOFF_SECONDS)
+    return seconds * random.uniform(0.8, 1.2)
+
+
+def _is_refused_block(block: Json) -> bool:
+    """Return whether the API would refuse to take back a block: blank text, unsigned thinking."""
+    if block["type"] == "text":
+        return not block["text"].strip()
+    return block["type"] == "thinking" and not block.get("signature")
+
+
+def _sendable_blocks(blocks: Any) -> list[Json]:
+    """Return a reply's blocks as JSON, less those that the API would refuse to take back."""
     dumped = [block.to_dict(mode="python", exclude_none=True, warnings=False) for block in blocks]
     for block, source in zip(dumped, blocks, strict=True):
         block.pop("parsed_output", None)
         if block["type"] == "tool_use":
-            block["input"] = source.input  # with its nulls
-    kept = [
-        block
-        for block in dumped
-        if not (block["type"] == "text" and not block["text"].strip())
-        and not (block["type"] == "thinking" and not block.get("signature"))
-    ]
+            block["input"] = source.input  # The dump has dropped the input's nulls.
+    kept = [block for block in dumped if not _is_refused_block(block)]
     while kept and kept[-1]["type"] in ("thinking", "redacted_thinking"):
-        kept.pop()  # a turn may not end with one
+        kept.pop()  # A turn may not end with thinking.
     return list(json.loads(encodable(json.dumps(kept, ensure_ascii=False))))

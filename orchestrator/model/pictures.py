@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterable, Iterator
 
-from fumehood.tools.in_sandbox import images
+from fumehood.tools.in_sandbox import image_files
 from fumehood.tools.result import Json, Result
 
 _MAX_IMAGES = 100
@@ -30,7 +30,7 @@ def _encoded_images(content: Iterable[Json] | str) -> Iterator[str]:
 
 def _is_large(encoded_image: str) -> bool:
     """Return whether a base64 image has a side so long that a request may have fewer images."""
-    return images.longest_side(base64.b64decode(encoded_image)) > _LARGE_SIDE_PIXELS
+    return image_files.longest_side(base64.b64decode(encoded_image)) > _LARGE_SIDE_PIXELS
 
 
 def _refusal_reason(encoded_images: list[str]) -> str:
@@ -49,7 +49,7 @@ def _refusal_reason(encoded_images: list[str]) -> str:
     return ""
 
 
-def admitted(result: Result, earlier: Iterable[Json]) -> Result:
+def enforce_image_limits(result: Result, earlier: Iterable[Json]) -> Result:
     """Return a tool's `result`, or a failed one if its image does not fit the conversation.
 
     Such an image would make the API refuse the whole conversation. `earlier` are the messages and

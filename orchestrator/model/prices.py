@@ -3,53 +3,82 @@
 import functools
 from typing import Any
 
+from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.api.events import TOKEN_KINDS
 from fumehood.sandbox.config import settings
-from fumehood.sandbox.config.options import number
+from fumehood.sandbox.config.values import number
 from fumehood.tools.result import InvalidInput, Json
 
-KINDS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+# These are the API's usual prices for reading and writing the cache, as multiples of the input's.
+_CACHE_READ_FACTOR = 0.1
+_CACHE_WRITE_FACTOR = 1.25
+_USUAL_WINDOW = 200_000
 
 
 def from_settings() -> list[float] | None:
-    if not (text := settings.get("FUMEHOOD_PRICES")):
+    """Return the prices in FUMEHOOD_PRICES, or None if that is not set. Raises `InvalidInput`.
+
+    They are dollars per million tokens of input, output, cache reads and cache writes.
+    """
+    text = settings.get("FUMEHOOD_PRICES")
+    if not text:
         return None
     prices = [number(0, 10**6)(part, "each of FUMEHOOD_PRICES") for part in text.split(",")]
     if len(prices) not in (2, 4):
         raise InvalidInput(
             "FUMEHOOD_PRICES must be input,output or input,output,cache read,cache write"
         )
-    # The API's usual multipliers for reading and writing the cache.
-    return prices if len(prices) == 4 else [*prices, prices[0] * 0.1, prices[0] * 1.25]
+    if len(prices) == 2:
+        input_price = prices[0]
+        prices += [input_price * _CACHE_READ_FACTOR, input_price * _CACHE_WRITE_FACTOR]
+    return prices
+
+
+def with_own_prices(agent: Agent) -> Agent:
+    """Return an agent and its team with this process's prices, in place of any that they had."""
+    prices = from_settings()
+    members = {name: member.replace(prices=prices) for name, member in agent.team.items()}
+    return agent.replace(prices=prices, team=members)
 
 
 def _look_up(model: str, usage: Json) -> Any:
+    """Return what genai-prices calculates for a model's `usage`, or None for an unknown model."""
     import genai_prices
 
-    plain, output, read, written = (usage.get(kind, 0) for kind in KINDS)
+    plain, output, read, written = (usage.get(kind, 0) for kind in TOKEN_KINDS)
     counted = genai_prices.Usage(
-        input_tokens=plain + read + written,  # the library's input includes the cache's share
+        input_tokens=plain + read + written,  # The library's input includes the cache's share.
         output_tokens=output,
         cache_read_tokens=read,
         cache_write_tokens=written,
     )
+    if model.startswith("arn:"):  # Bedrock's id of the model or of its profile comes last.
+        model = model.rpartition("/")[2]
+    # Only Bedrock has "anthropic." in the names of its models.
+    seller = "aws" if "anthropic." in model else "anthropic"
     try:
-        seller = "aws" if "anthropic." in model else "anthropic"  # as Bedrock names its models
         return genai_prices.calc_price(counted, model, provider_id=seller)
     except LookupError:
         return None
 
 
 def cost(model: str, usage: Json, prices: list[float] | None) -> float | None:
+    """Return what the tokens in `usage` cost in dollars, or None if the price is not known.
+
+    `prices` are dollars per million tokens of each kind. Without them, the model's are looked up.
+    """
     if prices:
-        return float(sum(usage.get(k, 0) * p for k, p in zip(KINDS, prices, strict=True)) / 1e6)
-    return float(found.total_price) if (found := _look_up(model, usage)) else None
+        counts = [usage.get(kind, 0) for kind in TOKEN_KINDS]
+        millionths = sum(count * price for count, price in zip(counts, prices, strict=True))
+        return float(millionths / 1e6)
+    found = _look_up(model, usage)
+    return float(found.total_price) if found else None
 
 
 @functools.cache
 def window(model: str) -> int:
-    """A model's context window, or a usual one if it is not known."""
-    return int(((found := _look_up(model, {})) and found.model.context_window) or 200_000)
-
-
-def dollars(cost: float | None) -> str:
-    return "cost unknown" if cost is None else f"${cost:,.4f}" if cost < 1 else f"${cost:,.2f}"
+    """Return a model's context window in tokens, or a usual one if it is not known."""
+    found = _look_up(model, {})
+    if found and found.model.context_window:
+        return int(found.model.context_window)
+    return _USUAL_WINDOW

@@ -1,1 +1,1 @@
-"""The user's files: into a sandbox, compared with what went in, and out again."""
+"""Copies the user's files into a sandbox, finds what changed there, and writes the changes back."""

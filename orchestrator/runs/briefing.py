@@ -2,59 +2,70 @@
 
 from typing import NamedTuple
 
-from fumehood.orchestrator.agents import team, toolbox
+from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.model.messages_api import Stopped
-from fumehood.orchestrator.project.copy_in import intake
-from fumehood.orchestrator.runs import model_text
+from fumehood.orchestrator.runs import model_text, tool_loading
 from fumehood.orchestrator.runs.memory import embeddings
 from fumehood.orchestrator.runs.owned_run import OwnedRun
+from fumehood.orchestrator.service.backend.journal import lay_input_calls
 from fumehood.sandbox.contract import protocol
-from fumehood.sandbox.contract.policy import Policy, parse_policy
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.tools.result import Json, Result
 
 
 class _Briefing(NamedTuple):
+    """What an agent is told, with the policy and the checkpoint that its sandbox had then."""
+
     policy: Policy
     system: str
     tools: list[Json]
-    instructions: str  # the name of the project's file
+    # This names the project's file of instructions that is part of `system`, or is empty.
+    instructions: str
     checkpoint: int
 
 
 def prepare(run: OwnedRun) -> None:
-    """Open the sandbox before anything is paid for."""
+    """Open a run's sandbox and journal its start, before any tokens are paid for.
+
+    A run that has started already only gets the limits of its current agent back. Raises `Failure`
+    if the sandbox cannot be made ready, and `Stopped` if the run is to stop.
+    """
     if run.state.system is not None:
-        if run.first_agent.handoffs:  # an undo or a fork may have gone back past a handoff
-            _limit(run, run.state.agent)
+        if run.first_agent.handoffs:  # An undo or a fork may have gone back past a handoff.
+            _apply_agents_limits(run, run.state.agent)
         return
-    first = intake.calls(run.setup["inputs"])
-    if team.parent_of(run.id):  # so that its changes are only its own
-        first = [Call(protocol.Rebase(), run.call_id("base"))]
-        run.backend.calls.submit(run.id, first, run.lease.token)
-    for call in first:
-        if _outcome(run, call).error:  # perhaps before a resume, of a fault since mended
+    first_calls = lay_input_calls(run.setup.inputs)
+    if team.parent_of(run.id):
+        # A child's sandbox gets a new base, so that its changes are only its own.
+        first_calls = [Call(protocol.Rebase(), run.call_id("base"))]
+        run.backend.calls.submit(run.id, first_calls, run.lease.token)
+    for call in first_calls:
+        if _wait_for_result(run, call).error:
+            # The call may have failed before a resume, of a fault that has since been mended.
             run.backend.calls.submit_again(run.id, call, run.lease.token)
-            _outcome(run, call).checked()
-    briefing = _brief(run, run.agent)
+            _wait_for_result(run, call).checked()
+    briefing = _make_briefing(run, run.agent)
     start = events.Start(
         type="start",
         model=run.agent.model,
-        policy=briefing.policy.to_json(),
+        policy=briefing.policy.model_dump(),
         system=briefing.system,
         tools=briefing.tools,
         checkpoint=briefing.checkpoint,
     )
     if briefing.instructions:
         start["instructions"] = briefing.instructions
-    run.write(start, answered=[call.id for call in first])
+    run.write(start, answered=[call.id for call in first_calls])
 
 
 def hand_off(run: OwnedRun, name: str, summary: str) -> None:
-    _limit(run, name)
-    briefing = _brief(run, agent := team.successor(run.first_agent, name))
+    """Pass a run to the agent `name`, which starts from the user's messages and `summary`."""
+    _apply_agents_limits(run, name)
+    agent = team.successor(run.first_agent, name)
+    briefing = _make_briefing(run, agent)
     run.write(
         events.Handoff(
             type="handoff",
@@ -62,35 +73,46 @@ def hand_off(run: OwnedRun, name: str, summary: str) -> None:
             model=agent.model,
             system=briefing.system,
             tools=briefing.tools,
-            text=model_text.handed_over(run.state.requests, summary),
+            text=model_text.handoff_message(run.state.requests, summary),
         )
     )
 
 
-def _limit(run: OwnedRun, name: str) -> None:
-    """Give the sandbox the limits and hosts of an agent, within those of the first."""
-    first, record = run.first_agent, run.backend.sandboxes.get(run.id)
-    widest = run.state.policy | {"allow": first.policy.get("allow", ())}
-    is_first = name in ("", first.name)
-    wanted = team.narrowed(widest, {} if is_first else first.team[name]["policy"])
-    if wanted != team.narrowed(run.state.policy | {"allow": ()} | record.policy, {}):
-        run.backend.sandboxes.set_policy(run.id, record.policy | wanted)
+def _apply_agents_limits(run: OwnedRun, name: str) -> None:
+    """Give the sandbox the limits and hosts of the named agent, within those of the first agent."""
+    first = run.first_agent
+    stored = run.backend.sandboxes.get(run.id).policy
+    widest = run.state.policy.replace(allow=first.policy.allow)
+    own = Policy() if name in ("", first.name) else first.team[name].policy
+    wanted = team.narrowed(widest, own)
+    current = run.state.policy.replace(allow=()).replace(**stored.given())
+    if wanted != team.narrowed(current, Policy()):
+        run.backend.sandboxes.set_policy(run.id, stored.replace(**wanted.given()))
 
 
-def _outcome(run: OwnedRun, call: Call) -> Result:
+def _wait_for_result(run: OwnedRun, call: Call) -> Result:
+    """Wait for a submitted call's result. Raises `Stopped` if the run is to stop first."""
     if result := run.backend.calls.wait(call, None, run.stop, run.report):
         return result
     raise Stopped
 
 
-def _brief(run: OwnedRun, agent: Agent) -> _Briefing:
+def _make_briefing(run: OwnedRun, agent: Agent) -> _Briefing:
+    """Survey the run's sandbox, and build an agent's system prompt and list of tools.
+
+    Raises `Failure` if the survey fails, or a tool cannot be loaded.
+    """
     asked = Call(protocol.Survey(run=run.id))
     survey = run.backend.calls.call(run.id, asked, None, run.stop, run.report).checked()
-    policy = Policy(**parse_policy(survey.data["policy"]))
-    own = agent.own_tools(team.may_have_children(run.id), embeddings.is_installed())
-    tools = toolbox.load(run.backend, run.id, agent.tools, run.id, run.stop, own, run.report)
-    found = [] if agent.no_instructions else survey.data.get("instructions", [])
-    name, instructions = model_text.instructions(*found) if len(found) == 2 else ("", "")
-    system = model_text.system(agent, policy, survey.text) + instructions
+    policy = Policy.parse(survey.data["policy"])
+    own = agent.loop_tools(team.may_have_children(run.id), embeddings.is_installed())
+    tools = tool_loading.load(run.backend, run.id, agent.tools, run.report, run.id, run.stop, own)
+    system = model_text.system_prompt(agent, policy, survey.text)
+    name_and_text = survey.data.get("instructions", [])
+    name = ""
+    if not agent.no_instructions and len(name_and_text) == 2:
+        name, instructions = model_text.project_instructions(*name_and_text)
+        system += instructions
+    system += model_text.server_instructions(tools.instructions)
     specs = [vars(spec) for spec in tools.specs.values()]
     return _Briefing(policy, system, specs, name, survey.checkpoint or 0)

@@ -4,72 +4,108 @@ import threading
 import time
 
 from fumehood.orchestrator.agents import loop_tools, team
-from fumehood.orchestrator.api.events import End, EndStatus
+from fumehood.orchestrator.api.events import BudgetKind, End, EndStatus
+from fumehood.orchestrator.api.replies import ACTIVE, Totals
 from fumehood.orchestrator.project.diff import merge_sandboxes
 from fumehood.orchestrator.runs.owned_run import OwnedRun
-from fumehood.orchestrator.runs.run_state import State
+from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import ACTIVE
-from fumehood.tools.result import Error, Result
+from fumehood.orchestrator.service.backend.journal import RunLease
+from fumehood.tools.result import Error, Failure, Result
 from fumehood.tools.text import clip, one_line, printable
 
+# These are the exit codes of a run that does not end well.
+FAILED = 1
+BAD_USAGE = 2
+OUT_OF_BUDGET = 3
+CHECK_TIMED_OUT = 124
+# The run failed through no fault of its own, as in an outage.
+INFRASTRUCTURE = 125
+# The run was interrupted or cancelled.
+INTERRUPTED = 130
+
 _PARK_SECONDS = 20
+# A sub-agent's answer leaves this many characters of its result for the notes that follow it.
+_ROOM_FOR_NOTES = 2000
 
 
 class Ending(Exception):
-    """Why a run ends. Raised from anywhere in the loop."""
+    """The reason why a run ends, which can be raised from anywhere in the loop."""
 
-    def __init__(self, status: EndStatus, reason: str, exit_code: int) -> None:
-        self.status, self.reason, self.exit_code = status, reason, exit_code
+    def __init__(
+        self, status: EndStatus, reason: str, exit_code: int, budget: BudgetKind | None = None
+    ) -> None:
+        """Make the `End` event to journal. `budget` says which kind of budget ran out, if any."""
+        self.event = End(type="end", status=status, reason=reason, exit_code=exit_code)
+        if budget:
+            self.event["budget"] = budget
 
 
-def stopped(run: OwnedRun) -> Ending | None:
-    """The ending for a stop that was asked for, or None if another owner goes on."""
+def ending_for_stop(run: OwnedRun) -> Ending | None:
+    """Return the ending for a run that was asked to stop.
+
+    If another owner is to go on with the run, hand the lease over and return None.
+    """
     match run.stop.reason:
         case "time":
             limit = run.agent.budgets.max_time
-            return Ending("stopped", f"The budget ran out: --max-time {limit:g}s.", 3)
+            return Ending(
+                "stopped", f"The budget ran out: --max-time {limit:g}s.", OUT_OF_BUDGET, "own"
+            )
         case "interrupted" | "cancelled" as reason:
-            return Ending(reason, f"The run was {reason}.", 130)
-    run.lease.hand_over(queued=not team.parent_of(run.id))  # a child goes on with its parent
+            return Ending(reason, f"The run was {reason}.", INTERRUPTED)
+    # A child is not queued, because whoever takes its parent goes on with it.
+    run.lease.hand_over(queued=not team.parent_of(run.id))
     return None
 
 
 def end(run: OwnedRun, ending: Ending) -> None:
-    """End every call of the run, park its sandbox, and journal the end. Raises `Deposed`."""
-    calls = run.backend.calls
+    """End every call of the run, park its sandbox, and journal the end. Raises `RunLeaseLost`."""
     run.lease.close_mail(unless_waiting=False)
+    _end_calls(run)
+    if not run.setup.warm:
+        _park(run)
+    run.backend.calls.forget()
+    run.write(ending.event)
+
+
+def _end_calls(run: OwnedRun) -> None:
+    """Cancel a run's children and calls, and journal the results of its uses and of its check."""
+    calls = run.backend.calls
+    results = _end_children(run)
     # An earlier owner may have sent calls that this one never waited for.
-    children = _end_children(run)
-    uses = [use for use in run.state.open_uses if use.call in children or calls.knows(use.call)]
-    check = [run.check_call] if calls.knows(run.check_call) else []
-    ids = list(dict.fromkeys([*calls.unanswered(run.id), *(use.call for use in uses), *check]))
-    ids = [call for call in ids if call not in children]
-    results = children | dict(zip(ids, calls.cancel(ids), strict=True))
+    uses = [use for use in run.state.open_uses if use.call in results or calls.knows(use.call)]
+    is_checking = calls.knows(run.check_call)
+    sent = [*calls.unanswered(run.id), *(use.call for use in uses)]
+    if is_checking:
+        sent.append(run.check_call)
+    to_cancel = [call for call in dict.fromkeys(sent) if call not in results]
+    results.update(zip(to_cancel, calls.cancel(to_cancel), strict=True))
     for use in uses:
         run.write_result(use.call, use.name, results[use.call])
-    if check:
+    if is_checking:
         run.write_check(results[run.check_call])
-    # Parking is a courtesy: an idle sandbox is parked anyway, so it must not hold up the end.
-    impatient = threading.Event()
-    timer = threading.Timer(_PARK_SECONDS, impatient.set)
+
+
+def _park(run: OwnedRun) -> None:
+    """Park a run's sandbox unless it has an attachment, and wait only a short while for that.
+
+    An idle sandbox is parked anyway, so parking must not delay the run's end.
+    """
+    timed_out = threading.Event()
+    timer = threading.Timer(_PARK_SECONDS, timed_out.set)
     timer.start()
     try:
-        if not run.setup.get("warm"):
-            run.backend.sandboxes.park(run.id, impatient, spares_visits=True)
+        run.backend.sandboxes.park(run.id, timed_out, unless_attached=True)
     finally:
         timer.cancel()
-    calls.forget()
-    run.write(
-        End(type="end", status=ending.status, reason=ending.reason, exit_code=ending.exit_code)
-    )
 
 
 def _end_children(run: OwnedRun) -> dict[str, Result]:
-    """By the calls that they were to answer."""
+    """Cancel running children. Return their results, keyed by the parent's call id."""
     results = {}
     for call, child in list(run.state.awaited.items()):
-        if child.startswith(f"{run.id}."):  # a fork's journal may name another run's
+        if child.startswith(f"{run.id}."):  # A fork's journal may name another run's children.
             cancel(run.backend, child)
             state = run.count_child(child)
             if call:
@@ -77,33 +113,71 @@ def _end_children(run: OwnedRun) -> dict[str, Result]:
     return results
 
 
-def child_answer(run: OwnedRun, child: str, state: State | None) -> Result:
-    """The result of the call that started a sub-agent, which has ended in this state."""
-    if not state or not (end := state.end):
+def child_answer(run: OwnedRun, child: str, state: RunState | None) -> Result:
+    """Return the result of the call that started the sub-agent `child`.
+
+    `state` is the child's state at its end, or None if the child was removed.
+    """
+    if not state or not state.end:
         return Result.failed("cancelled", f"The sub-agent {child} was removed before it answered.")
-    files = merge_sandboxes.summary(run.backend, child) if state.system is not None else []
-    note = f"The sub-agent {child} changed no file, unless git ignores it."
-    if files != []:
-        listed = f": {one_line(', '.join(files), 1000)}" if files else ", if it has any"
-        note = f'To get its changes, call {loop_tools.TAKE} with run "{child}"{listed}.'
-    text = clip(printable(state.answer).strip(), run.agent.tools.max_output - 2000)
+    note = _note_on_changes(run, child, state)
+    text = clip(printable(state.answer).strip(), run.agent.tools.max_output - _ROOM_FOR_NOTES)
     seconds = round(state.spent.seconds, 2)
-    if end["status"] == "done":
+    if state.end["status"] == "done":
         return Result(f"{text}\n[{note}]", seconds=seconds)
-    why = one_line(f"The sub-agent did not finish. {end['reason']}", 600)
-    error = Error("cancelled" if end["exit_code"] == 130 else "tool_failed", why)
+    why = one_line(f"The sub-agent did not finish. {state.end['reason']}", 600)
+    error = Error("cancelled" if state.end["exit_code"] == INTERRUPTED else "tool_failed", why)
     return Result(f"{text}\n[{why}]\n[{note}]".lstrip(), None, error, seconds=seconds)
 
 
+def _note_on_changes(run: OwnedRun, child: str, state: RunState) -> str:
+    """Return a sentence that tells the model what a sub-agent changed, and how to take that."""
+    has_started = state.system is not None
+    changes = merge_sandboxes.summary(run.files, child) if has_started else []
+    how_to_take = f'To get its changes, call {loop_tools.TAKE} with run "{child}"'
+    if changes is None:  # The child's files could not be read.
+        return f"{how_to_take}, if it has any."
+    if changes:
+        return f"{how_to_take}: {one_line(', '.join(changes), 1000)}."
+    return f"The sub-agent {child} changed no file, unless git ignores it."
+
+
+def end_unreadable(backend: Backend, lease: RunLease, status: EndStatus, reason: str) -> None:
+    """Journal the end of a run that cannot be opened, so that nobody goes on trying to."""
+    info = backend.runs.info(lease.run)
+    if not info:
+        return
+    backend.calls.cancel(backend.calls.unanswered(lease.run))
+    exit_code = INTERRUPTED if status == "cancelled" else INFRASTRUCTURE
+    event = End(type="end", at=time.time(), status=status, reason=reason, exit_code=exit_code)
+    totals = Totals(
+        turns=info["turns"], calls=info["calls"], tokens=info["tokens"], cost=info["cost"]
+    )
+    lease.append(event, index=info["events"], status=status, totals=totals)
+
+
 def cancel(backend: Backend, run: str) -> None:
-    """Ask the owner to stop, and wait for the end. A run without one is ended from here."""
-    while (info := backend.runs.info(run)) and info["status"] in (*ACTIVE, "crashed"):
+    """Ask a run's owner to stop, and wait for the end. A run without one is ended from here."""
+    while info := backend.runs.info(run):
+        if info["status"] not in (*ACTIVE, "crashed"):
+            return
         backend.runs.cancel(run)
-        if not info["owned"] and (lease := backend.runs.claim(run)):
-            owned = OwnedRun(backend, lease)
-            owned.keep_alive()
-            try:
-                end(owned, Ending("cancelled", "The run was cancelled.", 130))
-            finally:
-                owned.let_go()
+        lease = None if info["owned"] else backend.runs.claim(run)
+        if lease:
+            _cancel_unowned(backend, lease)
         time.sleep(0.05)
+
+
+def _cancel_unowned(backend: Backend, lease: RunLease) -> None:
+    """End a run as cancelled, under a lease that this process has just claimed."""
+    reason = "The run was cancelled."
+    try:
+        owned = OwnedRun(backend, lease)
+    except (Failure, ValueError):
+        end_unreadable(backend, lease, "cancelled", reason)
+        return
+    owned.keep_alive()
+    try:
+        end(owned, Ending("cancelled", reason, INTERRUPTED))
+    finally:
+        owned.let_go()

@@ -1,107 +1,68 @@
-"""Begins, resumes, forks and cancels runs. Each step gives a run that the caller then owns."""
+"""Begins, resumes, forks and undoes runs. Most steps give a run that the caller then owns."""
 
 import secrets
 import time
-from collections.abc import Sequence
-from typing import Any
 
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.project.copy_in import intake, provision
-from fumehood.orchestrator.project.copy_in.secret_files import Secrets
+from fumehood.orchestrator.api.replies import RunInfo
+from fumehood.orchestrator.api.requests import Driving
 from fumehood.orchestrator.runs import model_text
 from fumehood.orchestrator.runs.memory import notes
 from fumehood.orchestrator.runs.owned_run import OwnedRun
-from fumehood.orchestrator.runs.run_state import State
+from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import LEASE_SECONDS, RunLease, Setup
-from fumehood.sandbox.config.settings import NO_KEY, has_model_key
+from fumehood.orchestrator.service.backend.journal import (
+    RunLease,
+    RunOrigin,
+    RunSetup,
+    lay_input_calls,
+)
+from fumehood.sandbox.config.settings import has_model_key
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.telemetry import tracing
-from fumehood.tools.result import Failure, InvalidInput, Json
-from fumehood.tools.text import encodable
-
-MAX_TASK = 1_000_000
+from fumehood.tools.result import InvalidInput
 
 
 def new_run_id() -> str:
+    """Return a random id for a run."""
     return secrets.token_hex(5)
 
 
-def check_text(text: Any, what: str) -> str:
-    """A task or a message, as the API takes it. Raises `InvalidInput`."""
-    if not isinstance(text, str) or not text.strip():
-        raise InvalidInput(f"the {what} must be text that is not empty")
-    if len(text) > MAX_TASK:
-        raise InvalidInput(
-            f"the {what} is over the limit of {MAX_TASK:,} characters; pass data with --in"
-        )
-    return encodable(text)
-
-
-def needs_orchestrator(backend: Backend, detach: bool, has_client: bool = False) -> bool:
-    """Whether an orchestrator is to drive a run. One must, if this process cannot ask the model."""
-    if has_client and not detach:
-        return False
-    if has_model_key():
-        if detach:
-            backend.need_orchestrator()
-        return detach
-    if backend.runs.orchestrators() or (detach and not backend.is_local):
-        return True
-    raise Failure(NO_KEY)
+def require(backend: Backend, run: str) -> RunInfo:
+    """Return a run's row in `fumehood ps`. Raises `InvalidInput` if the run was removed."""
+    info = backend.runs.info(run)
+    if not info:
+        raise InvalidInput(f"the run {run} was removed")
+    return info
 
 
 def wake_orchestrator(backend: Backend) -> bool:
-    """Whether some orchestrator will take a queued run."""
+    """Start the local orchestrator if there is a model key. Return whether any is running."""
     if has_model_key():
-        backend.need_orchestrator(renew=False)
+        backend.ensure_orchestrator(renew=False)
     return bool(backend.runs.orchestrators())
 
 
-def create(
-    backend: Backend,
-    run: str,
-    task: str,
-    agent: Agent,
-    inputs: Sequence[str] = (),
-    with_secrets: Secrets = False,
-    source: str | None = None,
-    check_inputs: Sequence[str] = (),
-    warm: bool = False,
-    detach: bool = False,
-) -> OwnedRun:
-    """A new run. Its inputs are stored, and the calls that put them in place are queued.
+def create(backend: Backend, run: str, setup: RunSetup, origin: RunOrigin) -> OwnedRun:
+    """Make a run whose sandbox exists, and queue the calls that put its inputs in place.
 
-    With `detach`, this never waits for the run's container.
+    The first event is the task, after the notes that earlier runs have left for it.
     """
-    if check_inputs and not agent.check:
-        raise InvalidInput("--check-in needs --check")
-    backend.need_space()
-    backend.need_worker()
-    with provision.removed_on_failure(backend, run):
-        stored = provision.provide(
-            backend, run, "run", agent.policy, inputs, with_secrets, source, may_fill=not detach
-        )
-        first = opening(backend, agent, task)
-        backend.calls.submit(run, intake.calls(stored))
-        setup = Setup(task=task, agent=agent.to_json(), inputs=stored, warm=warm)
-        setup["trace"] = tracing.current()
-        if check_inputs:
-            setup["check_inputs"] = intake.upload(backend, run, check_inputs, with_secrets)
-        return OwnedRun(backend, backend.runs.create(run, setup, first=first))
-
-
-def opening(backend: Backend, agent: Agent, task: str) -> events.User:
-    """A run's first event: its task, after what earlier runs have left for it."""
-    preamble = notes.preamble(backend.memories, agent.remember, task) if agent.remember else ""
-    return events.User(type="user", at=time.time(), text=preamble + task)
+    memory = setup.agent.remember
+    preamble = notes.preamble(backend.memories, memory, setup.task) if memory else ""
+    first = events.User(type="user", at=time.time(), text=preamble + setup.task)
+    backend.calls.submit(run, lay_input_calls(setup.inputs))
+    return OwnedRun(backend, backend.runs.create(run, setup, origin, first=first))
 
 
 def claim(backend: Backend, run: str) -> RunLease:
-    """A run's lease, once a dead owner's has lapsed. Raises `InvalidInput` if its owner lives."""
-    backend.need_space()
-    backend.need_worker()
-    deadline = time.monotonic() + LEASE_SECONDS + 1
+    """Take a run's lease, and wait for a dead owner's to lapse if need be.
+
+    Raises `InvalidInput` if the run has a live owner.
+    """
+    backend.ensure_ready_for_work()
+    deadline = time.monotonic() + backend.ledger.lease_seconds() + 1
     while not (lease := backend.runs.claim(run)):
         if time.monotonic() > deadline:
             raise InvalidInput(
@@ -119,50 +80,67 @@ def reopen(
     agent: Agent | None = None,
     fresh: bool | None = None,
 ) -> OwnedRun:
-    """Take up a run again. Its budgets count anew, unless it only crashed or was interrupted."""
-    hosts: list[str] = []
-    if agent:
-        setup = backend.runs.setup(lease.run)
-        had = setup["agent"]["policy"].get("allow", ())
-        hosts = [host for host in agent.policy.get("allow", ()) if host not in had]
-        if hosts:
-            allow(backend, lease.run, agent)  # as a rule it has them already
-        lease.set_setup({**setup, "agent": agent.to_json()})
+    """Take up a run again, with a further message and a changed agent if they are given.
+
+    With `fresh`, its budgets count anew. By default they do after a message or a spent budget.
+    """
+    new_hosts = _change_agent(backend, lease, agent) if agent else []
     run = OwnedRun(backend, lease)
     if fresh is None:
-        fresh = bool(message or (run.state.end and run.state.end["status"] == "stopped"))
-    if run.state.owes_rewind:
-        run.keep_alive()
-        run.finish_undo()
-    run.write(events.Resumed(type="resumed", fresh=fresh))
-    if hosts:  # the system prompt cannot change, so the model hears of it from the user
-        message = f"{model_text.now_allowed(hosts)}\n\n{message or ''}".strip()
-    if message:
-        run.read_mail(wakes=True)
-        head = backend.sandboxes.get(run.id).head
-        run.write(events.User(type="user", text=message, checkpoint=head))
+        was_stopped = run.state.end and run.state.end["status"] == "stopped"
+        fresh = bool(message or was_stopped)
+    if new_hosts:  # The system prompt cannot change, so the model hears of them from the user.
+        message = f"{model_text.new_hosts_notice(new_hosts)}\n\n{message or ''}".strip()
+    try:
+        if run.state.owes_rewind:
+            run.keep_alive()
+            run.finish_undo()
+        run.write(events.Resumed(type="resumed", fresh=fresh))
+        if message:
+            run.read_mail(wakes=True)
+            checkpoint = backend.sandboxes.get(run.id).head
+            run.write(events.User(type="user", text=message, checkpoint=checkpoint))
+    except BaseException:
+        run.let_go()
+        raise
     return run
 
 
-def set_warm(backend: Backend, lease: RunLease, warm: bool) -> None:
-    """Say whether the sandbox is to stay open when the run next comes to rest."""
-    if (setup := backend.runs.setup(lease.run)).get("warm", False) != warm:
-        lease.set_setup({**setup, "warm": warm})
+def _change_agent(backend: Backend, lease: RunLease, agent: Agent) -> list[str]:
+    """Store a run's changed agent, and return the hosts that it may newly reach."""
+    setup = backend.runs.setup(lease.run)
+    new_hosts = [host for host in agent.policy.allow if host not in setup.agent.policy.allow]
+    if new_hosts:
+        allow_hosts(backend, lease.run, agent)  # As a rule, the sandbox has them already.
+    lease.set_setup(setup.replace(agent=agent))
+    return new_hosts
+
+
+def set_driving(backend: Backend, lease: RunLease, driving: Driving) -> None:
+    """Store whether a run's sandbox stays open at its next rest, and which budget it shares."""
+    setup = backend.runs.setup(lease.run)
+    if (setup.warm, setup.shared_budget) != (driving.warm, driving.shared_budget):
+        lease.set_setup(setup.replace(warm=driving.warm, shared_budget=driving.shared_budget))
 
 
 def undo(backend: Backend, run_id: str) -> str:
-    """Take back the last message, and return it. Raises `InvalidInput` if there is none."""
-    state = State(backend.runs.events(run_id))
+    """Take back the user's last message, with all that followed it and the changes to files.
+
+    Returns the message. Raises `InvalidInput` if there is none, or if the run is running.
+    """
+    state = RunState(backend.runs.events(run_id))
     if not state.marks or state.system is None:
         raise InvalidInput("there is no message to take back")
     run = OwnedRun(backend, claim(backend, run_id))
     run.keep_alive()
     try:
-        if open_calls := backend.calls.unanswered(run_id):  # of a driver that died
+        # A driver that died may have left calls behind.
+        if open_calls := backend.calls.unanswered(run_id):
             backend.calls.cancel(open_calls)
-        run.read_mail(wakes=True)  # word of a sync goes back with the files
+        # A waiting note about synced files is journaled first, so that it is undone with them.
+        run.read_mail(wakes=True)
         mark = run.state.marks[-1]
-        run.write(events.Undo(type="undo", checkpoint=mark.kept["checkpoint"]))
+        run.write(events.Undo(type="undo", checkpoint=mark.attributes["checkpoint"]))
         run.finish_undo()
         run.write(events.End(type="end", status="done", reason="", exit_code=0))
     finally:
@@ -170,46 +148,49 @@ def undo(backend: Backend, run_id: str) -> str:
     return mark.text
 
 
-def allow(backend: Backend, run: str, agent: Agent | None) -> None:
-    """Give a run's sandbox the hosts of its changed agent. Raises `Failure` if it is denied."""
-    if agent and (hosts := agent.policy.get("allow")):
-        backend.sandboxes.change_policy(backend.sandboxes.get(run), {"allow": tuple(hosts)})
+def allow_hosts(backend: Backend, run: str, agent: Agent) -> None:
+    """Give a run's sandbox the hosts of its changed agent. Raises `Failure` if that is denied."""
+    if agent.policy.allow:
+        record = backend.sandboxes.get(run)
+        backend.sandboxes.change_policy(record, Policy(allow=agent.policy.allow))
 
 
-def changed_agent(backend: Backend, run: str, changes: Json) -> Agent | None:
-    """A run's agent with other budgets, model or hosts, or None if nothing is to change."""
-    if all(value is None for value in changes.values()):
-        return None
-    return Agent.from_json(backend.runs.setup(run)["agent"]).changed(changes)
+def state_at(backend: Backend, run: str, turn: int | None) -> RunState:
+    """Return the state that a run had once the calls of a turn were all answered.
 
-
-def state_at(backend: Backend, run: str, turn: int | None) -> State:
-    """A run's state once a turn's calls were answered. Turn 0 is its start, and None its last."""
-    journal, state = backend.runs.events(run), State()
-    whole = State(journal).finished_turns
-    undone = max((n for n, e in enumerate(journal, 1) if e["type"] == "undo"), default=0)
+    Turn 0 is the run's start. None is its last finished turn, after any undo. Raises `InvalidInput`
+    if the run has no such finished turn.
+    """
+    journal = backend.runs.events(run)
+    finished_turns = RunState(journal).finished_turns
+    fewest_events = 0
+    if turn is None:
+        undos = (count for count, event in enumerate(journal, 1) if event["type"] == "undo")
+        fewest_events = max(undos, default=0)
+    wanted = finished_turns if turn is None else turn
+    state = RunState()
     for event in journal:
         state.apply(event)
-        if (
-            state.system is not None
-            and (turn is not None or state.count >= undone)
-            and not state.uses
-            and state.turns == (whole if turn is None else turn)
-        ):
+        is_between_turns = state.system is not None and not state.uses
+        if is_between_turns and state.turns == wanted and state.count >= fewest_events:
             return state
-    raise InvalidInput(f"the run {run} has no finished turn {turn or 0}; choose from 0 to {whole}")
+    raise InvalidInput(
+        f"the run {run} has no finished turn {turn or 0}; choose from 0 to {finished_turns}"
+    )
 
 
 def fork(
-    backend: Backend, source: str, state: State, message: str | None, agent: Agent | None
-) -> OwnedRun:
-    """A new run with the conversation and the files that `source` had in that state."""
-    run, setup = new_run_id(), backend.runs.setup(source)
-    backend.need_space()
-    backend.need_worker()
-    backend.sandboxes.fork(source, run, "run", state.checkpoint)
-    with provision.removed_on_failure(backend, run):
-        allow(backend, run, agent)
-    setup["trace"] = tracing.current()
-    lease = backend.runs.fork(run, setup, source=source, count=state.count)
-    return reopen(backend, lease, message, agent, fresh=True)
+    backend: Backend, source: str, state: RunState, agent: Agent | None, origin: RunOrigin
+) -> RunLease:
+    """Make a run with the conversation and the files that `source` had in a state.
+
+    Its sandbox gets the hosts of `agent`, if that is given. Returns its lease, for `reopen`.
+    """
+    run = new_run_id()
+    setup = backend.runs.setup(source).replace(trace=tracing.current_traceparent())
+    backend.ensure_ready_for_work()
+    backend.sandboxes.fork(source, run, "run", origin.creator, state.checkpoint)
+    if agent:
+        with backend.sandboxes.removed_on_failure(run):
+            allow_hosts(backend, run, agent)
+    return backend.runs.fork(run, setup, origin, source=source, count=state.count)

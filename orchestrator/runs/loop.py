@@ -5,74 +5,131 @@ import logging
 
 from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.model.messages_api import Model, Stopped
-from fumehood.orchestrator.project.copy_in import intake
+from fumehood.orchestrator.model.messages_api import ModelClient, Stopped
 from fumehood.orchestrator.runs import briefing, model_text
-from fumehood.orchestrator.runs.budget import Budget
+from fumehood.orchestrator.runs.budget import Budget, SpentBudget, Veto
 from fumehood.orchestrator.runs.children import review
 from fumehood.orchestrator.runs.children.child_runs import Children
-from fumehood.orchestrator.runs.ending import Ending, end, stopped
+from fumehood.orchestrator.runs.ending import (
+    BAD_USAGE,
+    CHECK_TIMED_OUT,
+    FAILED,
+    INFRASTRUCTURE,
+    OUT_OF_BUDGET,
+    Ending,
+    end,
+    ending_for_stop,
+)
 from fumehood.orchestrator.runs.memory import notes
-from fumehood.orchestrator.runs.model_turn import PATIENCE, Asker
-from fumehood.orchestrator.runs.owned_run import OwnedRun, Veto
+from fumehood.orchestrator.runs.model_turn import MAX_SETBACKS, TurnTaker
+from fumehood.orchestrator.runs.owned_run import OwnedRun
+from fumehood.orchestrator.runs.run_state import MAX_REPEATS, Spending
 from fumehood.orchestrator.runs.tool_calls import Paused, TurnCalls
-from fumehood.orchestrator.service.backend.calls import Deposed
+from fumehood.orchestrator.service.backend.calls import RunLeaseLost
+from fumehood.orchestrator.service.backend.journal import lay_input_calls
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.telemetry import tracing
 from fumehood.tools.result import Failure, InvalidInput
 
 _CHECK_SECONDS = 1800
-_REPEATS = 4  # of a failing call before a warning, and as many again before the end
+# A check that fails with one of these codes of error gives the run its own exit code.
+_CHECK_EXIT_CODES = {"timeout": CHECK_TIMED_OUT, "unavailable": INFRASTRUCTURE}
 log = logging.getLogger("fumehood")
 
 
-def drive(run: OwnedRun, model: Model, may_leave: bool, veto: Veto) -> None:
-    """Until the run rests. With `may_leave`, a wait for approval counts as that."""
+def drive(run: OwnedRun, model: ModelClient, may_leave: bool, veto: Veto) -> None:
+    """Run the model loop until the run ends or is handed over, and then stop renewing its lease.
+
+    With `may_leave`, also give the run up when it waits for approval. `veto` stands for the budget
+    above the run's own: its parent's, or a shared one.
+    """
     try:
         with (
-            tracing.span("run", run.setup.get("trace", "")) as facts,
-            contextlib.suppress(Deposed, Paused),
+            tracing.span("run", run.setup.trace) as facts,
+            contextlib.suppress(RunLeaseLost, Paused),
         ):
             facts["fumehood.run"] = run.id
-            if not run.setup.get("trace") and (trace := tracing.current()):
-                run.lease.set_setup({**run.setup, "trace": trace})  # for whoever goes on with it
-            if ending := _Loop(run, model, may_leave, veto).attempt():
-                facts["error.type"] = ending.status if ending.exit_code else None
+            trace = tracing.current_traceparent()
+            if trace and not run.setup.trace:
+                # Whoever goes on with the run later adds to the same trace.
+                run.lease.set_setup(run.setup.replace(trace=trace))
+            if ending := _Loop(run, model, may_leave, veto).run_until_ending():
+                facts["error.type"] = ending.event["status"] if ending.event["exit_code"] else None
+                veto(run.id, run.state.total)  # The budget above must hear of the last turn too.
                 end(run, ending)
-    except Failure as failure:  # Redis is away, so not even the end can be journaled
+    except Failure as failure:  # Redis is away, so not even the end can be journaled.
         log.warning("run abandoned", extra={"run": run.id, "error": str(failure)})
     finally:
         run.let_go()
 
 
+def shared_budget_veto(run: OwnedRun) -> Veto:
+    """Return the `Veto` of a run that has no parent: the budget that it shares, if it has one."""
+    budget = run.setup.shared_budget
+
+    def veto(run_id: str, spent: Spending) -> SpentBudget | None:
+        """Record what the run has cost, and return the shared budget if that has run out."""
+        if budget and run.backend.runs.spend(budget, run_id, spent.cost) >= budget.max_cost:
+            return SpentBudget("shared", "The batch's --max-cost ran out.")
+        return None
+
+    return veto
+
+
 class _Loop:
-    def __init__(self, run: OwnedRun, model: Model, may_leave: bool, veto: Veto) -> None:
-        self._run, self._backend, self._state = run, run.backend, run.state
-        self._asker, self._budget = Asker(run, model), Budget(run, veto)
-        self._children = Children(
-            run, self._budget, lambda child, above: drive(child, model, False, above)
-        )
+    """The model loop of one run, for as long as this process owns the run."""
+
+    def __init__(self, run: OwnedRun, model: ModelClient, may_leave: bool, veto: Veto) -> None:
+        """Set up the loop. `may_leave` lets a wait for approval raise `Paused`.
+
+        `veto` stands for the budget above the run's own.
+        """
+
+        def drive_child(child: OwnedRun, parents_veto: Veto) -> None:
+            """Run a child's loop with the same model client, also while it waits for approval."""
+            drive(child, model, may_leave=False, veto=parents_veto)
+
+        self._run = run
+        self._backend = run.backend
+        self._state = run.state
+        self._turn_taker = TurnTaker(run, model)
+        self._budget = Budget(run, veto)
+        self._children = Children(run, self._budget, drive_child)
         self._calls = TurnCalls(run, may_leave, self._children)
+        # For this many turns in a row, every call has found the sandbox unavailable.
         self._outages = 0
 
-    def attempt(self) -> Ending | None:
+    def run_until_ending(self) -> Ending | None:
+        """Run the loop, and return how the run is to end, or None if it was handed over.
+
+        Any error becomes an ending, except `RunLeaseLost` and `Paused`, which are raised.
+        """
         try:
             return self._converse()
         except (Stopped, Failure) as error:
             if self._run.stop.is_set():
-                return stopped(self._run)
-            return Ending("failed", str(error), 2 if isinstance(error, InvalidInput) else 125)
+                return ending_for_stop(self._run)
+            exit_code = BAD_USAGE if isinstance(error, InvalidInput) else INFRASTRUCTURE
+            return Ending("failed", str(error), exit_code)
         except Ending as ending:
             return ending
-        except (Deposed, Paused):
+        except (RunLeaseLost, Paused):
             raise
-        except Exception as error:  # or each orchestrator in turn would take the run and die of it
+        except Exception as error:
+            # The run must end, or one orchestrator after another would take it and die of it.
             log.exception("loop failed", extra={"run": self._run.id})
-            return Ending("failed", f"fumehood failed with {error!r}.", 125)
+            return Ending("failed", f"fumehood failed with {error!r}.", INFRASTRUCTURE)
 
     def _converse(self) -> Ending:
-        run, state = self._run, self._state
+        """Take turns, handoffs and reviews until the model is done and no message waits.
+
+        Returns the ending of a run that got so far. One that ends sooner raises `Ending` or
+        `Stopped`.
+        """
+        run = self._run
+        state = self._state
+        self._budget.find_spent()  # A shared budget first learns what the run has cost so far.
         briefing.prepare(run)
         self._run_calls()
         while True:
@@ -89,51 +146,77 @@ class _Loop:
                     return ending
 
     def _take_turn(self) -> None:
-        run, state = self._run, self._state
+        """Ask the model for one turn, and run its calls.
+
+        Raises `Stopped` if the run is to stop, and `Ending` if it is out of budget or stuck.
+        """
+        run = self._run
+        state = self._state
         if run.stop.is_set():
             raise Stopped
-        if reason := self._budget.objection():
-            raise Ending("stopped", reason, 3)
-        if state.warned_at and state.repeats >= state.warned_at + _REPEATS:
-            why = f"The model made the same failing call {state.repeats} times, despite a warning."
-            raise Ending("failed", why, 1)
-        if state.repeats >= _REPEATS and not state.warned_at:
-            run.write(events.Note(type="note", text=model_text.REPEATING))
+        if spent := self._budget.find_spent():
+            raise Ending("stopped", spent.reason, OUT_OF_BUDGET, spent.kind)
+        self._check_repeats()
         with tracing.span("turn") as facts:
             before = state.usage.copy()
-            self._asker.step()
+            self._turn_taker.step()
             facts |= {f"fumehood.{kind}": n for kind, n in (state.usage - before).items()}
             facts |= {"fumehood.turn": state.turns, "gen_ai.request.model": run.agent.model}
             self._run_calls()
 
+    def _check_repeats(self) -> None:
+        """Warn a model that keeps repeating a call. Raises `Ending` if it goes on after that."""
+        state = self._state
+        if state.has_ignored_repeat_warning:
+            call = "failing call" if state.repeats_a_failure else "call with the same result"
+            why = f"The model made the same {call} {state.repeats} times, despite a warning."
+            raise Ending("failed", why, FAILED)
+        if state.repeats >= MAX_REPEATS and not state.warned_at:
+            warning = model_text.repeat_warning(state.repeats_a_failure)
+            self._run.write(events.RepeatWarning(type="note", text=warning))
+
     def _run_calls(self) -> None:
-        if errors := [result.error for result in self._calls.answer_all()]:
-            down = all(error and error.code == "unavailable" for error in errors)
-            self._outages = self._outages + 1 if down else 0
-            if self._outages >= PATIENCE and errors[-1]:
-                raise Failure(errors[-1].message)  # more turns would only cost money
+        """Get a result for each open call of the last turn.
+
+        Raises `Failure` if the sandbox stays unavailable, as more turns would only cost money.
+        """
+        errors = [result.error for result in self._calls.answer_all()]
+        if not errors:
+            return
+        is_outage = all(error and error.code == "unavailable" for error in errors)
+        self._outages = self._outages + 1 if is_outage else 0
+        if self._outages >= MAX_SETBACKS and errors[-1]:
+            raise Failure(errors[-1].message)
 
     def _finish(self) -> Ending:
-        run, state, agent = self._run, self._state, self._run.agent
+        """Run `--check`, leave a note for later runs, and return the ending of a finished run.
+
+        Raises `Stopped` if the check failed while the run was asked to stop.
+        """
+        run = self._run
+        state = self._state
+        agent = run.agent
         is_rejected = bool(state.review and not state.review["passed"])
         if agent.check and not state.check and not is_rejected:
-            self._check(agent.check)
+            self._run_check(agent.check)
         if run.stop.is_set() and state.check and state.check["error"]:
             raise Stopped
         if agent.remember:
-            note = notes.note(run.id, run.setup["task"], state.answer)
+            note = notes.note(run.id, run.setup.task, state.answer)
             self._backend.memories.add(agent.remember, note)
         if is_rejected:
-            rounds = f"{state.reviews} round{'s' * (state.reviews > 1)}"
-            return Ending("failed", f"The review did not pass in {rounds}.", 1)
-        if state.check and (error := state.check["error"]):
-            code = {"timeout": 124, "unavailable": 125}.get(error["code"], 1)
+            rounds = "rounds" if state.reviews > 1 else "round"
+            return Ending("failed", f"The review did not pass in {state.reviews} {rounds}.", FAILED)
+        error = state.check["error"] if state.check else None
+        if error:
+            code = _CHECK_EXIT_CODES.get(error["code"], FAILED)
             return Ending("failed", f"The check failed. {error['message']}", code)
         return Ending("done", "", 0)
 
-    def _check(self, command: str) -> None:
+    def _run_check(self, command: str) -> None:
+        """Put the check's hidden inputs in the sandbox, run `command`, and journal its result."""
         run = self._run
-        for hidden in intake.calls(run.setup.get("check_inputs", {})):
+        for hidden in lay_input_calls(run.setup.check_inputs):
             self._backend.calls.call(run.id, Call(hidden.request), None, None, run.report).checked()
         call = Call(protocol.Check(command=command, timeout=_CHECK_SECONDS), run.check_call)
         run.announce(events.Checking(type="checking", command=command))

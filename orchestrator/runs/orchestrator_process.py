@@ -1,6 +1,7 @@
 """An orchestrator: drives queued runs, many at once, and those whose owner died."""
 
 import contextlib
+import importlib
 import logging
 import secrets
 import signal
@@ -9,52 +10,64 @@ import threading
 import time
 from collections.abc import Callable
 
-from fumehood.orchestrator.model.messages_api import Model
-from fumehood.orchestrator.runs import lifecycle, run_metrics
-from fumehood.orchestrator.runs.driver import CAPACITY, Driver, Drivers, stop_all
+from fumehood.orchestrator.runs import ending, lifecycle, run_metrics
+from fumehood.orchestrator.runs.driver import Drivers
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.calls import Deposed
+from fumehood.orchestrator.service.backend.calls import RunLeaseLost
 from fumehood.sandbox.config.settings import NO_KEY, has_model_key
+from fumehood.sandbox.contract.worker_config import OrchestratorOptions
 from fumehood.tools.result import Failure
+from fumehood.tools.text import one_line
 
+_HEARTBEAT_SECONDS = 1
+# The gauge of queued runs counts no further than this.
+_MAX_COUNTED_RUNS = 5000
+# An orchestrator that is stopping waits this long for a Redis that is away.
+_SHUTDOWN_RETRY_SECONDS = 5
 log = logging.getLogger("fumehood")
 
 
 def serve(
     backend: Backend,
-    capacity: int = CAPACITY.default,
+    options: OrchestratorOptions,
     ready: Callable[[], None] = lambda: None,
-    metrics_address: str | None = None,
 ) -> None:
-    """Be an orchestrator until SIGTERM or SIGINT. Raises `Failure` if there is no model key.
+    """Be an orchestrator until SIGTERM or SIGINT, and call `ready` once it takes runs.
 
-    Runs then go back to the queue, and their calls go on meanwhile.
+    At the signal, its runs go back to the queue, and their calls go on meanwhile. Raises `Failure`
+    if there is no model key.
     """
     if not has_model_key():
         raise Failure(NO_KEY)
-    orchestrator = _Orchestrator(backend, capacity)
-    if metrics_address:
-        orchestrator.serve_metrics(metrics_address)
+    # The SDK is loaded now, so that no run waits for it.
+    importlib.import_module("fumehood.orchestrator.runs.loop")
+    orchestrator = _Orchestrator(backend, options.capacity)
+    if options.metrics:
+        orchestrator.serve_metrics(options.metrics)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: orchestrator.stopping.set())
     orchestrator.run(ready)
 
 
 class _Orchestrator:
+    """Takes queued runs and drives up to `capacity` of them at once, until `stopping` is set."""
+
     def __init__(self, backend: Backend, capacity: int) -> None:
         self._id = f"{socket.gethostname().partition('.')[0]}-{secrets.token_hex(3)}"
-        self._backend, self._capacity, self._model = backend, capacity, Model()
-        self._drivers = Drivers()
+        self._backend = backend
+        self._capacity = capacity
+        self._drivers = Drivers(may_leave=True)
         self.stopping = threading.Event()
 
     def serve_metrics(self, address: str) -> None:
+        """Serve Prometheus metrics at `address`, with gauges of the driven runs and the queues."""
         backend = Backend()
-        backend.be_patient(1)  # a scrape must not wait out an outage
+        backend.set_retry_timeout(1)  # A scrape must not wait out an outage.
         gauges = {
             "driven_runs": ("Driven here, without their children.", lambda: len(self._drivers)),
             "queued_runs": (
                 "Waiting for an orchestrator.",
-                lambda: len(backend.runs.unowned(5000)),
+                lambda: len(backend.runs.unowned(_MAX_COUNTED_RUNS)),
             ),
             "queued_sandboxes": (
                 "Waiting for a worker.",
@@ -64,34 +77,53 @@ class _Orchestrator:
         run_metrics.serve(address, gauges)
 
     def run(self, ready: Callable[[], None]) -> None:
+        """Register, call `ready`, and drive runs until `stopping` is set. Then hand them over."""
         backend = self._backend
         backend.runs.orchestrators(alive=self._id)
-        backend.be_patient(float("inf"))
+        backend.set_retry_timeout(float("inf"))
         log.info("orchestrator ready", extra={"orchestrator": self._id})
         ready()
         threading.Thread(target=self._poll, daemon=True).start()
         self.stopping.wait()
-        backend.be_patient(5)
-        stop_all(self._drivers, "handover")
+        backend.set_retry_timeout(_SHUTDOWN_RETRY_SECONDS)
+        self._drivers.stop_all("handover")
         backend.runs.orchestrators(gone=self._id)
         backend.close()
 
     def _poll(self) -> None:
-        runs, beaten = self._backend.runs, 0.0
+        """Send heartbeats, and take queued runs while there is room, until `stopping` is set."""
+        runs = self._backend.runs
+        last_heartbeat = 0.0
         while not self.stopping.wait(0.1):
             try:
-                if time.monotonic() - beaten > 1:
-                    beaten = time.monotonic()
+                if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
+                    last_heartbeat = time.monotonic()
                     runs.orchestrators(alive=self._id)
                 room = self._capacity - len(self._drivers)
-                for run in runs.unowned(room) if room > 0 else ():
-                    self._take(run)
+                if room > 0:
+                    for run in runs.unowned(room):
+                        self._take(run)
             except Exception as error:
                 log.warning("poll failed", extra={"error": repr(error)})
                 self.stopping.wait(1)
 
     def _take(self, run: str) -> None:
-        if lease := self._backend.runs.claim(run, as_orchestrator=True):
-            with contextlib.suppress(Deposed):  # this process was frozen for longer than the lease
+        """Claim a queued run and drive it, unless another process was first.
+
+        A run that cannot be opened is ended as failed.
+        """
+        lease = self._backend.runs.claim(run, as_orchestrator=True)
+        if not lease:
+            return
+        # The lease is lost if this process was frozen for longer than it lasts.
+        with contextlib.suppress(RunLeaseLost):
+            try:
                 owned = lifecycle.reopen(self._backend, lease)
-                Driver(owned, self._drivers, self._model, may_leave=True)
+            except RunLeaseLost:
+                raise
+            except Exception as error:
+                log.warning("run not opened", extra={"run": run, "error": repr(error)})
+                reason = f"The run could not be opened: {one_line(str(error) or repr(error), 400)}"
+                ending.end_unreadable(self._backend, lease, "failed", reason)
+            else:
+                self._drivers.start(owned)

@@ -4,81 +4,108 @@ import collections
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, cast
 
 from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.runs.run_state import Spending, State
+from fumehood.orchestrator.api.replies import RunStatus
+from fumehood.orchestrator.runs.run_state import RunState, Spending
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import RunLease, RunStatus
+from fumehood.orchestrator.service.backend.journal import RunLease
+from fumehood.orchestrator.service.file_service import FileService
 from fumehood.sandbox.telemetry import faultpoints
 from fumehood.tools.result import Failure, Result
 
-Veto = Callable[[str, Spending], str | None]  # takes a run's total, and says why it must stop
-StopReason = Literal["interrupted", "cancelled", "time", "handover", "deposed"]
+StopReason = Literal["interrupted", "cancelled", "time", "handover", "lease_lost"]
+# A lease is renewed this often within its length, and at least once in this many seconds.
+_RENEWALS_IN_A_LEASE = 8
+_MAX_SECONDS_BETWEEN_RENEWALS = 0.5
 log = logging.getLogger("fumehood")
 
 
 class Stop(threading.Event):
-    """Asks a loop to stop. The first reason counts."""
+    """A flag that asks a run's loop to stop, with the first reason that was given."""
 
     reason: StopReason | None = None
 
     def because(self, reason: StopReason) -> None:
+        """Ask the loop to stop. `reason` is kept unless an earlier one was given."""
         self.reason = self.reason or reason
         self.set()
 
 
 class OwnedRun:
-    """Its lease lapses unless `keep_alive` is called."""
+    """A run whose lease this process has. The lease lapses unless `keep_alive` is called."""
 
     def __init__(self, backend: Backend, lease: RunLease) -> None:
-        self.backend, self.lease, self.id = backend, lease, lease.run
+        """Read the setup and the journal of the run that `lease` is for."""
+        self.backend = backend
+        self.lease = lease
+        self.id = lease.run
         self.setup = backend.runs.setup(self.id)
-        self.first_agent = Agent.from_json(self.setup["agent"])
-        self.state = State(backend.runs.events(self.id))
-        self.stop, self.is_held = Stop(), False
-        self._let_go = threading.Event()
-        self._written = time.monotonic()
+        self.first_agent = self.setup.agent
+        self.creator = backend.runs.origin(self.id).creator
+        self.files = FileService(backend, self.creator)
+        self.state = RunState(backend.runs.events(self.id))
+        self.stop = Stop()
+        self.children_await_approval = False
+        self._is_let_go = threading.Event()
+        # The time since this moment counts as work, and goes into the next event.
+        self._clock_started = time.monotonic()
 
     @property
     def agent(self) -> Agent:
-        """The one that has the run now."""
+        """Return the agent that has the run now, after any handoffs."""
         return team.successor(self.first_agent, self.state.agent)
 
     def keep_alive(self) -> None:
         """Renew the lease and watch the time budget, in a thread, until `let_go`."""
         threading.Thread(target=self._renew, name=f"lease-{self.id}", daemon=True).start()
 
-    def hold(self, seconds: float) -> None:
-        """Say how long all its children have just waited for approval. That is not time."""
-        self._written, self.is_held = self._written + seconds, bool(seconds)
+    def exclude_approval_wait(self, seconds: float) -> None:
+        """Leave `seconds` out of `--max-time`, because every child was waiting for approval.
+
+        Zero says that they no longer all wait.
+        """
+        self._clock_started += seconds
+        self.children_await_approval = bool(seconds)
 
     def let_go(self) -> None:
-        self._let_go.set()
+        """Stop renewing the run's lease and watching its time budget."""
+        self._is_let_go.set()
 
     def _renew(self) -> None:
-        limit, renewed = self.agent.budgets.max_time, 0.0
-        while not self._let_go.is_set():
-            now, state = time.monotonic(), self.state
-            if limit and not state.awaiting and state.spent.seconds + now - self._written > limit:
-                self.stop.because("time")
-            if now - renewed > 0.5:
-                renewed = now
+        """Renew the lease until `let_go`. Set `stop` if Redis orders that, or the time runs out."""
+        max_time = self.agent.budgets.max_time
+        interval = min(self.lease.seconds / _RENEWALS_IN_A_LEASE, _MAX_SECONDS_BETWEEN_RENEWALS)
+        renewed_at = 0.0
+        while not self._is_let_go.is_set():
+            now = time.monotonic()
+            if max_time and not self.state.awaiting:
+                worked = self.state.spent.seconds + now - self._clock_started
+                if worked > max_time:
+                    self.stop.because("time")
+            if now - renewed_at > interval:
+                renewed_at = now
                 try:
                     if reason := self.lease.renew():
                         self.stop.because(reason)
                 except Failure:
-                    continue  # Redis is away, which the loop will notice too
-            self._let_go.wait(0.1)
+                    continue  # Redis is away, which the loop will notice too.
+            self._is_let_go.wait(0.1)
 
     def write(self, event: events.Event, answered: Sequence[str] = ()) -> None:
-        """Journal an event, which takes over the `answered` calls' results. Raises `Deposed`."""
-        state, now = self.state, time.monotonic()
-        event["at"], event["worked"] = time.time(), round(now - self._written, 3)
-        self._written = now
+        """Apply an event to the state, and journal it. Raises `RunLeaseLost`.
+
+        `answered` has the ids of the calls whose results the event takes over from the ledger.
+        """
+        state = self.state
+        now = time.monotonic()
+        event["at"] = time.time()
+        event["worked"] = round(now - self._clock_started, 3)
+        self._clock_started = now
         faultpoints.reach("run.before_event", event["type"])
         state.apply(event)
         status: RunStatus = "waiting" if state.awaiting else "running"
@@ -92,26 +119,36 @@ class OwnedRun:
         log.info(event["type"], extra={"run": self.id, "sandbox": self.id, **facts})
 
     def read_mail(self, wakes: bool = False) -> None:
-        """Journal what was sent meanwhile. Notes alone wake no run that has finished."""
+        """Journal the messages and notes that were sent to the run while it went on.
+
+        If the model has finished and only notes wait, they are left waiting, unless `wakes` is set.
+        """
         waiting = self.backend.runs.mail(self.id)
         if wakes or not self.state.finished or any(mail["kind"] == "message" for mail in waiting):
             for mail in waiting:
                 self.write(events.User(type="user", text=mail["text"], mail=mail["kind"]))
 
     def finish_undo(self) -> None:
-        """Take the files back too. A crash may have come between the event and this."""
+        """Rewind the sandbox's files if a journaled undo may not have reached them.
+
+        A crash may have come between the undo's event and the rewind.
+        """
         if self.state.owes_rewind:
             self.backend.sandboxes.rewind(self.id, self.state.checkpoint)
 
     def write_result(self, call: str, tool: str, result: Result, handoff: str = "") -> None:
-        event = cast(events.CallResult, {"type": "result", "tool": tool, **_fields(call, result)})
+        """Journal a call's result. `handoff` names the agent that it passes the run to, if any."""
+        event = cast(
+            events.CallResult, {"type": "result", "tool": tool, **_result_fields(call, result)}
+        )
         if handoff:
             event["handoff"] = handoff
         self.write(event, [call])
 
-    def count_child(self, child: str) -> State:
-        """Journal what it has spent that is not counted yet, and return its state."""
-        theirs, ours = State(self.backend.runs.events(child)), self.state
+    def count_child(self, child: str) -> RunState:
+        """Journal what a child has spent that is not counted yet, and return the child's state."""
+        theirs = RunState(self.backend.runs.events(child))
+        ours = self.state
         more = theirs.total - ours.counted.get(child, Spending())
         if more.tokens > 0:
             usage = dict(theirs.usage - ours.counted_usage.get(child, collections.Counter()))
@@ -124,16 +161,21 @@ class OwnedRun:
         return theirs
 
     def write_check(self, result: Result) -> None:
-        call, command = self.check_call, self.agent.check or ""
-        self.write({"type": "check", "command": command, **_fields(call, result)}, [call])
+        """Journal the result of the `--check` command."""
+        call = self.check_call
+        command = self.agent.check or ""
+        self.write({"type": "check", "command": command, **_result_fields(call, result)}, [call])
 
     @property
     def check_call(self) -> str:
-        """The id of the call that runs `--check` after the current turn."""
+        """Return the id of the call that runs `--check` after the current turn."""
         return self.call_id("check", self.state.turns)
 
     def call_id(self, *parts: object) -> str:
-        """One that is the same after a crash. RQ takes no dot in it."""
+        """Return a call id made of the run's id and `parts`, so it is the same after a crash.
+
+        The dots of a child's id are replaced, as RQ takes none in a job's id.
+        """
         return "-".join(map(str, (self.id.replace(".", "__"), *parts)))
 
     def announce(self, event: events.LiveEvent) -> None:
@@ -142,10 +184,12 @@ class OwnedRun:
         self.lease.announce(event, after=self.state.count)
 
     def report(self, text: str) -> None:
-        self.announce(events.Progress(type="progress", text=text))
+        """Show the run's followers a line of progress, which is not journaled."""
+        self.announce(events.ProgressNote(type="progress", text=text))
 
 
-def _fields(call: str, result: Result) -> events.ResultFields:
+def _result_fields(call: str, result: Result) -> events.ResultFields:
+    """Return a call's result as the fields that the "result" and "check" events share."""
     error = result.error
     return events.ResultFields(
         call=call,

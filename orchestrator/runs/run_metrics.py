@@ -12,11 +12,15 @@ _meters: dict[str, Any] = {}
 
 
 def serve(address: str, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> None:
-    """`gauges` has each one's help and its reading, by name. Raises `Failure`."""
+    """Begin to record metrics, and serve them at `address`.
+
+    `gauges` has each gauge's help text and the function that reads it, by the gauge's name. Raises
+    `Failure` if the address cannot be used.
+    """
     import prometheus_client as prometheus
 
     for name, (text, read) in gauges.items():
-        prometheus.Gauge(f"fumehood_{name}", text).set_function(_or_unknown(read))
+        prometheus.Gauge(f"fumehood_{name}", text).set_function(_nan_on_failure(read))
     _meters.update(
         tokens=prometheus.Counter("fumehood_model_tokens", "By kind.", ("model", "kind")),
         cost=prometheus.Counter("fumehood_model_dollars", "Where the price is known.", ("model",)),
@@ -30,23 +34,28 @@ def serve(address: str, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -
     metrics_server.listen(address)
 
 
-def _or_unknown(read: Callable[[], float]) -> Callable[[], float]:
+def _nan_on_failure(read: Callable[[], float]) -> Callable[[], float]:
+    """Wrap a function that reads a gauge, so that it gives NaN where it would raise `Failure`."""
+
     def reading() -> float:
+        """Return the gauge's value, or NaN if that cannot be read."""
         try:
             return read()
-        except Failure:  # Redis is away, and the other metrics still count
+        except Failure:  # Redis is away, and the other metrics still count.
             return math.nan
 
     return reading
 
 
-def spent(model: str, usage: Mapping[str, int], cost: float | None) -> None:
+def record_usage(model: str, usage: Mapping[str, int], cost: float | None) -> None:
+    """Count the tokens and the dollars of one request to a model, if metrics are served."""
     if _meters:
         _meters["cost"].labels(model).inc(cost or 0)
         for kind, count in usage.items():
             _meters["tokens"].labels(model, kind.removesuffix("_tokens")).inc(count)
 
 
-def answered(model: str, seconds: float) -> None:
+def record_reply_time(model: str, seconds: float) -> None:
+    """Record how long a model took to give a whole reply, if metrics are served."""
     if _meters:
         _meters["seconds"].labels(model).observe(seconds)

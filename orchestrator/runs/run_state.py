@@ -9,40 +9,63 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, assert_never
 
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.api.events import Event
-from fumehood.orchestrator.model.prices import KINDS
-from fumehood.orchestrator.service.backend.journal import Totals
+from fumehood.orchestrator.api.events import TOKEN_KINDS, Event
+from fumehood.orchestrator.api.replies import Totals
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Json
 from fumehood.tools.spec import Spec
 
-FINAL_STOPS = ("end_turn", "stop_sequence", "tool_use")  # if the turn has no call
+# A turn with one of these stop reasons, and with no call, is the model's final answer.
+FINAL_STOPS = ("end_turn", "stop_sequence", "tool_use")
+# These three are for estimates of tokens.
 _IMAGE_TOKENS = 2000
-_SLEEPS = re.compile(r"\bsleep\b")  # a call that waits is polling, which may fail many times
+_TOKENS_AROUND_A_DICT = 4
+_BYTES_PER_TOKEN = 3
+# A call that sleeps is polling, which may rightly fail many times.
+_SLEEPS = re.compile(r"\bsleep\b")
 _FINDINGS = "A reviewer checked your work, and did not pass it. Fix what is right in its findings:"
-_UNDONE = (
-    *("uses", "results", "awaiting", "answer", "check", "context", "_joins", "_later"),
+# An undo restores these attributes of `RunState`.
+_RESTORED_BY_UNDO = (
+    *(
+        "uses",
+        "results",
+        "awaiting",
+        "answer",
+        "check",
+        "context",
+        "_continues_reply",
+        "_deferred_texts",
+    ),
     *("agent", "system", "specs", "handoff", "review", "reviews"),
 )
 
+# After a call has given the same result so many times, the model is warned. After as many more, the
+# run fails.
+MAX_REPEATS = 4
+
 
 class Use(NamedTuple):
-    """One tool_use of a turn."""
+    """One tool_use block of a turn, with the id of the call that answers it."""
 
     call: str
     block_id: str
     name: str
     input: Any
-    runnable: bool  # false if the reply was cut off or stopped for another reason
+    # This is false if the reply was cut off, or stopped for another reason than to use tools.
+    runnable: bool
 
 
-class Mark(NamedTuple):
-    """How things stood before one of the user's messages."""
+class UndoPoint(NamedTuple):
+    """The state of a run just before one of the user's messages, to which an undo goes back."""
 
+    # This is the user's message.
     text: str
-    messages: list[Json]  # it grows later, so only so much of its `length` counts
-    length: int
-    requests: int
-    kept: Json  # the attributes in `_UNDONE`
+    # The run goes on adding to this list, so only its first `message_count` items count.
+    messages: list[Json]
+    message_count: int
+    request_count: int
+    # This has the checkpoint, and the attributes that `_RESTORED_BY_UNDO` names.
+    attributes: Json
 
 
 @dataclass
@@ -55,82 +78,123 @@ class Spending:
     seconds: float = 0.0
 
     def __add__(self, other: "Spending") -> "Spending":
-        """With another's turns, tokens and cost. Its time passed beside ours, so that stays."""
-        sums = (self.turns + other.turns, self.tokens + other.tokens, self.cost + other.cost)
-        return Spending(*sums, self.seconds)
+        """Add the turns, tokens and cost. Our seconds stay, as the other's passed beside them."""
+        return Spending(
+            turns=self.turns + other.turns,
+            tokens=self.tokens + other.tokens,
+            cost=self.cost + other.cost,
+            seconds=self.seconds,
+        )
 
     def __sub__(self, other: "Spending") -> "Spending":
+        """Subtract the other's turns, tokens and cost. Our seconds stay."""
         return self + Spending(-other.turns, -other.tokens, -other.cost)
 
 
-class State:
-    """What the loop needs to go on from any event."""
+class RunState:
+    """All that the model loop needs to go on with a run after any event of its journal."""
 
     def __init__(self, journal: Iterable[Event] = ()) -> None:
+        """Make the state of a run that has had the events in `journal`."""
+        # This many events have been applied.
         self.count = 0
+        # The system prompt is None until the run has started.
         self.system: str | None = None
         self.specs: dict[str, Spec] = {}
         self.messages: list[Json] = []
-        self.requests: list[str] = []  # all that the user said
-        self.uses: list[Use] = []  # of the last turn, until all have results
+        # These are the task and the user's later messages.
+        self.requests: list[str] = []
+        # The last turn's uses, and their results by call id, stay until every use has a result.
+        self.uses: list[Use] = []
         self.results: dict[str, events.CallResult] = {}
-        self.awaiting: Use | None = None  # an approval
+        # This use waits for approval.
+        self.awaiting: Use | None = None
+        # The calls with these ids have been approved or denied.
         self.decided: set[str] = set()
         self.answer = ""
+        # The model has given its final answer to the user's last message.
         self.finished = False
         self.check: events.CheckResult | None = None
         self.end: events.End | None = None
-        self.turns = self.calls = self.context = 0
-        self.window: int | None = None  # learned from the API
+        self.turns = 0
+        self.calls = 0
+        # The conversation takes about this many tokens.
+        self.context = 0
+        # This is the context window at the last compaction, which the API may have named.
+        self.window: int | None = None
         self.checkpoint = 0
         self.usage: collections.Counter[str] = collections.Counter()
+        # The cost is None once some tokens have had no known price.
         self.cost: float | None = 0.0
-        self.spent = Spending()  # since the budgets began to count
-        self.total = Spending()  # since the start; both have the children's in them
-        self.counted: dict[str, Spending] = {}  # of each child, so far
+        # `spent` counts from when the budgets last began to count, and `total` from the start.
+        # Both include what the children have spent.
+        self.spent = Spending()
+        self.total = Spending()
+        # This much of each child's spending and usage has been journaled, by the child's id.
+        self.counted: dict[str, Spending] = {}
         self.counted_usage: dict[str, collections.Counter[str]] = {}
-        self.awaited: dict[str, str] = {}  # children that have not answered, by their calls
+        # These children have not answered yet. The key is the call's id, or "" for a reviewer.
+        self.awaited: dict[str, str] = {}
         self.children: list[str] = []
-        self.policy: Json = {}  # as it was granted at the start
-        self.agent = ""  # that has taken the run over
-        self.handoff: tuple[str, str] | None = None  # the next such agent, and its summary
-        self.review: events.Review | None = None  # of the answer as it stands
-        self.reviews = 0  # since the user's last message
-        self.repeats = self.warned_at = 0  # how often the last call has failed in just that way
-        self._failures: collections.Counter[int] = collections.Counter()
-        self.marks: list[Mark] = []  # one for each message that can be taken back
-        self.owes_rewind = False  # the files may not yet have followed an undo
-        self._joins = False  # the next turn carries on a reply that was cut off
-        self._later: list[str] = []
-        self._at: float | None = None
+        # This policy was granted at the start.
+        self.policy = Policy()
+        # The agent of this name has taken the run over. It is empty before any handoff.
+        self.agent = ""
+        # A handoff that is due has the next agent's name, and the summary for that agent.
+        self.handoff: tuple[str, str] | None = None
+        # This is the final review of the answer as it stands.
+        self.review: events.Review | None = None
+        # There have been this many reviews since the user's last message.
+        self.reviews = 0
+        # These are the most times that one call has given the same result since the run last got
+        # anywhere, whether that result is a failure, and the count at which the model was warned.
+        self.repeats = 0
+        self.repeats_a_failure = False
+        self.warned_at = 0
+        self._repeat_counts: collections.Counter[int] = collections.Counter()
+        self._seen_successes: set[int] = set()
+        # There is one mark for each message that can be taken back.
+        self.marks: list[UndoPoint] = []
+        # An undo has been journaled, and the files may not have gone back yet.
+        self.owes_rewind = False
+        # The next turn carries on a reply that was cut off or empty.
+        self._continues_reply = False
+        # These texts go to the model once the last turn's uses all have results.
+        self._deferred_texts: list[str] = []
+        # This is None before the first event, and while the run rests.
+        self._last_event_at: float | None = None
         for event in journal:
             self.apply(event)
 
     @property
     def open_uses(self) -> list[Use]:
+        """Return the last turn's uses that have no result yet."""
         return [use for use in self.uses if use.call not in self.results]
 
     @property
     def finished_turns(self) -> int:
-        return self.turns - bool(self.uses)
+        """Return the number of turns whose calls all have results."""
+        return self.turns - 1 if self.uses else self.turns
 
     @property
     def has_half_an_answer(self) -> bool:
-        """Whether the next turn carries on some words that were cut off."""
-        return self._joins and bool(self.answer.strip())
+        """Return whether the next turn carries on some words that were cut off."""
+        return self._continues_reply and bool(self.answer.strip())
 
     def totals(self) -> Totals:
+        """Return the run's turns, calls, tokens and cost so far."""
         tokens = sum(self.usage.values())
         return {"turns": self.turns, "calls": self.calls, "tokens": tokens, "cost": self.cost}
 
     def apply(self, event: Event) -> None:
-        if self._at and not self.awaiting and event["type"] != "resumed":
-            self.spent.seconds += event.get("worked", max(0, event["at"] - self._at))
-        self._at, self.end = event["at"], None
+        """Change the state by the journal's next event."""
+        if self._last_event_at and not self.awaiting and event["type"] != "resumed":
+            self.spent.seconds += event.get("worked", max(0, event["at"] - self._last_event_at))
+        self._last_event_at = event["at"]
+        self.end = None
         self.count += 1
-        self.owes_rewind = event["type"] == "undo" or (
-            self.owes_rewind and event["type"] == "resumed"
-        )
+        if event["type"] != "resumed":
+            self.owes_rewind = event["type"] == "undo"
         match event["type"]:
             case "start":
                 self._on_start(event)
@@ -153,7 +217,7 @@ class State:
                 self.check = event
             case "note":
                 self.warned_at = self.repeats
-                self._say(event["text"], joins=True)
+                self._add_user_text(event["text"], joins=True)
             case "child":
                 self.awaited[event["call"]] = event["run"]
                 self.children.append(event["run"])
@@ -166,136 +230,204 @@ class State:
             case "undo":
                 self._on_undo()
             case "end":
-                self.end, self._at = event, None
+                self.end = event
+                self._last_event_at = None
             case _:
                 assert_never(event)
 
     def _on_start(self, event: events.Start) -> None:
-        self.system, self.checkpoint = event["system"], event["checkpoint"]
+        """Take the system prompt, tools, policy and checkpoint that the run starts with."""
+        self.system = event["system"]
+        self.checkpoint = event["checkpoint"]
         self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
-        self.policy = event["policy"]
+        self.policy = Policy.parse(event["policy"])
+        # The task is journaled before the start, and an undo of the task must keep the start.
         for mark in self.marks:
-            mark.kept.update(checkpoint=self.checkpoint, system=self.system, specs=self.specs)
-        self.context += self._briefing()
+            mark.attributes.update(checkpoint=self.checkpoint, system=self.system, specs=self.specs)
+        self.context += self._briefing_tokens()
 
-    def _briefing(self) -> int:
-        return tokens_of([self.system, [spec.for_model() for spec in self.specs.values()]])
+    def _briefing_tokens(self) -> int:
+        """Estimate the tokens of the system prompt and of the tools' descriptions."""
+        return estimate_tokens([self.system, [spec.for_model() for spec in self.specs.values()]])
 
     def _on_handoff(self, event: events.Handoff) -> None:
-        self.agent, self.system, self.handoff = event["agent"], event["system"], None
+        """Begin a fresh conversation with the next agent's system prompt and tools."""
+        self.agent = event["agent"]
+        self.system = event["system"]
+        self.handoff = None
         self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
-        self.messages, self.window, self.context = [], None, self._briefing()
-        self._forget_failures()
-        self._say(event["text"])
+        self._forget_repeats()
+        self._restart_conversation(event["text"], window=None)
+
+    def _restart_conversation(self, text: str, window: int | None) -> None:
+        """Replace the conversation with one message of `text`, and set the context window."""
+        self.messages = []
+        self.window = window
+        self.context = self._briefing_tokens()
+        self._add_user_text(text)
 
     def _on_review(self, event: events.Review) -> None:
+        """Keep a review that passed or was the last, or else give the model its findings."""
         self.awaited.pop("", None)
         self.reviews += 1
         if event["passed"] or event["is_last"]:
             self.review = event
         else:
             self.finished = False
-            self._say(f"{_FINDINGS}\n\n{event['text']}")
+            self._add_user_text(f"{_FINDINGS}\n\n{event['text']}")
 
-    def _forget_failures(self) -> None:
-        self._failures.clear()
-        self.repeats = self.warned_at = 0
+    def _forget_repeats(self) -> None:
+        """Start the count of repeated calls afresh, because the run has got somewhere."""
+        self._repeat_counts.clear()
+        self.repeats = 0
+        self.warned_at = 0
 
-    def _count_failure(self, use: Use, result: events.CallResult) -> None:
+    def _count_repeat(self, use: Use, result: events.CallResult) -> None:
+        """Count a call that gave the same result as before. Polling with `sleep` does not count.
+
+        A success resets the counts if it changed a file, waited, or showed something new.
+        """
+        asked = json.dumps(use.input).replace("\\n", " ")
+        key = hash((use.name, asked, str(result["content"])))
+        is_polling = bool(_SLEEPS.search(asked))
         if not result["error"]:
-            self._forget_failures()
-        elif not _SLEEPS.search(asked := json.dumps(use.input).replace("\\n", " ")):
-            self._failures[key := hash((use.name, asked, str(result["content"])))] += 1
-            self.repeats = max(self.repeats, self._failures[key])
+            has_changed_files = result["checkpoint"] not in (None, self.checkpoint)
+            if is_polling or has_changed_files or key not in self._seen_successes:
+                self._forget_repeats()
+            self._seen_successes.add(key)
+        if is_polling:
+            return
+        self._repeat_counts[key] += 1
+        if self._repeat_counts[key] > self.repeats:
+            self.repeats = self._repeat_counts[key]
+            self.repeats_a_failure = bool(result["error"])
 
     def _on_user(self, event: events.User) -> None:
+        """Add a message to the conversation. Unless it is a note, the model must answer anew.
+
+        A message can be undone unless it came as mail, while the run went on.
+        """
         if "mail" not in event:
-            kept = {name: copy.copy(getattr(self, name)) for name in _UNDONE}
-            kept["checkpoint"] = event.get("checkpoint", self.checkpoint)
-            self.marks.append(
-                Mark(event["text"], self.messages, len(self.messages), len(self.requests), kept)
-            )
+            self.marks.append(self._undo_point_before(event))
         if event.get("mail") != "note":
             self.requests.append(event["text"])
-            self.finished, self.check, self.review, self.reviews = False, None, None, 0
-            self._forget_failures()
-        self._say(event["text"], joins="mail" in event)
+            self.finished = False
+            self.check = None
+            self.review = None
+            self.reviews = 0
+            self._forget_repeats()
+        self._add_user_text(event["text"], joins="mail" in event)
+
+    def _undo_point_before(self, event: events.User) -> UndoPoint:
+        """Return what an undo needs to take back a message that is about to be applied."""
+        attributes = {name: copy.copy(getattr(self, name)) for name in _RESTORED_BY_UNDO}
+        attributes["checkpoint"] = event.get("checkpoint", self.checkpoint)
+        return UndoPoint(
+            event["text"], self.messages, len(self.messages), len(self.requests), attributes
+        )
 
     def _on_undo(self) -> None:
+        """Go back to just before the user's last message. What was spent stays counted."""
         mark = self.marks.pop()
-        vars(self).update(mark.kept)
-        self.messages, self.requests = mark.messages[: mark.length], self.requests[: mark.requests]
+        vars(self).update(mark.attributes)
+        self.messages = mark.messages[: mark.message_count]
+        self.requests = self.requests[: mark.request_count]
         self.finished = not self.uses
 
-    def _say(self, text: str, joins: bool = False) -> None:
+    def _add_user_text(self, text: str, joins: bool = False) -> None:
+        """Add text to the conversation in the user's role, once no use lacks a result.
+
+        With `joins`, the text is added to the last message if that is in the user's role too.
+        """
         block = {"type": "text", "text": text}
         if self.uses:
-            self._later.append(text)  # the API wants the results first
+            self._deferred_texts.append(text)  # The API wants the results first.
         elif joins and self.messages and self.messages[-1]["role"] == "user":
             self.messages[-1] = {"role": "user", "content": [*self.messages[-1]["content"], block]}
-            self.context += tokens_of(block)
+            self.context += estimate_tokens(block)
         else:
-            self._add("user", [block])
+            self._add_message("user", [block])
 
-    def _add(self, role: str, content: list[Json]) -> None:
+    def _add_message(self, role: str, content: list[Json]) -> None:
+        """Append a message to the conversation, and add its estimated tokens to `context`."""
         self.messages.append({"role": role, "content": content})
-        self.context += tokens_of(content)
+        self.context += estimate_tokens(content)
 
     def _on_spent(self, event: events.Spent | events.Turn) -> None:
-        used = {kind: event["usage"].get(kind, 0) for kind in KINDS}
+        """Count an event's tokens, turns and cost, and note which child spent them, if any."""
+        used = {kind: event["usage"].get(kind, 0) for kind in TOKEN_KINDS}
         self.usage.update(used)
-        cost, turns = event["cost"], 1 if event["type"] == "turn" else event.get("turns", 0)
+        cost = event["cost"]
+        turns = 1 if event["type"] == "turn" else event.get("turns", 0)
         more = Spending(turns, sum(used.values()), cost or 0)
-        self.spent, self.total = self.spent + more, self.total + more
-        if event["type"] == "spent" and (child := event.get("run")):
+        self.spent += more
+        self.total += more
+        child = event.get("run") if event["type"] == "spent" else None
+        if child:
             self.counted[child] = self.counted.get(child, Spending()) + more
             self.counted_usage.setdefault(child, collections.Counter()).update(used)
         self.cost = None if self.cost is None or cost is None else self.cost + cost
 
     def _on_turn(self, event: events.Turn) -> None:
+        """Add the model's reply to the conversation, and note its answer and its tool uses."""
         self._on_spent(event)
-        content, reason = event["content"], event["stop_reason"]
+        content = event["content"]
+        reason = event["stop_reason"]
         text = "".join(block["text"] for block in content if block["type"] == "text")
-        self.answer = self.answer + text if self._joins else text
+        self.answer = self.answer + text if self._continues_reply else text
         self.turns += 1
         if content:
-            self._add("assistant", content)
-        self.context = sum(event["usage"].get(kind, 0) for kind in KINDS)
+            self._add_message("assistant", content)
+        self.context = sum(event["usage"].get(kind, 0) for kind in TOKEN_KINDS)
         blocks = [block for block in content if block["type"] == "tool_use"]
         self.uses = [
             Use(call, block["id"], block["name"], block["input"], reason == "tool_use")
             for call, block in zip(event["calls"], blocks, strict=True)
         ]
         self.finished = reason in FINAL_STOPS and not self.uses and not event.get("then")
-        self._joins = bool(event.get("then"))
+        self._continues_reply = bool(event.get("then"))
         if then := event.get("then"):
-            self._say(then)
+            self._add_user_text(then)
 
     def _on_result(self, event: events.CallResult) -> None:
+        """Record a call's result. After a turn's last one, add them all to the conversation."""
         self.calls += 1
         self.results[event["call"]] = event
         self.awaited.pop(event["call"], None)
         use = self.uses[len(self.results) - 1]
-        if use.call != event["call"]:  # results are in order, unless the run was cut short
+        if use.call != event["call"]:  # Results are in order, unless the run was cut short.
             use = next(use for use in self.uses if use.call == event["call"])
-        self._count_failure(use, event)
+        self._count_repeat(use, event)
         if "handoff" in event:
             self.handoff = event["handoff"], use.input["summary"]
         if event["checkpoint"] is not None:
             self.checkpoint = event["checkpoint"]
         if not self.open_uses:
-            self._add("user", [_result_block(use, self.results[use.call]) for use in self.uses])
-            later, self.uses, self.results, self._later = self._later, [], {}, []
-            for text in later:
-                self._say(text)
+            self._close_turn()
+
+    def _close_turn(self) -> None:
+        """Add the last turn's results to the conversation, and then the texts that had to wait."""
+        self._add_message("user", [_result_block(use, self.results[use.call]) for use in self.uses])
+        deferred = self._deferred_texts
+        self.uses = []
+        self.results = {}
+        self._deferred_texts = []
+        for text in deferred:
+            self._add_user_text(text)
 
     def _on_compact(self, event: events.Compact) -> None:
-        self.messages, self.window, self.context = [], event["window"], self._briefing()
-        self._say(event["text"])
+        """Replace the conversation with its summary."""
+        self._restart_conversation(event["text"], event["window"])
+
+    @property
+    def has_ignored_repeat_warning(self) -> bool:
+        """Return whether the model has repeated a call too often since it was warned."""
+        return bool(self.warned_at) and self.repeats >= self.warned_at + MAX_REPEATS
 
     def _on_resumed(self, event: events.Resumed) -> None:
-        if self.warned_at and self.repeats >= 2 * self.warned_at:  # it was stopped for that
-            self._forget_failures()
+        """Clear what would end a resumed run at once: repeats, spent budgets, a failed check."""
+        if self.has_ignored_repeat_warning:
+            self._forget_repeats()
         if event["fresh"]:
             self.spent = Spending()
         if self.check and self.check["error"]:
@@ -303,16 +435,19 @@ class State:
 
 
 def _result_block(use: Use, result: events.CallResult) -> Json:
+    """Return the tool_result block that gives the model the result of a use."""
     block = {"type": "tool_result", "tool_use_id": use.block_id, "content": result["content"]}
-    return block | ({"is_error": True} if result["error"] else {})
+    if result["error"]:
+        return block | {"is_error": True}
+    return block
 
 
-def tokens_of(value: Any) -> int:
-    """A rough count, on the high side, for what the API has not counted yet."""
+def estimate_tokens(value: Any) -> int:
+    """Estimate the tokens of a JSON value that the API has not counted yet, on the high side."""
     if isinstance(value, dict):
-        return (
-            _IMAGE_TOKENS if value.get("type") == "image" else 4 + tokens_of(list(value.values()))
-        )
+        if value.get("type") == "image":
+            return _IMAGE_TOKENS
+        return _TOKENS_AROUND_A_DICT + estimate_tokens(list(value.values()))
     if isinstance(value, list):
-        return sum(map(tokens_of, value))
-    return len(str(value).encode(errors="replace")) // 3 + 1
+        return sum(map(estimate_tokens, value))
+    return len(str(value).encode(errors="replace")) // _BYTES_PER_TOKEN + 1

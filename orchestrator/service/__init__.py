@@ -1,1 +1,1 @@
-"""The implementation of `Api`. Every rule that a caller must not skip is here or below."""
+"""Implements `Api`. Every rule that a caller must not skip is here or below."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fumehood.sandbox.checkpoints import packs
 from fumehood.sandbox.checkpoints.store import Range, Store, store_failure
-from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import compression
 from fumehood.sandbox.queue.catalog import Account, Catalog, Place
 from fumehood.tools.result import Failure
@@ -83,7 +83,7 @@ class Blocks:
 
         Raises `ValueError` if the frame is damaged.
         """
-        data = compression.from_quick(frame)
+        data = compression.decompress_lz4(frame)
         return self._add_to_batch(data, frame), data
 
     def _add_to_batch(self, data: bytes, frame: bytes) -> bytes:
@@ -199,7 +199,7 @@ class Blocks:
             if not gone:
                 self._confirmed_packs |= used_packs
                 return missing
-            recover(self._store, self._catalog, self.account.store)
+            repair_catalog(self._store, self._catalog, self.account.store)
 
     def in_stored_order(self, digests: Sequence[bytes]) -> list[int]:
         """Return the indexes into `digests`, sorted by pack and offset, which is quickest to read.
@@ -228,7 +228,9 @@ class Blocks:
             else:
                 to_fetch.append(digest)
         frames |= self.read_frames(to_fetch)
-        for digest, block in zip(frames, compression.expanded(frames.values()), strict=True):
+        for digest, block in zip(
+            frames, compression.decompress_frames(frames.values()), strict=True
+        ):
             if hashlib.sha256(block).digest() != digest:
                 raise Damaged(f"the block {digest.hex()[:12]} is damaged")
             blocks[digest] = block
@@ -245,7 +247,7 @@ class Blocks:
         problem = "a block is missing"
         for misses in range(_READ_TRIES):
             if misses == _MISSES_BEFORE_RECOVERY:
-                recover(self._store, self._catalog, self.account.store)
+                repair_catalog(self._store, self._catalog, self.account.store)
             places = self._catalog.locate(self.account.store, digests)
             try:
                 if len(places) == len(digests):
@@ -299,14 +301,14 @@ class Blocks:
 
 def _compressed(batch: _Batch, digests: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
     """Yield the hash and the frame of the named blocks of `batch`. Plain blocks get zstd."""
-    compress = compression.small()
+    compress = compression.zstd_compressor()
     for digest in digests:
         payload, is_frame = batch[digest]
         frame = payload if is_frame else compress(payload)
         yield digest, frame
 
 
-def recover(store: Store, catalog: Catalog, store_id: str) -> dict[str, int]:
+def repair_catalog(store: Store, catalog: Catalog, store_id: str) -> dict[str, int]:
     """Bring the catalog in line with the store, and return each stored object's size, by name.
 
     The two differ after a worker died in the middle of a save, or Redis went back to a backup.

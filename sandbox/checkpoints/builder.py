@@ -60,7 +60,7 @@ class Builder:
         self._editor = Editor(trees, roots)
         self._allowance = allowance
         self._known_blocks = known
-        self._reader = filestream.Reader()
+        self._reader = filestream.RecordReader()
         self._seen_link_ids: set[int] = set()
 
         # These describe the current file, whose blocks are arriving. With none, the meta is None.
@@ -74,7 +74,7 @@ class Builder:
         # The hash of the shell's new state. It is b"" for an empty state, and None if none came.
         self.shell: bytes | None = None
         # For each block that came as a hash without data, the paths of the files that use it.
-        self.named: dict[bytes, set[bytes]] = {}
+        self.blocks_without_data: dict[bytes, set[bytes]] = {}
 
     def feed(self, chunk: bytes) -> None:
         """Apply each record that this chunk of the stream completes. Chunks may be cut anywhere."""
@@ -146,7 +146,7 @@ class Builder:
             if self._file_size > BLOCK_SIZE:
                 self._known_blocks[digest] = length
         else:
-            self.named.setdefault(digest, set()).add(self._file_path)
+            self.blocks_without_data.setdefault(digest, set()).add(self._file_path)
         self._file_content.append((offset, digest))
 
     def _admit_block(self, offset: int, length: int, sent_bytes: int) -> None:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from fumehood.sandbox.checkpoints import packs, version1
-from fumehood.sandbox.checkpoints.blocks import Damaged, recover
+from fumehood.sandbox.checkpoints.blocks import Damaged, repair_catalog
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.store import ID_PREFIX, Store, store_failure
 from fumehood.sandbox.checkpoints.tree import (
@@ -27,7 +27,7 @@ from fumehood.sandbox.checkpoints.tree import (
 )
 from fumehood.sandbox.contract.filestream import FOLDER
 from fumehood.sandbox.queue.catalog import ANYONE, TIDY, Catalog, PackUse
-from fumehood.sandbox.queue.ledger import Ledger
+from fumehood.sandbox.queue.worker_ledger import WorkerLedger
 from fumehood.tools.result import Json
 
 # A temporary sandbox that has not been used for this long is removed.
@@ -38,7 +38,7 @@ _WALK_TRIES = 3
 _TRIM_MAX_WASTE = 0.5
 
 
-class Needed:
+class NeededBlocks:
     """Gathers in `blocks` the hash of every block that some checkpoints or trees need.
 
     Methods raise `Damaged` if a checkpoint or a tree cannot be read.
@@ -105,7 +105,7 @@ class Collector:
 
     def __init__(
         self,
-        ledger: Ledger,
+        ledger: WorkerLedger,
         catalog: Catalog,
         store: Store,
         trees: Trees,
@@ -128,11 +128,11 @@ class Collector:
         `abandoned_sandboxes`, and the names of the `damaged_sandboxes`, whose packs are left alone.
         """
         abandoned = self._remove_abandoned()
-        sizes = recover(self._store, self._catalog, self._store_id)
+        sizes = repair_catalog(self._store, self._catalog, self._store_id)
         # An object in `sizes` was written under a token that existed by then. If that token is
         # gone now, the object can never be added to the catalog or committed.
         live_tokens = {record.token for record in self._ledger.records()}
-        live_tokens.add(self._catalog.holder(TIDY))
+        live_tokens.add(self._catalog.locks.holder(TIDY))
         listed = self._catalog.packs(self._store_id)
         uses = {}
         for pack, use in self._catalog.inspect(sorted(listed)).items():
@@ -165,7 +165,7 @@ class Collector:
         Returns how many blocks the sandbox needs.
         """
         uses = self._catalog.inspect(sorted(self._catalog.packs_of(sandbox)))
-        needed = Needed(self._trees)
+        needed = NeededBlocks(self._trees)
         self._walk_sandbox(needed, sandbox)
         unshared = {pack: use for pack, use in uses.items() if use.users == {sandbox}}
         self._shrink_packs(unshared, needed, _TRIM_MAX_WASTE)
@@ -174,7 +174,7 @@ class Collector:
     def tidy(self) -> None:
         """Free the blocks that removed sandboxes left in packs which other sandboxes still use."""
         uses = self._catalog.inspect(self._catalog.sparse(self._store_id))
-        needed = Needed(self._trees)
+        needed = NeededBlocks(self._trees)
         users = {user for use in uses.values() for user in use.users}
         users_with_unknown_needs = set()
         for user in users:
@@ -193,13 +193,11 @@ class Collector:
         abandoned = [
             record.name
             for record in self._ledger.records()
-            if record.kind == "temporary" and record.used < long_ago and not record.token
+            if record.kind == "temporary" and record.used < long_ago
         ]
-        for name in abandoned:
-            self._ledger.remove(name)
-        return len(abandoned)
+        return sum(self._ledger.remove_unused([name]) for name in abandoned)
 
-    def _walk_sandbox(self, needed: Needed, sandbox: str) -> None:
+    def _walk_sandbox(self, needed: NeededBlocks, sandbox: str) -> None:
         """Add the blocks of a sandbox's staged inputs and checkpoints to `needed`.
 
         Raises `Damaged` if one of them cannot be read.
@@ -208,7 +206,7 @@ class Collector:
         for checkpoint in self._ledger.checkpoints(sandbox).values():
             needed.add_checkpoint(checkpoint.state)
 
-    def _try_walk_sandbox(self, needed: Needed, sandbox: str) -> bool:
+    def _try_walk_sandbox(self, needed: NeededBlocks, sandbox: str) -> bool:
         """Add a sandbox's blocks to `needed`. Return False if damage stopped the walk part way."""
         try:
             self._walk_sandbox(needed, sandbox)
@@ -216,13 +214,13 @@ class Collector:
             return False
         return True
 
-    def _walk_all_sandboxes(self) -> tuple[Needed, set[str], list[str]]:
+    def _walk_all_sandboxes(self) -> tuple[NeededBlocks, set[str], list[str]]:
         """Walk the checkpoints of every sandbox in this store, to find what must be kept.
 
         Returns the needed blocks, the names of the objects that sandboxes in the format of 0.1.0
         use, and the sorted names of the sandboxes that are damaged.
         """
-        needed = Needed(self._trees, self._progress)
+        needed = NeededBlocks(self._trees, self._progress)
         deltas: set[str] = set()
         damaged: set[str] = set()
         walked_identities: set[str] = set()
@@ -247,7 +245,9 @@ class Collector:
         # A sandbox that was removed during its walk only seemed to be damaged.
         return needed, deltas, sorted(name for name in damaged if self._ledger.record(name))
 
-    def _shrink_packs(self, uses: dict[str, PackUse], needed: Needed, max_waste: float) -> set[str]:
+    def _shrink_packs(
+        self, uses: dict[str, PackUse], needed: NeededBlocks, max_waste: float
+    ) -> set[str]:
         """Replace each wasteful pack in `uses` with one that has only its needed blocks.
 
         A pack is wasteful if more than the share `max_waste`, from 0 to 1, of it is not needed.

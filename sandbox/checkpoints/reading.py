@@ -15,7 +15,7 @@ from fumehood.sandbox.checkpoints.tree import (
     is_folder,
     ref_of,
 )
-from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FILE, FOLDER, META, SYMLINK, Record
 
@@ -29,7 +29,9 @@ _RECORDS_PER_READ = 2000
 _READ_AHEAD_CHUNKS = 8
 
 
-def between(trees: Trees, old: State, new: State, allowance: Allowance) -> Iterator[Difference]:
+def state_differences(
+    trees: Trees, old: State, new: State, allowance: Allowance
+) -> Iterator[Difference]:
     """Yield the path, old entry and new entry of all that differs between two states' files.
 
     A folder comes before its content, and a removed folder's content is left out. Each difference
@@ -51,7 +53,7 @@ def _is_folder_now(difference: Difference) -> bool:
     return is_folder(after)
 
 
-def restoring(trees: Trees, old: State, new: State, allowance: Allowance) -> Iterator[Record]:
+def restore_records(trees: Trees, old: State, new: State, allowance: Allowance) -> Iterator[Record]:
     """Yield the records that turn a guest's files from the state `old` into the state `new`.
 
     Raises `ValueError` if the files exceed `allowance`, or if one would have to be rewritten whose
@@ -59,7 +61,7 @@ def restoring(trees: Trees, old: State, new: State, allowance: Allowance) -> Ite
     """
     files: list[tuple[bytes, bytes]] = []
     sent_link_ids: set[int] = set()
-    for path, before, after in between(trees, old, new, allowance):
+    for path, before, after in state_differences(trees, old, new, allowance):
         # Removals go ahead of the files, or a nearly full disk would overflow.
         if before and not (is_folder(before) and is_folder(after)):
             yield _REMOVE_META, path, b""
@@ -72,9 +74,9 @@ def restoring(trees: Trees, old: State, new: State, allowance: Allowance) -> Ite
         else:
             files.append((path, after))
         if len(files) == _FILES_PER_SORT:
-            yield from with_content(trees, files, allowance, sent_link_ids)
+            yield from file_records(trees, files, allowance, sent_link_ids)
             files = []
-    yield from with_content(trees, files, allowance, sent_link_ids)
+    yield from file_records(trees, files, allowance, sent_link_ids)
 
 
 def shell_of(trees: Trees, state: State) -> Record:
@@ -83,7 +85,7 @@ def shell_of(trees: Trees, state: State) -> Record:
     return _SHELL_META, b"", data
 
 
-def with_content(
+def file_records(
     trees: Trees, files: list[tuple[bytes, bytes]], allowance: Allowance, links: set[int] | None
 ) -> Iterator[Record]:
     """Yield the records of some files, with their content, in the order in which they are stored.
@@ -132,7 +134,7 @@ def _read_batch(trees: Trees, batch: list[Record], allowance: Allowance) -> list
     return records
 
 
-def ahead(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
+def read_ahead(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
     """Yield the items of `chunks`, which another thread produces a few ahead of the caller.
 
     An exception in that thread is raised here. Closing the generator waits for the thread to stop.

@@ -65,14 +65,14 @@ def open_store(place: str, stack: str) -> Store:
     cannot harm another's objects. Raises `InvalidInput` for any other kind of URL.
     """
     if place.startswith("s3://"):
-        return Bucket(f"{place.rstrip('/')}/{stack}")
+        return BucketStore(f"{place.rstrip('/')}/{stack}")
     folder = place.removeprefix("file://")
     if "://" in folder:
         raise InvalidInput(f"FUMEHOOD_STORE must be a folder or s3://bucket/prefix, not {place}")
-    return Folder(Path(folder, stack))
+    return FolderStore(Path(folder, stack))
 
 
-class Folder:
+class FolderStore:
     """A `Store` in a folder, with a file for each object.
 
     It leaves some room free on its disk, which a Redis may share.
@@ -144,7 +144,7 @@ def _sync_folder(folder: Path) -> None:
         os.close(fd)
 
 
-class Bucket:
+class BucketStore:
     """A `Store` in an S3 bucket. The endpoint and credentials come from the AWS_* variables."""
 
     def __init__(self, url: str) -> None:
@@ -241,7 +241,7 @@ class StoreIds:
         # The ids that were last found in the store, sorted.
         self.known: list[str] = []
 
-    def look(self) -> list[str]:
+    def list_ids(self) -> list[str]:
         """Return the store's ids, sorted. A new store has none.
 
         The store is listed only if no id is remembered. Raises `OSError` if that fails.
@@ -260,7 +260,7 @@ class StoreIds:
         if expected and expected not in self.known:
             self.known = []
         try:
-            known = self.look()
+            known = self.list_ids()
             if not known and not expected:
                 known = self._create_id()
         except OSError as error:
@@ -277,8 +277,8 @@ class StoreIds:
 
         Raises `OSError` if the store fails.
         """
-        with self._catalog.turn("new-store"):
-            known = self.look()
+        with self._catalog.locks.lock("new-store"):
+            known = self.list_ids()
             if not known:
                 new_id = ID_PREFIX + secrets.token_hex(6)
                 self._store.put(new_id, b"")
@@ -286,7 +286,7 @@ class StoreIds:
                 self.known = known
             return known
 
-    def doubt(self) -> None:
+    def forget(self) -> None:
         """Forget the remembered ids, because after a failure the store may have been swapped."""
         self.known = []
 

@@ -46,7 +46,7 @@ class Synced(NamedTuple):
     contested: list[bytes]
 
 
-def earlier(state: State, source: Source) -> int | None:
+def earlier_input_index(state: State, source: Source) -> int | None:
     """Return the index in `state.inputs` of the last input from the same place, or None if none.
 
     The place is the same if both came from one folder, and both as a whole or both as single files.
@@ -68,11 +68,11 @@ def sync(
 ) -> Synced:
     """Apply to the workspace and the base what has changed in an input, whose new tree is `ref`.
 
-    `state` must have an `earlier` input from `source`. `merged` has the caller's merges of paths
+    `state` must have an earlier input from `source`. `merged` has the caller's merges of paths
     that were contested before. The paths in `spared` were left out of `ref` on purpose, so nothing
     at or below them is deleted. Returns the new state, what changed, and the contested paths.
     """
-    index = earlier(state, source)
+    index = earlier_input_index(state, source)
     assert index is not None
     _, old = state.inputs[index]
     new = ref if source["is_whole"] else overlay(trees, old, ref)

@@ -30,7 +30,7 @@ from fumehood.sandbox.checkpoints.editor import Editor, Roots
 from fumehood.sandbox.checkpoints.state import WORKSPACE, State, rooted
 from fumehood.sandbox.checkpoints.store import Store, store_failure
 from fumehood.sandbox.checkpoints.tree import Trees, folder_ref
-from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE, META
 from fumehood.sandbox.contract.policy import Policy

@@ -1,21 +1,27 @@
-"""Every environment variable that fumehood reads."""
+"""Lists and reads every environment variable that fumehood uses."""
 
 import os
 from pathlib import Path
 
-from fumehood.sandbox.config.options import number
+from fumehood.sandbox.config.values import number
 from fumehood.tools.result import InvalidInput
 
-POLICY_FILE = "fumehood.toml"  # in the current folder
+# This file is looked for in the current folder.
+POLICY_FILE = "fumehood.toml"
 NO_KEY = "There is no model key. Set ANTHROPIC_API_KEY, or try `fumehood demo`, which needs none."
 PROVIDERS = ("anthropic", "bedrock", "vertex", "foundry")
 _CREDENTIALS = [
     f"ANTHROPIC_{name}" for name in ("API_KEY", "AUTH_TOKEN", "PROFILE", "FEDERATION_RULE_ID")
 ]
+# Any of these files in the Anthropic SDK's folder shows that the user has a profile.
+_PROFILE_FILES = ("active_config", "configs/default.json")
+_MAX_SECONDS = 10**9
 VARIABLES = {
     "FUMEHOOD_HOME": "The folder for all local state. Default: the user's data folder.",
     "FUMEHOOD_REDIS_URL": "A fleet's Redis, such as `rediss://:password@redis.example.com`. "
     "Unset: a private Redis and worker start by themselves.",
+    "FUMEHOOD_USER": "Who you are, in records and for `last`. Default: your login name, and on a "
+    "fleet `@` and this machine's name.",
     "FUMEHOOD_STORE": "Where workers keep checkpoints: a folder or `s3://bucket/prefix`. "
     "Default: `store` in FUMEHOOD_HOME.",
     "FUMEHOOD_IMAGE": "The image for new sandboxes that name none. Default: built on first use.",
@@ -34,6 +40,7 @@ VARIABLES = {
     "FUMEHOOD_SEARCH": "For web_search: `duckduckgo` (default), `brave`, or a SearXNG URL.",
     "BRAVE_API_KEY": "On workers: the key for Brave search.",
     "DOCKER_HOST": "On workers: the Docker engine.",
+    "DOCKER_DEFAULT_PLATFORM": "On workers: the platform of images to pull, such as `linux/amd64`.",
     "HTTPS_PROXY": "On workers: a proxy for allowed hosts, with `HTTP_PROXY` and `NO_PROXY`.",
     "OTEL_EXPORTER_OTLP_ENDPOINT": "With the `otel` extra: where spans go, over HTTP.",
     "ANTHROPIC_API_KEY": "Where the model loop runs: the key for the Messages API.",
@@ -42,34 +49,45 @@ VARIABLES = {
 
 
 def get(name: str) -> str | None:
-    """One of `VARIABLES`. An empty one counts as unset."""
+    """Return the value of an environment variable in `VARIABLES`, or None if unset or blank."""
     assert name in VARIABLES, name
     return os.environ.get(name, "").strip() or None
 
 
 def seconds(name: str) -> float | None:
-    """A variable that is a time. Raises `InvalidInput` if it is not."""
-    return float(number(0, 10**9)(value, name)) if (value := get(name)) else None
+    """Return an environment variable as a number of seconds, or None if it is unset.
+
+    Raises `InvalidInput` if it is not such a number.
+    """
+    value = get(name)
+    if not value:
+        return None
+    parse_seconds = number(0, _MAX_SECONDS)
+    return float(parse_seconds(value, name))
 
 
 def has_model_key() -> bool:
-    """Whether this process can ask the model."""
+    """Return whether this process seems to have credentials with which to ask the model.
+
+    A provider other than Anthropic is taken to have its own.
+    """
     if provider() != "anthropic" or any(os.environ.get(name, "").strip() for name in _CREDENTIALS):
         return True
-    # As the SDK looks for a profile. Importing it to ask would take over a second.
+    # Look for a profile as the SDK does. Importing the SDK to ask would take over a second.
     folder = os.environ.get("ANTHROPIC_CONFIG_DIR") or os.path.expanduser("~/.config/anthropic")
-    return any(os.path.exists(f"{folder}/{n}") for n in ("active_config", "configs/default.json"))
+    return any(os.path.exists(f"{folder}/{name}") for name in _PROFILE_FILES)
 
 
 def provider() -> str:
-    """One of `PROVIDERS`. Raises `InvalidInput`."""
-    if (name := (get("FUMEHOOD_PROVIDER") or "anthropic").lower()) not in PROVIDERS:
+    """Return which of `PROVIDERS` serves the model. Raises `InvalidInput` for an unknown one."""
+    name = (get("FUMEHOOD_PROVIDER") or "anthropic").lower()
+    if name not in PROVIDERS:
         raise InvalidInput(f"FUMEHOOD_PROVIDER must be one of {', '.join(PROVIDERS)}, not {name!r}")
     return name
 
 
 def home() -> Path:
-    """The folder for all local state. It may not exist yet."""
+    """Return the folder for all local state. It may not exist yet."""
     if folder := get("FUMEHOOD_HOME"):
         return Path(os.path.expanduser(folder)).absolute()
     import platformdirs
@@ -78,13 +96,14 @@ def home() -> Path:
 
 
 def store() -> str:
-    """The folder or the URL of the checkpoint store."""
+    """Return the absolute folder or the URL of the checkpoint store."""
     place = get("FUMEHOOD_STORE") or str(home() / "store")
     return place if "://" in place else str(Path(os.path.expanduser(place)).absolute())
 
 
 def worker_config() -> Path | None:
-    """A worker's TOML file, if there is one."""
+    """Return the path of a worker's TOML file, or None if none is named or in the home folder."""
     if path := get("FUMEHOOD_WORKER_CONFIG"):
         return Path(path).absolute()
-    return default if (default := home() / "worker.toml").exists() else None
+    default = home() / "worker.toml"
+    return default if default.exists() else None

@@ -5,13 +5,18 @@ import json
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fumehood.sandbox.config.options import quoted
+from fumehood.sandbox.config.values import quoted
 from fumehood.tools.result import InvalidInput, Json
 
+# A string or a comment that is never closed matches to the end, so no text is read twice.
+_JSON_STRING = r'"(?:[^"\\]|\\.)*+"?'
+_STRING_OR_COMMENT = re.compile(rf"{_JSON_STRING}|//[^\n]*+|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_STRING_OR_TRAILING_COMMA = re.compile(rf"{_JSON_STRING}|,(?=\s*+[\]}}])", re.DOTALL)
 _MAX_KEY_PARTS = 32
 _KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 
@@ -26,9 +31,10 @@ def naming(place: Path | str) -> Iterator[None]:
 
 
 def read_text(path: Path, limit: int = 1_000_000, pipes: bool = False) -> str:
-    """A UTF-8 file of at most `limit` bytes. Raises `InvalidInput` that names it.
+    """Return the text of a UTF-8 file of at most `limit` bytes, with Unix line ends.
 
     A pipe could block for ever, so it is read only with `pipes`, for a path that the user typed.
+    Raises `InvalidInput` that names the file.
     """
     try:
         mode = os.stat(path).st_mode
@@ -47,24 +53,33 @@ def read_text(path: Path, limit: int = 1_000_000, pipes: bool = False) -> str:
 
 
 def read_toml(path: Path, *sections: str) -> Json:
-    """`parse_toml` of a file or a pipe. Raises `InvalidInput` that names it."""
+    """Return the table in a TOML file or pipe, with its keys as Python spells them.
+
+    The keys of the tables named in `sections` are moved to the top level. Raises `InvalidInput`
+    that names the file.
+    """
     text = read_text(path, pipes=True)
     with naming(path):
         return parse_toml(text, *sections)
 
 
 def parse_toml(text: str, *sections: str) -> Json:
-    """A table with normal keys, and with those of `sections` moved up. Raises `InvalidInput`."""
+    """Return the table in a TOML text, with its keys as Python spells them.
+
+    The keys of the tables named in `sections` are moved to the top level. Raises `InvalidInput`
+    with the cause.
+    """
     import tomllib
 
-    if re.search(f"(?:{_KEY_PART}){{{_MAX_KEY_PARTS}}}", text):  # tomllib is quadratic in these
+    # tomllib's time grows with the square of the number of a key's parts.
+    if re.search(f"(?:{_KEY_PART}){{{_MAX_KEY_PARTS}}}", text):
         raise InvalidInput(f"a dotted key has more than {_MAX_KEY_PARTS} parts")
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InvalidInput(f"not valid TOML: {str(error)[-300:]}") from None
     except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"not valid TOML: {_excess(error)}") from None
+        raise InvalidInput(f"not valid TOML: {_describe_excess(error)}") from None
     table = normal_keys(table)
     for section in sections:
         if isinstance(table.get(section), dict):
@@ -73,25 +88,53 @@ def parse_toml(text: str, *sections: str) -> Json:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Raises `InvalidInput` with the cause."""
+    """Return the value in a JSON text. Raises `InvalidInput` with the cause if it is not valid."""
     try:
         return json.loads(text)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise InvalidInput(f"not valid JSON: {error if text.strip() else 'it is empty'}") from None
+        cause = str(error) if text.strip() else "it is empty"
+        raise InvalidInput(f"not valid JSON: {cause}") from None
     except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"not valid JSON: {_excess(error)}") from None
+        raise InvalidInput(f"not valid JSON: {_describe_excess(error)}") from None
 
 
-def _excess(error: Exception) -> str:
+def parse_json_with_comments(text: str) -> Any:
+    """Parse JSON as editors allow it in their settings, with comments and trailing commas.
+
+    Raises `InvalidInput` with the cause.
+    """
+
+    def blank_unless_string(found: re.Match[str]) -> str:
+        """Keep a string, and turn anything else into spaces, so that errors keep their places."""
+        return found[0] if found[0].startswith('"') else re.sub(r"[^\n]", " ", found[0])
+
+    without_comments = _STRING_OR_COMMENT.sub(blank_unless_string, text)
+    return parse_json(_STRING_OR_TRAILING_COMMA.sub(blank_unless_string, without_comments))
+
+
+def read_stdin(limit: int, what: str) -> bytes:
+    """Return all of standard input. Raises `InvalidInput` that names `what` past `limit` bytes."""
+    data = sys.stdin.buffer.read(limit + 1)
+    if len(data) > limit:
+        raise InvalidInput(f"{what} is over the limit of {limit:,} bytes")
+    return data
+
+
+def _describe_excess(error: Exception) -> str:
+    """Return in words which limit a parser met: that of nesting, or that of a number's digits."""
     too_deep = isinstance(error, RecursionError)
     return "it is nested too deeply" if too_deep else "a number has too many digits"
 
 
 def normal_keys(table: Json) -> Json:
-    """Keys as Python spells them, so that `Max-Turns` is `max_turns`. Refuses one given twice."""
+    """Return a table with its keys as Python spells them, so that `Max-Turns` is `max_turns`.
+
+    Raises `InvalidInput` if a key is given twice, in different spellings.
+    """
     normal: Json = {}
     for key, value in table.items():
-        if (name := key.strip().lower().replace("-", "_")) in normal:
+        name = key.strip().lower().replace("-", "_")
+        if name in normal:
             raise InvalidInput(f"the key {quoted(name)} is given twice, in different spellings")
         normal[name] = value
     return normal

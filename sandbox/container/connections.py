@@ -19,7 +19,7 @@ IDLE_SECONDS = 300
 _TASK_NUMBER_BYTES = 4
 
 
-class Connection:
+class ChannelConnection:
     """The worker's end of one two-way byte stream with the guest, carried over the channel.
 
     Only one chunk is in flight each way, so neither end can fill the other's memory.
@@ -80,7 +80,7 @@ class Connection:
 
 
 # Such a function serves one outward connection to its end, in a thread of its own.
-Serve = Callable[[Connection], None]
+Serve = Callable[[ChannelConnection], None]
 
 
 class Connections:
@@ -97,20 +97,20 @@ class Connections:
         self._channel = channel
         self._server_for = server_for
         self._limit = limit
-        self._outward: dict[int, Connection] = {}
-        self._inward: dict[int, Connection] = {}
+        self._outward: dict[int, ChannelConnection] = {}
+        self._inward: dict[int, ChannelConnection] = {}
         self._inward_numbers = itertools.count(wire.INWARD)
 
-    def inward(self) -> Connection:
+    def open_inward(self) -> ChannelConnection:
         """Return a new connection into the sandbox, which lasts until it is passed to `forget`.
 
         Put its number in a task, and the guest will join it to a file descriptor.
         """
-        connection = Connection(self._channel, next(self._inward_numbers))
+        connection = ChannelConnection(self._channel, next(self._inward_numbers))
         self._inward[connection.number] = connection
         return connection
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: ChannelConnection) -> None:
         """Close a connection that `inward` made, and stop routing frames to it."""
         self._inward.pop(connection.number, None)
         connection.close()
@@ -143,14 +143,14 @@ class Connections:
 
         `task_number` is 0 for the port that all tasks share.
         """
-        connection = Connection(self._channel, number)
+        connection = ChannelConnection(self._channel, number)
         self._outward[number] = connection
         serve = self._server_for(task_number)
         threading.Thread(
             target=self._serve_and_close, args=(connection, serve), daemon=True
         ).start()
 
-    def _serve_and_close(self, connection: Connection, serve: Serve | None) -> None:
+    def _serve_and_close(self, connection: ChannelConnection, serve: Serve | None) -> None:
         """Run `serve`, if given, on an outward connection, and then close the connection."""
         try:
             with contextlib.suppress(OSError, Broken):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import docker
 
-from fumehood.sandbox.config.options import MIB, show_size
+from fumehood.sandbox.config.values import MIB, show_size
 from fumehood.sandbox.container.engine import ERRORS, Engine
 from fumehood.sandbox.contract import layout
 from fumehood.sandbox.contract.layout import Layout
@@ -143,7 +143,7 @@ def opened(engine: Engine, image: Json) -> Iterator[ImageFiles]:
     """
     try:
         config = engine.api.create_host_config(network_mode="none")
-        with engine.making():
+        with engine.keeping_unstarted():
             container = engine.api.create_container(
                 image["Id"], entrypoint=["-"], host_config=config, labels=engine.labels
             )
@@ -163,7 +163,7 @@ def default_workdir(image: Json, is_root: bool) -> str:
     """
     config = image.get("Config") or {}
     image_workdir = posixpath.normpath(config.get("WorkingDir") or "/")
-    return image_workdir if is_root and layout.is_free(image_workdir) else wire.WORKSPACE
+    return image_workdir if is_root and layout.is_mountable(image_workdir) else wire.WORKSPACE
 
 
 # Surveys are cached by the image's id, the workspace's path and the disk's size.
@@ -207,7 +207,7 @@ class _FolderChooser:
         """Return whether `path` may be mounted on, overlaps no chosen folder, and is no link."""
         if any(layout.overlap(path, chosen) for chosen in self._chosen):
             return False
-        return layout.is_free(path) and self._files.resolve_link(path) == path
+        return layout.is_mountable(path) and self._files.resolve_link(path) == path
 
     def choose_if_fits(self, path: str) -> bool:
         """Choose the folder if the image's content fits its quota, and return whether it does.

@@ -9,7 +9,7 @@ from typing import Any
 
 import docker
 
-from fumehood.sandbox.config.options import MIB, show_size
+from fumehood.sandbox.config.values import MIB, show_size
 from fumehood.sandbox.container import loopdevices
 from fumehood.sandbox.container.session import Session
 from fumehood.sandbox.contract.policy import Policy
@@ -31,7 +31,7 @@ class NoDisk(Failure):
     """The engine cannot give a sandbox its disk. The message is a clause that says why."""
 
 
-def reserve(policy: Policy) -> int:
+def reserved_bytes(policy: Policy) -> int:
     """Return how many bytes must stay free on the engine's disk, for writes still in memory."""
     return min(policy.memory, _MAX_PENDING_WRITES) + _RESERVE_MARGIN
 
@@ -74,8 +74,8 @@ def make(helper: Session, policy: Policy, sizes: dict[str, int], uid: int) -> di
     Docker mounts are keyed by the same paths, and can be mounted only while the helper lives.
     Raises `NoDisk` if the engine lacks space or loop devices, and `Broken` if the helper fails.
     """
-    free = confirm(helper)
-    if free < max(policy.disk, 2 * reserve(policy)):
+    free = check_helper(helper)
+    if free < max(policy.disk, 2 * reserved_bytes(policy)):
         raise NoDisk(f"only {show_size(free)} of its disk is free")
     task = MakeDisks(op="make_disks", sizes=list(sizes.values()), uid=uid)
     end = helper.run(task, _MAKE_TIMEOUT_SECONDS)
@@ -94,7 +94,7 @@ def _device_mount(path: str, device: str) -> Any:
     return docker.types.Mount(path, None, no_copy=True, driver_config=driver)
 
 
-def confirm(helper: Session) -> int:
+def check_helper(helper: Session) -> int:
     """Check that the helper container still answers, and return the engine's free disk bytes.
 
     Raises `Broken` if the helper has gone, and its loop devices with it.

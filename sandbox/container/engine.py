@@ -6,31 +6,58 @@ import re
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
 import docker
 
-from fumehood.sandbox.config.options import show_size
-from fumehood.sandbox.container import bundle, disks, lockdown, runtime
+from fumehood.sandbox.config.values import MIB, show_size
+from fumehood.sandbox.container import bundle, diagnosis, disks, lockdown, runtime
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.session import Overdue, Session
 from fumehood.sandbox.contract.layout import Layout
-from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.policy import DEFAULT_DISK, Policy
 from fumehood.sandbox.guest.messages import Hello
 from fumehood.sandbox.telemetry import faultpoints
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 
-ERRORS = (docker.errors.DockerException, OSError)  # requests' errors are OSErrors
-STACK_LABEL, WORKER_LABEL = "fumehood.stack", "fumehood.worker"
-STARVED = "it ran out of memory"
-Mounts = Callable[[], contextlib.AbstractContextManager[Json | None]]  # good within the block
+# A request to Docker can raise these. The errors of the `requests` library are OSErrors.
+ERRORS = (docker.errors.DockerException, OSError)
+STACK_LABEL = "fumehood.stack"
+WORKER_LABEL = "fumehood.worker"
+
+# A default memory limit that is too large for the engine becomes this share of its memory.
+_FITTED_MEMORY_SHARE = 0.75
+# Starting more containers than this at once only slows each of them down.
+_MAX_CONCURRENT_STARTS = 8
+_MAX_API_CONNECTIONS = 32
+_API_TIMEOUT_SECONDS = 60
+_PROBE_TIMEOUT_SECONDS = 5
+_COMMIT_TIMEOUT_SECONDS = 3600
+_HELLO_TIMEOUT_SECONDS = 30
+# A container whose channel was closed has this long to remove itself, before it is killed.
+_EXIT_GRACE_SECONDS = 1.5
+_KILL_WAIT_SECONDS = 15
+_REMOVAL_WAIT_SECONDS = 10
+# Docker reports this exit code for a container that SIGKILL ended.
+_KILLED_EXIT_CODE = "137"
+# A kill is put down to lack of memory if it comes this soon after an out-of-memory event.
+_OUT_OF_MEMORY_WINDOW_SECONDS = 3
+_MAX_ERROR_CHARACTERS = 400
+_MAX_CRASH_CHARACTERS = 300
+_SHORT_ID_LENGTH = 12
+
+# Such a function opens a block in which a container can be given its saved folders. The block
+# gets their Docker mounts by path, or None if the folders are to be in memory.
+_ProvideMounts = Callable[[], contextlib.AbstractContextManager[Json | None]]
+
 log = logging.getLogger("fumehood")
 
 
-class _Unfit(Failure):
+class _UnfitImage(Failure):
     """The image's own python3 or bash is missing, or does not work."""
 
 
@@ -42,78 +69,129 @@ class Container:
     session: Session
 
 
-def explain(error: Exception) -> str:
-    """Docker's own words for an error."""
-    return one_line(str(getattr(error, "explanation", None) or error), 400)
+class Death(NamedTuple):
+    """The reason why a container ended."""
+
+    # The cause is a clause that can follow "because".
+    cause: str
+    is_out_of_memory: bool = False
 
 
-def _unreachable(error: Exception) -> str:
-    reason = "permission denied" if "PermissionError" in str(error) else "no answer"
+def _docker_message(error: Exception) -> str:
+    """Return Docker's own words for an error, as one short line."""
+    return one_line(str(getattr(error, "explanation", None) or error), _MAX_ERROR_CHARACTERS)
+
+
+def _unreachable_message(error: Exception) -> str:
+    """Return the message for an engine that could not be reached, with the cure."""
+    if "PermissionError" in str(error):
+        cure = diagnosis.cure_for_refused_socket()
+        return f"Cannot reach a Docker engine (permission denied). {cure}"
     return (
-        f"Cannot reach a Docker engine ({reason}). Start Docker, or set DOCKER_HOST to an engine "
+        "Cannot reach a Docker engine (no answer). Start Docker, or set DOCKER_HOST to an engine "
         "that you may use."
     )
 
 
 class Engine:
-    """Raises `Failure` if no engine answers, or if it cannot enforce the lockdown."""
+    """A connection to a Docker engine, which starts and ends the containers of sandboxes."""
 
-    def __init__(self, connections: int = 1, in_memory: int = Policy.disk) -> None:
-        self._connections = connections  # through each guest's proxy at once
-        self._in_memory = in_memory  # the largest `disk` that is a tmpfs by choice
+    def __init__(self, max_connections: int = 1, max_tmpfs: int = DEFAULT_DISK) -> None:
+        """Connect to the Docker engine that the environment names.
+
+        Each guest's proxy takes `max_connections` at once. A sandbox whose `disk` is at most
+        `max_tmpfs` bytes keeps its files in memory, and a larger one on disk if that is possible.
+        Raises `Failure` if no engine answers, or if the engine cannot enforce the lockdown.
+        """
+        self._max_connections = max_connections
+        self._max_tmpfs = max_tmpfs
         try:
-            self.api: Any = docker.from_env(timeout=60, max_pool_size=32).api
-            self._probe: Any = docker.from_env(timeout=5, version=self.api.api_version).api
+            self.api: Any = docker.from_env(
+                timeout=_API_TIMEOUT_SECONDS, max_pool_size=_MAX_API_CONNECTIONS
+            ).api
+            # This client gives up soon, so it suits an engine that may be down.
+            self._probe_api: Any = docker.from_env(
+                timeout=_PROBE_TIMEOUT_SECONDS, version=self.api.api_version
+            ).api
             self.info: Json = self.api.info()
         except ERRORS as error:
-            raise Failure(_unreachable(error)) from None
+            raise Failure(_unreachable_message(error)) from None
         lockdown.check_engine(self.info)
         self.runtime = runtime.Runtime(self.api, self.info)
-        self.default_image: Callable[[], str] = str  # its id; helpers run in it
-        self._unfit: set[str] = set()  # ids of images that need it
+        # The worker sets this to return the id of the default image, in which helpers run.
+        self.default_image: Callable[[], str] = str
+        # Every container gets these labels.
         self.labels: dict[str, str] = {}
-        self._making: set[object] = set()
-        self._starting = threading.Semaphore(8)  # more at once only slows each of them down
+        # The images with these ids have proved to need fumehood's own Python and bash.
+        self._unfit_image_ids: set[str] = set()
+        # This set has one marker for each `keeping_unstarted` block that is in progress.
+        self._creations: set[object] = set()
+        self._start_slots = threading.Semaphore(_MAX_CONCURRENT_STARTS)
 
     def problem(self) -> str:
-        """Why the engine cannot be used just now, or nothing."""
+        """Ping the engine, and return why it cannot be used just now, or "" if it answers."""
         try:
-            self._probe.ping()
+            self._probe_api.ping()
         except ERRORS as error:
-            return _unreachable(error)
+            return _unreachable_message(error)
         return ""
 
     def failure(self, what: str, error: Exception) -> Failure:
-        """The failure of a step. If the engine is down, that is the cause, whatever the step."""
-        return Failure(self.problem() or f"{what}: {explain(error)}")
+        """Return the `Failure` to raise for an error of Docker's, with the cure if one is known.
 
-    def fit(self, policy: Policy) -> Policy:
-        """The policy as this engine can give it. What can never fit is refused."""
+        `what` says which step failed, and starts the message. If the engine is down, the message
+        says only that, whatever the step.
+        """
+        complaint = _docker_message(error)
+        cure = diagnosis.cure_for(self.info, str(error))
+        return Failure(self.problem() or f"{what}: {complaint} {cure}".strip())
+
+    def fit(self, policy: Policy, is_memory_default: bool) -> Policy:
+        """Return the policy as this engine can give it. Raises `Failure` if it can never fit.
+
+        A memory limit that the user never set is lowered to fit, and so is the number of CPUs.
+        """
         lockdown.check_policy(self.info, policy)
+        if is_memory_default and policy.memory > self.info["MemTotal"]:
+            fitted = int(self.info["MemTotal"] * _FITTED_MEMORY_SHARE)
+            policy = policy.replace(memory=fitted // MIB * MIB)
         if policy.memory > self.info["MemTotal"]:
             raise Failure(
                 f"memory {policy.show('memory')} can never fit: the Docker engine has "
                 f"{show_size(self.info['MemTotal'])}. Lower --memory.",
                 "denied",
             )
-        return replace(policy, cpus=min(policy.cpus, self.info["NCPU"]))
+        return policy.replace(cpus=min(policy.cpus, float(self.info["NCPU"])))
 
     def start(self, policy: Policy, image: Json, layout: Layout) -> Container:
-        """A container whose lockdown has been checked. Raises `Failure`, and leaves nothing."""
-        with self.making():
+        """Start a sandbox's container, check its lockdown, and return it ready for tasks.
+
+        `image` is Docker's description of the image. Raises `Failure`, and leaves nothing behind.
+        """
+        with self.keeping_unstarted():
             return self._start_on_any_storage(policy, image, layout)
 
     @contextlib.contextmanager
-    def making(self) -> Iterator[None]:
-        """For as long as a container is needed that has been created, and not started."""
-        self._making.add(work := object())
+    def keeping_unstarted(self) -> Iterator[None]:
+        """Mark a block that needs a container which has been created but not started.
+
+        During the block, `containers` does not report this worker's unstarted containers as
+        abandoned, so no sweep removes them.
+        """
+        marker = object()
+        self._creations.add(marker)
         try:
             yield
         finally:
-            self._making.remove(work)
+            self._creations.remove(marker)
 
     def _start_on_any_storage(self, policy: Policy, image: Json, layout: Layout) -> Container:
-        if policy.disk > self._in_memory:
+        """Start a container, with its files on the engine's disk if `policy.disk` is large.
+
+        The files are in memory if the quota is small, or if the engine can give no disk. Raises
+        `Failure` if they fit in neither place, or if the container does not start.
+        """
+        if policy.disk > self._max_tmpfs:
             try:
                 return self._start_on_disk(policy, image, layout)
             except disks.NoDisk as lack:
@@ -127,175 +205,256 @@ class Engine:
         return self._start_any_image(policy, image, layout, contextlib.nullcontext)
 
     def _start_on_disk(self, policy: Policy, image: Json, layout: Layout) -> Container:
-        kind = lockdown.dialect(self.info, None)
-        if kind.is_podman:
+        """Start a container whose saved folders are on loop devices on the engine's disk.
+
+        Raises `NoDisk` if the engine cannot provide the devices, and `Failure` for other causes.
+        """
+        dialect = lockdown.dialect(self.info, None)
+        if dialect.is_podman:
             raise disks.NoDisk("Podman gives a container no volume with a quota")
+        helper_runtime = "runc" if dialect.is_gvisor else None
+        return self._start_any_image(
+            policy,
+            image,
+            layout,
+            lambda: self._loop_device_mounts(policy, image, layout, helper_runtime),
+        )
 
-        @contextlib.contextmanager
-        def mounts() -> Iterator[Json]:
-            with contextlib.ExitStack() as undo:
-                try:
-                    options = disks.helper_options(
-                        self.default_image(), "runc" if kind.is_gvisor else None
-                    )
-                    helper = self._launch(*options, undo).session
-                    uid = lockdown.user_of(policy, image)
-                    made = disks.make(helper, policy, layout.sizes(policy.disk), uid)
-                except disks.NoDisk:
-                    raise
-                except (Failure, Broken) as error:
-                    raise disks.NoDisk(f"the helper for loop devices failed ({error})") from None
-                faultpoints.reach("worker.after_disks", "")
-                yield made
-                try:
-                    disks.confirm(helper)  # or a device may by now be another sandbox's
-                except Broken:
-                    raise Failure("The helper for loop devices was killed.") from None
-                undo.pop_all()
-                helper.end(Broken("it has done its work"))  # it removes itself
+    @contextlib.contextmanager
+    def _loop_device_mounts(
+        self, policy: Policy, image: Json, layout: Layout, helper_runtime: str | None
+    ) -> Iterator[Json]:
+        """Make a loop device for each saved folder, and yield their Docker mounts by path.
 
-        return self._start_any_image(policy, image, layout, mounts)
+        The mounts are good only within the block, while a helper container keeps the devices.
+        The helper runs under `helper_runtime`, or the engine's default for None. Raises `NoDisk`
+        if the devices cannot be made, and `Failure` if the helper dies during the block.
+        """
+        with contextlib.ExitStack() as undo:
+            try:
+                options, host_options = disks.helper_options(self.default_image(), helper_runtime)
+                helper = self._launch(options, host_options, undo).session
+                uid = lockdown.user_of(policy, image)
+                mounts = disks.make(helper, policy, layout.sizes(policy.disk), uid)
+            except disks.NoDisk:
+                raise
+            except (Failure, Broken) as error:
+                raise disks.NoDisk(f"the helper for loop devices failed ({error})") from None
+            faultpoints.reach("worker.after_disks", "")
+            yield mounts
+            try:
+                # If the helper has died, a device may by now be another sandbox's.
+                disks.check_helper(helper)
+            except Broken:
+                raise Failure("The helper for loop devices was killed.") from None
+            undo.pop_all()
+            # The helper removes itself once its session has ended.
+            helper.end(Broken("it has done its work"))
 
     def _start_any_image(
-        self, policy: Policy, image: Json, layout: Layout, mounts: Mounts
+        self, policy: Policy, image: Json, layout: Layout, provide_mounts: _ProvideMounts
     ) -> Container:
-        """Root could change the image's Python under the guest, so it always gets the runtime."""
-        if not policy.root and image["Id"] not in self._unfit:
-            with contextlib.suppress(_Unfit):
-                return self._start(policy, image, layout, mounts, None)
-            self._unfit.add(image["Id"])
+        """Start a container on the image's own Python and bash, or on fumehood's if those fail.
+
+        A sandbox with root always gets fumehood's, since root could change the image's Python
+        under the guest. Raises `Failure`.
+        """
+        if not policy.root and image["Id"] not in self._unfit_image_ids:
+            with contextlib.suppress(_UnfitImage):
+                return self._start_guest(policy, image, layout, provide_mounts, None)
+            self._unfit_image_ids.add(image["Id"])
         try:
-            volume = self.runtime.volume(image["Id"], self.labels, self.default_image)
+            runtime_volume = self.runtime.volume(image["Id"], self.labels, self.default_image)
         except ERRORS as error:
             raise self.failure(
                 "Docker could not make the volume for fumehood's runtime", error
             ) from None
-        return self._start(policy, image, layout, mounts, volume)
+        return self._start_guest(policy, image, layout, provide_mounts, runtime_volume)
 
-    def _start(
-        self, policy: Policy, image: Json, layout: Layout, mounts: Mounts, volume: str | None
+    def _start_guest(
+        self,
+        policy: Policy,
+        image: Json,
+        layout: Layout,
+        provide_mounts: _ProvideMounts,
+        runtime_volume: str | None,
     ) -> Container:
-        python = runtime.PYTHON if volume else ["python3"]
-        with self._starting, contextlib.ExitStack() as undo:
-            with mounts() as on_disk:
-                options, host = lockdown.container_options(
-                    policy, image, layout, self.info, on_disk
+        """Try once to start a locked-down container, boot its guest, and check the lockdown.
+
+        `runtime_volume` names the volume with fumehood's Python and bash, or is None to use the
+        image's. Raises `_UnfitImage` if those programs do not work, and `Failure` for other causes.
+        """
+        python = runtime.PYTHON if runtime_volume else ["python3"]
+        with self._start_slots, contextlib.ExitStack() as undo:
+            with provide_mounts() as disk_mounts:
+                options, host_options = lockdown.container_options(
+                    policy, image, layout, self.info, disk_mounts
                 )
-                host["mounts"] += [runtime.mount(volume)] if volume else []
+                if runtime_volume:
+                    host_options["mounts"].append(runtime.mount(runtime_volume))
                 options["entrypoint"] = [*python, "-I", "-S", "-X", "utf8", "-c", bundle.BOOT]
-                container = self._launch(options | {"command": ["fumehood-guest"]}, host, undo)
-            facts = self._greet(container, self._hello(policy, image, layout, bool(on_disk)))
+                options["command"] = ["fumehood-guest"]
+                container = self._launch(options, host_options, undo)
+            hello = self._hello_task(policy, image, layout, is_on_disk=bool(disk_mounts))
+            facts = self._boot_guest(container, hello)
             if not facts.get("bash"):
-                raise _Unfit("The sandbox has no bash.")
+                raise _UnfitImage("The sandbox has no bash.")
             lockdown.check_guest(facts, self.info, policy)
             undo.pop_all()
         return container
 
-    def _launch(self, options: Json, host: Json, undo: contextlib.ExitStack) -> Container:
-        """A container that runs. `undo` removes it."""
+    def _launch(self, options: Json, host_options: Json, undo: contextlib.ExitStack) -> Container:
+        """Create a container with Docker's options, attach to it, and start it.
+
+        The steps that remove the container are pushed on `undo`. Raises `_UnfitImage` if the image
+        has no python3, `NoDisk` if loop devices cannot be used, and `Failure` for other causes.
+        """
         try:
-            config = self.api.create_host_config(**host)
-            made = self.api.create_container(**options, labels=self.labels, host_config=config)
-            undo.callback(self.remove, made["Id"])
-            session = Session(self._attach(made["Id"]), self._connections)
+            config = self.api.create_host_config(**host_options)
+            created = self.api.create_container(**options, labels=self.labels, host_config=config)
+            container_id = created["Id"]
+            undo.callback(self.remove, container_id)
+            session = Session(self._open_channel(container_id), self._max_connections)
         except ERRORS as error:
             raise self.failure("Docker could not create the sandbox", error) from None
         undo.callback(session.end, Broken("it did not start"))
         try:
-            self.api.start(made["Id"])
+            self.api.start(container_id)
         except ERRORS as error:
-            if re.search(r"""["`]python3["`]""", explain(error)):  # it got as far as looking for it
-                raise _Unfit(explain(error)) from None
-            if "/dev/loop" in explain(error):
-                raise disks.NoDisk(f"it cannot use loop devices ({explain(error)})") from None
-            name = host["runtime"] or self.info.get("DefaultRuntime")
+            complaint = _docker_message(error)
+            # A runtime that quotes the name python3 got as far as looking for that program.
+            if re.search(r"""["`]python3["`]""", complaint):
+                raise _UnfitImage(complaint) from None
+            if "/dev/loop" in complaint:
+                raise disks.NoDisk(f"it cannot use loop devices ({complaint})") from None
+            name = host_options["runtime"] or self.info.get("DefaultRuntime")
             raise self.failure(f"The runtime {name} could not start the sandbox", error) from None
-        return Container(made["Id"], session)
+        return Container(container_id, session)
 
-    def _attach(self, container_id: str) -> Channel:
+    def _open_channel(self, container_id: str) -> Channel:
+        """Return a channel over a container's stdin, stdout and stderr.
+
+        Raises Docker's errors, and `Failure` if DOCKER_HOST gives no real socket, as with ssh://.
+        """
         streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
         attached = self.api.attach_socket(container_id, streams)
-        connection = getattr(attached, "_sock", attached)  # wrapped, except under TLS
+        # Docker's library wraps the socket, except under TLS.
+        connection = getattr(attached, "_sock", attached)
         if not isinstance(connection, socket.socket):
             raise Failure("A worker needs a unix:// or tcp:// DOCKER_HOST. Run it on that host.")
         return Channel(connection, attached._response.close)
 
-    def _hello(self, policy: Policy, image: Json, layout: Layout, is_on_disk: bool) -> Hello:
-        kind = lockdown.dialect(self.info, policy.runtime)
+    def _hello_task(self, policy: Policy, image: Json, layout: Layout, is_on_disk: bool) -> Hello:
+        """Return a guest's first task, which tells the guest its limits, folders and variables.
+
+        `is_on_disk` is true if the saved folders are on loop devices, and not in memory.
+        """
+        dialect = lockdown.dialect(self.info, policy.runtime)
+        mounts_limit_files = is_on_disk or dialect.limits_files
         return Hello(
             op="hello",
             memory=policy.memory,
             pids=policy.pids,
-            connections=self._connections,
+            connections=self._max_connections,
             workdir=layout.workdir,
             home=layout.home,
             saved=list(layout.saved),
             env=policy.variables,
-            system_disk=policy.disk * policy.root,
-            reserve=disks.reserve(policy) * is_on_disk,
-            trusts_atime=kind.trusts_atime,
-            max_files=0 if is_on_disk or kind.limits_files else policy.max_files * 5 // 6,
-            gvisor_user=lockdown.user_of(policy, image) * kind.is_gvisor,
+            system_disk=policy.disk if policy.root else 0,
+            reserve=disks.reserved_bytes(policy) if is_on_disk else 0,
+            trusts_atime=dialect.trusts_atime,
+            # The guest's limit stays a sixth below the number that a checkpoint may hold.
+            max_files=0 if mounts_limit_files else policy.max_files * 5 // 6,
+            gvisor_user=lockdown.user_of(policy, image) if dialect.is_gvisor else 0,
         )
 
-    def _greet(self, container: Container, hello: Hello) -> Json:
+    def _boot_guest(self, container: Container, hello: Hello) -> Json:
+        """Send the guest's program and `hello` to a new container, and return the guest's facts.
+
+        The facts are what the guest sees of its own lockdown. Raises `_UnfitImage` if the guest
+        does not answer.
+        """
         try:
-            with contextlib.suppress(Exited):  # the reading end hears why
+            # If the container has exited, reading the answer fails too, and finds out why.
+            with contextlib.suppress(Exited):
                 container.session.channel.send_raw(bundle.guest_program())
-            return container.session.run(hello, 30)["facts"]
+            return container.session.run(hello, _HELLO_TIMEOUT_SECONDS)["facts"]
         except Broken as error:
-            cause = self.post_mortem(container, error)
-            raise _Unfit(f"The sandbox ended as it started, because {cause}.") from None
+            cause = self.post_mortem(container, error).cause
+            cure = diagnosis.cure_for(self.info, cause)
+            message = f"The sandbox ended as it started, because {cause}. {cure}"
+            raise _UnfitImage(message.strip()) from None
 
     def commit(self, container: Container, tag: str) -> None:
-        """Make an image of a container's system. Raises Docker's errors."""
-        patient = docker.from_env(timeout=3600, version=self.api.api_version)
-        with contextlib.closing(patient):
+        """Make an image called `tag` of a container's system files. Raises Docker's errors."""
+        client = docker.from_env(timeout=_COMMIT_TIMEOUT_SECONDS, version=self.api.api_version)
+        with contextlib.closing(client):
             repository, _, version = tag.partition(":")
-            patient.api.commit(container.id, repository, version)
+            client.api.commit(container.id, repository, version)
 
-    def post_mortem(self, container: Container, error: Broken) -> str:
-        """End a broken container, and say why it broke. Its guest's last words go to the log."""
+    def post_mortem(self, container: Container, error: Broken) -> Death:
+        """End a broken container, and return why it broke. Its guest's stderr goes to the log."""
         self.destroy(container)
         last_words = container.session.channel.stderr.decode(errors="replace").strip()
-        cause = str(error)
-        if isinstance(error, Exited):
-            cause = self._how_it_died(container.id)
-            if last_words:
-                cause = f"its guest crashed with {one_line(last_words.splitlines()[-1], 300)}"
-        facts = {"container": container.id[:12], "cause": cause, "last_words": last_words or None}
-        log.warning("container lost", extra=facts)
-        return cause
+        if not isinstance(error, Exited):
+            death = Death(str(error))
+        elif last_words:
+            last_line = one_line(last_words.splitlines()[-1], _MAX_CRASH_CHARACTERS)
+            death = Death(f"its guest crashed with {last_line}")
+        else:
+            death = self._death_from_events(container.id)
+        details = {
+            "container": container.id[:_SHORT_ID_LENGTH],
+            "last_words": last_words or None,
+            "cause": death.cause,
+        }
+        log.warning("container lost", extra=details)
+        return death
 
-    def _how_it_died(self, container_id: str) -> str:
-        """From the engine's recent events, as the container has removed itself."""
+    def _death_from_events(self, container_id: str) -> Death:
+        """Return why a container ended, judging by the engine's recent events.
+
+        The container itself cannot be inspected, as it has removed itself.
+        """
         try:
-            until = datetime.fromisoformat(self._probe.info()["SystemTime"]).timestamp()
-            wanted = {"container": container_id, "event": ["die", "oom"]}
-            events = list(self._probe.events(1, f"{until:.6f}", wanted, decode=True))
+            now = datetime.fromisoformat(self._probe_api.info()["SystemTime"]).timestamp()
+            filters = {"container": container_id, "event": ["die", "oom"]}
+            events = list(
+                self._probe_api.events(since=1, until=f"{now:.6f}", filters=filters, decode=True)
+            )
         except ERRORS:
-            return "the Docker engine stopped answering"
+            return Death("the Docker engine stopped answering")
         deaths = [event for event in events if event["Action"] == "die"]
         if not deaths:
-            return "the Docker engine was restarted"
+            return Death("the Docker engine was restarted")
         status = deaths[0]["Actor"]["Attributes"].get("exitCode")
-        if status != "137":
-            return f"its guest exited with status {status}"
-        last = deaths[0]["time"]
-        starved = any(event["Action"] == "oom" and last - event["time"] < 3 for event in events)
-        return STARVED if starved else "it was killed from outside"
+        if status != _KILLED_EXIT_CODE:
+            return Death(f"its guest exited with status {status}")
+        died_at = deaths[0]["time"]
+        for event in events:
+            if event["Action"] == "oom" and died_at - event["time"] < _OUT_OF_MEMORY_WINDOW_SECONDS:
+                return Death("it ran out of memory", is_out_of_memory=True)
+        return Death("it was killed from outside")
 
     def destroy(self, container: Container) -> None:
-        """It removes itself. Forcing that too can leave it half removed, on a busy engine."""
-        container.session.end(Broken("it was closed"))
-        if isinstance(container.session.broken, Overdue) or not self._goes(container.id, 1.5):
-            with contextlib.suppress(*ERRORS):
-                self.api.kill(container.id)
-            for _ in range(15):  # short waits, in case one begins just as the removal ends
-                if self._goes(container.id, 1):
-                    break
+        """End a container's session, kill the container if it lingers, and wait for its removal.
 
-    def _goes(self, container_id: str, seconds: float) -> bool:
+        The container removes itself. Forcing the removal as well can leave it half removed, on a
+        busy engine.
+        """
+        container.session.end(Broken("it was closed"))
+        is_stuck = isinstance(container.session.broken, Overdue)
+        if not is_stuck and self._wait_until_removed(container.id, _EXIT_GRACE_SECONDS):
+            return
+        with contextlib.suppress(*ERRORS):
+            self.api.kill(container.id)
+        # Each wait is short, since one that begins just as the removal ends can miss it.
+        for _ in range(_KILL_WAIT_SECONDS):
+            if self._wait_until_removed(container.id, seconds=1):
+                break
+
+    def _wait_until_removed(self, container_id: str, seconds: float) -> bool:
+        """Wait at most `seconds` for a container to be removed, and return whether it is gone."""
         try:
             self.api.wait(container_id, timeout=seconds, condition="removed")
         except ERRORS as error:
@@ -303,23 +462,30 @@ class Engine:
         return True
 
     def remove(self, container_id: str) -> None:
-        """Return once the container is gone. If the engine fails, a later sweep removes it."""
+        """Remove a container by force, and wait until it is gone.
+
+        Errors are ignored, as a later sweep removes a container that the engine failed to.
+        """
         with contextlib.suppress(*ERRORS):
             try:
                 self.api.remove_container(container_id, force=True, v=True)
             except docker.errors.APIError as error:
-                if error.status_code == 409:  # it is removing itself
-                    self._goes(container_id, 10)
+                # A conflict means that the container is already removing itself.
+                if error.status_code == HTTPStatus.CONFLICT:
+                    self._wait_until_removed(container_id, _REMOVAL_WAIT_SECONDS)
 
     def containers(self, stack: str) -> dict[str, str]:
-        """Each container of a stack, with the worker that made it, unless it is of no more use.
+        """Map the id of each container of a stack to the id of the worker that made it.
 
-        That includes our own that were never started, as when Docker went down just then.
+        A container that is of no more use maps to "". Such a container has ended, or is this
+        worker's own and was never started, as when Docker went down just then.
         """
-        own = None if self._making else self.labels.get(WORKER_LABEL)
-        found = {}
+        # While this worker is making a container, one that is not yet started may be needed.
+        own_id = None if self._creations else self.labels.get(WORKER_LABEL)
+        workers = {}
         for row in self.api.containers(all=True, filters={"label": f"{STACK_LABEL}={stack}"}):
-            worker, state = row["Labels"].get(WORKER_LABEL, ""), row["State"]
-            is_over = state in ("exited", "removing", "dead") or (state, worker) == ("created", own)
-            found[row["Id"]] = "" if is_over else worker
-        return found
+            worker = row["Labels"].get(WORKER_LABEL, "")
+            has_ended = row["State"] in ("exited", "removing", "dead")
+            is_abandoned = row["State"] == "created" and worker == own_id
+            workers[row["Id"]] = "" if has_ended or is_abandoned else worker
+        return workers

@@ -15,6 +15,7 @@ from pathlib import Path
 import docker
 
 from fumehood.sandbox.config import settings
+from fumehood.sandbox.container import registry
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import ERRORS, Engine
 from fumehood.sandbox.contract import requirements
@@ -25,14 +26,30 @@ from fumehood.sandbox.guest.messages import Program
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line, readable
 
+# Such a function shows the user one line about a slow step.
 Progress = Callable[[str], object]
 
+# The default image of any release, and of any base, is in this repository.
+_DEFAULT_REPOSITORY = "fumehood-sandbox"
 _DOCKERFILE = Path(__file__).with_name("Dockerfile.sandbox")
-_building: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+# Each image's name has a lock, so that only one thread pulls or builds that image.
+_image_locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
-# --only-binary still builds a source archive that a wheel names by URL. A build needs a child
-# process, so pip is denied those. And pip would judge markers by its own Python, not the image's.
-_PIP = """
+_TAG_HASH_LENGTH = 12
+# A message shows this much of an image's id, which is "sha256:" and 12 digits.
+_SHORT_ID_LENGTH = 19
+_MAX_PROGRESS_CHARACTERS = 120
+_MAX_PACKAGE_LIST_CHARACTERS = 200
+_MAX_PIP_ERROR_CHARACTERS = 300
+_MAX_PROBE_OUTPUT = 200
+_PROBE_TIMEOUT_SECONDS = 30
+# The oldest manylinux wheels are for glibc 2.5.
+_OLDEST_GLIBC_MINOR = 5
+
+# This script runs pip with two changes. First, pip may start no child process, which any build
+# needs, since --only-binary still builds a source archive that a wheel names by URL. Second, pip
+# judges markers by the image's values, which the first argument gives, and not by its own Python.
+_PIP_SCRIPT = """
 import json, runpy, sys
 from pip._vendor.packaging import markers
 environment = markers.default_environment() | json.loads(sys.argv.pop(1))
@@ -43,19 +60,23 @@ def refuse(event, _):
 sys.addaudithook(refuse)
 runpy.run_module("pip", run_name="__main__")
 """
-_PROBE = "import platform as p; print(p.python_version(), p.machine(), *p.libc_ver())"
+_PLATFORM_PROBE = "import platform as p; print(p.python_version(), p.machine(), *p.libc_ver())"
 
 
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
+def _short_hash(*parts: str) -> str:
+    """Return a short hexadecimal hash of some strings, for use as an image's tag."""
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:_TAG_HASH_LENGTH]
 
 
-def _base() -> str:
+def _default_base_name() -> str:
+    """Return the name of the image that the default image is built on."""
     return settings.get("FUMEHOOD_BASE_IMAGE") or "debian:bookworm-slim"
 
 
 def default_tag() -> str:
-    return f"fumehood-sandbox:{_digest(_DOCKERFILE.read_text(), _base())}"
+    """Return the name of the default image, which changes with all that it is built from."""
+    sources = (_DOCKERFILE.read_text(), _default_base_name(), registry.wanted_platform() or "")
+    return f"{_DEFAULT_REPOSITORY}:{_short_hash(*sources)}"
 
 
 def prepare(
@@ -65,10 +86,12 @@ def prepare(
     pin: Pin | None = None,
     has_system: bool = False,
 ) -> tuple[Json, Pin]:
-    """Docker's description of the image for a policy, made first if need be. Raises `Failure`.
+    """Return Docker's description of a policy's image, and the `Pin` that records the choice.
 
-    A named image stays the one of the `pin`, until the policy names another. A sandbox that
-    `has_system` holds changes to its image, so there not even that is possible.
+    The image is pulled or built first if need be. `pin` is the sandbox's earlier choice, if any: a
+    named image stays the pinned one until the policy names another. The checkpoint of a sandbox
+    that `has_system` holds changes to its image, so there the policy may not name another.
+    Raises `Failure`.
     """
     if pin and has_system:
         if (pin.name, pin.packages) != (policy.image, policy.packages):
@@ -77,57 +100,109 @@ def prepare(
                 "--with can change.",
                 "invalid_input",
             )
-        return _pinned(engine, pin, pin.final, progress), pin
-    if pin and pin.name and pin.name == policy.image:
-        base = _pinned(engine, pin, pin.id, progress)
-    elif name := policy.image:
-        base = _ensure(engine, name, lambda: _pull(engine, name, progress))
-    else:
-        base = _ensure(engine, default_tag(), lambda: _build_default(engine, progress))
-    image, tag = base, f"fumehood-with:{_digest(base['Id'], *policy.packages)}"
+        return _pinned_image(engine, pin, pin.final, progress), pin
+    base = _base_image(engine, policy.image, pin, progress)
+    image = base
     if policy.packages:
-        image = _ensure(
-            engine, tag, lambda: _build_with(engine, tag, base, policy.packages, progress)
+        tag = f"fumehood-with:{_short_hash(base['Id'], *policy.packages)}"
+        image = _ensure_image(
+            engine, tag, lambda: _build_with_packages(engine, tag, base, policy.packages, progress)
         )
-    digest = next(iter(base.get("RepoDigests") or ()), "")
+    digests = base.get("RepoDigests")
+    digest = digests[0] if digests else ""
     return image, Pin(policy.image, policy.packages, base["Id"], digest, image["Id"])
 
 
-def _pinned(engine: Engine, pin: Pin, wanted: str, progress: Progress) -> Json:
-    def fetch() -> None:
-        if not pin.digest or wanted != pin.id:
+def _base_image(engine: Engine, name: str | None, pin: Pin | None, progress: Progress) -> Json:
+    """Return the image that a policy names, before any packages are added. Raises `Failure`.
+
+    The default image is built, never pulled, since anyone could publish one under its name. If
+    the engine lacks the very one that a sandbox began with, today's takes its place.
+    """
+    if pin and pin.name != name:
+        # The policy now names another image, so the pin no longer applies.
+        pin = None
+    if name:
+        is_default = name.partition(":")[0] == _DEFAULT_REPOSITORY
+        if not is_default:
+            if pin:
+                return _pinned_image(engine, pin, pin.id, progress)
+            return _named_image(engine, name, progress)
+        if found := _find_image(engine, pin.id if pin else name):
+            return found
+    return _ensure_image(engine, default_tag(), lambda: _build_default(engine, progress))
+
+
+def _find_image(engine: Engine, name: str) -> Json | None:
+    """Return Docker's description of an image, or None if the engine lacks it. Raises `Failure`."""
+    try:
+        return dict(engine.api.inspect_image(name))
+    except docker.errors.ImageNotFound:
+        return None
+    except ERRORS as error:
+        raise engine.failure(f"Docker could not provide the image {name}", error) from None
+
+
+def _named_image(engine: Engine, name: str, progress: Progress) -> Json:
+    """Return Docker's description of the image called `name`. Raises `Failure`.
+
+    The image is pulled first if the engine lacks it, or has pulled it only for another platform.
+    """
+    image = _ensure_image(engine, name, lambda: _pull(engine, name, progress))
+    if registry.has_wanted_platform(image) or not image.get("RepoDigests"):
+        return image
+    _pull(engine, name, progress)
+    return _find_image(engine, name) or image
+
+
+def _pinned_image(engine: Engine, pin: Pin, image_id: str, progress: Progress) -> Json:
+    """Return Docker's description of the image `image_id`, which is `pin.id` or `pin.final`.
+
+    Raises `Failure` if the engine lacks the image, and it cannot be pulled by the pin's digest.
+    """
+
+    def pull_by_digest() -> None:
+        """Pull the pinned image, or raise `Failure` if it did not come from a registry."""
+        if not pin.digest or image_id != pin.id:
+            short_id = image_id[:_SHORT_ID_LENGTH]
             raise Failure(
-                f"This sandbox's image is not on the Docker engine. It is {wanted[:19]}, which was "
+                f"This sandbox's image is not on the Docker engine. It is {short_id}, which was "
                 f"{pin.name or 'the default image'} when the sandbox began. Load it there, or name "
                 "another with --image."
             )
         _pull(engine, pin.digest, progress)
 
-    return _ensure(engine, wanted, fetch)
+    return _ensure_image(engine, image_id, pull_by_digest)
 
 
 def with_system(engine: Engine, image: Json, system: str, make: Callable[[str], None]) -> Json:
-    """The image with other files, and its own settings. `make` gets the tag if it is missing."""
-    tag = f"fumehood-system:{_digest(image['Id'], system)}"
-    return image | {"Id": _ensure(engine, tag, lambda: make(tag))["Id"]}
+    """Return the description of `image`, with the id of an image that has a sandbox's system files.
+
+    The settings stay those of `image`. `system` is the ref of the stored system files. If the
+    engine lacks the image of those files, `make` is called with the tag that it must create.
+    """
+    tag = f"fumehood-system:{_short_hash(image['Id'], system)}"
+    system_image = _ensure_image(engine, tag, lambda: make(tag))
+    return image | {"Id": system_image["Id"]}
 
 
-def _ensure(engine: Engine, name: str, make: Callable[[], None]) -> Json:
-    try:
-        with _building[name]:
-            try:
-                return dict(engine.api.inspect_image(name))
-            except docker.errors.ImageNotFound:
-                make()
-                return dict(engine.api.inspect_image(name))
-    except ERRORS as error:
-        raise engine.failure(f"Docker could not provide the image {name}", error) from None
+def _ensure_image(engine: Engine, name: str, make: Callable[[], None]) -> Json:
+    """Return Docker's description of an image, after calling `make` if the engine lacks it."""
+    with _image_locks[name]:
+        if image := _find_image(engine, name):
+            return image
+        try:
+            make()
+            return dict(engine.api.inspect_image(name))
+        except ERRORS as error:
+            raise engine.failure(f"Docker could not provide the image {name}", error) from None
 
 
 def _pull(engine: Engine, name: str, progress: Progress) -> None:
+    """Pull an image from its registry. Raises `Failure`."""
     progress(f"pulling the image {name}")
     try:
-        _follow(engine.api.pull(name, stream=True, decode=True), lambda _: None)
+        _follow_steps(registry.pull(engine.api, name), lambda _: None)
     except ERRORS as error:
         what = (
             f"The image {name} is not on the Docker engine and could not be pulled. Check --image "
@@ -136,12 +211,16 @@ def _pull(engine: Engine, name: str, progress: Progress) -> None:
         raise engine.failure(what, error) from None
 
 
-def _follow(steps: Iterable[Json], progress: Progress) -> None:
+def _follow_steps(steps: Iterable[Json], progress: Progress) -> None:
+    """Read Docker's messages from a pull or a build, and pass the notable lines to `progress`.
+
+    Raises `DockerException`, with the last two lines of output, if a message reports an error.
+    """
     recent: collections.deque[str] = collections.deque(maxlen=2)
     for step in steps:
         if "error" in step:
             raise docker.errors.DockerException(" ".join([*recent, step["error"]]))
-        line = one_line(readable(step.get("stream", "")), 120)
+        line = one_line(readable(step.get("stream", "")), _MAX_PROGRESS_CHARACTERS)
         if line and not line.startswith(("--->", "Removing intermediate")):
             recent.append(line)
             if line.startswith(("Step", "Fetched", "Installing", "Processing triggers")):
@@ -149,39 +228,39 @@ def _follow(steps: Iterable[Json], progress: Progress) -> None:
 
 
 def _build(engine: Engine, folder: str, tag: str, progress: Progress, **options: object) -> None:
-    steps = engine.api.build(folder, tag=tag, decode=True, rm=True, forcerm=True, **options)
-    _follow(steps, lambda line: progress(f"building the image {tag}: {line}"))
+    """Build the Dockerfile in `folder` as the image `tag`. Raises Docker's errors."""
+    steps = registry.build(engine.api.api_version, folder, tag, **options)
+    _follow_steps(steps, lambda line: progress(f"building the image {tag}: {line}"))
 
 
-def _has_bridge(engine: Engine) -> bool:
+def _has_bridge_network(engine: Engine) -> bool:
+    """Return whether the engine has the bridge network, which a build uses by default."""
     return any(network["Name"] == "bridge" for network in engine.api.networks())
 
 
 def _build_default(engine: Engine, progress: Progress) -> None:
-    tag, base = default_tag(), _base()
+    """Build the default image, after pulling its base. Raises `Failure` or Docker's errors."""
+    tag = default_tag()
+    base = _default_base_name()
     progress(f"building the image {tag}; this happens once")
+    _named_image(engine, base, progress)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(_DOCKERFILE, f"{folder}/Dockerfile")
-        network = None if _has_bridge(engine) else "host"
+        network = None if _has_bridge_network(engine) else "host"
         _build(engine, folder, tag, progress, buildargs={"BASE_IMAGE": base}, network_mode=network)
 
 
-def _build_with(
+def _build_with_packages(
     engine: Engine, tag: str, image: Json, packages: tuple[str, ...], progress: Progress
 ) -> None:
-    """Wheels are fetched with the worker's own pip settings, and unpacked with no network."""
-    shown = one_line(",".join(map(requirements.short, packages)), 200)
-    progress(f"fetching wheels for {shown}; this happens once")
+    """Build the image `tag`, which is `image` with Python packages installed.
+
+    Wheels are fetched with the worker's own pip settings, and unpacked with no network. Raises
+    `Failure` or Docker's errors.
+    """
+    progress(f"fetching wheels for {_show_packages(packages)}; this happens once")
     with tempfile.TemporaryDirectory() as folder:
-        markers, options = _platform(engine, image)
-        command = [sys.executable, "-I", "-c", _PIP, json.dumps(markers), "download", "--no-input"]
-        command += ["--only-binary=:all:", "--dest=wheels", *options, "-r", "wanted.txt"]
-        Path(folder, "wanted.txt").write_text("\n".join(packages))
-        Path(folder, "wheels").mkdir()  # a marker may leave nothing to fetch
-        fetched = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        if fetched.returncode:
-            reason = one_line(fetched.stderr.strip().rpartition("ERROR: ")[2], 300)
-            raise Failure(f"No wheels for --with {shown}: {reason}", "invalid_input")
+        _download_wheels(engine, image, packages, folder)
         wheels = [f"/wheels/{path.name}\n" for path in Path(folder, "wheels").iterdir()]
         Path(folder, "wheels/all.txt").write_text("".join(wheels))
         Path(folder, "Dockerfile").write_text(
@@ -194,28 +273,69 @@ def _build_with(
         _build(engine, folder, tag, progress, network_mode="none")
 
 
-def _platform(engine: Engine, image: Json) -> tuple[Json, list[str]]:
-    """The markers and pip's options for wheels that suit the image, not the worker."""
+def _show_packages(packages: tuple[str, ...]) -> str:
+    """Return a list of requirements as one short line, for a message."""
+    return one_line(",".join(map(requirements.short, packages)), _MAX_PACKAGE_LIST_CHARACTERS)
+
+
+def _download_wheels(engine: Engine, image: Json, packages: tuple[str, ...], folder: str) -> None:
+    """Download wheels of `packages` that suit `image`, into a new folder "wheels" in `folder`.
+
+    Raises `Failure` if pip finds no such wheels.
+    """
+    markers, platform_options = _wheel_platform(engine, image)
+    pip = [sys.executable, "-I", "-c", _PIP_SCRIPT, json.dumps(markers)]
+    options = ["--no-input", "--only-binary=:all:", "--dest=wheels", *platform_options]
+    command = [*pip, "download", *options, "-r", "wanted.txt"]
+    Path(folder, "wanted.txt").write_text("\n".join(packages))
+    # The folder must exist even if the packages' markers leave nothing to fetch.
+    Path(folder, "wheels").mkdir()
+    fetched = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if fetched.returncode:
+        last_error = fetched.stderr.strip().rpartition("ERROR: ")[2]
+        reason = one_line(last_error, _MAX_PIP_ERROR_CHARACTERS)
+        raise Failure(f"No wheels for --with {_show_packages(packages)}: {reason}", "invalid_input")
+
+
+def _probe_python(engine: Engine, image: Json) -> str:
+    """Run an image's python3 in a new container, and return what it prints of its platform.
+
+    A working Python prints a line such as "3.11.2 x86_64 glibc 2.36". The result is "" if the
+    container breaks.
+    """
     container = engine.start(Policy(cpus=1), image, Layout())
     try:
-        task = Program(op="program", argv=["python3", "-c", _PROBE], limit=200)
-        answer = container.session.run(task, 30)["head"]
+        argv = ["python3", "-c", _PLATFORM_PROBE]
+        task = Program(op="program", argv=argv, limit=_MAX_PROBE_OUTPUT)
+        return container.session.run(task, _PROBE_TIMEOUT_SECONDS)["head"]
     except Broken:
-        answer = ""
+        return ""
     finally:
         engine.destroy(container)
+
+
+def _wheel_platform(engine: Engine, image: Json) -> tuple[Json, list[str]]:
+    """Return the values of markers, and pip's options, that choose wheels for an image's Python.
+
+    Without them, pip would choose for the worker's. Raises `Failure` if the image has no Python.
+    """
+    answer = _probe_python(engine, image)
     found = re.match(r"((\d+\.\d+)\.\d+)\S* (\w+) (?:glibc 2\.(\d\d))?", answer)
     if not found:
         raise Failure("The image has no python3 that works, so --with cannot be used.")
-    version, short, machine, glibc = found.groups()
-    tags = ["musllinux_1_2", "musllinux_1_1"]
-    if glibc:
-        tags = [*(f"manylinux_2_{n}" for n in range(int(glibc), 4, -1)), "manylinux2014"]
+    full_version, short_version, machine, glibc_minor = found.groups()
+    if glibc_minor:
+        minors = reversed(range(_OLDEST_GLIBC_MINOR, int(glibc_minor) + 1))
+        tags = [f"manylinux_2_{minor}" for minor in minors]
+        tags.append("manylinux2014")
+    else:
+        tags = ["musllinux_1_2", "musllinux_1_1"]
     markers = {
-        "python_version": short,
-        "python_full_version": version,
+        "python_version": short_version,
+        "python_full_version": full_version,
         "platform_machine": machine,
         "platform_system": "Linux",
         "sys_platform": "linux",
     }
-    return markers, [f"--python-version={version}", *(f"--platform={t}_{machine}" for t in tags)]
+    platforms = [f"--platform={tag}_{machine}" for tag in tags]
+    return markers, [f"--python-version={full_version}", *platforms]

@@ -1,4 +1,7 @@
-"""The whole lockdown of a container, and the checks that it took hold."""
+"""The whole lockdown of a container, and the checks that it took hold.
+
+Throughout, `engine_info` is the answer of `docker info`, and `image` that of `docker inspect`.
+"""
 
 import math
 import posixpath
@@ -7,16 +10,19 @@ from typing import NamedTuple
 
 from docker.types import LogConfig, Ulimit
 
-from fumehood.sandbox.config.options import MIB
-from fumehood.sandbox.contract.layout import Layout
+from fumehood.sandbox.config.values import MIB
+from fumehood.sandbox.container import diagnosis
+from fumehood.sandbox.contract.layout import MIN_FOLDER_QUOTA, Layout
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest import wire
 from fumehood.tools.result import Failure, Json
 
 HOSTNAME = "sandbox"
-_NOBODY = 65534  # the one unprivileged user that nearly every image has a passwd entry for
-# What packages and users need, each with its bit. None allows a mount, a trace or a device.
-_ROOTS_RIGHTS = {
+# This is the one unprivileged user that nearly every image has a passwd entry for.
+_NOBODY = 65534
+# Root gets the capabilities that managing packages and users needs, each given here with its bit.
+# None of them allows a mount, a trace or a device.
+_ROOT_CAPABILITY_BITS = {
     "CHOWN": 0,
     "DAC_OVERRIDE": 1,
     "FOWNER": 3,
@@ -25,77 +31,125 @@ _ROOTS_RIGHTS = {
     "SETGID": 6,
     "SETUID": 7,
 }
-# Under gVisor the guest starts with these, and no command gets any. See guest/identity.py.
-_TO_STAND_APART = ("SETUID", "SETGID", "SETPCAP", "SYS_PTRACE")
-_GVISOR = ("runsc", "io.containerd.runsc.v1", "containerd-shim-runsc-v1")
-_JAVA = "JAVA_TOOL_OPTIONS"
-_THREAD_COUNTS = (
-    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS NUMEXPR_NUM_THREADS RAYON_NUM_THREADS "
-    "GOMAXPROCS PYTHON_CPU_COUNT CARGO_BUILD_JOBS"
+# Under gVisor the guest starts with these capabilities, to set itself apart from the commands,
+# which get none. See guest/confinement/identity.py.
+_GVISOR_GUEST_CAPABILITIES = ("SETUID", "SETGID", "SETPCAP", "SYS_PTRACE")
+_GVISOR_PROGRAMS = ("runsc", "io.containerd.runsc.v1", "containerd-shim-runsc-v1")
+# gVisor ends whole at the container's memory limit. This margin lets the guest act first.
+_GVISOR_MEMORY_MARGIN = 256 * MIB
+_GVISOR_BASE_THREADS = 256
+_GVISOR_THREADS_PER_PROCESS = 8
+
+_MIN_SHARED_MEMORY = 128 * MIB
+_RUN_FOLDER_SIZE = 32 * MIB
+# The guest's index of the files on disk gets this much memory, and more for a larger disk.
+_INDEX_BASE_MEMORY = 64 * MIB
+_DISK_BYTES_PER_INDEX_BYTE = 256
+_TMPFS_BYTES_PER_INODE = 4096
+_MIN_TMPFS_INODES = 4096
+# A folder counts as having a quota if its size is within this factor of the policy's, plus 1 MiB.
+_QUOTA_TOLERANCE = 1.1
+# From this major version on, Docker can be asked for its built-in seccomp profile by name.
+_BUILTIN_SECCOMP_VERSION = 23
+# /proc/self/status shows this as "Seccomp" for a process that has a filter.
+_SECCOMP_FILTER_MODE = "2"
+
+_JAVA_OPTIONS_VARIABLE = "JAVA_TOOL_OPTIONS"
+_THREAD_COUNT_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "GOMAXPROCS",
+    "PYTHON_CPU_COUNT",
+    "CARGO_BUILD_JOBS",
 )
 
 
 class Dialect(NamedTuple):
-    """Where an engine or a runtime differs from Docker with runc."""
+    """The ways in which an engine or a runtime differs from Docker with runc."""
 
     is_podman: bool
     is_gvisor: bool
 
     @property
     def trusts_atime(self) -> bool:
-        """Whether mapping a file moves its time of access. A checkpoint finds such writes by it."""
+        """Return whether mapping a file into memory is sure to move its time of access.
+
+        A checkpoint finds writes through such a mapping by that time.
+        """
         return not self.is_podman and not self.is_gvisor
 
     @property
     def limits_files(self) -> bool:
-        """Whether a tmpfs takes a limit on their number. If not, the guest holds one."""
+        """Return whether a tmpfs can limit its number of files. If not, the guest has to."""
         return not self.is_podman and not self.is_gvisor
 
 
-def dialect(engine: Json, runtime: str | None) -> Dialect:
-    """gVisor is known by its program, since an operator may give any runtime any name."""
-    found = (engine.get("Runtimes") or {}).get(runtime or engine.get("DefaultRuntime")) or {}
-    program = posixpath.basename(found.get("path") or found.get("runtimeType") or "")
-    return Dialect("BuildahVersion" in engine, program in _GVISOR)
+def dialect(engine_info: Json, runtime: str | None) -> Dialect:
+    """Return whether the engine is Podman, and whether `runtime` (None: the default) is gVisor.
+
+    gVisor is known by its program, since an operator may give any runtime any name.
+    """
+    runtimes = engine_info.get("Runtimes") or {}
+    entry = runtimes.get(runtime or engine_info.get("DefaultRuntime")) or {}
+    program = posixpath.basename(entry.get("path") or entry.get("runtimeType") or "")
+    return Dialect(is_podman="BuildahVersion" in engine_info, is_gvisor=program in _GVISOR_PROGRAMS)
 
 
 def user_of(policy: Policy, image: Json) -> int:
-    """Of commands. An image may name a number, but never chooses root."""
-    named = ((image.get("Config") or {}).get("User") or "").partition(":")[0]
-    return 0 if policy.root else int(named) if named.isdigit() and int(named) else _NOBODY
+    """Return the uid that a sandbox's commands run as.
+
+    Only the policy can choose root. Otherwise the uid is the image's USER if that is a number
+    other than 0, or else that of the user "nobody".
+    """
+    config = image.get("Config") or {}
+    image_user = (config.get("User") or "").partition(":")[0]
+    if policy.root:
+        return 0
+    if image_user.isascii() and image_user.isdigit() and int(image_user) != 0:
+        return int(image_user)
+    return _NOBODY
 
 
 def container_options(
-    policy: Policy, image: Json, layout: Layout, engine: Json, disks: Json | None = None
+    policy: Policy, image: Json, layout: Layout, engine_info: Json, disk_mounts: Json | None = None
 ) -> tuple[Json, Json]:
-    """Arguments for Docker's `create_container` and `create_host_config`.
+    """Return the arguments for Docker's `create_container`, and those for `create_host_config`.
 
-    `disks` has a mount for each saved folder, or else those are in memory.
+    Together they lock a sandbox down. `disk_mounts` maps the path of each saved folder to its
+    mount, or is None if those folders are to be in memory.
     """
-    config, uid = image.get("Config") or {}, user_of(policy, image)
-    kind = dialect(engine, policy.runtime)
-    in_memory = {} if disks else layout.sizes(policy.disk)
-    in_memory[wire.SHARED_MEMORY] = max(
-        policy.memory // 2 if disks else policy.disk // 8, 128 * MIB
-    )
-    in_memory[wire.RUN] = 32 * MIB
-    memory = policy.memory + sum(in_memory.values())  # files on a tmpfs count as memory
-    memory += (64 * MIB + policy.disk // 256) * bool(disks)  # for the guest's index of the files
-    memory += 256 * MIB * kind.is_gvisor  # it ends whole at this limit, so the guest must act first
-    # An image's VOLUME would be writable disk without a quota.
-    volumes = {posixpath.normpath(path) for path in config.get("Volumes") or ()}
-    tmpfs = dict.fromkeys(volumes - set(disks or ()), "ro,size=4k")
-    if kind.is_podman and not policy.root:  # or it adds these itself, with no size
+    image_config = image.get("Config") or {}
+    uid = user_of(policy, image)
+    engine_dialect = dialect(engine_info, policy.runtime)
+    is_on_disk = bool(disk_mounts)
+
+    tmpfs_sizes = _tmpfs_sizes(policy, layout, is_on_disk)
+    memory = _memory_limit(policy, tmpfs_sizes, is_on_disk, engine_dialect)
+    # An image's VOLUME would be writable disk without a quota, so a read-only tmpfs covers it.
+    volumes = {posixpath.normpath(path) for path in image_config.get("Volumes") or ()}
+    tmpfs = dict.fromkeys(volumes - set(disk_mounts or ()), "ro,size=4k")
+    if engine_dialect.is_podman and not policy.root:
+        # Podman would otherwise mount these folders itself, with no limit on their size.
         tmpfs |= dict.fromkeys({"/run", "/var/tmp"} - set(layout.saved), "size=64k,mode=755")
-    tmpfs |= {path: _tmpfs(path, size, uid, kind) for path, size in in_memory.items()}
+    for path, size in tmpfs_sizes.items():
+        tmpfs[path] = _tmpfs_options(path, size, uid, engine_dialect)
+
+    security_options = ["no-new-privileges"]
+    if _is_unconfined_by_default(engine_info):
+        security_options.append("seccomp=builtin")
+
     container = {
         "image": image["Id"],
-        "user": "0:0" if kind.is_gvisor else f"{uid}:{uid}",
+        "user": "0:0" if engine_dialect.is_gvisor else f"{uid}:{uid}",
         "hostname": HOSTNAME,
         "working_dir": "/",
-        "environment": _environment(policy, layout, config),
+        "environment": _environment(policy, layout, image_config),
         "healthcheck": {"test": ["NONE"]},
-        "stdin_open": True,  # with detach off this sets StdinOnce: the guest ends with its worker
+        # With `detach` off, this also sets StdinOnce, so the guest ends with its worker.
+        "stdin_open": True,
         "use_config_proxy": False,
     }
     host = {
@@ -103,124 +157,211 @@ def container_options(
         "extra_hosts": {HOSTNAME: "127.0.0.1"},
         "read_only": not policy.root,
         "tmpfs": tmpfs,
-        "mounts": list((disks or {}).values()),
+        "mounts": list((disk_mounts or {}).values()),
         "cap_drop": ["ALL"],
-        "cap_add": list(_ROOTS_RIGHTS if policy.root else _TO_STAND_APART * kind.is_gvisor),
-        "security_opt": ["no-new-privileges", *["seccomp=builtin"] * _is_unconfined(engine)],
+        "cap_add": _capabilities(policy, engine_dialect),
+        "security_opt": security_options,
         "ipc_mode": "private",
-        # Or on cgroup v2 the guest could take the host's counters for its own.
-        "cgroupns": "private" if engine.get("CgroupVersion") == "2" else None,
+        # In the host's cgroup v2 namespace, the guest could take the host's counters for its own.
+        "cgroupns": "private" if engine_info.get("CgroupVersion") == "2" else None,
         "sysctls": {"kernel.shm_rmid_forced": "1"},
         "mem_limit": memory,
         "memswap_limit": memory,
         "nano_cpus": int(policy.cpus * 1e9),
-        # gVisor needs threads of its own for each process, so there the guest sets the limit.
-        "pids_limit": 256 + 8 * policy.pids if kind.is_gvisor else policy.pids,
+        "pids_limit": _pids_limit(policy, engine_dialect),
         "ulimits": [Ulimit(name="core", soft=0, hard=0)],
         "runtime": policy.runtime,
         "log_config": LogConfig(type="none"),
-        "init": False,  # only as PID 1 is the guest out of reach of signals
+        # Only as PID 1 is the guest out of reach of signals.
+        "init": False,
         "auto_remove": True,
     }
     return container, host
 
 
-def _tmpfs(path: str, size: int, uid: int, kind: Dialect) -> str:
-    mode = 1777 if path.endswith(("/tmp", "/dev/shm")) else 755
-    own = f"strictatime,nr_inodes={max(size // 4096, 4096)},uid={uid},gid={uid}"
-    return (
-        f"rw,exec,nosuid,nodev,size={size},mode={mode},{'U,notmpcopyup' if kind.is_podman else own}"
-    )
+def _tmpfs_sizes(policy: Policy, layout: Layout, is_on_disk: bool) -> dict[str, int]:
+    """Return the size in bytes of each writable folder that is kept in memory, by its path.
+
+    The saved folders are among them unless the sandbox `is_on_disk`.
+    """
+    sizes = {} if is_on_disk else layout.sizes(policy.disk)
+    shared_memory = policy.memory // 2 if is_on_disk else policy.disk // 8
+    sizes[wire.SHARED_MEMORY] = max(shared_memory, _MIN_SHARED_MEMORY)
+    sizes[wire.RUN] = _RUN_FOLDER_SIZE
+    return sizes
 
 
-def _environment(policy: Policy, layout: Layout, config: Json) -> dict[str, str]:
-    proxy, direct = (
-        f"http://127.0.0.1:{wire.PROXY_PORT}",
-        f"localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}",
-    )
-    java = [pair.partition("=")[2] for pair in config.get("Env") or () if pair.startswith(_JAVA)]
-    for scheme in ("http", "https"):
-        java += (f"-D{scheme}.proxyHost=127.0.0.1", f"-D{scheme}.proxyPort={wire.PROXY_PORT}")
+def _memory_limit(
+    policy: Policy, tmpfs_sizes: dict[str, int], is_on_disk: bool, engine_dialect: Dialect
+) -> int:
+    """Return a container's memory limit in bytes: the policy's, plus all that is not processes.
+
+    Files on a tmpfs count as memory. So do the guest's index of files on disk, and gVisor.
+    """
+    memory = policy.memory + sum(tmpfs_sizes.values())
+    if is_on_disk:
+        memory += _INDEX_BASE_MEMORY + policy.disk // _DISK_BYTES_PER_INDEX_BYTE
+    if engine_dialect.is_gvisor:
+        memory += _GVISOR_MEMORY_MARGIN
+    return memory
+
+
+def _pids_limit(policy: Policy, engine_dialect: Dialect) -> int:
+    """Return the engine's limit on a container's processes and threads.
+
+    gVisor needs threads of its own for each process, so there this limit is looser, and the guest
+    sets the policy's.
+    """
+    if engine_dialect.is_gvisor:
+        return _GVISOR_BASE_THREADS + _GVISOR_THREADS_PER_PROCESS * policy.pids
+    return policy.pids
+
+
+def _capabilities(policy: Policy, engine_dialect: Dialect) -> list[str]:
+    """Return the Linux capabilities that a container starts with: none, but for root or gVisor."""
+    if policy.root:
+        return list(_ROOT_CAPABILITY_BITS)
+    if engine_dialect.is_gvisor:
+        return list(_GVISOR_GUEST_CAPABILITIES)
+    return []
+
+
+def _tmpfs_options(path: str, size: int, uid: int, engine_dialect: Dialect) -> str:
+    """Return the mount options for a writable tmpfs of `size` bytes at `path`, owned by `uid`."""
+    mode = "1777" if path in ("/tmp", "/var/tmp", "/dev/shm") else "755"
+    common = f"rw,exec,nosuid,nodev,size={size},mode={mode}"
+    if engine_dialect.is_podman:
+        # Podman's "U" gives the folder to the container's user.
+        return f"{common},U,notmpcopyup"
+    inodes = max(size // _TMPFS_BYTES_PER_INODE, _MIN_TMPFS_INODES)
+    return f"{common},strictatime,nr_inodes={inodes},uid={uid},gid={uid}"
+
+
+def _environment(policy: Policy, layout: Layout, image_config: Json) -> dict[str, str]:
+    """Return the variables that make a container's programs use the proxy, and never prompt."""
+    proxy_url = f"http://127.0.0.1:{wire.PROXY_PORT}"
+    direct_hosts = f"localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}"
     return {
         "HOME": layout.home,
         # Neither Node nor Java heeds the proxy variables unless it is told to.
         "NODE_USE_ENV_PROXY": "1",
-        _JAVA: " ".join(java),
+        _JAVA_OPTIONS_VARIABLE: _java_options(image_config),
         "DEBIAN_FRONTEND": "noninteractive",
         "LANG": "C.UTF-8",
         "TERM": "dumb",
-        "EMAIL": "sandbox@example.com",  # git's fallback identity
+        # Git falls back on this address when no identity is configured.
+        "EMAIL": "sandbox@example.com",
         "GIT_TERMINAL_PROMPT": "0",
-        "PYTHONUNBUFFERED": "1",  # or a timeout would lose what Python had printed
+        # With a buffer, a timeout would lose what Python had printed.
+        "PYTHONUNBUFFERED": "1",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         **dict.fromkeys(("PAGER", "GIT_PAGER"), "cat"),
         **dict.fromkeys(("EDITOR", "GIT_EDITOR"), "true"),
-        **dict.fromkeys(wire.PROXY_VARIABLES, proxy),
-        **dict.fromkeys(("NO_PROXY", "no_proxy"), direct),
+        **dict.fromkeys(wire.PROXY_VARIABLES, proxy_url),
+        **dict.fromkeys(("NO_PROXY", "no_proxy"), direct_hosts),
         # Threads count as pids, and libraries would start one for each core of the host.
-        **dict.fromkeys(_THREAD_COUNTS.split(), str(math.ceil(policy.cpus))),
+        **dict.fromkeys(_THREAD_COUNT_VARIABLES, str(math.ceil(policy.cpus))),
     }
 
 
-def _seccomp(info: Json) -> str:
-    return next((o for o in info.get("SecurityOptions") or () if "name=seccomp" in o), "")
+def _java_options(image_config: Json) -> str:
+    """Return the image's JAVA_TOOL_OPTIONS, followed by those that point Java at the proxy."""
+    options = [
+        pair.partition("=")[2]
+        for pair in image_config.get("Env") or ()
+        if pair.startswith(f"{_JAVA_OPTIONS_VARIABLE}=")
+    ]
+    for scheme in ("http", "https"):
+        options.append(f"-D{scheme}.proxyHost=127.0.0.1")
+        options.append(f"-D{scheme}.proxyPort={wire.PROXY_PORT}")
+    return " ".join(options)
 
 
-def _is_unconfined(info: Json) -> bool:
-    """By default, as on some releases of Docker Desktop."""
-    return "unconfined" in _seccomp(info)
+def _seccomp_option(engine_info: Json) -> str:
+    """Return the engine's security option that describes seccomp, or "" if it lacks seccomp."""
+    for option in engine_info.get("SecurityOptions") or ():
+        if "name=seccomp" in option:
+            return str(option)
+    return ""
 
 
-def check_engine(info: Json) -> None:
-    """Docker drops a limit that the kernel lacks with only a warning. Refuse instead."""
+def _is_unconfined_by_default(engine_info: Json) -> bool:
+    """Return whether the engine applies no seccomp profile unless asked to.
+
+    Some releases of Docker Desktop are set up that way.
+    """
+    return "unconfined" in _seccomp_option(engine_info)
+
+
+def _can_apply_seccomp(engine_info: Json) -> bool:
+    """Return whether the engine gives containers a seccomp profile, by default or when asked."""
+    major_version = int(re.split(r"\D", engine_info.get("ServerVersion", ""))[0] or 0)
+    if _is_unconfined_by_default(engine_info):
+        return major_version >= _BUILTIN_SECCOMP_VERSION
+    return bool(_seccomp_option(engine_info))
+
+
+def check_engine(engine_info: Json) -> None:
+    """Raise `Failure` unless the engine can limit memory, processes, CPU and system calls.
+
+    Docker itself would drop a limit that the kernel lacks, with only a warning. Rootless Podman
+    is refused too.
+    """
     needs = {"MemoryLimit": "memory", "PidsLimit": "process", "CpuCfsQuota": "CPU"}
-    if dialect(info, None).is_podman:
-        if info.get("Rootless"):
+    if dialect(engine_info, None).is_podman:
+        if engine_info.get("Rootless"):
             raise Failure("Rootless Podman is not supported. Use its system socket.")
-        if info.get("CgroupVersion") == "2":  # it denies having this there, and fails if it has not
+        if engine_info.get("CgroupVersion") == "2":
+            # On cgroup v2 Podman always denies having a CPU quota, and a start fails if it is so.
             del needs["CpuCfsQuota"]
-    missing = [f"a {name} limit" for key, name in needs.items() if not info.get(key)]
-    can_ask_for_one = int(re.split(r"\D", info.get("ServerVersion", ""))[0] or 0) >= 23
-    if not _seccomp(info) or (_is_unconfined(info) and not can_ask_for_one):
+    missing = [f"a {name} limit" for key, name in needs.items() if not engine_info.get(key)]
+    if not _can_apply_seccomp(engine_info):
         missing.append("a seccomp profile")
     if missing:
         raise Failure(
             f"This Docker engine cannot enforce {' or '.join(missing)}, so no sandbox will start. "
-            "See the warnings of `docker info`."
+            f"{diagnosis.cure_for_missing_limits(engine_info)}"
         )
 
 
-def check_policy(info: Json, policy: Policy) -> None:
-    """Raises `Failure` for what this engine's runtime cannot keep safe."""
-    kind = dialect(info, policy.runtime)
-    if kind.is_gvisor and policy.root:
+def check_policy(engine_info: Json, policy: Policy) -> None:
+    """Raise `Failure` if the policy asks for what this engine or its runtime cannot keep safe."""
+    engine_dialect = dialect(engine_info, policy.runtime)
+    if engine_dialect.is_gvisor and policy.root:
         raise Failure(
             "gVisor does not keep the guest out of root's reach, so --root and --setup need "
             "another runtime. Under gVisor, build what you need into the image.",
             "denied",
         )
-    if kind.is_gvisor and kind.is_podman:
+    if engine_dialect.is_gvisor and engine_dialect.is_podman:
         raise Failure("Podman cannot set a folder's owner for gVisor. Use Docker.", "denied")
-    if kind.is_podman and policy.runtime not in (None, "", own := info.get("DefaultRuntime")):
-        raise Failure(f"Podman would ignore the runtime {policy.runtime}, and use {own}.")
+    default = engine_info.get("DefaultRuntime")
+    if engine_dialect.is_podman and policy.runtime not in (None, "", default):
+        raise Failure(f"Podman would ignore the runtime {policy.runtime}, and use {default}.")
 
 
-def check_guest(facts: Json, info: Json, policy: Policy) -> None:
-    """Raises `Failure` unless what the guest sees of itself is locked down."""
-    rights = sum(1 << bit for bit in _ROOTS_RIGHTS.values()) if policy.root else 0
+def check_guest(facts: Json, engine_info: Json, policy: Policy) -> None:
+    """Raise `Failure` unless a new container is locked down, by the `facts` that its guest sees."""
+    capability_bits = _ROOT_CAPABILITY_BITS.values() if policy.root else ()
+    capability_mask = sum(1 << bit for bit in capability_bits)
     sizes = facts["sizes"].values() if isinstance(facts.get("sizes"), dict) else ()
-    most = max(policy.disk, 16 * MIB) * 1.1 + MIB
+    max_size = max(policy.disk, MIN_FOLDER_QUOTA) * _QUOTA_TOLERANCE + MIB
+    lacks_quota = any(type(size) is not int or size > max_size for size in sizes)
+    # gVisor filters system calls outside the sandbox, where the guest cannot see the filter.
+    is_filtered = (
+        facts.get("Seccomp") == _SECCOMP_FILTER_MODE
+        or dialect(engine_info, policy.runtime).is_gvisor
+    )
+    is_swap_limited = engine_info.get("SwapLimit") or facts.get("SwapTotal") == "0 kB"
     faults = {
         "it runs as root": facts.get("uid") == 0 and not policy.root,
         "its guest is not PID 1": facts.get("pid") != 1,
-        "it has capabilities": facts.get("CapBnd") != f"{rights:016x}",
+        "it has capabilities": facts.get("CapBnd") != f"{capability_mask:016x}",
         "the engine hides its cgroup, so its memory cannot be limited": facts.get("blind"),
-        "its folders have no quota": any(type(size) is not int or size > most for size in sizes),
-        # gVisor filters system calls outside the sandbox, where the guest cannot see it.
-        "it has no seccomp filter": facts.get("Seccomp") != "2"
-        and not dialect(info, policy.runtime).is_gvisor,
-        "its swap cannot be limited": not info.get("SwapLimit")
-        and facts.get("SwapTotal") != "0 kB",
+        "its folders have no quota": lacks_quota,
+        "it has no seccomp filter": not is_filtered,
+        "its swap cannot be limited": not is_swap_limited,
     }
-    if found := [fault for fault, is_so in faults.items() if is_so]:
+    found = [fault for fault, is_present in faults.items() if is_present]
+    if found:
         raise Failure(f"The sandbox was not started, because {' and '.join(found)}.")

@@ -3,72 +3,135 @@
 import logging
 import threading
 import time
-from dataclasses import replace
+from typing import NamedTuple
 
 from fumehood.sandbox.container.engine import Container, Engine
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Failure, Json
 
-Shape = tuple[Policy, Layout]
+# A request for a container counts as recent for this long.
 _KEEP_SECONDS = 30.0
+_REFILL_INTERVAL_SECONDS = 0.1
+
 log = logging.getLogger("fumehood")
 
 
+class _ContainerShape(NamedTuple):
+    """All that decides how a container is made. Sandboxes of one shape can use the same spare."""
+
+    policy: Policy
+    layout: Layout
+
+
+class _Demand(NamedTuple):
+    """A recent request for a container."""
+
+    shape: _ContainerShape
+    image: Json
+    # The request stops counting at this time of the monotonic clock.
+    expires: float
+
+
+class _Spare(NamedTuple):
+    """A running container that no sandbox has used."""
+
+    shape: _ContainerShape
+    container: Container
+
+
+def _shape_of(policy: Policy, image: Json, layout: Layout) -> _ContainerShape:
+    """Return the shape of a sandbox's container, without the options that do not affect it.
+
+    The worker enforces the allowed hosts and runs the set-up, and the image has the packages.
+    """
+    container_policy = policy.replace(
+        image=image["Id"],
+        allow=(),
+        packages=(),
+        setup=None,
+        setup_allow=(),
+        public_hosts_only=False,
+    )
+    return _ContainerShape(container_policy, layout)
+
+
 class Pool:
-    """Fills only after two like sandboxes opened within 30 s, so that a lone run leaves nothing."""
+    """Keeps spare containers running, so that a sandbox need not wait for one to start.
+
+    The pool fills only after two sandboxes of the same shape have opened within 30 s, so that a
+    lone run leaves nothing behind.
+    """
 
     def __init__(self, engine: Engine, size: int) -> None:
-        self._engine, self._size = engine, size
+        """Start the thread that keeps up to `size` spare containers on `engine`."""
+        self._engine = engine
+        self._size = size
         self._lock = threading.Lock()
-        self._ready: list[tuple[Shape, Container]] = []
-        self._last: tuple[Shape, float] | None = None
-        self._wanted: tuple[Shape, Json, float] | None = None
+        self._spares: list[_Spare] = []
+        self._last_demand: _Demand | None = None
+        # This is the last request that repeated the one before it. Spares are made in its shape.
+        self._repeated_demand: _Demand | None = None
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._tend, name="pool", daemon=True)
+        self._thread = threading.Thread(target=self._refill_until_closed, name="pool", daemon=True)
         self._thread.start()
 
     def __len__(self) -> int:
-        return len(self._ready)
+        """Return how many spare containers are ready."""
+        return len(self._spares)
 
     def take(self, policy: Policy, image: Json, layout: Layout) -> Container:
-        # Allowed hosts are the worker's business, not the container's.
-        plain = replace(
-            policy, image=image["Id"], allow=(), packages=(), setup=None, setup_allow=()
-        )
-        shape, now = (plain, layout), time.monotonic()
+        """Return a spare container that suits a sandbox, or else start one. Raises `Failure`."""
+        shape = _shape_of(policy, image, layout)
+        now = time.monotonic()
+        demand = _Demand(shape, image, now + _KEEP_SECONDS)
         with self._lock:
-            if self._last and self._last[0] == shape and now < self._last[1]:
-                self._wanted = (shape, image, now + _KEEP_SECONDS)
-            self._last = (shape, now + _KEEP_SECONDS)
-            for index, (kind, container) in enumerate(self._ready):
-                if kind == shape and not container.session.broken:
-                    del self._ready[index]
-                    return container
+            last = self._last_demand
+            if last and last.shape == shape and now < last.expires:
+                self._repeated_demand = demand
+            self._last_demand = demand
+            for index, spare in enumerate(self._spares):
+                if spare.shape == shape and not spare.container.session.broken:
+                    del self._spares[index]
+                    return spare.container
         return self._engine.start(policy, image, layout)
 
-    def _tend(self) -> None:
-        while not self._closed.wait(0.1):
-            wanted = self._wanted if self._wanted and time.monotonic() < self._wanted[2] else None
-            self._keep_only(wanted[0] if wanted else None)
-            if wanted and len(self._ready) < self._size:
-                try:
-                    container = self._engine.start(wanted[0][0], wanted[1], wanted[0][1])
-                except Failure as error:
-                    log.warning("pool not filled", extra={"error": str(error)})
-                    self._wanted = None
-                else:
-                    with self._lock:
-                        self._ready.append((wanted[0], container))
+    def _refill_until_closed(self) -> None:
+        """Keep the pool full while one shape is in demand, and empty otherwise, until it closes."""
+        while not self._closed.wait(_REFILL_INTERVAL_SECONDS):
+            demand = self._repeated_demand
+            if demand and time.monotonic() < demand.expires:
+                self._keep_only(demand.shape)
+                if len(self._spares) < self._size:
+                    self._add_spare(demand)
+            else:
+                self._keep_only(None)
         self._keep_only(None)
 
-    def _keep_only(self, shape: Shape | None) -> None:
+    def _add_spare(self, demand: _Demand) -> None:
+        """Start a spare container for `demand`. If that fails, log why, and drop the demand."""
+        try:
+            container = self._engine.start(demand.shape.policy, demand.image, demand.shape.layout)
+        except Failure as error:
+            log.warning("pool not filled", extra={"error": str(error)})
+            self._repeated_demand = None
+        else:
+            with self._lock:
+                self._spares.append(_Spare(demand.shape, container))
+
+    def _keep_only(self, shape: _ContainerShape | None) -> None:
+        """Destroy every spare container that is broken or of another shape, or all for None."""
         with self._lock:
-            stale = [pair for pair in self._ready if pair[0] != shape or pair[1].session.broken]
-            self._ready = [pair for pair in self._ready if pair not in stale]
-        for _, container in stale:
-            self._engine.destroy(container)
+            stale = [
+                spare
+                for spare in self._spares
+                if spare.shape != shape or spare.container.session.broken
+            ]
+            self._spares = [spare for spare in self._spares if spare not in stale]
+        for spare in stale:
+            self._engine.destroy(spare.container)
 
     def close(self) -> None:
+        """Stop filling the pool, and wait until its spare containers have been destroyed."""
         self._closed.set()
         self._thread.join()

@@ -51,7 +51,7 @@ class Runtime:
         reported = info["Architecture"]
         architecture = _LINUX_ARCHITECTURES.get(reported, reported)
         # The programs are copied from the worker's own host if they can run on the engine.
-        self.is_from_here = sys.platform == "linux" and platform.machine() == architecture
+        self.copies_from_host = sys.platform == "linux" and platform.machine() == architecture
 
     def volume(self, image: str, labels: dict[str, str], default_image: Callable[[], str]) -> str:
         """Return the name of the runtime volume, after making and filling it if need be.
@@ -64,7 +64,7 @@ class Runtime:
             if self._volume and self._seems_intact(self._volume):
                 return self._volume
             with tempfile.TemporaryFile() as archive:
-                if self.is_from_here:
+                if self.copies_from_host:
                     self._collect_from_host(archive)
                 else:
                     self._collect_from_image(default_image(), labels, archive)

@@ -17,7 +17,7 @@ from typing import Any, cast, get_origin, get_type_hints
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.connections import Connections, Serve
 from fumehood.sandbox.guest import wire
-from fumehood.sandbox.guest.messages import GuestTask, MakeDisks, Restore, Save, TaskEnd
+from fumehood.sandbox.guest.messages import GuestTask, MakeDisks, Restore, SaveTask, TaskEnd
 
 # A sink is called with the payload of each of a task's frames of one kind, such as its stdout.
 Sink = Callable[[bytes], None]
@@ -104,7 +104,7 @@ class Session:
         # This says why the session ended, and is None while it works.
         self.broken: Broken | None = None
         # The end of the last task, other than an attachment, tells the guest's state.
-        self.latest = parse_end(b"{}")
+        self.last_task_end = parse_end(b"{}")
         # This serves the connections to the proxy port that all tasks share.
         self.serve: Serve | None = None
         self.connections = Connections(channel, self._server_for, max_connections)
@@ -163,7 +163,7 @@ class Session:
 
     def save_or_restore(
         self,
-        task: Save | Restore,
+        task: SaveTask | Restore,
         progress: Callable[[], None],
         sink: Sink | None = None,
         input_chunks: Iterable[bytes] | None = None,
@@ -220,7 +220,7 @@ class Session:
     def _poll_for_end(self, listener: _TaskListener) -> TaskEnd | None:
         """Wait up to a tenth of a second for the listener's task to end, and return how it ended.
 
-        Returns None if the task still runs. The end is also kept in `latest`, unless it is an
+        Returns None if the task still runs. The end is kept in `last_task_end`, unless it is an
         attachment's. Raises what the task's sinks or input raised, or `Broken`.
         """
         try:
@@ -232,7 +232,7 @@ class Session:
         if payload is not None:
             end = parse_end(payload)
             if not listener.is_attachment:
-                self.latest = end
+                self.last_task_end = end
             return end
         if self.broken:
             raise self.broken

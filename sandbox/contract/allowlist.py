@@ -9,7 +9,7 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
-from fumehood.sandbox.config.options import quoted
+from fumehood.sandbox.config.values import quoted
 from fumehood.tools.result import InvalidInput
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address

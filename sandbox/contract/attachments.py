@@ -1,54 +1,74 @@
-"""A visit is a stream into a live sandbox, beside its line of calls. This is what it carries.
+"""The messages of an attachment, which is a stream into a live sandbox, beside its calls.
 
-The caller's first message is the JSON of a `Visit`, and the worker's first is that of a `Welcome`.
-Each later one starts with a byte that says what it is.
+The caller's first message is the JSON of an `Opening`, and the worker's first is that of a
+`Welcome`. Each later message starts with a byte that says what it is.
 """
 
 import struct
-from typing import Literal, TypedDict
+from typing import Annotated, Literal
 
-INPUT, SIZE = b"i", b"s"  # to the worker; the stream's end closes the input
-ENDED = b"\0"  # from the worker, with the JSON of `Ended`; or else STDOUT or STDERR
+import pydantic
+
+from fumehood.sandbox.config.models import Model
+
+# A message to the worker starts with INPUT and has bytes of input, or with SIZE and has a
+# terminal's new `ROWS_AND_COLUMNS`. The end of the stream closes the input.
+INPUT = b"i"
+SIZE = b"s"
+# A message from the worker starts with STDOUT, with STDERR, or with this and the JSON of `Ended`.
+ENDED = b"\0"
+
 ROWS_AND_COLUMNS = struct.Struct(">HH")
-MAX_VISITS = 128  # to one sandbox at once
+# One sandbox takes this many attachments at once.
+MAX_ATTACHMENTS = 128
 
 
-class Spawn(TypedDict):
-    """Run a program. With no `argv`, that is a shell for a person."""
+class SpawnProgram(Model):
+    """Run a program. With no `argv`, the program is a shell for a person."""
 
-    op: Literal["spawn"]
+    op: Literal["spawn"] = "spawn"
     argv: list[str]
     env: dict[str, str]
     cwd: str | None
     user: str | None
-    terminal: tuple[int, int] | None  # its rows and columns
+    # These are the rows and columns of the program's terminal, if it is to have one.
+    terminal: tuple[int, int] | None
 
 
-class Dial(TypedDict):
+class DialPort(Model):
     """Connect to a port on the sandbox's loopback."""
 
-    op: Literal["dial"]
+    op: Literal["dial"] = "dial"
     port: int
 
 
-class Hold(TypedDict):
-    """Only keep the sandbox from parking."""
+class KeepOpen(Model):
+    """Do nothing but keep the sandbox from being parked when it is idle."""
 
-    op: Literal["hold"]
-
-
-Visit = Spawn | Dial | Hold
+    op: Literal["hold"] = "hold"
 
 
-class Welcome(TypedDict):
-    """Whether the visit has begun."""
-
-    is_open: bool  # if not, a call must first give the sandbox a container
-    refusal: str
+AttachRequest = SpawnProgram | DialPort | KeepOpen
 
 
-class Ended(TypedDict):
-    """How a program ended, or why that is not known."""
+class Opening(Model):
+    """The caller's first message, which says what kind of attachment it wants."""
+
+    request: Annotated[AttachRequest, pydantic.Discriminator("op")]
+
+
+class Welcome(Model):
+    """The worker's first message, which says whether the attachment has begun."""
+
+    # If the sandbox is not open, a call must first give it a container.
+    is_open: bool
+    # This says why the worker refused the attachment. It is empty if the worker did not.
+    refusal: str = ""
+
+
+class Ended(Model):
+    """The worker's last message, which says how a spawned program ended."""
 
     exit_code: int
-    lost: str
+    # This says why the program's own exit code is not known. It is empty if the code is known.
+    lost: str = ""

@@ -17,10 +17,10 @@ _LZ4_LENGTH_BYTES = 4
 _ZSTD_LEVEL = -1
 
 # This function compresses a block into an LZ4 frame.
-quick: Callable[[bytes], bytes] = lz4.block.compress
+compress_lz4: Callable[[bytes], bytes] = lz4.block.compress
 
 
-def from_quick(frame: bytes) -> bytes:
+def decompress_lz4(frame: bytes) -> bytes:
     """Decompress an LZ4 frame, and return its block.
 
     Raises `ValueError` unless the frame holds one whole block, of 1 to `BLOCK_SIZE` bytes.
@@ -33,12 +33,12 @@ def from_quick(frame: bytes) -> bytes:
     raise ValueError("a block is damaged")
 
 
-def small() -> Callable[[bytes], bytes]:
+def zstd_compressor() -> Callable[[bytes], bytes]:
     """Return a function that compresses a block into a zstd frame, for one thread at a time."""
     return zstandard.ZstdCompressor(level=_ZSTD_LEVEL).compress
 
 
-def expanded(frames: Iterable[bytes]) -> Iterator[bytes]:
+def decompress_frames(frames: Iterable[bytes]) -> Iterator[bytes]:
     """Decompress each zstd or LZ4 frame, and yield its block. A damaged frame gives empty bytes."""
     decompress_zstd = zstandard.ZstdDecompressor().decompress
     for frame in frames:
@@ -46,7 +46,7 @@ def expanded(frames: Iterable[bytes]) -> Iterator[bytes]:
             if frame.startswith(zstandard.FRAME_HEADER):
                 block = decompress_zstd(frame)
             else:
-                block = from_quick(frame)
+                block = decompress_lz4(frame)
         except (ValueError, zstandard.ZstdError, MemoryError):
             block = b""
         yield block

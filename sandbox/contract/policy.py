@@ -1,141 +1,218 @@
 """What a sandbox may use, and the ceiling that a worker puts on it."""
 
-from __future__ import annotations
-
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from fumehood.sandbox.config import options, settings
-from fumehood.sandbox.config.options import (
-    MIB,
-    number,
-    option,
-    quoted,
-    show_size,
-    size,
-    strings,
-    switch,
-    words,
-)
+import pydantic
+
+from fumehood.sandbox.config import settings
+from fumehood.sandbox.config.models import Option, Options
+from fumehood.sandbox.config.values import MIB, number, quoted, show_size, size, switch, words
 from fumehood.sandbox.contract import requirements
 from fumehood.sandbox.contract.allowlist import Rule, covered
 from fumehood.sandbox.contract.layout import parse_workdir
-from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.sandbox.contract.variables import parse_sandbox_variables, parse_variables
+from fumehood.tools.result import Failure, InvalidInput, Json, NeedsRoot
 
 LIMITS = ("memory", "disk", "cpus", "pids")
-_MAX_ENV = 30_000
+DEFAULT_MEMORY = 2048 * MIB
+DEFAULT_DISK = 2048 * MIB
+# A ceiling that names no runtime allows these. None is the engine's default.
 _SAFE_RUNTIMES = (None, "runc", "runsc")
+_PAGE_SIZE = 4096
+# A checkpoint of a sandbox with root may hold this many more files, for its system.
+_MAX_IMAGE_FILES = 3_000_000
 
 
-def _docker_name(value: Any, name: str) -> str:
+def _parse_docker_name(value: Any, name: str) -> str:
+    """Return the name of an image or a runtime. Raises `InvalidInput`."""
     if not isinstance(value, str) or not re.fullmatch(r"(?a)\w[\w.:/@-]{0,999}", value.strip()):
         raise InvalidInput(f"{quoted(value)} is not a valid {name} name")
     return value.strip()
 
 
-def _hosts(value: Any, name: str) -> tuple[str, ...]:
-    return tuple(str(Rule.parse(rule)) for rule in words(value, name))
+def _parse_hosts(value: Any, name: str) -> tuple[str, ...]:
+    """Return allow-list rules, each in its one spelling. Raises `InvalidInput`."""
+    return tuple(dict.fromkeys(str(Rule.parse(rule)) for rule in words(value, name)))
 
 
-def _variables(value: Any, name: str) -> tuple[str, ...]:
-    if isinstance(value, Mapping):
-        if not all(isinstance(part, str) for pair in value.items() for part in pair):
-            raise InvalidInput(f"{name} must map names to strings")
-        value = [f"{key}={text}" for key, text in value.items()]
-    pairs = strings(value, name)
-    for pair in pairs:
-        if not re.match(r"(?a)[A-Za-z_]\w*=", pair):
-            raise InvalidInput(
-                f"write {name} as NAME=VALUE, not {quoted(pair)}; nothing is taken from your "
-                "environment"
-            )
-    if sum(map(len, pairs)) > _MAX_ENV:
-        raise InvalidInput(f"{name} is over the limit of {_MAX_ENV:,} characters")
-    return tuple({pair.partition("=")[0]: pair for pair in pairs}.values())
-
-
-def _command(value: Any, name: str) -> str:
+def _parse_command(value: Any, name: str) -> str:
+    """Return a shell command, with Unix line endings. Raises `InvalidInput`."""
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise InvalidInput(f"{name} must be a command, not {quoted(value)}")
     return value.strip().replace("\r\n", "\n")
 
 
-@dataclass(frozen=True)
-class Policy:
-    """The image, the limits and the hosts of one sandbox, or the most that a worker grants."""
+Hosts = Annotated[
+    tuple[str, ...],
+    Option(_parse_hosts, "HOST[:PORT]", "A host to reach; *.example.com and * work."),
+]
 
-    image: str | None = option(_docker_name, None, "NAME", "Any Linux image.")
-    memory: int = option(size(32 * MIB), 2048 * MIB, "SIZE", "For processes.", shown="2g")
-    disk: int = option(size(MIB), 2048 * MIB, "SIZE", "For the workspace.", shown="2g")
-    cpus: float = option(number(0.05, 1024), 2.0, "N", "Cores, at most the engine's.")
-    pids: int = option(number(8, 1_000_000, whole=True), 512, "N", "Processes and threads.")
-    allow: tuple[str, ...] = option(
-        _hosts, (), "HOST[:PORT]", "A host to reach; *.example.com and * work."
-    )
-    runtime: str | None = option(
-        _docker_name, None, "NAME", "A Docker runtime, such as runsc for gVisor."
-    )
-    packages: tuple[str, ...] = option(
-        requirements.parse, (), "A,B|FILE.txt", "Python wheels to add to the image.", alias="with"
-    )
-    workdir: str | None = option(
-        parse_workdir,
-        None,
-        "PATH",
-        "The workspace. What the image has there is its first content.",
-        shown="/workspace, or with --root the image's WORKDIR",
-    )
-    root: bool = option(switch, False, "", "Be root inside, with a writable system that is saved.")
-    env: tuple[str, ...] = option(_variables, (), "NAME=VALUE", "A variable for every command.")
-    setup: str | None = option(
-        _command, None, "COMMAND", "Run once as root, with a network, before all else; cached."
-    )
-    setup_allow: tuple[str, ...] = option(
-        _hosts,
-        (),
-        "HOST[:PORT]",
-        "A host that the set-up may reach.",
-        shown="every public one",
-        may_be_empty=True,
-    )
+
+class Grants(Options):
+    """The part of a policy that a worker's operator can limit."""
+
+    image: Annotated[str | None, Option(_parse_docker_name, "NAME", "Any Linux image.")] = None
+    memory: Annotated[int, Option(size(32 * MIB), "SIZE", "For processes.", "2g")] = DEFAULT_MEMORY
+    disk: Annotated[int, Option(size(MIB), "SIZE", "For the workspace.", "2g")] = DEFAULT_DISK
+    cpus: Annotated[float, Option(number(0.05, 1024), "N", "Cores, at most the engine's.")] = 2.0
+    pids: Annotated[
+        int, Option(number(8, 1_000_000, whole=True), "N", "Processes and threads.")
+    ] = 512
+    allow: Hosts = ()
+    runtime: Annotated[
+        str | None,
+        Option(_parse_docker_name, "NAME", "A Docker runtime, such as runsc for gVisor."),
+    ] = None
+    packages: Annotated[
+        tuple[str, ...],
+        Option(
+            requirements.parse,
+            "A,B|FILE.txt",
+            "Python wheels to add to the image.",
+            alias="with",
+            read_files=requirements.read_files,
+        ),
+    ] = ()
+    root: Annotated[
+        bool, Option(switch, "", "Be root inside, with a writable system that is saved.")
+    ] = False
 
     @property
     def rules(self) -> list[Rule]:
-        """The allowed hosts, parsed."""
+        """Return the allowed hosts, parsed."""
         return [Rule.parse(rule) for rule in self.allow]
 
-    @property
-    def room(self) -> int:
-        """About the size of all that a checkpoint covers."""
-        return max(self.disk, 32 * MIB) * (4 if self.root else 3)
-
-    @property
-    def max_files(self) -> int:
-        """How many files fit there, one for each page, and with `root` those of the image."""
-        return self.room // 4096 + 3_000_000 * self.root
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """`env`, by name."""
-        return {name: value for name, _, value in (pair.partition("=") for pair in self.env)}
-
     def show(self, limit: str) -> str:
-        """One of the `LIMITS`, as its flag would give it."""
+        """Return one of the `LIMITS` as its flag would give it, such as 2g."""
         value = getattr(self, limit)
         return show_size(value) if limit in ("memory", "disk") else f"{value:g}"
 
-    def grant(self, asked: Json, unlimited: bool = False) -> Policy:
-        """The policy for a job under this ceiling. Raises `denied` if it asks for more."""
-        if any(map(requirements.is_file, requirements.given(_packages_in(asked), "with"))):
-            raise InvalidInput("a worker reads no requirements file for a job")
-        start = {limit: min(OPTIONS[limit].default, getattr(self, limit)) for limit in LIMITS}
-        base = Policy(image=self.image, runtime=self.runtime, **start)
-        policy = replace(base, **parse_policy(asked))
-        if not unlimited and (excess := self._excess(policy)):
+
+class Policy(Grants):
+    """The image, the limits and the hosts of one sandbox.
+
+    Only the options that were given are stored, since a worker fills in the rest.
+    """
+
+    workdir: Annotated[
+        str | None,
+        Option(
+            parse_workdir,
+            "PATH",
+            "The workspace. What the image has there is its first content.",
+            "/workspace, or with --root the image's WORKDIR",
+        ),
+    ] = None
+    env: Annotated[
+        tuple[str, ...],
+        Option(
+            parse_sandbox_variables,
+            "NAME=VALUE",
+            "A variable for every command.",
+            keyword_type="Strings | Mapping[str, str]",
+        ),
+    ] = ()
+    setup: Annotated[
+        str | None,
+        Option(
+            _parse_command, "COMMAND", "Run once as root, with a network, before all else; cached."
+        ),
+    ] = None
+    setup_allow: Annotated[
+        tuple[str, ...],
+        Option(
+            _parse_hosts, "HOST[:PORT]", "A host that the set-up may reach.", "every public one"
+        ),
+    ] = ()
+    # If true, the user did not name the hosts in `allow`, so the worker lends the sandbox neither
+    # its secrets nor its private addresses. The service sets this for a set-up.
+    public_hosts_only: bool = False
+
+    @pydantic.model_serializer(mode="wrap")
+    def _dump_given_fields(self, dump_all: Callable[[Self], Json]) -> Json:
+        """Serialise only the fields that were given, wherever a policy is a part of a model."""
+        fields = dump_all(self)
+        return {name: value for name, value in fields.items() if name in self.model_fields_set}
+
+    def with_every_option(self) -> Self:
+        """Return the same policy with its defaults spelled out, so that they are stored too."""
+        return self.replace(**{name: getattr(self, name) for name in self.fields()})
+
+    def with_default_image(self) -> Self:
+        """Return the policy for a new sandbox, whose image is FUMEHOOD_IMAGE unless it has one."""
+        default = settings.get("FUMEHOOD_IMAGE")
+        if self.image or not default:
+            return self
+        return self.parse(self.given() | {"image": default})
+
+    def check_may_act_as(self, user: str | None) -> None:
+        """Raise `NeedsRoot` if a request names a user, and this policy has no root."""
+        if user is not None and not self.root:
+            raise NeedsRoot
+
+    @property
+    def room(self) -> int:
+        """Return about how many bytes fit in all the folders that a checkpoint covers."""
+        # The workspace counts as one disk, the other folders as two, and root's system as one.
+        disks = 4 if self.root else 3
+        return max(self.disk, 32 * MIB) * disks
+
+    @property
+    def max_files(self) -> int:
+        """Return how many files a checkpoint may hold: one for each page, and root's system."""
+        of_the_image = _MAX_IMAGE_FILES if self.root else 0
+        return self.room // _PAGE_SIZE + of_the_image
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Return `env` as a mapping from names to values."""
+        return parse_variables(self.env, "env")
+
+    def in_words(self) -> dict[str, str]:
+        """Return each given option in words, by its key. The values of variables are left out."""
+        fields = self.fields()
+        names = [name for name in self.given() if name in fields]
+        return {fields[name].key: self._show_option(name) for name in names}
+
+    def describe(self) -> str:
+        """Return the given options as one line, such as "memory 4g; allow example.com"."""
+        return "; ".join(f"{key} {value}" for key, value in self.in_words().items())
+
+    def _show_option(self, name: str) -> str:
+        """Return the value of the option called `name` in words, or "none" if it is empty."""
+        value = getattr(self, name)
+        if name in LIMITS:
+            return self.show(name)
+        if isinstance(value, str):
+            return value
+        if isinstance(value, bool):
+            return str(value).lower()
+        if name == "packages":
+            value = map(requirements.short, value)
+        elif name == "env":
+            value = self.variables
+        return ", ".join(value or ()) or "none"
+
+
+class Ceiling(Grants):
+    """The most that a worker grants to a sandbox."""
+
+    def grant(self, asked: Policy, unlimited: bool = False) -> Policy:
+        """Return the whole policy of a sandbox, with defaults that fit below this ceiling.
+
+        Raises a `denied` failure if `asked` is above the ceiling, unless `unlimited` is set.
+        """
+        limits = {name: min(Policy.fields()[name].default, getattr(self, name)) for name in LIMITS}
+        defaults = Policy().replace(image=self.image, runtime=self.runtime, **limits)
+        named = {name: value for name, value in asked.given().items() if value is not None}
+        policy = defaults.replace(**named).with_every_option()
+        if unlimited:
+            return policy
+        if excess := self._find_excess(policy):
             wish, flag = excess
             raise Failure(
                 f"The worker's policy does not allow {wish}. Its operator can allow it with "
@@ -144,69 +221,40 @@ class Policy:
             )
         return policy
 
-    def _excess(self, job: Policy) -> tuple[str, str] | None:
+    def _find_excess(self, policy: Policy) -> tuple[str, str] | None:
+        """Find the first thing in a policy that is above this ceiling, or None if nothing is.
+
+        Return that thing in words, and the worker's flag that would allow it.
+        """
         for limit in LIMITS:
-            if getattr(job, limit) > getattr(self, limit):
-                wish = f"{limit} {job.show(limit)} (at most {self.show(limit)})"
-                return wish, f"--{limit} {job.show(limit)}"
-        for rule in job.rules:
+            if getattr(policy, limit) > getattr(self, limit):
+                wish = f"{limit} {policy.show(limit)} (at most {self.show(limit)})"
+                return wish, f"--{limit} {policy.show(limit)}"
+        for rule in policy.rules:
             if not covered(rule, self.rules):
                 return f"the host {rule}", f"--allow '{rule}'"
-        if job.root and not self.root:
+        if policy.root and not self.root:
             return "root", "--root"
-        if self.image and job.image != self.image:
-            return f"the image {job.image}", f"--image {job.image}"
-        if job.runtime not in ((self.runtime,) if self.runtime else _SAFE_RUNTIMES):
-            return f"the runtime {job.runtime}", f"--runtime {job.runtime}"
+        if self.image and policy.image != self.image:
+            return f"the image {policy.image}", f"--image {policy.image}"
+        runtimes = (self.runtime,) if self.runtime else _SAFE_RUNTIMES
+        if policy.runtime not in runtimes:
+            return f"the runtime {policy.runtime}", f"--runtime {policy.runtime}"
         allowed = set(map(requirements.short, self.packages))
-        for package in map(requirements.short, job.packages):
-            if not {"*", package, re.split(r"[^\w.-]", package)[0]} & allowed:
+        for package in map(requirements.short, policy.packages):
+            bare_name = re.split(r"[^\w.-]", package)[0]
+            if allowed.isdisjoint({"*", package, bare_name}):
                 return f"the package {package}", f"--with '{package}'"
         return None
 
-    def to_json(self) -> Json:
-        """Every key, in the form that `parse_policy` takes."""
-        return dict(vars(self))
 
-
-OPTIONS = options.declared(Policy)
-# A worker has no say in the rest.
-CEILING = {
-    name: OPTIONS[name] for name in ("image", *LIMITS, "allow", "runtime", "packages", "root")
-}
-
-
-def parse_policy(given: Json) -> Json:
-    """The policy keys that are set, in their stored form. Raises `InvalidInput`."""
-    return options.parse(OPTIONS, given)
-
-
-def _packages_in(keys: Json) -> Any:
-    return keys.get("packages") or keys.get("with") or ()
-
-
-def relative_to(folder: Path, keys: Json) -> Json:
-    """The keys of a file in `folder`, with the paths of requirements files made to start there."""
-    given = requirements.given(_packages_in(keys), "with")
-    paths = [str(folder / os.path.expanduser(w)) if requirements.is_file(w) else w for w in given]
-    return keys | {name: paths for name in ("packages", "with") if keys.get(name)}
-
-
-def with_default_image(asked: Json) -> Json:
-    """The policy keys for a new sandbox, whose image is FUMEHOOD_IMAGE unless they name one."""
-    return {"image": image, **asked} if (image := settings.get("FUMEHOOD_IMAGE")) else asked
-
-
-def described(keys: Json) -> str:
-    """Policy keys in words. The values of variables are left out."""
-
-    def value(name: str) -> str:
-        if name in LIMITS:
-            return Policy(**keys).show(name)
-        if isinstance(found := keys[name], bool | str):
-            return str(found).lower() if isinstance(found, bool) else found
-        if name == "packages":
-            found = map(requirements.short, found)
-        return ", ".join(i.partition("=")[0] if name == "env" else i for i in found) or "none"
-
-    return "; ".join(f"{OPTIONS[name].alias or name} {value(name)}" for name in keys)
+def with_paths_from(folder: Path, keys: Json) -> Json:
+    """Return a TOML file's keys, with the paths of requirements files made to start at `folder`."""
+    moved = dict(keys)
+    for key in ("packages", "with"):
+        if keys.get(key):
+            moved[key] = [
+                str(folder / os.path.expanduser(word)) if requirements.is_file(word) else word
+                for word in requirements.split(keys[key], "with")
+            ]
+    return moved

@@ -1,308 +1,327 @@
-"""Every request that a caller can send to a worker, and the traits of each."""
+"""Every request that a caller can send to a worker. `traits.py` says how each is handled."""
 
+import dataclasses
 import secrets
 import time
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, dataclass_transform, get_args
+from typing import Annotated, Any, Literal, NamedTuple
 
-from fumehood.sandbox.contract.records import Source
+import pydantic
+
+from fumehood.sandbox.config.models import Model, adapter
+from fumehood.sandbox.contract.records import Source, StoredInput
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.telemetry import tracing
 from fumehood.tools.result import Failure, Json
-from fumehood.tools.spec import BUILTIN, MAX_OUTPUT, Spec
+from fumehood.tools.spec import BUILTIN, MAX_OUTPUT, McpServer, Spec
 
-STDOUT, STDERR, WORKSPACE = wire.STDOUT, wire.STDERR, wire.WORKSPACE
+STDOUT = wire.STDOUT
+STDERR = wire.STDERR
+WORKSPACE = wire.WORKSPACE
 
 # A sandbox has three queues of calls. "workspace" calls run in order, in its container.
 # "stateless" calls run side by side in a second container, and "containerless" ones in the worker.
 Lane = Literal["workspace", "stateless", "containerless"]
 
-# A request's input: a few bytes as base64, or True if the caller streams it.
+# A request's input is a few bytes as base64, or True if the caller streams it.
 Stdin = str | Literal[True]
-INLINE = 64 * 1024  # more bytes than this do not travel inside a request or a result
-TRANSFER_SECONDS = 6 * 3600.0  # a transfer that stalls is ended long before, by its stream
+# More bytes than this do not travel inside a request or a result.
+INLINE = 64 * 1024
+# A transfer that stalls is ended long before this, by its stream.
+TRANSFER_SECONDS = 6 * 3600.0
 
-# The first byte of a streamed message or path, where a request says so.
-OFFER, FILES, NOW, BASE = b"o", b"f", b"n", b"b"
-# In place of a state's name: before a tree's ref, or before the JSON of a name and a `Source`
-TREE, INPUT = "tree:", "input:"
-LINK, EXECUTABLE, PLAIN, FOLDER = "120000", "100755", "100644", "040000"  # git's modes
+# In an upload, a message starts with OFFER if it holds hashes, and with FILES if it holds records.
+OFFER = b"o"
+FILES = b"f"
+# A path that is asked for starts with NOW for the file as the workspace has it, or with BASE for
+# the file as it went in.
+NOW = b"n"
+BASE = b"b"
+# In place of a state's name, a request may give TREE and the ref of an uploaded tree, or INPUT and
+# the JSON of a state's name and a `Source`.
+TREE = "tree:"
+INPUT = "input:"
 
-T = TypeVar("T")
+# These are git's modes.
+LINK = "120000"
+EXECUTABLE = "100755"
+PLAIN = "100644"
+FOLDER = "040000"
 
-
-@dataclass_transform(kw_only_default=True)
-def _request(kind: type[T]) -> type[T]:
-    """What `dataclass` would do, without the 4 ms that it would add to every command."""
-    names = [n for base in kind.__mro__[-2::-1] for n in base.__annotations__ if n != "op"]
-    defaults = {name: getattr(kind, name) for name in names if hasattr(kind, name)}
-    known = frozenset(names)
-
-    def init(self: T, **given: Any) -> None:
-        if (fields := defaults | given).keys() != known:
-            raise TypeError(f"{kind.__name__} lacks or has no {', '.join(fields.keys() ^ known)}")
-        vars(self).update(fields)
-
-    kind.__init__ = init  # type: ignore[assignment]
-    return kind
+# A checkpoint has this label if it holds what was written between calls.
+BACKGROUND_LABEL = "background jobs"
 
 
-@_request
-class _Request:
-    op: ClassVar[str]
+class _Request(Model):
+    """The fields that every request has."""
+
     timeout: float = 600
-    live: bool = False  # the caller watches the output as it comes
-    label: str = ""  # names the checkpoint that follows it
-    run: str = ""  # the run that it belongs to
-    trace: str = ""  # the caller's span
+    # If true, the caller watches the output as it comes.
+    live: bool = False
+    # This names the checkpoint that follows the request.
+    label: str = ""
+    # These name the run that the request belongs to, and the caller's tracing span.
+    run: str = ""
+    trace: str = ""
 
 
-@_request
 class UseTool(_Request):
-    """One tool_use. The worker checks `input` against the tool's schema."""
+    """Run one tool_use. The worker checks `input` against the tool's schema."""
 
-    op = "tool"
+    op: Literal["tool"] = "tool"
     name: str
     input: Any
-    limit: int = MAX_OUTPUT  # characters of the result
-    spec: Json | None = None  # of a user's tool
-    once: bool = False  # it needed approval, so it never runs a second time
-    search: str = ""  # the back end of web_search
+    # The result may have at most this many characters.
+    limit: int = MAX_OUTPUT
+    # This describes a user's tool. It is None for a built-in tool.
+    spec: Spec | None = None
+    # If true, the call needed approval, so it never runs a second time.
+    once: bool = False
+    # This names the back end that web_search uses.
+    search: str = ""
+
+    @pydantic.model_validator(mode="after")
+    def _check_tool_is_known(self) -> "UseTool":
+        """Refuse a built-in tool that only a later release has."""
+        if not self.spec and self.name not in BUILTIN:
+            raise ValueError("no such built-in tool")
+        return self
 
     @property
     def tool(self) -> Spec:
-        """The tool's description."""
-        return Spec(**self.spec) if self.spec else BUILTIN[self.name]
+        """Return the description of the tool, whether it is built in or the user's."""
+        return self.spec or BUILTIN[self.name]
 
 
-@_request
 class Exec(_Request):
-    """A program, apart from the shell, with exact bytes in and out.
+    """Run a program apart from the shell, with exact bytes in and out.
 
     Output that is watched or long is streamed, and each message starts with STDOUT or STDERR.
     """
 
-    op = "exec"
+    op: Literal["exec"] = "exec"
     argv: list[str]
     env: dict[str, str]
     cwd: str | None
     stdin: Stdin = ""
-    limit: int | None = None  # bytes of each output
-    user: str | None = None  # in a root sandbox
+    # Each of stdout and stderr may have at most this many bytes.
+    limit: int | None = None
+    # Only a sandbox with root can name a user.
+    user: str | None = None
 
 
-@_request
 class Check(_Request):
-    """The user's own test of a run. It runs apart from the shell, which the model controls."""
+    """Run the user's own test of a run, apart from the shell, which the model controls."""
 
-    op = "check"
+    op: Literal["check"] = "check"
     command: str
 
 
-@_request
 class DescribeTools(_Request):
     """Load a user's file of tools, and list them."""
 
-    op = "describe"
+    op: Literal["describe"] = "describe"
     source: str
 
 
-@_request
 class DescribeServer(_Request):
     """Start or reach an MCP server, and list its tools."""
 
-    op = "describe_server"
-    server: Json
+    op: Literal["describe_server"] = "describe_server"
+    server: McpServer
 
 
-@_request
 class Survey(_Request):
     """Say which programs the image has, and which policy was granted."""
 
-    op = "survey"
+    op: Literal["survey"] = "survey"
 
 
-@_request
 class WriteFile(_Request):
     """Write `size` bytes of input to a file."""
 
-    op = "write_bytes"
+    op: Literal["write_bytes"] = "write_bytes"
     path: str
     size: int
     stdin: Stdin = ""
     user: str | None = None
 
 
-@_request
 class ReadFile(_Request):
-    """Send a file's bytes, as `Exec` sends stdout."""
+    """Send a file's bytes, as `Exec` sends stdout. A file larger than `limit` is refused."""
 
-    op = "read_bytes"
+    op: Literal["read_bytes"] = "read_bytes"
     path: str
     user: str | None = None
-    limit: int | None = None  # a larger file is refused
+    limit: int | None = None
 
 
-@_request
 class ReadTree(_Request):
     """Stream a path and all below it from the container, as a `filestream`. Git's folders stay."""
 
-    op = "read_tree"
+    op: Literal["read_tree"] = "read_tree"
     path: str
 
 
-@_request
 class StoreInput(_Request):
-    """Store the files that the caller streams, and say what their tree is called.
+    """Store the files that the caller streams, and answer with the ref of their tree.
 
     Before it sends blocks, the caller sends OFFER and their hashes. The answer has a byte for
     each, which is 1 if it is wanted. Then come FILES and a part of a `filestream`, in which a block
     is either compressed or only named.
     """
 
-    op = "store_input"
-    folder: str  # uploads of the same one take turns, so that only the first sends its blocks
+    op: Literal["store_input"] = "store_input"
+    # Uploads of the same folder go one at a time, so that only the first sends its blocks.
+    folder: str
     timeout: float = TRANSFER_SECONDS
 
 
-@_request
 class FillWorkspace(_Request):
-    """`StoreInput` and `LayInput` in one. An empty workspace gets the files as they arrive."""
+    """Store the files that the caller streams, and lay them over the workspace.
 
-    op = "fill"
+    This is `StoreInput` and `LayInput` in one. An empty workspace gets the files as they arrive.
+    """
+
+    op: Literal["fill"] = "fill"
     source: Source
     timeout: float = TRANSFER_SECONDS
     label: str = "copy_in"
 
 
-@_request
 class LayInput(_Request):
-    """Lay a stored tree over the workspace."""
+    """Lay stored files over the workspace. They are given as `tree`, `fresh` or `archive`."""
 
-    op = "copy_in"
+    op: Literal["copy_in"] = "copy_in"
     tree: str = ""
     source: Source | None = None
-    fresh: list[Json] | None = None  # several of both, which replace the inputs that a set-up saw
-    archive: int = 0  # or else 0.1.0 left a tar in Redis, in so many chunks
+    # These inputs replace the ones that a cached set-up saw.
+    fresh: list[StoredInput] | None = None
+    # 0.1.0 left the input in Redis as a tar, in this many chunks.
+    archive: int = 0
 
 
-@_request
 class SyncInput(_Request):
     """Bring in what differs between a stored tree and the last one from its source.
 
     The caller has merged `paths` as they were in `state`. The tree `merged` has each one's new base
-    and file, as b and v with its place in the list. The answer has the `changes` and the `news` for
-    a model, or else, with nothing changed, the `contested` paths that must be merged too.
+    and file, as b and v with its place in the list. The answer is a `SyncAnswer`.
     """
 
-    op = "sync"
+    op: Literal["sync"] = "sync"
     tree: str
     source: Source
     state: str
     paths: list[str]
     merged: str
-    spared: list[str]  # paths that were left out of the tree, and so are not deleted
-    tells: bool  # the next result of a tool carries the news
+    # These paths were left out of the tree, and so are not deleted.
+    spared: list[str]
+    # If true, the next result of a tool is to tell the model what changed.
+    tells: bool
 
 
-@_request
+class SyncAnswer(Model):
+    """What a sync changed, or else the paths that the caller must merge before anything changes."""
+
+    contested: list[str] = pydantic.Field(default_factory=list)
+    # Each change is a pair of "added", "changed" or "deleted", and a path.
+    changes: list[tuple[str, str]] = pydantic.Field(default_factory=list)
+    # This tells a model of the changes, in words.
+    news: str = ""
+
+
 class PutFiles(_Request):
     """Replace or delete files, unless one of them has changed since `state`.
 
-    `tree` has each new version, as v and the path's place in the list.
+    `tree` has each new version, as v and the path's place in the list. The files in `marked` have
+    conflict markers.
     """
 
-    op = "put_files"
+    op: Literal["put_files"] = "put_files"
     state: str
     paths: list[str]
     tree: str
-    marked: list[str]  # those with conflict markers
+    marked: list[str]
 
 
-@_request
 class ListChanges(_Request):
-    """Stream lists of `Changed` as JSON. Like the next two, it gives the `Source` of each input.
+    """Stream lists of `Changed` as JSON, and answer with the `Source` of each input.
 
     The caller streams paths of new folders, parted by NULs, to hear of all that is in them. With
     none, it hears how the workspace differs from what went in, without what is in new folders.
     """
 
-    op = "list_changes"
+    op: Literal["list_changes"] = "list_changes"
     state: str
 
 
-@_request
 class ReadFiles(_Request):
-    """Stream stored files as a `filestream`. Those that are missing are left out.
+    """Stream stored files as a `filestream`, and answer with the `Source` of each input.
 
-    The caller streams their paths, parted by NULs. Each starts with NOW or BASE.
+    The caller streams their paths, parted by NULs. Each starts with NOW or BASE. Files that are
+    missing are left out.
     """
 
-    op = "read_files"
+    op: Literal["read_files"] = "read_files"
     state: str
     content: bool = True
     timeout: float = TRANSFER_SECONDS
 
 
-@_request
 class ExportFiles(_Request):
-    """As `ReadTree`, from the store, for the path that the caller streams.
+    """Stream a path and all below it from the store, as a `filestream`.
 
-    Nothing comes back if only a container can find that path.
+    The caller streams the path. No file comes back if only a container can find that path. The
+    answer has the `Source` of each input.
     """
 
-    op = "export"
+    op: Literal["export"] = "export"
     state: str
     timeout: float = TRANSFER_SECONDS
 
 
-@_request
 class Save(_Request):
     """Take a checkpoint of what background jobs have written."""
 
-    op = "save"
-    label: str = "background jobs"
+    op: Literal["save"] = "save"
+    label: str = BACKGROUND_LABEL
 
 
-@_request
 class Rebase(_Request):
     """Make the workspace of a parked sandbox what `diff` compares with."""
 
-    op = "rebase"
+    op: Literal["rebase"] = "rebase"
     label: str = "the start"
+    # If true, the shell's saved directory and state are dropped.
     forgets_shell: bool = False
 
 
-@_request
 class FindImage(_Request):
-    """Give the `id` of the policy's image, and the `workdir` that it has with root."""
+    """Answer with the `id` of the policy's image, and the `workdir` that it has with root."""
 
-    op = "find_image"
+    op: Literal["find_image"] = "find_image"
     timeout: float = 3600
 
 
-@_request
 class Rewind(_Request):
-    """Take such a checkpoint, then make another the current one."""
+    """Save what background jobs have written, and then make another checkpoint the current one."""
 
-    op = "rewind"
+    op: Literal["rewind"] = "rewind"
     checkpoint: int
 
 
-@_request
 class Park(_Request):
     """Take a last checkpoint, end the container, and give up the lease."""
 
-    op = "park"
-    spares_visits: bool = False  # with one open, it only saves
-    label: str = "background jobs"
+    op: Literal["park"] = "park"
+    # If true, a sandbox that somebody is attached to is only saved.
+    spares_attachments: bool = False
+    label: str = BACKGROUND_LABEL
 
 
-@_request
 class CollectGarbage(_Request):
     """Delete the stored blocks that no sandbox needs."""
 
-    op = "gc"
+    op: Literal["gc"] = "gc"
 
 
 class Changed(NamedTuple):
@@ -311,101 +330,59 @@ class Changed(NamedTuple):
     path: str
     old: str
     new: str
-    input: int  # the one that it came with or belongs in, or -1 if that could be several
-    size: int  # of the new one
+    # This numbers the input that the path came with or belongs in. It is -1 if several could be.
+    input: int
+    # This is the size of the new file, in bytes.
+    size: int
 
 
 _InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
 OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | CollectGarbage
 OnHistory = FillWorkspace | LayInput | SyncInput | PutFiles | Save | Rebase | Rewind | Park
 Request = _InContainer | OnStore | OnHistory | FindImage | DescribeServer
-
-
-class Traits(NamedTuple):
-    """How a request is handled. The defaults are the careful ones."""
-
-    lane: Lane = "workspace"
-    needs_container: bool = True
-    # It has no effect outside the sandbox, so it may run again after its worker is lost. Any other
-    # runs again only where the sandbox has no network, as the first try then left no trace.
-    repeatable: bool = False
-
-
-_READS = Traits(repeatable=True)
-_IN_THE_WORKER = Traits("containerless", needs_container=False, repeatable=True)
-
-# By kind of request, and for `UseTool` by the name of the built-in tool.
-TRAITS: dict[type[Request] | str, Traits] = {
-    "bash": Traits(),
-    "write": Traits(),
-    "edit": Traits(),
-    "read": _READS,
-    "glob": _READS,
-    "grep": _READS,
-    "think": _IN_THE_WORKER,
-    "web_fetch": _IN_THE_WORKER,
-    "web_search": _IN_THE_WORKER,
-    UseTool: Traits(),  # a user's tool, unless it is marked stateless or repeatable
-    Exec: Traits(),
-    Check: Traits(),
-    DescribeTools: Traits("stateless", repeatable=True),
-    Survey: _READS,
-    WriteFile: Traits(repeatable=True),
-    ReadFile: _READS,
-    ReadTree: _READS,
-    FillWorkspace: Traits(repeatable=True),
-    LayInput: Traits(repeatable=True),
-    SyncInput: Traits(repeatable=True),
-    PutFiles: Traits(repeatable=True),
-    DescribeServer: _READS,
-    **dict.fromkeys((Save, Rebase, Rewind, Park), Traits(needs_container=False, repeatable=True)),
-    **dict.fromkeys((*get_args(OnStore), FindImage), _IN_THE_WORKER),
-}
-_KINDS: dict[str, type[Request]] = {kind.op: kind for kind in get_args(Request)}
-
-
-def traits(request: Request) -> Traits:
-    """The row of `TRAITS` for a request, with what a user's tool says of itself."""
-    if isinstance(request, DescribeServer):
-        return TRAITS[DescribeServer]._replace(needs_container="argv" in request.server)
-    if not isinstance(request, UseTool):
-        return TRAITS[type(request)]
-    if not request.spec:
-        return TRAITS[request.name]
-    if server := request.spec.get("server"):  # a remote one too keeps its place in the line
-        return TRAITS[UseTool]._replace(needs_container="argv" in server)
-    found = TRAITS[UseTool]._replace(repeatable=request.tool.repeatable)
-    return found._replace(lane="stateless") if request.tool.stateless else found
+_RequestByOp = Annotated[Request, pydantic.Discriminator("op")]
 
 
 def name_of(request: Request) -> str:
-    """What logs and RQ show of a request. It holds nothing of the input, so no secret."""
+    """Return the name that logs and RQ show for a request: its tool's, or else its `op`.
+
+    The name holds nothing of the input, and so no secret.
+    """
     return request.name if isinstance(request, UseTool) else request.op
 
 
 def encode(request: Request) -> Json:
-    """A request as it travels."""
-    return {"op": request.op, **vars(request), "trace": request.trace or tracing.current()}
+    """Return a request as the argument of its RQ job, with the caller's current span."""
+    return request.model_dump() | {"trace": request.trace or tracing.current_traceparent()}
 
 
 def decode(fields: Json) -> Request:
-    """The request that `encode` gave. Raises `Failure` for one that this release does not know."""
+    """Return the request that `encode` gave. Fields that a later release added are skipped.
+
+    Raises `Failure` for a kind of request that this release does not know.
+    """
     try:
-        found = _KINDS[fields["op"]](**{k: v for k, v in fields.items() if k != "op"})
-        traits(found)
-    except (KeyError, TypeError):
+        request: Request = adapter(_RequestByOp).validate_python(fields)
+    except pydantic.ValidationError:
         raise Failure(
             "This call was sent by another release of fumehood, so it did not run. Send it again, "
             "with the same release as the worker."
         ) from None
-    return found
+    return request
 
 
-@dataclass(eq=False, repr=False)
+def new_call_id() -> str:
+    """Return a random id for a call."""
+    return f"call-{secrets.token_hex(8)}"
+
+
+@dataclasses.dataclass(eq=False, repr=False)
 class Call:
-    """A request with the id under which it gets its one result."""
+    """A request, with the id under which it gets its one result."""
 
     request: Request
-    id: str = field(default_factory=lambda: f"call-{secrets.token_hex(8)}")
-    lane: Lane | None = None  # in place of the one that its traits name
-    made: float = field(default_factory=time.monotonic)
+    id: str = dataclasses.field(default_factory=new_call_id)
+    # If it is set, the call goes here in place of the lane that its traits name.
+    lane: Lane | None = None
+    # The call was made at this time of the monotonic clock.
+    made: float = dataclasses.field(default_factory=time.monotonic)

@@ -1,71 +1,120 @@
 """What the ledger says of sandboxes, checkpoints and workers."""
 
+import dataclasses
 import re
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired
 
-from fumehood.sandbox.config.options import quoted
+from typing_extensions import TypedDict
+
+from fumehood.sandbox.config.values import quoted
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Failure, InvalidInput, Json
 
-VERSION = 2  # of a sandbox's record and its list of checkpoints
+# This is the format version of a sandbox's record and its list of checkpoints.
+VERSION = 2
 
 # A temporary sandbox keeps little history. The last two are a sandbox's other lanes, each with a
 # record and a lease of its own: "side" is the stateless lane, and "bare" the containerless one.
 Kind = Literal["named", "run", "temporary", "side", "bare"]
 
 
+class Pin(NamedTuple):
+    """The image that a sandbox keeps to, whatever its name comes to mean."""
+
+    # The image's name and the packages are as the policy gave them.
+    name: str | None
+    packages: tuple[str, ...]
+    # This is the id of the image that the name meant, before any packages were added.
+    id: str
+    # Another engine can pull the image by this, if it came from a registry.
+    digest: str
+    # This is the id of the image with the packages added.
+    final: str
+
+
 class SandboxRecord(NamedTuple):
-    """A sandbox, whether or not a worker holds it."""
+    """A sandbox as Redis has it, whether or not a worker holds it."""
 
     name: str
     version: int
     kind: Kind
-    policy: Json  # the keys that were asked for
-    head: int  # its current checkpoint, or 0 if it is empty
-    last: int  # the highest number that a checkpoint has had
-    used: float  # when it was last opened or changed
-    store: str | None  # the id of the store that has its checkpoints
-    worker: str | None  # that holds it now
-    token: str | None  # of that worker's lease
-    had_processes: bool  # at the last commit
-    news: dict[str, list[str]]  # by reader: what a new container would lack, and was not yet told
-    size: int  # about how many stored bytes it uses, shared ones included
-    identity: str  # tells it from an earlier sandbox of the same name
-    leases: int  # how many it has had
-    opens: int  # leases in a row that never got as far as a call
+    # This is the policy as it is stored, in the format of `version`.
+    stored_policy: Json
+    # This is the number of the current checkpoint, or 0 if the sandbox is empty.
+    head: int
+    # This is the highest number that a checkpoint has had.
+    last: int
+    # The sandbox was last opened or changed at this time.
+    used: float
+    # The store with this id has the checkpoints.
+    store: str | None
+    # This worker holds the sandbox's lease now, with this token.
+    worker: str | None
+    token: str | None
+    # If true, processes were running at the last commit.
+    had_processes: bool
+    # For each reader of results, this lists what a new container would lack, as far as that
+    # reader has not yet been told.
+    news: dict[str, list[str]]
+    # The sandbox uses about this many stored bytes, shared ones included.
+    size: int
+    # This tells the sandbox from an earlier one of the same name.
+    identity: str
+    # There have been `leases` leases, of which the last `opens` never got as far as a call.
+    leases: int
+    opens: int
+    # This user made the sandbox. Releases before 0.3.0 did not record that.
+    creator: str | None
+    # This is the image of the first container. It counts until a checkpoint names one.
+    first_image: Pin | None
+
+    def check_version(self) -> None:
+        """Raise `Failure` if a later release made the sandbox."""
+        check_version(self.version, VERSION, f"The sandbox {self.name}")
+
+    @property
+    def policy(self) -> Policy:
+        """Return the options that the sandbox was given. Raises `Failure` for a later format."""
+        self.check_version()
+        return Policy.parse(self.stored_policy)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """A sandbox's state after a call. `rewind` and `fork` take its `number`."""
 
     number: int
-    state: str  # the hash of the block that says what it holds; empty until 0.1.0's is converted
-    size: int  # bytes that it added to the store
+    # This is the hash of the block that says what the checkpoint holds. For a checkpoint that
+    # 0.1.0 stored, it is empty until that has been converted.
+    state: str
+    # The checkpoint added this many bytes to the store.
+    size: int
     call: str
     label: str
     at: float
 
 
 class Source(TypedDict):
-    """Where an input came from."""
+    """The place on the user's machine that a sandbox's input files came from."""
 
     folder: str
-    is_whole: bool  # rather than single files from it
-    prefix: str  # its place in a larger repository
-    rules: dict[str, str]  # that repository's ignore files above it
-    head: NotRequired[str]  # the commit that it had checked out
-    secrets: NotRequired[bool | list[str]]  # all were let in, or those at these paths
+    # If true, the whole folder went in, rather than single files from it.
+    is_whole: bool
+    # In a larger repository, these are the folder's place and the ignore files above the folder.
+    prefix: str
+    rules: dict[str, str]
+    # The folder had this commit checked out.
+    head: NotRequired[str]
+    # This is True if all secret files were let in, or else has the paths of those that were.
+    secrets: NotRequired[bool | list[str]]
 
 
-class Pin(NamedTuple):
-    """The image that a sandbox keeps to, whatever its name comes to mean."""
+class StoredInput(TypedDict):
+    """An input whose files have been uploaded."""
 
-    name: str | None  # as in the policy
-    packages: tuple[str, ...]
-    id: str
-    digest: str  # by which another engine can pull it, if it came from a registry
-    final: str  # the id with the packages added
+    # The tree with this ref holds the files.
+    tree: str
+    source: Source
 
 
 class WorkerState(TypedDict):
@@ -75,26 +124,34 @@ class WorkerState(TypedDict):
     host: str
     pid: int
     sandboxes: int
+    # This many of the worker's sandboxes have a call in progress.
     busy: int
     capacity: int
+    # This many spare containers are ready.
     warm: int
     memory: int
     engine_memory: int
-    draining: bool  # it takes no more sandboxes
-    problem: str  # why it cannot work, or empty
+    # If true, the worker takes no more sandboxes.
+    draining: bool
+    # This says why the worker cannot work. It is empty if the worker can.
+    problem: str
     accepts_data_loss: bool
-    policy: Json | None  # its ceiling
+    # These are the fields of the worker's `Ceiling`, or None if it has none.
+    policy: Json | None
     stores: list[str]
 
 
 def check_version(found: Any, known: int, what: str) -> None:
-    """Raises `Failure` if something was stored by a later release."""
+    """Raise `Failure` if the format version that was `found` is later than the `known` one.
+
+    `what` names the stored thing, and starts the message.
+    """
     if int(found) > known:
         raise Failure(f"{what} has format version {int(found)}. Upgrade fumehood to open it.")
 
 
 def check_name(name: Any) -> str:
-    """A name that a user may give to a sandbox. Raises `InvalidInput`."""
+    """Return a name that a user may give to a sandbox. Raises `InvalidInput` for any other."""
     if not isinstance(name, str) or name == "last" or not re.fullmatch(r"(?a)\w[\w.-]{0,63}", name):
         raise InvalidInput(
             f"{quoted(name)} cannot name a sandbox: use up to 64 letters, digits, '_', '.' and "

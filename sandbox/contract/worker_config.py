@@ -1,21 +1,36 @@
 """A worker's configuration: its policy ceiling, its capacity and its secrets."""
 
 import contextlib
+import dataclasses
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from fumehood.sandbox.config import options, settings, userfiles
-from fumehood.sandbox.config.options import MIB, duration, number, option, quoted, size, switch
+from fumehood.sandbox.config import settings, userfiles
+from fumehood.sandbox.config.models import Option, Options
+from fumehood.sandbox.config.values import (
+    MIB,
+    duration,
+    number,
+    quoted,
+    refuse_unknown,
+    size,
+    switch,
+)
 from fumehood.sandbox.contract import policy
 from fumehood.sandbox.contract.allowlist import Rule
-from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.policy import DEFAULT_DISK, Ceiling
 from fumehood.sandbox.telemetry import metrics_server
 from fumehood.tools.result import InvalidInput, Json
 
-_BRAVE = {"host": "api.search.brave.com", "header": "X-Subscription-Token", "env": "BRAVE_API_KEY"}
+DEFAULT_MAX_BYTES = 4096 * MIB
+# A worker that has the key for Brave's search acts as if its file had this [[secrets]] table.
+_BRAVE_BINDING = {
+    "host": "api.search.brave.com",
+    "header": "X-Subscription-Token",
+    "env": "BRAVE_API_KEY",
+}
 
 
 class Secret(NamedTuple):
@@ -24,98 +39,152 @@ class Secret(NamedTuple):
     rule: Rule
     header: str
     value: str
+    # This text, such as "Bearer ", goes before the value in the header.
     prefix: str = ""
 
     def __repr__(self) -> str:
+        """Show the secret without its value."""
         return f"Secret({self.rule}, {self.header})"
 
 
-def _bindings(value: Any, _: str) -> tuple[dict[str, str], ...]:
+def _parse_bindings(value: Any, _: str) -> tuple[dict[str, str], ...]:
+    """Check and return the [[secrets]] tables of a worker's file. Raises `InvalidInput`.
+
+    Each table binds a secret to a host. The secrets themselves are not read.
+    """
     if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
         raise InvalidInput("write each secret as a [[secrets]] table")
     bindings = tuple(map(userfiles.normal_keys, value))
     for binding in bindings:
-        options.refuse_unknown(binding, ["host", "header", "prefix", "env", "file"])
+        refuse_unknown(binding, ["host", "header", "prefix", "env", "file"])
         if not all(isinstance(part, str) for part in binding.values()):
             raise InvalidInput("every key of a secret must be a string")
-        if not {"host", "header"} <= binding.keys() or ("env" in binding) == ("file" in binding):
+        has_one_source = ("env" in binding) != ("file" in binding)
+        if "host" not in binding or "header" not in binding or not has_one_source:
             raise InvalidInput("a secret needs host, header, and either env or file")
     return bindings
 
 
-@dataclass(frozen=True)
-class WorkerConfig:
+class MetricsOptions(Options):
+    """Where a worker or an orchestrator serves its metrics."""
+
+    metrics: Annotated[
+        str | None,
+        Option(metrics_server.address, "[HOST:]PORT", "Serve Prometheus metrics.", "off"),
+    ] = None
+
+
+class OrchestratorOptions(MetricsOptions):
+    """All that `fumehood orchestrator` is told."""
+
+    capacity: Annotated[int, Option(number(1, 10_000, whole=True), "N", "Runs at once.")] = 64
+
+
+class WorkerOptions(MetricsOptions, Ceiling):
     """All that `fumehood worker` is told, by its flags and its file."""
 
-    ceiling: Policy = field(default_factory=Policy)
-    unlimited: bool = False  # on the local stack the user is the operator, so there is no ceiling
-    capacity: int = option(number(1, 10_000, whole=True), 256, "N", "Live sandboxes at most.")
-    idle: float = option(number(0.1, 10**7), 300.0, "SECONDS", "Park a sandbox after this long.")
-    warm: int = option(number(0, 100, whole=True), 4, "N", "Containers started ahead under load.")
-    max_connections: int = option(
-        number(1, 1000, whole=True), 64, "N", "Of a sandbox at once; more wait."
+    capacity: Annotated[
+        int, Option(number(1, 10_000, whole=True), "N", "Live sandboxes at most.")
+    ] = 256
+    idle: Annotated[
+        float, Option(number(0.1, 10**7), "SECONDS", "Park a sandbox after this long.")
+    ] = 300.0
+    warm: Annotated[
+        int, Option(number(0, 100, whole=True), "N", "Containers started ahead under load.")
+    ] = 4
+    max_connections: Annotated[
+        int, Option(number(1, 1000, whole=True), "N", "Of a sandbox at once; more wait.")
+    ] = 64
+    max_bytes: Annotated[int, Option(size(), "SIZE", "Over the network, for each call.", "4g")] = (
+        DEFAULT_MAX_BYTES
     )
-    max_bytes: int = option(
-        size(), 4096 * MIB, "SIZE", "Over the network, for each call.", shown="4g"
-    )
-    max_tmpfs: int = option(
-        size(),
-        Policy.disk,
-        "SIZE",
-        "A larger `disk` is kept on the engine's disk, and not in its memory.",
-        shown="2g",
-    )
-    expire_runs: float | None = option(
-        duration, None, "AGE", "Delete runs that ended this long ago, such as 30d.", shown="never"
-    )
-    metrics: str | None = option(
-        metrics_server.address, None, "[HOST:]PORT", "Serve Prometheus metrics.", shown="off"
-    )
-    accept_data_loss: bool = option(
-        switch,
-        False,
-        "",
-        "Use a Redis that does not sync every write. When it crashes, results that were "
-        "already shown are lost, and their files with them.",
-    )
-    secrets: tuple[Secret, ...] = option(
-        _bindings, (), "TABLES", "Headers to add for a host.", in_file_only=True
-    )
+    max_tmpfs: Annotated[
+        int,
+        Option(
+            size(),
+            "SIZE",
+            "A larger `disk` is kept on the engine's disk, and not in its memory.",
+            "2g",
+        ),
+    ] = DEFAULT_DISK
+    expire_runs: Annotated[
+        float | None,
+        Option(duration, "AGE", "Delete runs that ended this long ago, such as 30d.", "never"),
+    ] = None
+    lease: Annotated[
+        float | None,
+        Option(
+            number(1, 600),
+            "SECONDS",
+            "For the whole stack: how long a silent process keeps its sandboxes and runs.",
+            "as last set, or 4",
+        ),
+    ] = None
+    accept_data_loss: Annotated[
+        bool,
+        Option(
+            switch,
+            "",
+            "Use a Redis that does not sync every write. When it crashes, results that were "
+            "already shown are lost, and their files with them.",
+        ),
+    ] = False
+    secrets: Annotated[
+        tuple[dict[str, str], ...],
+        Option(_parse_bindings, "TABLES", "Headers to add for a host.", in_file_only=True),
+    ] = ()
 
 
-OPTIONS = {**options.declared(WorkerConfig), **policy.CEILING}
+@dataclasses.dataclass(frozen=True)
+class WorkerConfig:
+    """A worker's options, with the secrets that they name."""
+
+    options: WorkerOptions
+    secrets: tuple[Secret, ...]
+    # On the local stack the user is the operator, so no ceiling applies.
+    unlimited: bool
 
 
-def read(path: Path) -> Json:
-    """The keys of a worker's file, checked. Raises `InvalidInput` that names the file."""
+def read(path: Path) -> WorkerOptions:
+    """Return the options in a worker's TOML file. Raises `InvalidInput` that names the file."""
     table = userfiles.read_toml(path)
     with userfiles.naming(path):
-        return options.parse(OPTIONS, policy.relative_to(path.parent, table))
+        return WorkerOptions.load(policy.with_paths_from(path.parent, table))
 
 
 def load(path: Path | None, flags: Json, unlimited: bool = False) -> WorkerConfig:
-    """The file's keys with the flags on top, and the secrets read. Raises `InvalidInput`."""
-    chosen = (read(path) if path else {}) | options.parse(OPTIONS, flags)
-    ceiling = Policy(**{key: chosen.pop(key) for key in policy.OPTIONS if key in chosen})
+    """Return a worker's configuration: its TOML file, if any, overridden by its flags.
+
+    The secrets are read too. With `unlimited`, no ceiling applies. Raises `InvalidInput`.
+    """
+    from_file = read(path) if path else WorkerOptions()
+    options = from_file.replace(**WorkerOptions.load(flags).given())
+    folder = path.parent if path else Path()
     with userfiles.naming(path) if path else contextlib.nullcontext():
-        secrets = [_secret(binding, path) for binding in chosen.pop("secrets", ())]
+        secrets = [_read_secret(binding, folder) for binding in options.secrets]
     if settings.get("BRAVE_API_KEY"):
-        secrets.append(_secret(_BRAVE, None))
-    return WorkerConfig(ceiling, unlimited, secrets=tuple(secrets), **chosen)
+        secrets.append(_read_secret(_BRAVE_BINDING, folder))
+    return WorkerConfig(options, tuple(secrets), unlimited)
 
 
-def _secret(binding: dict[str, str], path: Path | None) -> Secret:
+def _read_secret(binding: dict[str, str], folder: Path) -> Secret:
+    """Read the secret that a [[secrets]] table names, from a variable or from a file.
+
+    A file's relative path starts at `folder`. Raises `InvalidInput`.
+    """
     if "env" in binding:
-        value = os.environ.get(binding["env"], "").strip()
+        source = binding["env"]
+        value = os.environ.get(source, "").strip()
     else:
-        folder = path.parent if path else Path()
-        value = userfiles.read_text(folder / os.path.expanduser(binding["file"])).strip()
-    rule, source = Rule.parse(binding["host"]), binding.get("env") or binding.get("file")
+        source = binding["file"]
+        value = userfiles.read_text(folder / os.path.expanduser(source)).strip()
+    rule = Rule.parse(binding["host"])
     if rule.host == "*":
         raise InvalidInput("a secret cannot be bound to every host")
-    # Checked here, or an HTTP library's complaint would later quote the value.
-    if not value or not re.fullmatch(r"[!-~][ -~]*", binding.get("prefix", "") + value):
+    prefix = binding.get("prefix", "")
+    # The value is checked here, or an HTTP library's complaint would later quote it.
+    if not value or not re.fullmatch(r"[!-~][ -~]*", prefix + value):
         raise InvalidInput(f"the secret in {source} must be set, as one line of ASCII")
     if not re.fullmatch(r"[\w-]+", binding["header"], re.ASCII):
         raise InvalidInput(f"{quoted(binding['header'])} is not a header name")
-    return Secret(rule, binding["header"], value, binding.get("prefix", ""))
+    return Secret(rule, binding["header"], value, prefix)

@@ -12,7 +12,7 @@ import h11
 import httpx
 
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.connections import IDLE_SECONDS, Connection
+from fumehood.sandbox.container.connections import IDLE_SECONDS, ChannelConnection
 from fumehood.sandbox.contract.allowlist import as_address, normal_host
 from fumehood.sandbox.egress import upstream
 from fumehood.sandbox.egress.gate import Gate
@@ -30,7 +30,7 @@ _HOP_BY_HOP_HEADERS = (
 _STATUS_PHRASES = {status.value: status.phrase for status in http.HTTPStatus}
 
 
-def serve(gate: Gate, connection: Connection) -> None:
+def serve(gate: Gate, connection: ChannelConnection) -> None:
     """Act as an HTTP proxy for the one request that a sandbox sends on `connection`.
 
     The sandbox gets 403 if `gate` refuses the request, 400 if the request cannot be read, and 502
@@ -58,7 +58,7 @@ def serve(gate: Gate, connection: Connection) -> None:
 class _ProxyClient:
     """Speaks HTTP/1.1, as the server, with the program in the sandbox that opened a connection."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: ChannelConnection) -> None:
         self.connection = connection
         self.http = h11.Connection(h11.SERVER)
 
@@ -207,7 +207,9 @@ def _connect_to_any(addresses: list[str], port: int) -> socket.socket:
         return _connect_to_any(addresses[1:], port)
 
 
-def _read_client_hello(already_read: bytes, connection: Connection) -> tuple[bytes, str | None]:
+def _read_client_hello(
+    already_read: bytes, connection: ChannelConnection
+) -> tuple[bytes, str | None]:
     """Read the TLS ClientHello that starts with `already_read` and goes on in `connection`.
 
     Returns all the bytes read, which the server still needs, and the server name in them. The name

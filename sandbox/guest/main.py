@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import (
         Bash,
         ChildTask,
-        Dial,
+        DialTask,
         GuestTask,
         Hello,
-        Spawn,
+        SpawnTask,
         TaskEnd,
     )
 
@@ -145,7 +145,7 @@ class Guest:
             started.ending["crowded"] = crowded
             self.tasks[number] = (started, counts_at_start)
 
-    def start_attachment(self, number: int, task: Spawn | Dial) -> None:
+    def start_attachment(self, number: int, task: SpawnTask | DialTask) -> None:
         """Spawn a process beside the calls, or connect to a server in the sandbox.
 
         A dial ends at once, and so does a spawn that fails. A failure is the `error` of its end.

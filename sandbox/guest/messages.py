@@ -76,7 +76,7 @@ class Program(_Process):
     own_proxy: NotRequired[bool]
 
 
-class Spawn(_Process):
+class SpawnTask(_Process):
     """A task that starts a program beside the calls, or with no `argv` a shell for a person."""
 
     op: Literal["spawn"]
@@ -86,7 +86,7 @@ class Spawn(_Process):
     connections: list[int]
 
 
-class Dial(_Task):
+class DialTask(_Task):
     """A task that connects to a server in the sandbox."""
 
     op: Literal["dial"]
@@ -118,7 +118,7 @@ class Transfer(_Task):
     user: NotRequired[str | None]
 
 
-class Save(_Task):
+class SaveTask(_Task):
     """A task that sends what has changed since the last save or restore."""
 
     op: Literal["save"]
@@ -150,7 +150,7 @@ class MakeDisks(_Task):
 
 
 ChildTask = Program | FileTool | Transfer
-GuestTask = Hello | Bash | ChildTask | Save | Restore | Look | Spawn | Dial
+GuestTask = Hello | Bash | ChildTask | SaveTask | Restore | Look | SpawnTask | DialTask
 
 
 class TaskEnd(TypedDict, total=False):

@@ -1,1 +1,1 @@
-"""Runs in callers and workers: all that they keep in Redis about sandboxes and calls."""
+"""Callers and workers use this package for all that they keep in Redis about sandboxes."""

@@ -1,9 +1,16 @@
--- Where each block is. Each op is atomic, safe to repeat, and takes the arguments of the method of
--- the same name in catalog.py. A place is "pack offset length".
+-- The catalog records where each block is. Each op is atomic, safe to repeat, and takes the arguments
+-- of the method of the same name in catalog.py. A block's place is the text "pack offset length".
 
+local DIGEST_BYTES = 32
+-- An entry of a pack's table is a block's SHA-256, and then its length in four bytes.
+local ENTRY_BYTES = 36
+
+-- Return the name of the pack in a block's place, or false if the block has no place.
 local function pack_of(place) return place and place:match('%S+') end
 
--- Until its next commit, a sandbox uses blocks that none of its checkpoints shows.
+-- Record the store of a lane's sandbox, and for the workspace lane that a save is under way: until
+-- its next commit, the sandbox uses blocks that none of its checkpoints shows. Return the sandbox's
+-- name, or false if the lease is lost.
 local function begin_saving(a)
   if call('HGET', SANDBOX .. a.lane, 'token') ~= a.token then return false end
   local sandbox = a.lane:match('[^/]*')
@@ -12,12 +19,15 @@ local function begin_saving(a)
   return sandbox
 end
 
+-- Return whether a sandbox may use blocks that nothing shows yet, because its workspace is in the
+-- middle of a save, or its containerless lane has an unanswered call.
 local function is_saving(sandbox)
-  return call('HEXISTS', SANDBOX .. sandbox, 'saving') + call('EXISTS', PENDING .. sandbox .. '/bare') > 0
+  if call('HEXISTS', SANDBOX .. sandbox, 'saving') == 1 then return true end
+  return call('EXISTS', PENDING .. sandbox .. '/bare') == 1
 end
 
--- Tells whether packs are registered, and asks Redis once for each.
-local function registry()
+-- Return a function that tells whether a pack is registered, and asks Redis once for each pack.
+local function new_registration_check()
   local known = {}
   return function(pack)
     if pack and known[pack] == nil then known[pack] = call('EXISTS', PACK .. pack) == 1 end
@@ -25,20 +35,25 @@ local function registry()
   end
 end
 
--- Calls `visit` with each block of a pack's table: its pack now, its length and its hash.
--- Those for which it returns true are listed as being in this pack.
-local function each_block(a, visit)
+-- Call `should_list` for each block in the table of `a.pack`, with the pack that the catalog has
+-- for the block now, its length and its hash. If that returns true, list the block as in `a.pack`.
+local function each_block(a, should_list)
   local offset = tonumber(a.start)
-  for first = 1, #a.table, 36 * 1000 do
-    local digests, places, lengths = {}, {}, {}
-    for at = first, math.min(first + 36 * 1000 - 1, #a.table), 36 do
-      local length = struct.unpack('>I4', a.table, at + 32)
-      digests[#digests + 1], places[#places + 1] = a.table:sub(at, at + 31), a.pack .. ' ' .. offset .. ' ' .. length
-      lengths[#lengths + 1], offset = length, offset + length
+  local page_bytes = ENTRY_BYTES * 1000
+  for first = 1, #a.table, page_bytes do
+    local digests = {}
+    local places = {}
+    local lengths = {}
+    for at = first, math.min(first + page_bytes - 1, #a.table), ENTRY_BYTES do
+      local length = struct.unpack('>I4', a.table, at + DIGEST_BYTES)
+      digests[#digests + 1] = a.table:sub(at, at + DIGEST_BYTES - 1)
+      places[#places + 1] = a.pack .. ' ' .. offset .. ' ' .. length
+      lengths[#lengths + 1] = length
+      offset = offset + length
     end
     local writes = {}
     for index, place in ipairs(call('HMGET', BLOCKS .. a.store, unpack(digests))) do
-      if visit(pack_of(place), lengths[index], digests[index]) then
+      if should_list(pack_of(place), lengths[index], digests[index]) then
         writes[#writes + 1] = digests[index]
         writes[#writes + 1] = places[index]
       end
@@ -47,60 +62,85 @@ local function each_block(a, visit)
   end
 end
 
+-- Add a pack, with its size, to the list of its store's packs.
 local function register(a)
   call('HSET', PACK .. a.pack, 'store', a.store, 'size', a.size)
   call('SADD', PACKS .. a.store, a.pack)
 end
 
+-- Have a sandbox start to use those of the given blocks that are stored. Return a text with a '1'
+-- or a '0' for each block, followed by the packs used. Return false if the lease is lost and any
+-- block is stored.
 function ops.claim(a)
-  local digests, found, packs, is_registered = {}, {}, {}, registry()
-  for at = 1, #a.digests, 32 do digests[#digests + 1] = a.digests:sub(at, at + 31) end
+  local digests = {}
+  for at = 1, #a.digests, DIGEST_BYTES do digests[#digests + 1] = a.digests:sub(at, at + DIGEST_BYTES - 1) end
+  local is_registered = new_registration_check()
+  local found = {}
+  local bytes_by_pack = {}
   for index, place in ipairs(call('HMGET', BLOCKS .. a.store, unpack(digests))) do
-    found[index] = is_registered(pack_of(place)) and '1' or '0'
-    if found[index] == '1' then packs[pack_of(place)] = (packs[pack_of(place)] or 0) + place:match('%d+$') end
+    local pack = pack_of(place)
+    if is_registered(pack) then
+      found[index] = '1'
+      local length = place:match('%d+$')
+      bytes_by_pack[pack] = (bytes_by_pack[pack] or 0) + length
+    else
+      found[index] = '0'
+    end
   end
   local reply = {table.concat(found)}
-  if next(packs) then
+  if next(bytes_by_pack) then
     local sandbox = begin_saving(a)
     if not sandbox then return false end
-    for pack, bytes in pairs(packs) do pin(sandbox, pack, bytes) reply[#reply + 1] = pack end
+    for pack, bytes in pairs(bytes_by_pack) do
+      pin(sandbox, pack, bytes)
+      reply[#reply + 1] = pack
+    end
   end
   return reply
 end
 
--- A block that another writer stored meanwhile stays where it is, and this writer uses that one.
+-- List a pack that was just stored, and have a sandbox use its blocks. A block that another writer
+-- stored meanwhile stays where it is, and this writer uses that one. Return 1, or false if the
+-- lease is lost.
 function ops.add(a)
   local sandbox = begin_saving(a)
   if not sandbox then return false end
-  local is_registered, used = registry(), {}
+  local is_registered = new_registration_check()
+  local bytes_by_pack = {}
   each_block(a, function(pack, length)
     local is_new = not is_registered(pack)
-    pack = is_new and a.pack or pack
-    used[pack] = (used[pack] or 0) + length
+    if is_new then pack = a.pack end
+    bytes_by_pack[pack] = (bytes_by_pack[pack] or 0) + length
     return is_new
   end)
   register(a)
-  for pack, bytes in pairs(used) do pin(sandbox, pack, bytes) end
-  if not used[a.pack] then drop_pack(a.pack) end
+  for pack, bytes in pairs(bytes_by_pack) do pin(sandbox, pack, bytes) end
+  if not bytes_by_pack[a.pack] then drop_pack(a.pack) end
   return 1
 end
 
+-- List a pack that was found in the store, for the user '*', unless it is known or in the trash.
 function ops.adopt(a)
-  if call('EXISTS', PACK .. a.pack) + call('SISMEMBER', TRASH .. a.store, a.pack) > 0 then return end
-  local is_registered = registry()
+  if call('EXISTS', PACK .. a.pack) == 1 or call('SISMEMBER', TRASH .. a.store, a.pack) == 1 then return end
+  local is_registered = new_registration_check()
   each_block(a, function(pack) return not is_registered(pack) end)
   register(a)
   pin('*', a.pack)
 end
 
+-- Keep a tree for as long as a sandbox exists. Return 1, or false if the lease is lost.
 function ops.stage(a)
   local sandbox = begin_saving(a)
-  if sandbox then call('HSET', INPUTS .. sandbox, 'tree:' .. a.tree, '') end
-  return sandbox and 1
+  if not sandbox then return false end
+  call('HSET', INPUTS .. sandbox, 'tree:' .. a.tree, '')
+  return 1
 end
 
+-- Unlist a pack that the store no longer has.
 function ops.drop(a) drop_pack(a.pack) end
 
+-- Return a pack's size, its count of pins and its users. Return false if the pack is not listed, or
+-- if one of its users is in the middle of a save.
 function ops.inspect(a)
   local size, pins = unpack(call('HMGET', PACK .. a.pack, 'size', 'pins'))
   local users = call('SMEMBERS', USERS .. a.pack)
@@ -110,9 +150,17 @@ function ops.inspect(a)
   return size and {size, pins, users}
 end
 
+-- Trash the pack `old`, give its users the new pack if there is one, and return 1. Return 0 if the
+-- lease is lost or the old pack has been pinned since. Without a lane, the lock "tidy" stands in
+-- for the lease.
 function ops.replace(a)
   if a.pack and call('EXISTS', PACK .. a.pack) == 1 then return 1 end
-  local token = a.lane == '' and call('GET', TURN .. 'tidy') or call('HGET', SANDBOX .. a.lane, 'token')
+  local token
+  if a.lane == '' then
+    token = call('GET', LOCK .. 'tidy')
+  else
+    token = call('HGET', SANDBOX .. a.lane, 'token')
+  end
   if token ~= a.token or call('HGET', PACK .. a.old, 'pins') ~= a.pins then return 0 end
   if a.pack then
     each_block(a, function(pack) return pack == a.old end)
@@ -123,6 +171,7 @@ function ops.replace(a)
   return 1
 end
 
+-- Forget the places of a trashed pack's blocks, unless the pack is listed again.
 function ops.unlist(a)
   if call('EXISTS', PACK .. a.pack) == 1 then return end
   each_block(a, function(pack, _, digest)
@@ -130,17 +179,15 @@ function ops.unlist(a)
   end)
 end
 
+-- Go through one page of a store's blocks, and forget each place in a pack that is not listed.
+-- Return the cursor of the next page, which is '0' after the last.
 function ops.prune(a)
-  local page, is_registered = call('HSCAN', BLOCKS .. a.store, a.cursor, 'COUNT', 2000), registry()
-  for at = 1, #page[2], 2 do
-    if not is_registered(pack_of(page[2][at + 1])) then call('HDEL', BLOCKS .. a.store, page[2][at]) end
+  local cursor, fields = unpack(call('HSCAN', BLOCKS .. a.store, a.cursor, 'COUNT', 2000))
+  local is_registered = new_registration_check()
+  for at = 1, #fields, 2 do
+    local digest = fields[at]
+    local place = fields[at + 1]
+    if not is_registered(pack_of(place)) then call('HDEL', BLOCKS .. a.store, digest) end
   end
-  return page[1]
-end
-
-function ops.take_turn(a)
-  if call('PTTL', TURN .. a.name) > 10000 then call('PEXPIRE', TURN .. a.name, 10000) end  -- the clock went back
-  if (call('GET', TURN .. a.name) or a.begins and a.token) ~= a.token then return 0 end
-  if a.ends then call('DEL', TURN .. a.name) else call('SET', TURN .. a.name, a.token, 'PX', 10000) end
-  return 1
+  return cursor
 end

@@ -1,28 +1,32 @@
 """The catalog: which pack of the store holds each block, and which sandboxes use each pack.
 
-Packs list their own blocks, so the catalog can be made again from the store. Methods sit out an
+Packs list their own blocks, so the catalog can be made again from the store. Methods wait out an
 outage as the ledger's do.
 """
 
-import contextlib
-import secrets
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Connection
+from fumehood.sandbox.queue.connection import Database
 from fumehood.sandbox.queue.ledger import LeaseLost
+from fumehood.sandbox.queue.locks import Locks
+from fumehood.sandbox.queue.scripts import Script
 
-ANYONE = "*"  # the user of a pack that was found in the store
-TIDY = "tidy"  # the turn that stands in for a lease, for an account with no lane
+# This is the user of a pack that was found in the store, whose real users are unknown.
+ANYONE = "*"
+# This lock stands in for a lease, for an account with no lane.
+TIDY = "tidy"
+# One round trip asks about this many blocks or packs.
 _PAGE = 2000
+# `sparse` and `trash` return at most this many names.
+_SAMPLE_SIZE = 500
+# The Lua op `claim` marks a block that is not stored with this byte.
+_NOT_STORED = ord("0")
 
 
 class Account(NamedTuple):
-    """On whose behalf blocks are used: a lane of a sandbox, under a lease, in a store."""
+    """Says on whose behalf blocks are used: a lane of a sandbox, under a lease, in a store."""
 
     store: str
     lane: str
@@ -30,16 +34,18 @@ class Account(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """A pack's blocks. They lie one after the other, from `start` on."""
+    """Lists a pack's blocks, which lie one after the other from the offset `start` on."""
 
     pack: str
-    table: bytes  # for each: its SHA-256, and its length in four bytes
+    # For each block, this has its SHA-256 and then its length in four bytes.
+    table: bytes
     start: int
-    size: int  # of them all
+    # This is the length of all the blocks together.
+    size: int
 
 
 class Place(NamedTuple):
-    """Where a block is."""
+    """Says where in which pack a block is."""
 
     pack: str
     offset: int
@@ -47,7 +53,10 @@ class Place(NamedTuple):
 
 
 class PackUse(NamedTuple):
-    """A pack at one moment. `pins` changes whenever a sandbox starts to use a block of it."""
+    """Says how large a pack is, and which sandboxes use it at one moment.
+
+    `pins` changes whenever a sandbox starts to use a block of the pack.
+    """
 
     size: int
     pins: int
@@ -55,24 +64,30 @@ class PackUse(NamedTuple):
 
 
 class Catalog:
-    """Safe to share between threads. A method that takes an `Account` raises `LeaseLost`."""
+    """Records where each block is, and which sandboxes use each pack. Threads may share it.
 
-    def __init__(self, connection: Connection) -> None:
-        self._db = connection
-        here = Path(__file__).parent
-        self._op = connection.script(here / "pins.lua", here / "catalog.lua")
+    `claim`, `add` and `stage` raise `LeaseLost` if their account's lease has ended.
+    """
 
-    def _fenced(self, op: str, account: Account, **arguments: Any) -> Any:
-        if (reply := self._op(op, **account._asdict(), **arguments)) is None:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._op = Script(db, "pins.lua", "catalog.lua")
+        # Those who change the store outside any lease take one of these.
+        self.locks = Locks(db)
+
+    def _op_under_lease(self, op: str, account: Account, **arguments: Any) -> Any:
+        """Run a Lua op for an account and return its reply, or raise `LeaseLost`."""
+        reply = self._op(op, **account._asdict(), **arguments)
+        if reply is None:
             raise LeaseLost
         return reply
 
     def locate(self, store: str, digests: Sequence[bytes]) -> dict[bytes, Place]:
-        """The places of those blocks that are listed."""
+        """Return the place of each block, by digest. Blocks that are not listed are left out."""
         found = {}
         for start in range(0, len(digests), _PAGE):
             page = digests[start : start + _PAGE]
-            (places,) = self._db.each([("HMGET", keys.BLOCKS + store, *page)])
+            (places,) = self._db.pipeline([("HMGET", keys.BLOCKS + store, *page)])
             for digest, place in zip(page, places, strict=True):
                 if place:
                     pack, offset, length = place.split()
@@ -80,70 +95,87 @@ class Catalog:
         return found
 
     def claim(self, account: Account, digests: Sequence[bytes]) -> tuple[list[bytes], set[str]]:
-        """Start to use those blocks that are stored. Returns the others, and the packs used."""
+        """Have an account's sandbox start to use those of the blocks that are already stored.
+
+        Returns the digests of the blocks that are not stored, and the packs that have the rest.
+        Raises `LeaseLost`.
+        """
         missing: list[bytes] = []
         packs: set[str] = set()
         for start in range(0, len(digests), _PAGE):
             page = digests[start : start + _PAGE]
-            found, *used = self._fenced("claim", account, digests=b"".join(page))
-            missing += (d for d, is_there in zip(page, found, strict=True) if is_there == ord("0"))
+            marks, *used = self._op_under_lease("claim", account, digests=b"".join(page))
+            missing += (
+                digest for digest, mark in zip(page, marks, strict=True) if mark == _NOT_STORED
+            )
             packs.update(pack.decode() for pack in used)
         return missing, packs
 
     def add(self, account: Account, listing: Listing) -> None:
-        """List a pack that has just been stored, and start to use its blocks."""
-        self._fenced("add", account, **listing._asdict())
+        """List a pack that has just been stored, and start to use its blocks.
+
+        Raises `LeaseLost`.
+        """
+        self._op_under_lease("add", account, **listing._asdict())
 
     def adopt(self, store: str, listing: Listing) -> None:
         """List a pack that was found in the store, for `ANYONE`, unless it is known or trash."""
         self._op("adopt", store=store, **listing._asdict())
 
     def stage(self, account: Account, *, tree: str) -> None:
-        """Keep a tree for as long as the sandbox exists, though no checkpoint holds it yet."""
-        self._fenced("stage", account, tree=tree)
+        """Keep a tree for as long as the sandbox exists, though no checkpoint has it yet.
+
+        Raises `LeaseLost`.
+        """
+        self._op_under_lease("stage", account, tree=tree)
 
     def staged(self, sandbox: str) -> list[str]:
-        """Those trees."""
+        """Return the refs of the trees that `stage` keeps for a sandbox."""
         names = (name.decode() for name in self._db("HKEYS", keys.INPUTS + sandbox))
         return [name.removeprefix("tree:") for name in names if name.startswith("tree:")]
 
     def packs(self, store: str) -> set[str]:
-        """All that are listed."""
+        """Return the names of all the packs that are listed for a store."""
         return {pack.decode() for pack in self._db("SMEMBERS", keys.PACKS + store)}
 
     def packs_of(self, sandbox: str) -> set[str]:
-        """Those that a sandbox uses."""
+        """Return the names of the packs that a sandbox uses."""
         return {pack.decode() for pack in self._db("HKEYS", keys.USES + sandbox)}
 
     def sparse(self, store: str) -> list[str]:
-        """Some of those that may hold blocks which only a removed sandbox needed."""
-        return [pack.decode() for pack in self._db("SRANDMEMBER", keys.SPARSE + store, 500)]
+        """Return a sample of the packs that may have blocks which only a removed sandbox needed."""
+        return [
+            pack.decode() for pack in self._db("SRANDMEMBER", keys.SPARSE + store, _SAMPLE_SIZE)
+        ]
 
     def clear_sparse(self, store: str, *, packs: Iterable[str]) -> None:
-        """Note that these were looked at."""
-        self._db.each(("SREM", keys.SPARSE + store, pack) for pack in packs)
+        """Record that these packs were looked at, so that `sparse` no longer returns them."""
+        self._db.pipeline(("SREM", keys.SPARSE + store, pack) for pack in packs)
 
     def drop(self, pack: str) -> None:
         """Unlist a pack that the store no longer has."""
         self._op("drop", pack=pack)
 
     def inspect(self, packs: Sequence[str]) -> dict[str, PackUse]:
-        """The use of each pack, less those with a user that is in the middle of a save."""
+        """Return the size and the users of each pack, by name.
+
+        A pack is left out if it is not listed, or if one of its users is in the middle of a save.
+        """
         uses = {}
         for start in range(0, len(packs), _PAGE):
             page = packs[start : start + _PAGE]
-            replies = self._db.each(self._op.command("inspect", pack=pack) for pack in page)
+            replies = self._db.pipeline(self._op.command("inspect", pack=pack) for pack in page)
             for pack, reply in zip(page, replies, strict=True):
                 if reply:
-                    uses[pack] = PackUse(
-                        int(reply[0]), int(reply[1]), set(map(bytes.decode, reply[2]))
-                    )
+                    size, pins, users = reply
+                    uses[pack] = PackUse(int(size), int(pins), set(map(bytes.decode, users)))
         return uses
 
     def replace(self, account: Account, old: str, *, pins: int, new: Listing | None) -> bool:
-        """Trash a pack, and give its users the `new` one. False if it has been pinned since.
+        """Trash the pack `old`, give its users the `new` one if any, and return True.
 
-        It is also False once the lease is lost, as gc may then have deleted the new one.
+        Returns False and changes nothing if the old pack has been pinned since `inspect` gave
+        `pins`. So it does once the lease is lost, as gc may then have deleted the new pack.
         """
         listing = new._asdict() if new else {}
         return bool(self._op("replace", **account._asdict(), old=old, pins=pins, **listing))
@@ -153,38 +185,17 @@ class Catalog:
         self._op("unlist", store=store, **listing._asdict())
 
     def prune(self, store: str) -> None:
-        """Forget every place in a pack that is not listed."""
+        """Forget the place of every block whose pack is not listed."""
         cursor = b"0"
-        while (cursor := self._op("prune", store=store, cursor=cursor)) != b"0":
-            pass
+        while True:
+            cursor = self._op("prune", store=store, cursor=cursor)
+            if cursor == b"0":
+                return
 
     def trash(self, store: str) -> list[str]:
-        """Some of the objects that wait to be deleted."""
-        return [name.decode() for name in self._db("SRANDMEMBER", keys.TRASH + store, 500)]
+        """Return a sample of the names of a store's objects that wait to be deleted."""
+        return [name.decode() for name in self._db("SRANDMEMBER", keys.TRASH + store, _SAMPLE_SIZE)]
 
     def clear_trash(self, store: str, *, objects: Sequence[str]) -> None:
-        """Note that these objects are deleted."""
+        """Record that these objects are deleted, so that `trash` no longer returns them."""
         self._db("SREM", keys.TRASH + store, *objects)
-
-    def holder(self, name: str) -> str:
-        """The token that has a `turn` now, or nothing."""
-        return str((self._db("GET", keys.TURN + name) or b"").decode())
-
-    @contextlib.contextmanager
-    def turn(self, name: str, waiting: Callable[[], None] = lambda: None) -> Iterator[str]:
-        """Hold a lock, and give its token. It lapses for good after 10 s of silence."""
-        token, over = secrets.token_hex(8), threading.Event()
-
-        def renew() -> None:
-            while not over.wait(2):
-                self._op("take_turn", name=name, token=token)
-
-        while not self._op("take_turn", name=name, token=token, begins=True):
-            waiting()
-            time.sleep(0.05)
-        threading.Thread(target=renew, name="turn", daemon=True).start()
-        try:
-            yield token
-        finally:
-            over.set()
-            self._op("take_turn", name=name, token=token, ends=True)

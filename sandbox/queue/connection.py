@@ -1,265 +1,293 @@
-"""The connection to Redis. Every command sent through it is safe to send twice."""
+"""Talks to Redis over redis-py's connections. Every command sent here is safe to send twice.
+
+redis-py's own client would hide two facts that we need. One is whether a command that failed had
+been sent, which makes its outcome unknown. The other is that a connection has broken at all, after
+which Redis may have come back with older data. So we keep the idle connections ourselves.
+"""
 
 import collections
 import contextlib
-import functools
-import hashlib
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar, cast
+from urllib.parse import urlsplit
 
-from fumehood.sandbox.queue import keys, link
-from fumehood.sandbox.queue.link import Command, Link, Lost, RedisError, Refused, WrongPassword
-from fumehood.tools.result import Failure, InvalidInput
+import redis
+from redis.connection import ConnectionInterface
+from redis.exceptions import NoScriptError
+
+from fumehood.tools.result import ErrorCode, Failure, InvalidInput
 
 T = TypeVar("T")
-Argument = str | bytes | float | None  # None and False reach Lua as nil
-# Refusals that end when Redis has memory, disk or its role back.
-_PASSING = re.compile(r"OOM|READONLY|MASTERDOWN|NOREPLICAS|MISCONF|BUSY")
+Command = tuple[Any, ...]
 
-_KEYS = {name: key for name, key in vars(keys).items() if name.isupper()}
-_STATEMENT = re.compile(r"^(?=local |function )", re.MULTILINE)
-_FUNCTION = re.compile(r"(?:local )?function ([\w.]+)")
-_CALL = re.compile(r"(?<![\w.])([\w.]+)\(")
-_PRELUDE = """
-local call, ops, clock = redis.call, {}, nil
-local function now()  -- in milliseconds, and the same for a whole op
-  clock = clock or call('TIME')
-  return clock[1] * 1000 + math.floor(clock[2] / 1000)
-end
-local arguments = {}
-for i = 1, #ARGV, 2 do arguments[ARGV[i]] = ARGV[i + 1] end
-"""
+# These errors mean that Redis cannot be reached, has hung up, or is not yet ready.
+CONNECTION_LOST = (redis.ConnectionError, redis.TimeoutError, redis.InvalidResponse)
+# These refusals end when Redis has its memory, its disk or its role back. From inside a script,
+# Redis 6.2 puts the code in the middle of the message.
+_TEMPORARY_REFUSAL = re.compile(r"OOM|READONLY|MASTERDOWN|NOREPLICAS|MISCONF|BUSY")
+_CONNECT_SECONDS = 3
+_REPLY_SECONDS = 10
+# An address that has never answered is more likely wrong than down, so it gets only this long.
+_FIRST_CONTACT_SECONDS = 3
+_RETRY_PAUSE_SECONDS = 0.1
+_MALFORMED_URL = (
+    "FUMEHOOD_REDIS_URL must look like redis://:password@host:6379/0, rediss://... or "
+    "unix:///path, with special characters in the password percent-encoded"
+)
 
 
-def paired(reply: list[bytes]) -> dict[str, bytes]:
-    """A hash's fields, from the flat list that Redis gives."""
+def hash_fields(reply: list[bytes]) -> dict[str, bytes]:
+    """Return a hash's values by field, from the flat list that Redis gives."""
     return {key.decode(): value for key, value in zip(reply[::2], reply[1::2], strict=True)}
 
 
-def decoded(reply: list[bytes]) -> dict[str, str]:
-    """The same, where they are text."""
-    return {key: value.decode() for key, value in paired(reply).items()}
+def text_fields(reply: list[bytes]) -> dict[str, str]:
+    """Return a hash's values by field and as text, from the flat list that Redis gives."""
+    return {key: value.decode() for key, value in hash_fields(reply).items()}
+
+
+def redis_words(error: redis.RedisError) -> str:
+    """Return an error as Redis worded it, with the code, such as OOM, that redis-py takes off."""
+    code = error.status_code
+    return f"{code} {error}" if code and not str(error).startswith(code) else str(error)
 
 
 class Outage(Failure):
-    """Redis stayed away for longer than the caller's patience."""
+    """Raised when Redis has stayed away for longer than the retry timeout."""
 
 
-class _ReplyLost(Lost):
-    """The command was sent, so it may have run."""
+class _ReplyLost(redis.ConnectionError):
+    """Raised when a connection broke after a command was sent, so the command may have run."""
 
 
-class Connection:
-    """Sits out an outage for `patience` seconds. Raises `InvalidInput` for a malformed URL.
+def _parse_url(url: str) -> redis.ConnectionPool:
+    """Return a pool that makes connections to a URL. Raises `InvalidInput` if it is malformed."""
+    try:
+        parts = urlsplit(url)
+        # redis-py would take a path that is not a number for the database 0.
+        if parts.scheme != "unix" and not re.fullmatch(r"/?\d*/?", parts.path):
+            raise ValueError("the path is not a database's number")
+        pool = redis.ConnectionPool.from_url(
+            parts.scheme + url[len(parts.scheme) :],
+            socket_timeout=_REPLY_SECONDS,
+            socket_connect_timeout=_CONNECT_SECONDS,
+            max_connections=sys.maxsize,
+            driver_info=None,
+        )
+        # Our replies are read in the shapes of the older protocol, and as bytes.
+        pool.connection_kwargs.update(protocol=2, decode_responses=False)
+        pool.make_connection()  # This refuses an option that redis-py does not know.
+    except (ValueError, TypeError, redis.RedisError):
+        raise InvalidInput(_MALFORMED_URL) from None
+    return pool
 
-    Meanwhile it calls `revive`, which may restart what has stopped, or raise the true cause.
+
+class Database:
+    """Sends commands to one Redis database.
+
+    Threads may share it, and a forked child gets connections of its own.
+
+    An outage is waited out for `retry_timeout` seconds. Meanwhile `revive` is called, which may
+    restart what has stopped or raise the true cause. `advice` goes into the error at the end.
+    Raises `InvalidInput` for a malformed URL.
     """
 
     def __init__(
         self,
         url: str,
-        patience: float = 30,
-        revive: Callable[[], object] | None = None,
+        retry_timeout: float = 30,
+        revive: Callable[[], object] = lambda: None,
         advice: str = "Start it, or check FUMEHOOD_REDIS_URL.",
     ) -> None:
-        self.where = re.sub(r"//.*@|\?.*", lambda m: "//" if m[0][0] == "/" else "", url)
-        try:
-            self._address = link.parse(url)
-        except ValueError:
-            raise InvalidInput(
-                "FUMEHOOD_REDIS_URL must look like redis://:password@host:6379/0, rediss://... "
-                "or unix:///path, with special characters in the password percent-encoded"
-            ) from None
-        self.patience = patience
-        self._revive, self._advice = revive, advice
-        self._reached = False
-        self.lost_at = -math.inf  # when a connection last broke, by the monotonic clock
-        self._sources: dict[str, str] = {}
-        self._idle: dict[int, list[Link]] = collections.defaultdict(list)  # by pid, for a fork
+        self._pool = _parse_url(url)
+        # This is the URL without its password and its options, for messages.
+        self.where = re.sub(r"//.*@", "//", url.partition("?")[0])
+        self.retry_timeout = retry_timeout
+        # This is when a connection last broke, by the monotonic clock.
+        self.lost_at = -math.inf
+        # This has the source of each Lua script by its SHA-1, to load it when Redis lacks it.
+        self.scripts: dict[str, str] = {}
+        self._revive = revive
+        self._advice = advice
+        self._has_answered = False
+        self._idle_by_pid: dict[int, list[ConnectionInterface]] = collections.defaultdict(list)
 
-    def persist(self, action: Callable[[], T]) -> T:
-        """Try until Redis answers. Raises `Outage` after the patience, or `Failure` if refused."""
-        since, in_doubt = None, False
+    def channel(self, prefix: str) -> str:
+        """Return this database's own start for a channel's name. Pub/sub spans all databases."""
+        return f"{prefix}{self._pool.connection_kwargs.get('db', 0)}:"
+
+    def __call__(self, *command: Any) -> Any:
+        """Send one command and return its reply. An outage is waited out, as `retry` does."""
+        return self.retry(lambda: self.send_once(command)[0])
+
+    def pipeline(self, commands: Iterable[Command]) -> list[Any]:
+        """Send commands in one round trip and return their replies, waiting out an outage."""
+        listed = list(commands)
+        return self.retry(lambda: self.send_once(*listed)) if listed else []
+
+    def retry(self, action: Callable[[], T]) -> T:
+        """Call `action` until Redis answers, and return its value.
+
+        Raises `Failure` if Redis refuses, and `Outage` after the retry timeout. An outage has the
+        code `outcome_unknown` if `send_once` found that its commands may have run.
+        """
+        first_failed_at = None
+        code: ErrorCode = "unavailable"
         while True:
             try:
                 value = action()
-            except WrongPassword:
-                raise Failure(
-                    f"Redis at {self.where} refused the password. Check FUMEHOOD_REDIS_URL."
-                ) from None
-            except RedisError as error:
-                if not isinstance(error, Lost) and not _PASSING.search(str(error)):
-                    raise Failure(f"Redis at {self.where} refused a command: {error}") from None
+            except redis.RedisError as error:
+                self._raise_unless_temporary(error)
                 self.lost_at = time.monotonic()
-                since = since or time.monotonic()
-                in_doubt |= isinstance(error, _ReplyLost)
-                # An address that has never answered is more likely wrong than down.
-                if time.monotonic() - since > (self.patience if self._reached else 3):
-                    raise Outage(
-                        f"Cannot use Redis at {self.where}. {self._advice} ({error})",
-                        "outcome_unknown" if in_doubt else "unavailable",
-                    ) from None
-                try:
-                    if self._revive:
-                        self._revive()
-                except Failure as cause:
-                    raise Outage(
-                        str(cause), "outcome_unknown" if in_doubt else cause.code
-                    ) from None
-                time.sleep(0.1)
+                first_failed_at = first_failed_at or self.lost_at
+                if isinstance(error, _ReplyLost):
+                    code = "outcome_unknown"
+                self._pause_or_give_up(error, self.lost_at - first_failed_at, code)
             else:
-                self._reached = True
+                self._has_answered = True
                 return value
 
-    def __call__(self, *command: Any) -> Any:
-        """One command, with `persist`."""
-        return self.persist(lambda: self.together(command)[0])
+    def _raise_unless_temporary(self, error: redis.RedisError) -> None:
+        """Raise `Failure` for an error that would be the same at the next try."""
+        if isinstance(error, redis.AuthenticationError):
+            raise Failure(
+                f"Redis at {self.where} refused the password. Check FUMEHOOD_REDIS_URL."
+            ) from None
+        words = redis_words(error)
+        if not isinstance(error, CONNECTION_LOST) and not _TEMPORARY_REFUSAL.search(words):
+            raise Failure(f"Redis at {self.where} refused a command: {words}") from None
 
-    def each(self, commands: Iterable[Command]) -> list[Any]:
-        """`together`, with `persist`."""
-        listed = list(commands)
-        return self.persist(lambda: self.together(*listed)) if listed else []
+    def _pause_or_give_up(self, error: redis.RedisError, waited: float, code: ErrorCode) -> None:
+        """Call `revive` and pause before the next try, after `waited` seconds of an outage.
 
-    def together(self, *commands: Command, probe: bool = False) -> list[Any]:
-        """One round trip, one try, and raw replies. For the path of every call.
-
-        With `probe`, an outage tells whether the commands may have been sent.
+        Raises `Outage` with `code` if the wait has been too long, and also if `revive` fails.
         """
-        idle, used = self._idle[os.getpid()], None
+        limit = self.retry_timeout if self._has_answered else _FIRST_CONTACT_SECONDS
+        if waited > limit:
+            raise Outage(
+                f"Cannot use Redis at {self.where}. {self._advice} ({redis_words(error)})", code
+            ) from None
         try:
-            used = self._take_link(idle, probe)
-            used.send(*commands)
-            replies = [used.read() for _ in commands]
+            self._revive()
+        except Failure as cause:
+            raise Outage(str(cause), code if code == "outcome_unknown" else cause.code) from None
+        time.sleep(_RETRY_PAUSE_SECONDS)
+
+    def send_once(self, *commands: Command, track_doubt: bool = False) -> list[Any]:
+        """Send commands in one round trip, with no retry, and return their raw replies.
+
+        Raises `redis.RedisError`. With `track_doubt`, the error tells `retry` whether the commands
+        may have run, and an idle connection is first checked so that this is seldom in doubt.
+        """
+        connection = None
+        try:
+            connection = self._take_connection(checked=track_doubt)
+            connection.send_packed_command(connection.pack_commands(commands))
+            replies = [connection.read_response() for _ in commands]
         except BaseException as error:
-            if used:
-                used.close()
-            if isinstance(error, Refused) and str(error).startswith("NOSCRIPT"):  # it has restarted
-                lacking = {command[1] for command in commands if command[0] == "EVALSHA"}
-                loads = [("SCRIPT", "LOAD", self._sources[digest]) for digest in lacking]
-                return self.together(*loads, *commands, probe=probe)[len(loads) :]
-            if not isinstance(error, Lost):
-                raise
-            self._note_loss()
-            was_sent = used and probe and not isinstance(error, WrongPassword)
-            raise _ReplyLost(error) if was_sent else error from None
-        idle.append(used)
+            if connection:
+                connection.disconnect()  # It may still have replies on their way.
+            if isinstance(error, NoScriptError):
+                return self._load_scripts_and_send(commands, track_doubt)
+            if isinstance(error, CONNECTION_LOST):
+                self._record_loss()
+                was_refused = isinstance(error, redis.AuthenticationError)
+                if connection and track_doubt and not was_refused:
+                    raise _ReplyLost(str(error)) from None
+            raise
+        self._idle_by_pid[os.getpid()].append(connection)
         return replies
 
-    def _take_link(self, idle: list[Link], probe: bool) -> Link:
-        with contextlib.suppress(IndexError):
-            found = idle.pop()
-            if not (probe and found.has_news(0)):
-                return found
-            found.close()  # an idle one has no news but that Redis has hung up
-            self._note_loss()
-        return self.new_link()
+    def _load_scripts_and_send(self, commands: tuple[Command, ...], track_doubt: bool) -> list[Any]:
+        """Load the scripts that the commands run, send the commands again, and return the replies.
 
-    def _note_loss(self) -> None:
+        Redis forgets its scripts at a restart.
+        """
+        digests = {command[1] for command in commands if command[0] == "EVALSHA"}
+        loads = [("SCRIPT", "LOAD", self.scripts[digest]) for digest in digests]
+        return self.send_once(*loads, *commands, track_doubt=track_doubt)[len(loads) :]
+
+    def _take_connection(self, checked: bool) -> ConnectionInterface:
+        """Return an idle connection or a new one. If `checked`, never one that Redis has closed."""
+        try:
+            connection = self._idle_by_pid[os.getpid()].pop()
+        except IndexError:
+            return self.connect()
+        if not checked:
+            return connection
+        with contextlib.suppress(*CONNECTION_LOST):
+            if not connection.can_read():
+                return connection
+        connection.disconnect()
+        self._record_loss()
+        return self.connect()
+
+    def _record_loss(self) -> None:
+        """Note that a connection has broken, and close the idle ones, which may have too."""
         self.lost_at = time.monotonic()
-        self._drop_idle()
+        self.close()
 
-    def new_link(self, buffer: int = 1 << 16) -> Link:
-        """A connection of the caller's own. One try: raises `RedisError`."""
-        return Link(self._address, buffer)
+    def connect(self) -> ConnectionInterface:
+        """Open a connection for the caller alone, with no retry. Raises `redis.RedisError`."""
+        connection = self._pool.make_connection()
+        connection.connect()
+        return connection
 
     def scan(self, prefix: str) -> Iterator[str]:
-        """The rest of each key that starts so. One may come twice."""
+        """Yield each key that starts with `prefix`, less that prefix. One may come twice."""
         cursor = None
         while cursor != b"0":
             cursor, found = self("SCAN", cursor or 0, "MATCH", f"{prefix}*", "COUNT", 10_000)
             yield from (key.decode().removeprefix(prefix) for key in found)
 
-    def script(self, *paths: Path) -> "Script":
-        """Lua files of `ops`. Each op is loaded whenever Redis lacks it."""
-        return Script(self, "".join(f"{path.read_text()}\n" for path in paths))
-
-    def register(self, source: str) -> str:
-        """The name by which Redis knows a script."""
-        digest = hashlib.sha1(source.encode()).hexdigest()
-        self._sources[digest] = source
-        return digest
-
-    def _drop_idle(self) -> None:
+    def close(self) -> None:
+        """Close this process's idle connections. A later command opens a new one."""
         with contextlib.suppress(IndexError):
             while True:
-                self._idle[os.getpid()].pop().close()
-
-    def close(self) -> None:
-        """Close idle connections. A later command opens a new one."""
-        self._drop_idle()
+                self._idle_by_pid[os.getpid()].pop().disconnect()
 
 
 class Subscription:
-    """A channel's messages. It subscribes again after an outage, and those in between are missed.
+    """Receives the messages of a pub/sub channel.
 
-    Making one sits out an outage, as `Connection.persist` does.
+    It subscribes again after an outage, and the messages in between are missed. Making one waits
+    out an outage, as `Database.retry` does.
     """
 
-    def __init__(self, db: Connection, channel: str, buffer: int = 1 << 16) -> None:
-        self._db, self._channel, self._buffer = db, channel, buffer
-        self._link: Link | None = None
-        db.persist(self._subscribe)
+    def __init__(self, db: Database, channel: str) -> None:
+        self._db = db
+        self._channel = channel
+        self._connection: ConnectionInterface | None = None
+        db.retry(self._subscribe)
 
-    def _subscribe(self) -> Link:
+    def _subscribe(self) -> ConnectionInterface:
+        """Subscribe on a new connection, and return that once Redis has confirmed."""
         self.close()
-        self._link = self._db.new_link(self._buffer)
-        self._link.ask(("SUBSCRIBE", self._channel))
-        return self._link
+        self._connection = self._db.connect()
+        self._connection.send_command("SUBSCRIBE", self._channel)
+        self._connection.read_response()
+        return self._connection
 
     def next(self, seconds: float) -> bytes | None:
-        """A message, if one comes within so long."""
+        """Return the next message, or None if none comes within so many seconds."""
         try:
-            listening = self._link or self._subscribe()
-            return cast(bytes, listening.read()[2]) if listening.has_news(seconds) else None
-        except RedisError:
+            connection = self._connection or self._subscribe()
+            if not connection.can_read(seconds):
+                return None
+            _kind, _channel, message = connection.read_response()
+            return cast(bytes, message)
+        except redis.RedisError:
             self.close()
-            time.sleep(0.1)
+            time.sleep(_RETRY_PAUSE_SECONDS)
             return None
 
     def close(self) -> None:
-        """Never raises."""
-        if self._link:
-            self._link.close()
-        self._link = None
-
-
-class Script:
-    """A Lua file of `ops`, as a function that takes an op's name and its named arguments."""
-
-    def __init__(self, db: Connection, source: str) -> None:
-        self._db, self._source = db, source
-        self._digests: dict[str, str] = {}
-
-    @functools.cached_property
-    def _statements(self) -> list[str]:
-        return _STATEMENT.split(self._source)
-
-    def _digest(self, op: str) -> str:
-        """Redis makes all of a script's functions each time it runs, so an op gets only its own."""
-        if op not in self._digests:
-            kept, called = f"return ops.{op}(arguments)\n", {f"ops.{op}"}
-            for part in reversed(self._statements):  # each uses only earlier ones
-                name = _FUNCTION.match(part)
-                if not name or name[1] in called:
-                    kept = part + kept
-                    called.update(_CALL.findall(part))
-            names = (f"local {name}='{key}' " for name, key in _KEYS.items() if name in kept)
-            self._digests[op] = self._db.register("".join(names) + _PRELUDE + kept)
-        return self._digests[op]
-
-    def command(self, op: str, /, **arguments: Argument) -> Command:
-        """The op as a command, to be sent with others."""
-        flat: list[Argument] = []
-        for name, value in arguments.items():
-            if value is not None and value is not False:
-                flat += (name, 1 if value is True else value)
-        return ("EVALSHA", self._digest(op), 0, *flat)
-
-    def __call__(self, op: str, /, **arguments: Argument) -> Any:
-        """Run the op, with `persist`."""
-        return self._db.each([self.command(op, **arguments)])[0]
+        """Close the subscription's connection. Never raises."""
+        if self._connection:
+            self._connection.disconnect()
+        self._connection = None

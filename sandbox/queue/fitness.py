@@ -1,40 +1,47 @@
-"""Whether a Redis can keep fumehood's promises: its version, its permissions and its settings."""
+"""Checks whether a Redis's version, permissions and settings can keep fumehood's promises."""
 
 import contextlib
 from typing import NamedTuple
 
+import redis
+from redis.exceptions import NoPermissionError
+
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Connection, decoded
-from fumehood.sandbox.queue.link import Lost, Refused
+from fumehood.sandbox.queue.connection import Database, redis_words, text_fields
 
+# This is the oldest version of Redis that has all our commands.
 OLDEST = (6, 2)
-_K = keys.STACK
+# Any key of ours would do in `COMMANDS`, as they are never run.
+_KEY = keys.STACK
 
-# Every command that is sent or that a script calls, with arguments that parse.
+# This lists every command that is sent or that a script calls, with arguments that parse.
 COMMANDS = f"""
-    BLMOVE {_K} {keys.RQ_QUEUES} LEFT LEFT 1, BLPOP {_K} 1, COPY {_K} {_K}, DEL {_K},
-    EVALSHA 0 0, EXISTS {_K}, EXPIRE {_K} 1, GET {_K}, HDEL {_K} x, HEXISTS {_K} x, HGET {_K} x,
-    HGETALL {_K}, HINCRBY {_K} x 1, HLEN {_K}, HMGET {_K} x, HSET {_K} x 1, HSETNX {_K} x 1,
-    HVALS {_K},
-    HKEYS {_K}, HSCAN {_K} 0, SISMEMBER {_K} x,
-    LINDEX {_K} 0, LLEN {_K}, LPOP {_K}, LPOS {_K} x, LRANGE {_K} 0 1, LREM {_K} 0 x,
-    LTRIM {_K} 0 1, PERSIST {_K}, PEXPIRE {_K} 1, PTTL {_K}, PUBLISH {keys.NEWS} x, RPUSH {_K} x,
-    SADD {_K} x, SCAN 0, SCRIPT LOAD x, SET {_K} x, SMEMBERS {_K}, SRANDMEMBER {_K}, SREM {_K} x,
-    SUBSCRIBE {keys.NEWS}, TIME, XADD {_K} * x 1, XREAD STREAMS {_K} 0, ZADD {_K} 1 x, ZCARD {_K},
-    ZPOPMIN {_K}, ZRANGE {_K} 0 1, ZRANGEBYSCORE {_K} 0 1, ZREM {_K} x, ZREMRANGEBYSCORE {_K} 0 1,
-    ZREVRANGE {_K} 0 1, ZSCORE {_K} x
+    BLMOVE {_KEY} {keys.RQ_QUEUES} LEFT LEFT 1, BLPOP {_KEY} 1, COPY {_KEY} {_KEY}, DEL {_KEY},
+    EVALSHA 0 0, EXISTS {_KEY}, EXPIRE {_KEY} 1, GET {_KEY}, HDEL {_KEY} x, HEXISTS {_KEY} x,
+    HGET {_KEY} x, HGETALL {_KEY}, HINCRBY {_KEY} x 1, HLEN {_KEY}, HMGET {_KEY} x, HSET {_KEY} x 1,
+    HSETNX {_KEY} x 1, HVALS {_KEY}, HKEYS {_KEY}, HSCAN {_KEY} 0, SISMEMBER {_KEY} x,
+    LINDEX {_KEY} 0, LLEN {_KEY}, LPOP {_KEY}, LPOS {_KEY} x, LRANGE {_KEY} 0 1, LREM {_KEY} 0 x,
+    LTRIM {_KEY} 0 1, PERSIST {_KEY}, PEXPIRE {_KEY} 1, PTTL {_KEY}, PUBLISH {keys.NEWS} x,
+    RPUSH {_KEY} x, SADD {_KEY} x, SCAN 0, SCRIPT LOAD x, SET {_KEY} x, SMEMBERS {_KEY},
+    SRANDMEMBER {_KEY}, SREM {_KEY} x, SUBSCRIBE {keys.NEWS}, TIME, XADD {_KEY} * x 1,
+    XREAD STREAMS {_KEY} 0, ZADD {_KEY} 1 x, ZCARD {_KEY}, ZPOPMIN {_KEY}, ZRANGE {_KEY} 0 1,
+    ZRANGEBYSCORE {_KEY} 0 1, ZREM {_KEY} x, ZREMRANGEBYSCORE {_KEY} 0 1, ZREVRANGE {_KEY} 0 1,
+    ZSCORE {_KEY} x
 """
-_SYNCED = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
+# With these settings, Redis syncs each write to disk before it replies.
+_SYNC_SETTINGS = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 
 
 class Fitness(NamedTuple):
-    """What is wrong with a Redis, in words for its operator. Each is empty if nothing is."""
+    """Says what is wrong with a Redis, in words for its operator. Both are "" if all is well."""
 
+    # This says why fumehood cannot work with it at all.
     unusable: str
-    lossy: str  # a crash of it would lose writes, which an operator may accept
+    # This says why a crash of it would lose writes, which an operator may accept.
+    lossy: str
 
     def problem(self, accept_data_loss: bool) -> str:
-        """Why a worker must not use it, or nothing."""
+        """Return why a worker must not use this Redis, or "" if it may."""
         if self.unusable or accept_data_loss or not self.lossy:
             return self.unusable
         return (
@@ -43,56 +50,96 @@ class Fitness(NamedTuple):
         )
 
 
-def examine(db: Connection) -> Fitness:
-    """Changes nothing in Redis. Raises `Outage` if it cannot be reached."""
-    info, config = db.persist(lambda: _settings(db))
-    where, version = f"Redis at {db.where}", info.get("redis_version", "")
-    eviction = config.get("maxmemory-policy") or info.get("maxmemory_policy")
-    unusable = ""
+def examine(db: Database) -> Fitness:
+    """Return what is wrong with a Redis, without changing anything in it.
+
+    Raises `Outage` if Redis cannot be reached.
+    """
+    info, config = db.retry(lambda: _read_settings(db))
+    return Fitness(_why_unusable(db, info, config), _why_lossy(db, info, config))
+
+
+def _why_unusable(db: Database, info: dict[str, str], config: dict[str, str]) -> str:
+    """Return why fumehood cannot work with a Redis at all, or "" if it can.
+
+    `info` and `config` are the server's answers to INFO and CONFIG GET.
+    """
+    where = f"Redis at {db.where}"
+    version = info.get("redis_version", "")
     if version and tuple(map(int, version.split(".")[:2])) < OLDEST:
-        unusable = f"{where} is version {version}, which lacks BLMOVE. Use 6.2 or later."
-    elif info.get("cluster_enabled") == "1":
-        unusable = f"{where} is a cluster, where a script cannot touch many keys. Use one server."
-    elif refusal := db.persist(lambda: _refusal(db)):
-        unusable = f"{where} refuses {refusal}. Allow it, or use a Redis of 6.2 or later."
-    elif eviction not in ("noeviction", None):
-        unusable = (
+        return f"{where} is version {version}, which lacks BLMOVE. Use 6.2 or later."
+    if info.get("cluster_enabled") == "1":
+        return f"{where} is a cluster, where a script cannot touch many keys. Use one server."
+    if refusal := db.retry(lambda: _first_refused_command(db)):
+        return f"{where} refuses {refusal}. Allow it, or use a Redis of 6.2 or later."
+    eviction = config.get("maxmemory-policy") or info.get("maxmemory_policy")
+    if eviction not in ("noeviction", None):
+        return (
             f"{where} has `maxmemory-policy {eviction}`, so it would drop sandboxes and results. "
             "Set it to noeviction."
         )
+    return ""
+
+
+def _why_lossy(db: Database, info: dict[str, str], config: dict[str, str]) -> str:
+    """Return why a crash of a Redis would lose writes, or "" if it syncs every one.
+
+    `info` and `config` are the server's answers to INFO and CONFIG GET.
+    """
+    where = f"Redis at {db.where}"
     if info.get("aof_enabled") == "0":
-        config["appendonly"] = "no"
-    for name, right in _SYNCED.items():
-        if (found := config.get(name)) != right:
+        config = config | {"appendonly": "no"}
+    for name, needed in _SYNC_SETTINGS.items():
+        found = config.get(name)
+        if found != needed:
             fact = f"has `{name} {found}`" if found else f"does not reveal `{name}` to CONFIG GET"
-            lossy = f"{where} {fact}. Without `{name} {right}`, a crash loses finished work."
-            return Fitness(unusable, lossy)
-    return Fitness(unusable, "")
+            return f"{where} {fact}. Without `{name} {needed}`, a crash loses finished work."
+    return ""
 
 
-def _settings(db: Connection) -> tuple[dict[str, str], dict[str, str]]:
-    """Managed services often hide CONFIG, and an ACL may hide INFO."""
+def _read_settings(db: Database) -> tuple[dict[str, str], dict[str, str]]:
+    """Return a Redis's INFO, and its CONFIG about syncing and eviction, each by name.
+
+    Either may be empty: managed services often hide CONFIG, and an ACL may hide INFO. Raises
+    `redis.RedisError` if Redis is away or still loading its data.
+    """
     info: dict[str, str] = {}
     config: dict[str, str] = {}
-    with contextlib.suppress(Refused):
-        lines = db.together(("INFO",))[0].decode(errors="replace").splitlines()
+    with contextlib.suppress(redis.ResponseError):
+        lines = db.send_once(("INFO",))[0].decode(errors="replace").splitlines()
         info = dict(line.split(":", 1) for line in lines if ":" in line)
-    if info.get("loading") == "1":  # until it has read its log, it says that it keeps none
-        raise Lost("it is loading its data")
-    with contextlib.suppress(Refused):
+    # Until Redis has read its log, it says that it keeps none.
+    if info.get("loading") == "1":
+        raise redis.BusyLoadingError("it is loading its data")
+    with contextlib.suppress(redis.ResponseError):
         for pattern in ("*append*", "maxmemory-policy"):
-            config |= decoded(db.together(("CONFIG", "GET", pattern))[0])
+            config |= text_fields(db.send_once(("CONFIG", "GET", pattern))[0])
     return info, config
 
 
-def _refusal(db: Connection) -> str:
-    """Redis checks a command's name and permissions as it joins a transaction, which we discard."""
-    with contextlib.closing(db.new_link()) as link, contextlib.suppress(Refused):
-        link.ask(("MULTI",))  # if even this is refused, nothing can be tried safely
+def _first_refused_command(db: Database) -> str:
+    """Return the first command of ours that Redis refuses, in words, or "" if it takes them all.
+
+    Redis checks a command's name and permissions as it joins a transaction, which we never run.
+    """
+    connection = db.connect()
+
+    def send(*command: str) -> None:
+        """Send a command, and raise if Redis refuses it."""
+        connection.send_command(*command)
+        connection.read_response()
+
+    try:
+        send("MULTI")
         for command in map(str.split, COMMANDS.split(",")):
             try:
-                link.ask(tuple(command))
-            except Refused as error:
-                if str(error).startswith("NOPERM") or "unknown command" in str(error):
-                    return f"the command {command[0]} ({str(error)[:200]})"
+                send(*command)
+            except redis.ResponseError as error:
+                words = redis_words(error)
+                if isinstance(error, NoPermissionError) or "unknown command" in words:
+                    return f"the command {command[0]} ({words[:200]})"
+    except redis.ResponseError:
+        pass  # Without a transaction, no command can be tried safely.
+    finally:
+        connection.disconnect()
     return ""

@@ -1,49 +1,91 @@
-"""Every Redis key. Those that end in a colon take an id. The Lua scripts get the same names."""
+"""Names every Redis key. The Lua scripts get the same names.
 
-_ = "fumehood:"
+A name that ends in a colon is a prefix, which an id follows.
+"""
 
-STACK = _ + "stack"  # hash: id (names this Redis's folder in the store), opens, forks
+# This name is in lower case, because every name in capitals becomes a Lua variable.
+_prefix = "fumehood:"
 
-# Sandboxes. Each lane has the first, the second and the fifth of these.
-SANDBOXES = _ + "boxes"  # set of names
-SANDBOX = _ + "box:"  # hash: version, kind, policy, store, head, last, token, worker, ...
-CHECKPOINTS = _ + "points:"  # hash: number -> JSON
-# hash: "tree:" and the ref of each input, "applied:" and each target; in version 1, records by call
-INPUTS = _ + "inputs:"
-PENDING = _ + "pending:"  # list of unanswered call ids, in order
-WAITING = _ + "waiting"  # sorted set: sandboxes that wait for a container, by time
+# This hash has `id`, which names this Redis's folder in the store, the `lease` length, and the
+# counts `opens` and `forks`.
+STACK = _prefix + "stack"
+
+# Sandboxes. Each lane is in SANDBOXES, and has a SANDBOX and a PENDING of its own.
+
+# This set has the name of every sandbox and lane.
+SANDBOXES = _prefix + "boxes"
+# This hash is a lane's record: version, kind, policy, store, head, last, token, worker and more.
+SANDBOX = _prefix + "box:"
+# This hash has the JSON of each of a sandbox's checkpoints, by number.
+CHECKPOINTS = _prefix + "points:"
+# This hash has the field "tree:REF" for each of a sandbox's inputs, and "applied:TARGET" for each
+# target. In format version 1 it has the inputs' records, by call.
+INPUTS = _prefix + "inputs:"
+# This list has the ids of a lane's unanswered calls, in order.
+PENDING = _prefix + "pending:"
+# This set has the clients that have a sandbox open. It expires.
+KEPT_OPEN = _prefix + "kept-open:"
+# This sorted set has the lanes that wait for a container, by time.
+WAITING = _prefix + "waiting"
 
 # The catalog of blocks
-BLOCKS = _ + "blocks:"  # per store, a hash: SHA-256 -> its place
-PACKS = _ + "packs:"  # per store, a set of names
-PACK = _ + "pack:"  # hash: store, size, pins
-USERS = _ + "users:"  # per pack, a set of sandboxes
-USES = _ + "uses:"  # per sandbox, a hash: pack -> about how many of its bytes it uses
-SPARSE = _ + "sparse:"  # per store, a set of packs whose largest user has been removed
-TRASH = _ + "trash:"  # per store, a set of objects to delete
-TURN = _ + "turn:"  # expires: a lock
+
+# This hash has the place of each block of a store, by SHA-256.
+BLOCKS = _prefix + "blocks:"
+# This set has the names of a store's packs.
+PACKS = _prefix + "packs:"
+# This hash has a pack's store, size and count of pins.
+PACK = _prefix + "pack:"
+# This set has the sandboxes that use a pack.
+USERS = _prefix + "users:"
+# This hash has about how many bytes a sandbox uses of each pack.
+USES = _prefix + "uses:"
+# This set has those of a store's packs whose largest user has been removed.
+SPARSE = _prefix + "sparse:"
+# This set has those of a store's objects that are to be deleted.
+TRASH = _prefix + "trash:"
+# This string is the token that has a lock. It expires.
+LOCK = _prefix + "lock:"
 
 # Calls
-CALL = _ + "call:"  # hash, until answered: box, run, attempts, token, ...
-RESULT = _ + "reply:"  # stream: live output, then the one result; the caller deletes it
-UNREAD = _ + "unread:"  # per sandbox, the set of calls whose result is still there
-BLOB = _ + "blob:"  # hash of numbered chunks: the input of a run that 0.1.0 queued
-STREAM = _ + "stream:"  # pub/sub channel: one direction of a stream
+
+# This hash is a call's record until it is answered: box (its lane), run, attempts, token and more.
+CALL = _prefix + "call:"
+# This Redis stream has a call's live output, and then its one result. The caller deletes it.
+RESULT = _prefix + "reply:"
+# This set has those of a sandbox's calls whose result is still there.
+UNREAD = _prefix + "unread:"
+# This hash has the input of a run that release 0.1.0 queued, in numbered chunks.
+BLOB = _prefix + "blob:"
+# This pub/sub channel carries one direction of a stream.
+STREAM = _prefix + "stream:"
 
 # Workers
-WORKERS = _ + "workers"  # set of ids
-WORKER = _ + "worker:"  # JSON that expires: the heartbeat that keeps all its leases
-LAPSED = _ + "lapsed"  # hash: worker -> when its heartbeat was first missed
-HELD = _ + "held:"  # set of sandbox names
-INBOX = _ + "inbox:"  # list of cancellations, revoked tokens and visits
 
-# The names of RQ queues. Each lane of a sandbox has the queue CALL_QUEUE + its name.
+# This set has the workers' ids.
+WORKERS = _prefix + "workers"
+# This JSON is a worker's heartbeat, which keeps all its leases. It expires.
+WORKER = _prefix + "worker:"
+# This hash has the time at which each worker's heartbeat was first missed.
+LAPSED = _prefix + "lapsed"
+# This set has the names of the lanes that a worker holds.
+HELD = _prefix + "held:"
+# This list has a worker's notices of cancellations, revoked tokens and attachments.
+INBOX = _prefix + "inbox:"
+
+# The names of RQ queues
+
+# Each lane has a queue for its calls, whose name is this and the lane's name.
 CALL_QUEUE = "fumehood:"
-OPEN_QUEUE = "fumehood-open"  # sandboxes that need a worker with room for a container
-OPEN_BARE_QUEUE = "fumehood-open-containerless"  # those that any worker can take
-RESTING_QUEUES = _ + "resting"  # sorted set: queues without a worker, by when to unlist them
+# This queue has the "open" jobs of lanes that need a worker with room for a container.
+OPEN_QUEUE = "fumehood-open"
+# This queue has the "open" jobs of containerless lanes, which any worker can take.
+OPEN_BARE_QUEUE = "fumehood-open-containerless"
+# This sorted set has the queues without a worker, by when to unlist them.
+RESTING_QUEUES = _prefix + "resting"
 
 # RQ's own keys, as RQ 3 lays them out
+
 RQ_QUEUES = "rq:queues"
 RQ_QUEUE = "rq:queue:"
 RQ_JOB = "rq:job:"
@@ -58,14 +100,30 @@ RQ_WORKERS = "rq:workers"
 RQ_WORKER = "rq:worker:"
 
 # Runs
-RUNS = _ + "runs"  # sorted set of ids, by time
-RUN = _ + "run:"  # hash: version, status, task, setup, token, cancel, ...
-JOURNAL = _ + "journal:"  # list of JSON events, never expires
-OWNER = _ + "owner:"  # expires: the lease of the process whose token is in the run's hash
-DECISIONS = _ + "decisions:"  # hash: call id -> approval or denial
-MAIL = _ + "mail:"  # list of JSON: messages that the model has yet to be given
-QUEUED = _ + "queued"  # sorted set: runs that an orchestrator should be driving
-NEWS = _ + "news:"  # pub/sub channel: live output, and word of new events
-ORCHESTRATORS = _ + "orchestrators"  # sorted set of ids, by last heartbeat
-MEMORY = _ + "memory:"  # hash: run id -> JSON summary
-VECTORS = _ + "vectors-1:"  # hash: of a memory's notes, by model and text; it can be made again
+
+# This sorted set has the runs' ids, by time.
+RUNS = _prefix + "runs"
+# This hash is a run's record: version, status, task, setup, token, cancel and more.
+RUN = _prefix + "run:"
+# This sorted set has the runs that a user started, by their last use.
+RECENT = _prefix + "recent:"
+# This hash has what each run has spent of a shared budget. It expires.
+BUDGET = _prefix + "budget:"
+# This list has a run's events as JSON. It never expires.
+JOURNAL = _prefix + "journal:"
+# This string is the lease of the process whose token is in a run's record. It expires.
+OWNER = _prefix + "owner:"
+# This hash has a run's approvals and denials, by call id.
+DECISIONS = _prefix + "decisions:"
+# This list has the messages that a run's model has yet to be given, as JSON.
+MAIL = _prefix + "mail:"
+# This sorted set has the runs that an orchestrator should be driving.
+QUEUED = _prefix + "queued"
+# This pub/sub channel carries a run's live output, and word of its new events.
+NEWS = _prefix + "news:"
+# This sorted set has the orchestrators' ids, by last heartbeat.
+ORCHESTRATORS = _prefix + "orchestrators"
+# This hash has a memory's summaries as JSON, by run id.
+MEMORY = _prefix + "memory:"
+# This hash has the vectors of a memory's notes, by model and text. It can be made again.
+VECTORS = _prefix + "vectors-1:"

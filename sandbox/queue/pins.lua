@@ -1,12 +1,16 @@
--- Which sandboxes use which packs. A pack goes to the trash when its last user has gone.
+-- These functions record which sandboxes use which packs. A pack goes to the trash when its last
+-- user has gone.
 -- The user '*' stands for whoever may need a pack that Redis had forgotten; only gc ends it.
 
+-- Return about how many of a pack's bytes a sandbox uses.
 local function share_of(sandbox, pack) return tonumber(call('HGET', USES .. sandbox, pack) or 0) end
 
--- A sandbox's share of a pack is the bytes that it has asked for there, up to all of them.
+-- Record that a sandbox uses so many more bytes of a pack. Its share is the bytes that it has asked
+-- for there, up to all of them.
 local function pin(sandbox, pack, bytes)
   call('SADD', USERS .. pack, sandbox)
-  call('HINCRBY', PACK .. pack, 'pins', 1)  -- tells a gc that is under way to leave it alone
+  -- The changed count tells a gc that is under way to leave the pack alone.
+  call('HINCRBY', PACK .. pack, 'pins', 1)
   if sandbox == '*' then return end
   local before = share_of(sandbox, pack)
   local share = math.min(before + bytes, call('HGET', PACK .. pack, 'size'))
@@ -14,6 +18,7 @@ local function pin(sandbox, pack, bytes)
   call('HINCRBY', SANDBOX .. sandbox, 'bytes', share - before)
 end
 
+-- Unlist a pack, take it from its users, and move it to the trash. Do nothing if it is not listed.
 local function drop_pack(pack)
   local store = call('HGET', PACK .. pack, 'store')
   if not store then return end
@@ -27,15 +32,20 @@ local function drop_pack(pack)
   call('SADD', TRASH .. store, pack)
 end
 
--- A block that is asked for twice counts twice, so in a pack of any size a tie is worth a look too.
+-- Return whether a share of a pack, in bytes, is larger than that of each of the pack's users. It
+-- never is while '*' uses the pack.
 local function is_largest_share(pack, share)
-  if share > 65536 then share = share + 1 end
+  -- A block that is asked for twice counts twice, so a tie is worth a look too, unless it is small.
+  local small_share = 65536
+  if share > small_share then share = share + 1 end
   for _, other in ipairs(call('SMEMBERS', USERS .. pack)) do
     if other == '*' or share_of(other, pack) >= share then return false end
   end
   return true
 end
 
+-- End a sandbox's use of all its packs. A pack with no other user goes to the trash. One of which
+-- the sandbox had the largest share is marked as sparse, for gc to shrink.
 local function unpin_all(sandbox)
   for _, pack in ipairs(call('HKEYS', USES .. sandbox)) do
     call('SREM', USERS .. pack, sandbox)

@@ -63,7 +63,7 @@ def _propagator() -> Any:
     return TraceContextTextMapPropagator()
 
 
-def current() -> str:
+def current_traceparent() -> str:
     """Return the W3C `traceparent` of this thread's span, or "" with no span or no tracing."""
     carrier: dict[str, str] = {}
     if is_on():

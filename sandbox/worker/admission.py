@@ -1,74 +1,114 @@
-"""Whether a worker has room for another sandbox, which to park, and which to leave to others."""
+"""Decides whether a worker has room for a sandbox, which to park, and which to leave to others."""
 
 import contextlib
 
-from fumehood.sandbox.contract.policy import Policy, parse_policy
+from fumehood.sandbox.contract.policy import Ceiling
 from fumehood.sandbox.contract.records import SandboxRecord, WorkerState
 from fumehood.sandbox.worker.lanes.lease import Lease
 from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Failure
 
-_MEMORY_SHARE = 0.8  # of the engine's memory, above which no sandbox is admitted
-_MAX_CONTAINERLESS = 1000  # lanes, each of which costs a thread and a connection
+# No sandbox is admitted while the worker's sandboxes use more than this share of the engine's
+# memory, or while less than the second share of it is free.
+_MAX_USED_MEMORY_SHARE = 0.8
+_MIN_FREE_MEMORY_SHARE = 0.05
+# Each containerless lane costs a thread and a connection.
+_MAX_CONTAINERLESS_LANES = 1000
+# Sandboxes that wait for a worker cause evictions only after this long.
+_WAIT_BEFORE_EVICTING_SECONDS = 0.2
+# A sandbox can be evicted once it has been idle for this long.
+_EVICTABLE_AFTER_SECONDS = 1
+_EVICTABLE_WITH_PROCESSES_AFTER_SECONDS = 15
 
 
 class Admission:
-    """Only a lease that may need a container takes one of the worker's slots."""
+    """Shares out a worker's slots. Only a lease that may need a container takes a slot."""
 
-    def __init__(self, worker: str, services: Services, leases: dict[str, Lease]) -> None:
-        self._worker, self._services, self._leases = worker, services, leases
+    def __init__(self, worker_id: str, services: Services, leases: dict[str, Lease]) -> None:
+        """Watch `leases`, the worker's own dict of leases by token, which other threads change."""
+        self._worker_id = worker_id
+        self._services = services
+        self._leases = leases
 
-    def in_slots(self) -> list[Lease]:
+    def leases_in_slots(self) -> list[Lease]:
+        """Return the leases that take a slot, which are all but those of containerless lanes."""
         return [lease for lease in list(self._leases.values()) if lease.takes_slot]
 
-    def memory(self) -> int:
-        return sum(lease.sandbox.memory for lease in self.in_slots())
+    def memory_in_use(self) -> int:
+        """Return how many bytes of memory the worker's sandboxes used as of their last tasks."""
+        return sum(lease.sandbox.memory_in_use for lease in self.leases_in_slots())
 
-    def has_slot(self) -> bool:
-        held = len(self.in_slots())
-        return held < self._services.config.capacity and not (held and self._short_of_memory())
+    def has_free_slot(self) -> bool:
+        """Return whether the worker has the capacity and the memory for another sandbox.
 
-    def takes_containerless(self) -> bool:
-        return len(self._leases) - len(self.in_slots()) < _MAX_CONTAINERLESS
+        A worker with no sandbox takes one even if memory is short.
+        """
+        slots_taken = len(self.leases_in_slots())
+        if slots_taken >= self._services.config.options.capacity:
+            return False
+        return slots_taken == 0 or not self._is_short_of_memory()
 
-    def _short_of_memory(self) -> bool:
-        total = self._services.engine.info["MemTotal"]
-        return bool(self.memory() > total * _MEMORY_SHARE or _available(total) < total * 0.05)
+    def has_room_for_containerless(self) -> bool:
+        """Return whether the worker can take another containerless lane."""
+        return len(self._leases) - len(self.leases_in_slots()) < _MAX_CONTAINERLESS_LANES
+
+    def _is_short_of_memory(self) -> bool:
+        """Return whether the sandboxes use too much of the engine's memory, or little is free."""
+        total: int = self._services.engine.info["MemTotal"]
+        if self.memory_in_use() > total * _MAX_USED_MEMORY_SHARE:
+            return True
+        return _free_memory(total) < total * _MIN_FREE_MEMORY_SHARE
 
     def make_room(self) -> None:
-        """Park idle sandboxes when others wait or memory is short; those with servers last."""
-        if self.has_slot() or self._services.retiring.is_set():
-            return
-        (count, seconds), leases = self._services.ledger.waiting(), self.in_slots()
-        wanted = max(count * (seconds > 0.2), self._short_of_memory())
-        wanted -= sum(lease.evicted for lease in leases)
-        idle = [
-            lease
-            for lease in leases
-            if not lease.evicted
-            and lease.idle_for(despite_holds=True) > (15 if lease.sandbox.has_processes else 1)
-        ]
-        idle.sort(key=lambda lease: (lease.sandbox.has_processes, lease.idle_since))
-        for lease in idle[: max(wanted, 0)]:
-            lease.evicted = True
+        """Ask idle sandboxes to park, if others are waiting for a slot or memory is short.
 
-    def suits_another(self, name: str) -> bool:
-        """Whether this worker would refuse a sandbox that another would not."""
+        The longest idle go first, and those with running processes, such as servers, go last.
+        """
+        if self.has_free_slot() or self._services.retiring.is_set():
+            return
+        waiting_count, waited_seconds = self._services.ledger.waiting()
+        leases = self.leases_in_slots()
+        slots_wanted = waiting_count if waited_seconds > _WAIT_BEFORE_EVICTING_SECONDS else 0
+        if self._is_short_of_memory():
+            slots_wanted = max(slots_wanted, 1)
+        slots_wanted -= len([lease for lease in leases if lease.is_evicted])
+        evictable = [lease for lease in leases if _can_evict(lease)]
+        evictable.sort(key=lambda lease: (lease.sandbox.has_processes, lease.idle_since))
+        for lease in evictable[: max(slots_wanted, 0)]:
+            lease.is_evicted = True
+
+    def should_leave_to_another_worker(self, lane: str) -> bool:
+        """Return whether this worker would refuse a lane's sandbox, while another would open it.
+
+        A worker refuses a sandbox whose policy it cannot grant, or whose store it lacks.
+        """
         services = self._services
-        if not (record := services.ledger.record(name.partition("/")[0])):
+        record = services.ledger.record(lane.partition("/")[0])
+        if not record:
             return False
         with contextlib.suppress(Failure):
-            services.config.ceiling.grant(record.policy, services.config.unlimited)
+            services.config.options.grant(record.policy, services.config.unlimited)
             if record.store:
                 services.store_ids.confirm(record.store)
             return False
-        others = (worker for worker in services.ledger.workers() if worker["id"] != self._worker)
+        others = (worker for worker in services.ledger.workers() if worker["id"] != self._worker_id)
         return any(_would_open(worker, record) for worker in others)
 
 
+def _can_evict(lease: Lease) -> bool:
+    """Return whether a lease has been idle for long enough to evict, and is not yet evicted."""
+    if lease.is_evicted:
+        return False
+    idle_seconds = lease.idle_seconds(ignore_keep_open=True)
+    if lease.sandbox.has_processes:
+        return idle_seconds > _EVICTABLE_WITH_PROCESSES_AFTER_SECONDS
+    return idle_seconds > _EVICTABLE_AFTER_SECONDS
+
+
 def _would_open(worker: WorkerState, record: SandboxRecord) -> bool:
+    """Return whether a worker is fit for work, grants a sandbox's policy, and has its store."""
     try:
-        ceiling = Policy(**parse_policy(worker["policy"] or {}))
+        ceiling = Ceiling.parse(worker["policy"] or {})
         ceiling.grant(record.policy, unlimited=worker["policy"] is None)
     except Failure:
         return False
@@ -76,9 +116,14 @@ def _would_open(worker: WorkerState, record: SandboxRecord) -> bool:
     return is_fit and (not record.store or record.store in worker["stores"])
 
 
-def _available(engine_memory: int) -> float:
-    """Free memory, if the engine is on this machine. It covers other workers and programs too."""
+def _free_memory(engine_memory: int) -> float:
+    """Return this machine's available bytes of memory, or infinity if the engine is elsewhere.
+
+    The engine is taken to be here if its total, `engine_memory`, equals the machine's. The figure
+    reflects what other workers and programs use too.
+    """
     with contextlib.suppress(OSError), open("/proc/meminfo") as file:
+        # The first three lines are MemTotal, MemFree and MemAvailable, in KiB.
         total, _, available = (int(next(file).split()[1]) * 1024 for _ in range(3))
         if total == engine_memory:
             return available

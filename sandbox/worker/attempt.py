@@ -1,11 +1,11 @@
-"""One try of a call: all that an operation may use."""
+"""One try of a call, with everything that a request's handler may use."""
 
 import threading
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.container.session import Sink
 from fumehood.sandbox.contract.policy import Policy
@@ -15,32 +15,43 @@ from fumehood.sandbox.worker.caller_stream import Caller
 from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Network
 from fumehood.sandbox.worker.services import Services
 
-_LIVE_BYTES = 4 * MIB
+# A caller who watches is shown no more of a command's output after this many bytes.
+_MAX_LIVE_BYTES = 4 * MIB
+# A task that starts after the call's deadline gets this long.
+_MIN_TASK_SECONDS = 0.001
 
 
 @dataclass(slots=True)
 class Attempt:
-    """It keeps to one container, since a new one would not hold its earlier steps' work."""
+    """One try of a call on this worker.
 
-    id: str
+    It keeps to one container, since a new one would lack the work of its earlier steps.
+    """
+
+    call_id: str
     request: Request
     sandbox: LiveSandbox
     network: Network
+    # This is None if the request needs no container.
     container: Container | None
+    # This is set when the call is cancelled.
     cancel: threading.Event
     caller: Caller
     began: float = field(default_factory=time.monotonic)
 
     @property
     def policy(self) -> Policy:
+        """Return the policy that the worker granted to the call's sandbox."""
         return self.sandbox.policy
 
     @property
     def services(self) -> Services:
+        """Return the worker's shared connections and settings."""
         return self.sandbox.services
 
     @property
     def deadline(self) -> float:
+        """Return the `time.monotonic()` at which the call times out."""
         return self.began + self.request.timeout
 
     def run(
@@ -49,21 +60,28 @@ class Attempt:
         sinks: Mapping[int, Sink] | None = None,
         stdin: Iterable[bytes] | None = None,
     ) -> TaskEnd:
-        """Run a task in the guest, within the call's deadline. Raises `Broken`."""
-        assert self.container, "the request's traits say that it needs no container"
-        seconds = max(self.deadline - time.monotonic(), 0.001)
-        session = self.container.session
-        return session.run(task, seconds, sinks, stdin, self.cancel, self.network.own_port)
+        """Run a task in the guest, within the call's deadline, and return how the task ended.
 
-    def live_output(self, stream: int) -> Sink:
-        """A sink that shows a command's samples to a caller who watches."""
+        `sinks` take its output, by the kind of frame. Raises `Broken` if the container is lost.
+        """
+        assert self.container, "the request's traits say that it needs no container"
+        seconds = max(self.deadline - time.monotonic(), _MIN_TASK_SECONDS)
+        session = self.container.session
+        return session.run(task, seconds, sinks, stdin, self.cancel, self.network.serve_own_port)
+
+    def live_output_sink(self, stream: int) -> Sink:
+        """Return a sink that shows a command's output to the caller as it comes, if it watches.
+
+        `stream` says which output it is, such as `wire.STDOUT`.
+        """
         offset = 0
 
         def show(data: bytes) -> None:
+            """Pass a chunk of output to a caller who watches, unless 4 MiB have gone before it."""
             nonlocal offset
-            if self.request.live and data and offset < _LIVE_BYTES:
-                self.services.ledger.show(
-                    self.id, token=self.sandbox.token, stream=stream, offset=offset, data=data
+            if self.request.live and data and offset < _MAX_LIVE_BYTES:
+                self.services.ledger.publish_output(
+                    self.call_id, token=self.sandbox.token, stream=stream, offset=offset, data=data
                 )
             offset += len(data)
 

@@ -42,7 +42,7 @@ class Caller:
         if not self._stream:
             name = f"{self._call}:{self._token}"
             self._stream = Stream(self._services.db, name, "worker", self.check)
-            self._services.ledger.attach(self._call, token=self._token)
+            self._services.ledger.announce_stream(self._call, token=self._token)
         return self._stream
 
     def check(self) -> None:
@@ -81,7 +81,7 @@ class Caller:
             self._stream.close()
 
 
-class Output:
+class ProgramOutput:
     """Delivers a program's exact stdout and stderr to the caller.
 
     A small output is buffered for the call's result, and a larger one is streamed. If the caller

@@ -9,52 +9,81 @@ from fumehood.sandbox.checkpoints.gc import Collector, empty_trash
 from fumehood.sandbox.queue.catalog import TIDY
 from fumehood.sandbox.worker.services import Services
 
+_SWEEPS_PER_CONTAINER_CHECK = 3
+_MAX_SECONDS_BETWEEN_EXPIRIES = 600
+# After tidying the store, the janitor rests this many times as long as it worked.
+_REST_FACTOR = 5
 log = logging.getLogger("fumehood")
 
 
 class Janitor:
-    """Every worker has one, and they do not get in each other's way."""
+    """Does a worker's periodic clean-up. Every worker has one, and they can all work at once."""
 
     def __init__(self, services: Services) -> None:
-        self._services, self._ledger = services, services.ledger
-        self._sweeps, self._expired = 0, -math.inf
-        self._doubted: set[str] = set()
+        self._services = services
+        self._ledger = services.ledger
+        self._sweep_count = 0
+        self._runs_expired_at = -math.inf
+        # These containers had no listed worker at the last check.
+        self._earlier_strays: set[str] = set()
 
     def sweep(self) -> None:
-        self._ledger.sweep()
-        if age := self._services.config.expire_runs:
-            self._expire_runs(age)
-        with contextlib.suppress(OSError):  # calls report a store that fails
-            self._empty_trash()
-        if self._sweeps % 3 == 0 and not self._services.engine_problem:
-            self._remove_containers()
-        self._sweeps += 1
+        """Do one round of the quick clean-ups.
 
-    def _remove_containers(self) -> None:
-        """Those of frozen workers, those never started, and those that Docker failed to remove."""
+        They end dead workers' leases, delete expired runs, and empty the store's trash. Every
+        third round also removes stray containers.
+        """
+        self._ledger.sweep()
+        if max_age := self._services.config.options.expire_runs:
+            self._expire_runs(max_age)
+        # A store that fails is reported by the calls that use it.
+        with contextlib.suppress(OSError):
+            self._empty_trash()
+        is_check_due = self._sweep_count % _SWEEPS_PER_CONTAINER_CHECK == 0
+        if is_check_due and not self._services.engine_problem:
+            self._remove_stray_containers()
+        self._sweep_count += 1
+
+    def _remove_stray_containers(self) -> None:
+        """Remove the stack's containers whose worker was unlisted at this check and the last one.
+
+        They include frozen workers' containers, containers that never started, and containers that
+        Docker failed to remove.
+        """
         engine = self._services.engine
-        containers, known = engine.containers(self._services.stack), self._ledger.worker_ids()
-        strays = {container for container, worker in containers.items() if worker not in known}
-        for container in strays & self._doubted:
+        containers = engine.containers(self._services.stack)
+        workers = self._ledger.worker_ids()
+        strays = {container for container, worker in containers.items() if worker not in workers}
+        for container in strays & self._earlier_strays:
             engine.remove(container)
-        self._doubted = strays
+        self._earlier_strays = strays
 
     def _empty_trash(self) -> None:
-        for store in self._services.store_ids.look():
-            empty_trash(self._services.store, self._services.catalog, store)
+        """Delete from the store the objects that the catalog lists as trash."""
+        for store_id in self._services.store_ids.list_ids():
+            empty_trash(self._services.store, self._services.catalog, store_id)
 
     def tidy(self) -> None:
-        """It may take long, so it has a thread of its own, and rests for longer than it worked."""
-        services, began = self._services, time.monotonic()
-        stores = services.store_ids.known[:1]
-        if stores and services.catalog.sparse(stores[0]) and not services.catalog.holder(TIDY):
-            with services.catalog.turn(TIDY) as token:
-                trees = services.trees("", token, stores[0])
-                Collector(self._ledger, services.catalog, services.store, trees).tidy()
-            time.sleep(5 * (time.monotonic() - began))
+        """Free the blocks that removed sandboxes left in shared packs, if there are any.
 
-    def _expire_runs(self, age: float) -> None:
-        if time.monotonic() - self._expired > min(age / 2, 600):
-            self._expired = time.monotonic()
-            for run in self._ledger.expire_runs(age=age):
+        Only one worker does so at a time. It may take long, so it needs a thread of its own, and
+        afterwards sleeps for longer than it worked.
+        """
+        services = self._services
+        catalog = services.catalog
+        began = time.monotonic()
+        store_id = next(iter(services.store_ids.known), None)
+        if store_id is None or not catalog.sparse(store_id) or catalog.locks.holder(TIDY):
+            return
+        with catalog.locks.lock(TIDY) as token:
+            trees = services.trees("", token, store_id)
+            Collector(self._ledger, catalog, services.store, trees).tidy()
+        time.sleep(_REST_FACTOR * (time.monotonic() - began))
+
+    def _expire_runs(self, max_age: float) -> None:
+        """Delete the ended runs that are unused for `max_age` seconds, if a check is due."""
+        interval = min(max_age / 2, _MAX_SECONDS_BETWEEN_EXPIRIES)
+        if time.monotonic() - self._runs_expired_at > interval:
+            self._runs_expired_at = time.monotonic()
+            for run in self._ledger.expire_runs(age=max_age):
                 log.info("run expired", extra={"run": run})

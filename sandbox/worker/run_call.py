@@ -6,13 +6,14 @@ import time
 from typing import NamedTuple
 
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import STARVED, Container
+from fumehood.sandbox.container.engine import Container, Death
 from fumehood.sandbox.container.session import Overdue
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.protocol import Request, UseTool
-from fumehood.sandbox.egress.gate import blocked
+from fumehood.sandbox.contract.traits import traits_of
+from fumehood.sandbox.egress.gate import blocked_message
 from fumehood.sandbox.queue.ledger import LeaseLost
-from fumehood.sandbox.queue.replies import Began
+from fumehood.sandbox.queue.ledger_replies import Began
 from fumehood.sandbox.telemetry import faultpoints
 from fumehood.sandbox.worker import result_text
 from fumehood.sandbox.worker.attempt import Attempt
@@ -20,19 +21,25 @@ from fumehood.sandbox.worker.caller_stream import Caller
 from fumehood.sandbox.worker.handlers import dispatch
 from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Saved
 from fumehood.sandbox.worker.result_text import Executed
-from fumehood.tools.result import Failure, Json, Result
+from fumehood.tools.result import Failure, NetworkAttempt, Result
 from fumehood.tools.spec import MAX_OUTPUT
 
-MAX_OPENS = 5  # leases in a row that never got as far as a call
+# A sandbox's calls fail once this many leases in a row never got as far as a call.
+MAX_OPENS = 5
+_MAX_ATTEMPTS = 2
+# A result's notes name at most this many connections that were blocked.
+_MAX_BLOCKED_NOTES = 3
 log = logging.getLogger("fumehood")
 
 
-class Outcome(NamedTuple):
+class AttemptOutcome(NamedTuple):
     """How a call ended on this worker."""
 
     result: Result
-    committed: bool  # if not, the lease was lost or the caller answered first
-    waited: float  # seconds in the queue
+    # This is False if the lease was lost, or if the caller answered the call first.
+    committed: bool
+    # The call spent this many seconds in the queue.
+    waited: float
 
 
 def answer(
@@ -41,19 +48,23 @@ def answer(
     request: Request,
     cancel: threading.Event,
     began: Began | None = None,
-) -> Outcome | None:
-    """Begin, execute, save and commit a call. None if it needs no answer from this worker.
+) -> AttemptOutcome | None:
+    """Begin, execute, save and commit the call whose id is `call`, and return how it ended.
 
+    Returns None if the call needs no answer from this worker. Setting `cancel` stops the call.
     `began` is given if the attempt was counted as its job was taken.
     """
-    ledger, detail = sandbox.services.ledger, f"{call} {request.label}"
+    ledger = sandbox.services.ledger
+    fault_detail = f"{call} {request.label}"
 
     # Begin. The container starts before the call's clock does.
-    container = _prepare(sandbox, request)
+    container = _prepare_container(sandbox, request)
     began = began or ledger.begin(sandbox.name, token=sandbox.token, call=call)
     if not began:
         return None
-    started, saved, network = time.monotonic(), None, []
+    started = time.monotonic()
+    saved = None
+    network = []
 
     if isinstance(container, Failure):
         executed = Executed(container.result())
@@ -62,115 +73,162 @@ def answer(
         attempt = Attempt(call, request, sandbox, sandbox.network(), container, cancel, caller)
         try:
             # Execute.
-            executed = _execute(attempt, began, detail)
+            executed = _execute(attempt, began, fault_detail)
             # Save.
             saved = sandbox.save(call, request.label or request.op)
         except Exception as error:
-            executed = Executed(_roll_back(sandbox, attempt, error))
+            executed = Executed(_roll_back(sandbox, attempt, error), tells_of_lost_processes=True)
         finally:
             caller.close()
         network = attempt.network.gate.take_attempts()
 
     # Commit.
     if isinstance(request, protocol.Park):
-        sandbox.close()  # first, so that the caller who hears of it finds no container
-    result = _finished(sandbox, request, executed, network, saved, time.monotonic() - started)
-    faultpoints.reach("worker.before_commit", detail)
+        # The container ends first, so that a caller who gets the result finds it gone.
+        sandbox.close()
+    result = _final_result(sandbox, request, executed, network, saved, time.monotonic() - started)
+    faultpoints.reach("worker.before_commit", fault_detail)
     committed = sandbox.commit(call, result, saved)
     if committed:
-        sandbox.answered.append((call, began.sent))
-    faultpoints.reach("worker.after_commit", detail)
-    return Outcome(result, committed, began.waited)
+        sandbox.answered_calls.append((call, began.sent))
+    faultpoints.reach("worker.after_commit", fault_detail)
+    return AttemptOutcome(result, committed, began.waited)
 
 
-def _prepare(sandbox: LiveSandbox, request: Request) -> Container | Failure | None:
-    """The container if the request needs one, or why the request cannot run."""
+def _prepare_container(sandbox: LiveSandbox, request: Request) -> Container | Failure | None:
+    """Return the sandbox's container, started if need be, or None if the request needs none.
+
+    If the request cannot run, the `Failure` that says why is returned, not raised.
+    """
     try:
         if sandbox.record.opens > MAX_OPENS:
             raise Failure(f"{MAX_OPENS} workers in a row were lost while opening the sandbox.")
-        sandbox.policy  # noqa: B018  # raises if it is refused
-        return sandbox.open() if protocol.traits(request).needs_container else None
+        # Reading the policy raises `Failure` if this worker refuses it.
+        sandbox.policy  # noqa: B018
+        return sandbox.open() if traits_of(request).needs_container else None
     except Failure as failure:
         return failure
 
 
-def _execute(attempt: Attempt, began: Began, detail: str) -> Executed:
-    """Run the request, unless an earlier attempt forbids it. Raises if the files are in doubt."""
-    request, attempts, notes = attempt.request, began.attempts, []
-    if (attempt.id, began.sent) in attempt.sandbox.answered and not protocol.traits(
-        request
-    ).repeatable:
-        return Executed(Result.failed("outcome_unknown", result_text.RAN_BEFORE_BACKUP))
-    if attempts > 1:
-        may_have_acted = attempt.policy.allow and not protocol.traits(request).repeatable
-        if may_have_acted or (isinstance(request, UseTool) and request.once):
-            return Executed(Result.failed("outcome_unknown", result_text.UNKNOWN))
-        if attempts > 2:
-            return Executed(Result.failed("unavailable", result_text.TWICE_LOST))
-        notes.append(result_text.RAN_AGAIN)
-    faultpoints.reach("worker.before_execute", detail)
+def _execute(attempt: Attempt, began: Began, fault_detail: str) -> Executed:
+    """Run the attempt's request and return its result, unless an earlier attempt forbids that.
+
+    A `Failure` becomes an error result. Anything that is raised leaves the files in doubt, so they
+    must be rolled back. `fault_detail` names the call to the fault points that tests set.
+    """
+    if refusal := _refusal_to_repeat(attempt, began):
+        return refusal
+    faultpoints.reach("worker.before_execute", fault_detail)
     try:
         executed = dispatch.execute(attempt)
     except Failure as failure:
-        is_in_doubt = isinstance(request, protocol.OnHistory) and failure.code != "invalid_input"
-        if (is_in_doubt and attempt.sandbox.has_container) or (
-            attempt.container and attempt.container.session.broken
-        ):
+        if _leaves_files_in_doubt(attempt, failure):
             raise
         executed = Executed(failure.result())
-    return Executed(executed.result, [*notes, *executed.notes])
+    if began.attempts > 1:
+        notes = [result_text.RAN_AGAIN, *executed.notes]
+        return Executed(executed.result, notes, tells_of_lost_processes=True)
+    return Executed(executed.result, executed.notes)
+
+
+def _refusal_to_repeat(attempt: Attempt, began: Began) -> Executed | None:
+    """Return the error result for a call that must not be tried again, or None if it may run.
+
+    A call is not repeated if it may have had effects, needed approval, or has lost two workers.
+    """
+    request = attempt.request
+    # Redis hands out an answered call again if it was restored from a backup.
+    was_answered = (attempt.call_id, began.sent) in attempt.sandbox.answered_calls
+    if was_answered and not traits_of(request).repeatable:
+        return Executed(Result.failed("outcome_unknown", result_text.RAN_BEFORE_BACKUP))
+    if began.attempts <= 1:
+        return None
+    may_have_acted = attempt.policy.allow and not traits_of(request).repeatable
+    if may_have_acted or (isinstance(request, UseTool) and request.once):
+        unknown = Result.failed("outcome_unknown", result_text.OUTCOME_UNKNOWN)
+        return Executed(unknown, tells_of_lost_processes=True)
+    if began.attempts > _MAX_ATTEMPTS:
+        given_up = Result.failed("unavailable", result_text.TWO_WORKERS_LOST)
+        return Executed(given_up, tells_of_lost_processes=True)
+    return None
+
+
+def _leaves_files_in_doubt(attempt: Attempt, failure: Failure) -> bool:
+    """Return whether the container's files cannot be trusted after a request's `failure`.
+
+    That is so if a change to the sandbox's history may be half done, or the container has broken.
+    """
+    changes_history = isinstance(attempt.request, protocol.OnHistory)
+    if changes_history and failure.code != "invalid_input" and attempt.sandbox.has_container:
+        return True
+    return bool(attempt.container and attempt.container.session.broken)
 
 
 def _roll_back(sandbox: LiveSandbox, attempt: Attempt, error: Exception) -> Result:
-    """Go back to the last checkpoint after a failure that leaves the files in doubt."""
-    has_network = bool(attempt.policy.allow)
+    """Go back to the last checkpoint after an error that leaves the files in doubt.
+
+    Returns the call's error result, which gives the cause and says what was undone.
+    """
     if isinstance(error, Broken):
-        cause = sandbox.lose(attempt.container, error) if attempt.container else str(error)
-        failure = Failure(
-            f"The sandbox's container ended during the call, because {cause}.",
-            "outcome_unknown" if has_network else "unavailable",
-        )
-        if cause == STARVED and not has_network:
-            failure.code = "out_of_memory"
-        if isinstance(error, Overdue):
-            seconds = attempt.request.timeout
-            failure = Failure(
-                f"Timed out after {seconds:g} s, and the sandbox stopped answering.", "timeout"
-            )
+        failure = _diagnose_broken_container(attempt, error)
     elif isinstance(error, Failure):
         failure = error
     elif isinstance(error, LeaseLost):
-        failure = Failure("The worker lost the sandbox.")  # and so cannot commit this either
+        # Without the lease, this result cannot be committed either.
+        failure = Failure("The worker lost the sandbox.")
     else:
         log.error(
-            "call failed", exc_info=error, extra={"sandbox": sandbox.name, "call": attempt.id}
+            "call failed", exc_info=error, extra={"sandbox": sandbox.name, "call": attempt.call_id}
         )
         failure = Failure(f"The worker failed with {error!r}.")
     sandbox.roll_back()
-    outside = " What it did on the network stands." * has_network
-    return Result.failed(failure.code, f"{failure} {result_text.ROLLED_BACK}{outside}")
+    message = f"{failure} {result_text.ROLLED_BACK}"
+    if attempt.policy.allow:
+        message += " What it did on the network stands."
+    return Result.failed(failure.code, message)
 
 
-def _finished(
+def _diagnose_broken_container(attempt: Attempt, error: Broken) -> Failure:
+    """Drop the container that broke during an attempt, and return a `Failure` with the cause."""
+    if attempt.container:
+        death = attempt.sandbox.drop_broken_container(attempt.container, error)
+    else:
+        death = Death(str(error))
+    if isinstance(error, Overdue):
+        seconds = attempt.request.timeout
+        return Failure(
+            f"Timed out after {seconds:g} s, and the sandbox stopped answering.", "timeout"
+        )
+    message = f"The sandbox's container ended during the call, because {death.cause}."
+    if attempt.policy.allow:
+        # The call may have had effects on the network.
+        return Failure(message, "outcome_unknown")
+    return Failure(message, "out_of_memory" if death.is_out_of_memory else "unavailable")
+
+
+def _final_result(
     sandbox: LiveSandbox,
     request: Request,
     executed: Executed,
-    network: list[Json],
+    network: list[NetworkAttempt],
     saved: Saved | None,
     seconds: float,
 ) -> Result:
-    """The result as its reader gets it: within its limit, and with its notes."""
-    result, notes = executed.result, list(executed.notes)
-    if isinstance(request, UseTool) or (isinstance(request, protocol.Exec) and result.data):
-        knows = any(result_text.PROCESSES_LOST in text for text in (result.text, *notes))
-        notes += sandbox.take_news("tool" if isinstance(request, UseTool) else "exec", knows)
-    own_notes = list(notes)
-    refusals = [blocked(attempt) for attempt in network if not attempt["allowed"]]
-    notes += [refusal for refusal in refusals[:3] if refusal not in result.text]
-    limit, as_json = MAX_OUTPUT, False
+    """Return a call's result as its reader gets it: within its limit, and with all its notes.
+
+    The notes include the sandbox's news, which then counts as told. The result also records the
+    connections tried in `network`, the checkpoint and changes in `saved`, and the call's `seconds`.
+    """
+    result = executed.result
+    notes = list(executed.notes)
     if isinstance(request, UseTool):
-        limit, as_json = request.limit, request.tool.source is not None
-    worded = result_text.finished(result, notes, limit, as_json)
+        notes += sandbox.take_news("tool", executed.tells_of_lost_processes)
+    elif isinstance(request, protocol.Exec) and result.data:
+        notes += sandbox.take_news("exec", executed.tells_of_lost_processes)
+    limit = request.limit if isinstance(request, UseTool) else MAX_OUTPUT
+    as_json = isinstance(request, UseTool) and request.tool.source is not None
+    shown_notes = notes + _blocked_connection_notes(network, result)
+    worded = result_text.clip_and_add_notes(result, shown_notes, limit, as_json)
     return Result(
         worded.content,
         worded.data,
@@ -179,5 +237,15 @@ def _finished(
         changes=saved.changes if saved else [],
         checkpoint=sandbox.checkpoint_after(saved),
         seconds=round(seconds, 4),
-        notes=own_notes,
+        notes=notes,
     )
+
+
+def _blocked_connection_notes(network: list[NetworkAttempt], result: Result) -> list[str]:
+    """Return notes on the first few blocked connections, except those that `result` already has."""
+    notes = [
+        blocked_message(tried["host"], tried["port"], tried["reason"])
+        for tried in network
+        if not tried["allowed"]
+    ]
+    return [note for note in notes[:_MAX_BLOCKED_NOTES] if note not in result.text]

@@ -39,7 +39,7 @@ class Metrics:
         metrics_server.listen(address)
         self._meters = meters
 
-    def call(self, tool: str, code: str, waited: float, seconds: float) -> None:
+    def record_call(self, tool: str, code: str, waited: float, seconds: float) -> None:
         """Record a finished call of `tool`, which queued for `waited` seconds and took `seconds`.
 
         `code` is the result's error code, or "ok".
@@ -49,7 +49,7 @@ class Metrics:
             self._meters["call"].labels(tool).observe(seconds)
             self._meters["results"].labels(code).inc()
 
-    def restore(self, seconds: float) -> None:
+    def record_restore(self, seconds: float) -> None:
         """Record how many `seconds` it took to restore a checkpoint into a new container."""
         if self._meters:
             self._meters["restore"].observe(seconds)

@@ -13,112 +13,159 @@ import time
 from collections.abc import Callable
 
 import rq
+from redis import RedisError
 
 from fumehood.sandbox import jobs
 from fumehood.sandbox.container.engine import STACK_LABEL, WORKER_LABEL
+from fumehood.sandbox.contract.policy import Ceiling
 from fumehood.sandbox.contract.records import WorkerState
 from fumehood.sandbox.contract.worker_config import WorkerConfig
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.link import Lost, RedisError
+from fumehood.sandbox.queue.connection import CONNECTION_LOST
 from fumehood.sandbox.worker.admission import Admission
 from fumehood.sandbox.worker.janitor import Janitor
 from fumehood.sandbox.worker.lanes.lease import Lease
 from fumehood.sandbox.worker.services import Services
 
+# A heartbeat also carries the load that `fumehood status` shows, so it is never rarer than this.
+_LONGEST_BEAT_SECONDS = 1.0
+_BEATS_PER_LEASE = 4
+# Python's default would let one thread's bulk work stall the others for 5 ms at a time.
+_THREAD_SWITCH_SECONDS = 0.001
+# A worker that drains waits only this long for a Redis that is down.
+_DRAINING_RETRY_SECONDS = 10
+# The worker asks for this many descriptors if the system sets no hard limit.
+_DEFAULT_OPEN_FILES = 10240
+# After an outage of Redis, workers that have a sandbox alive get this long to say so, before
+# another takes its lease. See `WorkerLedger.resync`.
+_RESYNC_GRACE_SECONDS = 1
 log = logging.getLogger("fumehood")
 
 
 def serve(url: str, config: WorkerConfig, ready: Callable[[], None] = lambda: None) -> None:
-    """Be a worker until a signal. Raises `Failure` if Docker or Redis is not fit for it.
+    """Run a worker for the Redis at `url` until a signal ends it. Call `ready` once it takes work.
 
     SIGTERM and SIGINT drain it, and a second one cancels the calls that still run. SIGUSR1 retires
     it: it takes no more sandboxes, and keeps those with running processes until they are idle.
+    Raises `Failure` if Docker or Redis is not fit for a worker.
     """
-    sys.setswitchinterval(0.001)  # or one thread's bulk work stalls the others 5 ms at a time
-    worker = Worker(Services(url, config))
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+    worker = WorkerProcess(Services(url, config))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: worker.drain())
     signal.signal(signal.SIGUSR1, lambda *_: worker.retire())
     worker.run(ready)
 
 
-class Worker:
-    """One process, with a thread for each lease and a few for its chores."""
+def _raise_open_file_limit() -> None:
+    """Let this process open as many files as it may, since each sandbox needs a few descriptors."""
+    with contextlib.suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        soft_limit = hard_limit if hard_limit > 0 else _DEFAULT_OPEN_FILES
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
+
+
+class WorkerProcess:
+    """A running worker, with a thread for each lease and a few for its periodic chores."""
 
     def __init__(self, services: Services) -> None:
         self._host = socket.gethostname().partition(".")[0]
         self.id = f"{self._host}-{secrets.token_hex(3)}"
-        self._services, self._ledger = services, services.ledger
+        self._services = services
+        self._ledger = services.ledger
         services.engine.labels = {STACK_LABEL: services.stack, WORKER_LABEL: self.id}
-        self._leases: dict[str, Lease] = {}  # by token
-        self._threads: set[threading.Thread] = set()  # that serve them
-        self._admission = Admission(self.id, services, self._leases)
+        self._leases_by_token: dict[str, Lease] = {}
+        self._lease_threads: set[threading.Thread] = set()
+        self._admission = Admission(self.id, services, self._leases_by_token)
         self._stopped = threading.Event()
-        self._claiming = threading.Lock()
-        self._audited = time.monotonic()
-        self._identity = {
+        # This lock keeps `_audit` from releasing a lease that is claimed but not yet listed here.
+        self._claim_lock = threading.Lock()
+        self._audited_at = time.monotonic()
+        # The reply to each heartbeat says how long the stack's leases last.
+        self._lease_seconds = 0.0
+        # RQ's tools show these fields of a worker. "unknown" is RQ's own word for no address.
+        self._rq_identity = {
             "hostname": self._host,
-            "ip_address": "unknown",  # as RQ says it
+            "ip_address": "unknown",
             "pid": str(os.getpid()),
             "birth": rq.utils.utcformat(rq.utils.now()),
             "version": rq.version.VERSION,
         }
 
     def drain(self) -> None:
+        """Begin to stop: take no more work, let running calls finish, and park every sandbox.
+
+        If the worker is already draining, the calls that still run are cancelled.
+        """
         if self._services.draining.is_set():
-            for lease in list(self._leases.values()):
+            for lease in list(self._leases_by_token.values()):
                 lease.cancel_calls()
-        self._services.db.patience = 10
+        self._services.db.retry_timeout = _DRAINING_RETRY_SECONDS
         self._services.draining.set()
 
     def retire(self) -> None:
+        """Begin to stop as `drain` does, but keep sandboxes with processes until they are idle."""
         self._services.retiring.set()
 
     @property
     def _is_leaving(self) -> bool:
+        """Return whether the worker is draining or retiring, and so takes no more sandboxes."""
         return self._services.draining.is_set() or self._services.retiring.is_set()
 
     def run(self, ready: Callable[[], None]) -> None:
-        """Returns once calls have finished and sandboxes are parked."""
-        services, admission = self._services, self._admission
-        with contextlib.suppress(ValueError, OSError):  # each sandbox needs a few descriptors
-            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 10240, most))
-        if services.config.metrics:
-            services.metrics.serve(services.config.metrics, lambda: len(admission.in_slots()))
-        self._beat()
-        beating = self._every(1, self._beat)
-        self._every(0, self._listen)
-        self._every(0.25, admission.make_room)
-        self._every(0.5, self._audit)
-        self._every(2, self._check_health)
-        self._every(2, (janitor := Janitor(services)).sweep)
-        self._every(2, janitor.tidy)
+        """Take and serve sandboxes until the worker is told to drain or retire.
+
+        Calls `ready` once it takes work. Returns once calls have finished and sandboxes are parked.
+        """
+        services = self._services
+        admission = self._admission
+        options = services.config.options
+        _raise_open_file_limit()
+        if options.metrics:
+            services.metrics.serve(options.metrics, lambda: len(admission.leases_in_slots()))
+        self._send_heartbeat()
+        heartbeats = threading.Thread(target=self._keep_beating, name="beat", daemon=True)
+        heartbeats.start()
+        self._start_chores()
         containerless = threading.Thread(
-            target=self._admit, args=(keys.OPEN_BARE_QUEUE, admission.takes_containerless)
+            target=self._keep_admitting,
+            args=(keys.OPEN_BARE_QUEUE, admission.has_room_for_containerless),
         )
         containerless.start()
-        log.info("worker ready", extra={"worker": self.id, "capacity": services.config.capacity})
+        log.info("worker ready", extra={"worker": self.id, "capacity": options.capacity})
         ready()
         try:
-            self._admit(
-                keys.OPEN_QUEUE, lambda: not services.engine_problem and admission.has_slot()
+            self._keep_admitting(
+                keys.OPEN_QUEUE, lambda: not services.engine_problem and admission.has_free_slot()
             )
         finally:
             if not self._is_leaving:
                 self.drain()
             containerless.join()
             services.pool.close()
-            for thread in list(self._threads):
+            for thread in list(self._lease_threads):
                 thread.join()
             self._stopped.set()
-            beating.join()
+            heartbeats.join()
             self._ledger.leave(self.id)
             log.info("worker stopped", extra={"worker": self.id})
 
-    def _every(self, seconds: float, chore: Callable[[], None]) -> threading.Thread:
+    def _start_chores(self) -> None:
+        """Start a thread for each of the worker's periodic chores."""
+        janitor = Janitor(self._services)
+        self._start_chore(self._listen, pause_seconds=0)
+        self._start_chore(self._admission.make_room, pause_seconds=0.25)
+        self._start_chore(self._audit, pause_seconds=0.5)
+        self._start_chore(self._check_health, pause_seconds=2)
+        self._start_chore(janitor.sweep, pause_seconds=2)
+        self._start_chore(janitor.tidy, pause_seconds=2)
+
+    def _start_chore(self, chore: Callable[[], None], pause_seconds: float) -> None:
+        """Start a thread that calls `chore` after each pause, until the worker has stopped."""
+
         def repeat() -> None:
-            while not self._stopped.wait(seconds):
+            """Call the chore again and again. After an error, log it and rest for a second."""
+            while not self._stopped.wait(pause_seconds):
                 try:
                     chore()
                 except Exception as error:
@@ -126,104 +173,141 @@ class Worker:
                     log.warning("chore failed", extra=facts)
                     self._stopped.wait(1)
 
-        thread = threading.Thread(target=repeat, name=chore.__name__, daemon=True)
-        thread.start()
-        return thread
+        threading.Thread(target=repeat, name=chore.__name__, daemon=True).start()
 
-    def _beat(self) -> None:
-        services, config, leases = self._services, self._services.config, self._admission.in_slots()
+    def _keep_beating(self) -> None:
+        """Send a heartbeat four times in each lease's length, until the worker has stopped."""
+        while True:
+            pause_seconds = min(self._lease_seconds / _BEATS_PER_LEASE, _LONGEST_BEAT_SECONDS)
+            if self._stopped.wait(pause_seconds):
+                return
+            try:
+                self._send_heartbeat()
+            except Exception as error:
+                log.warning("chore failed", extra={"chore": "beat", "error": str(error)})
+
+    def _send_heartbeat(self) -> None:
+        """Renew all of the worker's leases, and publish its load, its health and its limits."""
+        services = self._services
+        config = services.config
+        leases = self._admission.leases_in_slots()
+        ceiling = {name: getattr(config.options, name) for name in Ceiling.fields()}
         state = WorkerState(
             id=self.id,
             host=self._host,
             pid=os.getpid(),
             sandboxes=len(leases),
-            busy=sum(bool(lease.calls) for lease in leases),
-            capacity=config.capacity,
+            busy=len([lease for lease in leases if lease.running_calls]),
+            capacity=config.options.capacity,
             warm=len(services.pool),
-            memory=self._admission.memory(),
+            memory=self._admission.memory_in_use(),
             engine_memory=services.engine.info["MemTotal"],
             draining=self._is_leaving,
             problem=services.redis_problem or services.engine_problem,
-            accepts_data_loss=config.accept_data_loss,
-            policy=None if config.unlimited else config.ceiling.to_json(),
+            accepts_data_loss=config.options.accept_data_loss,
+            policy=None if config.unlimited else ceiling,
             stores=services.store_ids.known,
         )
-        self._ledger.beat(state, identity=self._identity, stack=services.stack)
+        self._lease_seconds = self._ledger.beat(
+            state, identity=self._rq_identity, stack=services.stack
+        )
 
     def _check_health(self) -> None:
+        """Check Docker and Redis for problems, and log and publish any change at once."""
         services = self._services
-        before = (services.engine_problem, services.redis_problem)
+        problems_before = (services.engine_problem, services.redis_problem)
         services.engine_problem = services.engine.problem()
         services.check_redis()
-        if (now := (services.engine_problem, services.redis_problem)) != before:
-            problem = " ".join(now).strip()
+        problems_now = (services.engine_problem, services.redis_problem)
+        if problems_now != problems_before:
+            problem = " ".join(problems_now).strip()
             log.warning(
                 "worker unfit" if problem else "worker fit", extra={"error": problem or None}
             )
-            self._beat()
+            self._send_heartbeat()
 
     def _audit(self) -> None:
-        """A Redis that comes back from a backup may list leases that this worker has given up."""
-        if self._services.db.lost_at > self._audited:
-            self._audited = time.monotonic()
-            with self._claiming:
-                for token, name in self._ledger.leases_of(self.id).items():
-                    if token not in self._leases:
-                        self._ledger.release(name, token=token)
+        """After an outage of Redis, release the leases that it wrongly lists as this worker's.
+
+        A Redis that comes back from a backup may list leases that this worker has given up.
+        """
+        if self._services.db.lost_at > self._audited_at:
+            self._audited_at = time.monotonic()
+            with self._claim_lock:
+                for token, lane in self._ledger.leases_of(self.id).items():
+                    if token not in self._leases_by_token:
+                        self._ledger.release(lane, token=token)
 
     def _listen(self) -> None:
+        """Wait up to a second for a notice in the worker's inbox, and act on it.
+
+        A notice revokes a lease, asks for an attachment, or cancels a call or an attachment.
+        """
         notice = self._ledger.next_notice(self.id)
-        if not notice or not (lease := self._leases.get(notice.token)):
+        if not notice:
+            return
+        lease = self._leases_by_token.get(notice.token)
+        if not lease:
             return
         if notice.what == "revoke":
-            self._leases.pop(notice.token, None)
+            self._leases_by_token.pop(notice.token, None)
             threading.Thread(target=lease.revoke, daemon=True).start()
-        elif notice.what == "visit":
-            lease.take_visit(notice.call)
-        elif cancel := lease.calls.get(notice.call) or lease.visits.get(notice.call):
-            cancel.set()
+        elif notice.what == "attach":
+            lease.start_attachment(notice.call)
+        else:
+            cancel = lease.running_calls.get(notice.call) or lease.attachments.get(notice.call)
+            if cancel:
+                cancel.set()
 
-    def _admit(self, queue: str, has_room: Callable[[], bool]) -> None:
+    def _keep_admitting(self, queue: str, has_room: Callable[[], bool]) -> None:
+        """Take "open" jobs from `queue` whenever `has_room()`, until the worker is leaving."""
         while not self._is_leaving:
             try:
                 if has_room() and not self._services.redis_problem:
                     self._take_open_job(queue)
                 else:
                     time.sleep(0.02)
-            except Lost:
-                time.sleep(0.1)  # a sweep, or the caller's poll, sends the job again
+            except CONNECTION_LOST:
+                # If a job was lost, a sweep or the caller's poll sends it again.
+                time.sleep(0.1)
             except Exception as error:
                 log.warning("open failed", extra={"error": repr(error)})
                 time.sleep(0.2 if isinstance(error, RedisError) else 1)
 
     def _take_open_job(self, queue: str) -> None:
-        if not (taken := self._ledger.take_open_job(queue)):
+        """Wait up to a second for an "open" job, and perform it if genuine, or else discard it."""
+        taken = self._ledger.take_open_job(queue)
+        if not taken:
             return
-        job = jobs.OwnJob(taken.id, taken.data, jobs.open_sandbox, self._open)
+        job = jobs.OwnJob(taken.id, taken.data, jobs.open_sandbox, self._claim_lane)
         if job.is_genuine():
             job.perform()
-        elif taken.data:  # otherwise its calls were cancelled meanwhile
+        elif taken.data:
+            # A job without data needs no discarding, since its calls were cancelled meanwhile.
             log.warning("job refused", extra={"call": taken.id})
             self._ledger.discard_job(taken.id, queue=queue)
 
-    def _open(self, name: str) -> None:
-        # After an outage, those who have a sandbox alive get a moment to say so. See `resync`.
-        is_early = time.monotonic() - self._services.db.lost_at < 1
+    def _claim_lane(self, lane: str) -> None:
+        """Take the lease on a lane and serve it in a new thread, or leave it to another worker."""
+        is_just_after_outage = time.monotonic() - self._services.db.lost_at < _RESYNC_GRACE_SECONDS
         is_unfit = self._is_leaving or self._services.redis_problem
-        if is_early or is_unfit or self._admission.suits_another(name):
-            self._ledger.decline(name)
+        if is_just_after_outage or is_unfit or self._admission.should_leave_to_another_worker(lane):
+            self._ledger.decline(lane)
             time.sleep(0.2)
             return
         token = secrets.token_hex(8)
-        with self._claiming:
-            if not (claim := self._ledger.claim(name, worker=self.id, token=token)):
+        with self._claim_lock:
+            claim = self._ledger.claim(lane, worker=self.id, token=token)
+            if not claim:
                 return
-            lease = self._leases[token] = Lease(self._services, claim, token)
-        thread = threading.Thread(target=self._hold, args=(lease,), name=name, daemon=True)
-        self._threads.add(thread)
+            lease = Lease(self._services, claim, token)
+            self._leases_by_token[token] = lease
+        thread = threading.Thread(target=self._serve_lease, args=(lease,), name=lane, daemon=True)
+        self._lease_threads.add(thread)
         thread.start()
 
-    def _hold(self, lease: Lease) -> None:
+    def _serve_lease(self, lease: Lease) -> None:
+        """Answer a lease's calls until it ends, then log how it ended and forget it."""
         ids = {"worker": self.id, "sandbox": lease.sandbox.name}
         log.info("opened", extra=ids)
         try:
@@ -232,5 +316,5 @@ class Worker:
         except Exception:
             log.exception("sandbox abandoned", extra=ids)
         finally:
-            self._leases.pop(lease.token, None)
-            self._threads.discard(threading.current_thread())
+            self._leases_by_token.pop(lease.token, None)
+            self._lease_threads.discard(threading.current_thread())

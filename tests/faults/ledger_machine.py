@@ -10,16 +10,17 @@ import random
 import sys
 import tempfile
 
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call, Survey
 from fumehood.sandbox.contract.records import Checkpoint
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.ledger import LeaseLost
-from fumehood.sandbox.queue.replies import Move
+from fumehood.sandbox.queue.ledger_replies import Move
 from fumehood.tools import Result
 from tests.support.fleet import Fleet
 
 SANDBOXES, WORKERS = ("x", "y"), ("w1", "w2")
-UNSYNCED = ["--port", "{port}", "--appendonly", "no"]  # nothing is restarted here
+UNSYNCED = ["--appendonly", "no"]  # nothing is restarted here
 
 
 class Machine:
@@ -39,7 +40,7 @@ class Machine:
         self.claimed = {}  # by token
         self.seen = collections.Counter()
         for name in SANDBOXES:
-            self.ledger.create(name, kind="named", policy={})
+            self.ledger.create(name, kind="named", policy=Policy(), creator="ann")
         self.beat()
 
     def beat(self):

@@ -21,7 +21,7 @@ from tests.support import mcp_server
 from tests.support.clock import Clock
 from tests.support.engine import OwnEngine
 from tests.support.fake_api import DONE, FakeApi, bash, turn_of, use
-from tests.support.fleet import Fleet, clear_environment, until
+from tests.support.fleet import Fleet, backend_of, clear_environment, until
 
 TURNS, AT_ONCE = 8, 5
 
@@ -100,7 +100,7 @@ class Mover(threading.Thread):
                 is_whole = box.exec(["cat", "first"]).stdout == data
                 assert is_whole or self.is_forgiving or self.backups != backups, "a wrong input"
             finally:
-                self.client.backend.sandboxes.remove("anew")
+                backend_of(self.client).ledger.remove("anew")
 
     def _check(self):
         if self.rng.random() < 0.5:
@@ -260,7 +260,7 @@ class Trial:
     def verify_family(self, run):
         self.verify_member(run, run in self.set_back)
         children, events = run.children(), str(list(run.events(follow=False)))
-        assert len(children) == len(self.fleet.client.backend.runs.family(run.id)) == 2
+        assert len(children) == len(run.family()) == 2
         for child in children:
             lines, name = self.verify_member(child, run in self.set_back), child.info()["task"]
             if f"Taken: added {name}." in events:
@@ -300,7 +300,7 @@ class Trial:
         for run in self.runs:
             run.remove()
         self.mover.box.remove()
-        fleet.client.backend.sandboxes.remove("anew")
+        fleet.ledger.remove("anew")
         fleet.client.gc()
         with contextlib.suppress(AssertionError):
             until(lambda: not (fleet.containers() or fleet.leftovers() or fleet.objects()), 45)

@@ -39,7 +39,7 @@ def test_a_frozen_redis_is_not_taken_for_a_stuck_sandbox(fleet, background):
 def test_a_client_that_gives_up_says_whether_its_call_may_run(fleet, background):
     fleet.worker()
     box = fleet.client.sandbox("x")
-    fleet.client.backend.be_patient(1)
+    fleet.backend.set_retry_timeout(1)
     call = background(sh, box, "sleep 1; echo 1 >>log", "outcome_unknown")
     fleet.await_call()
     fleet.redis_process.kill()

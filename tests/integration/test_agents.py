@@ -9,8 +9,8 @@ import pytest
 
 from fumehood.orchestrator import InvalidInput
 from tests.support.fake_api import DONE, bash, results, text, turn_of, use
-from tests.support.fleet import until
-from tests.support.helpers import ROOT, host, sh
+from tests.support.fleet import backend_of, until
+from tests.support.helpers import ROOT, host, sh, state_of
 
 HANGS = "touch began; sleep 1000"
 
@@ -104,7 +104,7 @@ def test_children_work_at_once_in_forks_and_their_changes_are_merged(
         in (tmp_path / cli("report", run.id).stdout.strip()).read_text()
     )
     run.remove()
-    assert [box.name for box in client.backend.sandboxes.all() if run.id in box.name] == []
+    assert [box.name for box in backend_of(client).ledger.records() if run.id in box.name] == []
 
 
 def test_a_child_never_has_more_than_its_parent(client, model, team):
@@ -122,7 +122,7 @@ def test_a_child_never_has_more_than_its_parent(client, model, team):
         part in requests_of(api, "helper")[0]["system"]
         for part in ("memory 300m", "99 processes", "these hosts: a.example.com. ")
     )
-    with pytest.raises(InvalidInput, match=r"helper\.toml.*its own root"):
+    with pytest.raises(InvalidInput, match=r"agent helper .*its own root"):
         client.start("Go.", agent=team(lead='subagents = ["helper.toml"]', helper="root = true"))
 
 
@@ -135,9 +135,7 @@ def test_depth_and_fan_out_are_capped(client, model, team):
     model(script)
     run = client.start("Go.", agent=team(deep='subagents = ["deep.toml"]'))
     assert run.wait().status == "done"
-    assert sorted(info["id"] for info in client.backend.runs.family(run.id)) == [
-        *(f"{run.id}.1-1", f"{run.id}.1-1.1-1")
-    ]
+    assert sorted(info["id"] for info in run.family()) == [*(f"{run.id}.1-1", f"{run.id}.1-1.1-1")]
     api = model(obeying(lead=[helpers(*"123456789"), DONE], helper=[DONE]))
     run = client.start("Go.", agent=team(lead='subagents = ["helper.toml"]', helper=""))
     run.wait()
@@ -160,7 +158,7 @@ def test_cancelling_reaches_children(client, model, team):
     run.cancel()
     assert [child.info()["status"] for child in run.children()] == ["cancelled"] * 2
     assert [e["error"]["code"] for e in run.events() if e["type"] == "result"] == ["cancelled"] * 2
-    assert not any(client.backend.calls.unanswered(child.id) for child in run.children())
+    assert not any(backend_of(client).calls.unanswered(child.id) for child in run.children())
 
 
 @pytest.mark.parametrize(
@@ -231,10 +229,10 @@ def test_a_handoff_keeps_the_files_and_can_be_undone(client, model, team):
     )
     assert all(part in task_of(opening) for part in ("Wait.", "Hand over.", "See f."))
     assert results(last)[0]["content"] == "kept\n"
-    assert client.backend.sandboxes.get(run.id).policy["allow"] == []
+    assert client.sandbox_info(run.id).policy.allow == ()
     run.undo()
     assert (run.resume("Again.").wait().text, role_of(api.requests[-1])) == ("Done.", "first")
-    assert client.backend.sandboxes.get(run.id).policy["allow"] == ["example.com"]
+    assert client.sandbox_info(run.id).policy.allow == ("example.com",)
 
 
 def test_an_id_starts_one_run(cli, client, model, background):
@@ -304,4 +302,4 @@ def test_a_review_goes_on_with_a_new_budget_and_its_wait_for_approval_is_not_tim
     reviewer.decide(True)
     assert run.wait().status == "done"
     resumed = next(event["at"] for event in run.events() if event["type"] == "resumed")
-    assert run.state().spent.seconds < run.state().end["at"] - resumed - 1
+    assert state_of(run).spent.seconds < state_of(run).end["at"] - resumed - 1

@@ -6,7 +6,7 @@ import pytest
 
 from fumehood.orchestrator import InvalidInput
 from tests.support.fake_api import DONE, Reply, bash, results, text, use
-from tests.support.fleet import until
+from tests.support.fleet import backend_of, until
 from tests.support.helpers import Terminal, host, sh
 
 READY = b"Ctrl-D leaves"
@@ -87,7 +87,7 @@ def test_a_chat_edits_applies_is_steered_stops_and_undoes(client, model, project
     assert results(api.requests[6])[0]["content"].startswith("new\n")
     chat.type(b"/exit\r")
     assert (chat.finish(), chat.at_last) == (0, chat.at_first)
-    until(lambda: not client.backend.sandboxes.get(run.id).worker)
+    until(lambda: not client.sandbox_info(run.id).worker)
 
 
 def test_a_chat_that_was_killed_goes_on_with_its_turn(fleet, model):
@@ -136,7 +136,7 @@ def test_continue_steers_a_running_run_and_cancels_nothing(cli, client, model, b
     run = client.start("Go.")
     until(lambda: run.info()["turns"])
     sender = background(cli, "continue", run.id, "First.")
-    until(lambda: client.backend.runs.mail(run.id))
+    until(lambda: backend_of(client).runs.mail(run.id))
     with run.sandbox.spawn(["touch", "/tmp/go"]) as beside:
         beside.wait()
     until(lambda: len(api.requests) == 2)

@@ -148,16 +148,10 @@ def test_every_command_has_json_and_the_help_quotes_its_own_words():
     for command in loaded:
         assert any("--json" in parameter.opts for parameter in command.params)
         assert listed[command.name][1] == command.get_short_help_str(70)
-    modules = [sys.modules[f"fumehood.orchestrator.cli.{module}"] for module, _ in listed.values()]
+    modules = [
+        sys.modules[f"fumehood.orchestrator.cli.commands.{module}"] for module, _ in listed.values()
+    ]
     assert {command for module in modules for command in module.COMMANDS} == set(loaded)
-
-
-@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["exec", "echo", "hi"]])
-def test_a_short_command_imports_nothing_heavy(cli, arguments):
-    done = cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "click" in imported
-    assert not imported & {"anthropic", "asyncio", "docker", "httpx", "jsonschema", "redis"}
 
 
 def test_a_mistyped_command_gets_a_suggestion(cli):

@@ -87,7 +87,7 @@ def test_a_name_keeps_a_sandbox_and_its_policy_can_change(client):
     with Client() as first, first.sandbox("kept", disk="8m") as box:
         sh(box, "echo 1 >f")
         unnamed = first.sandbox().name
-    assert not client.backend.sandboxes.find(unnamed)
+    assert not client.sandbox_info(unnamed)
     size = "df -m --output=size . | tail -1 | tr -d ' '; cat f"
     assert sh(client.sandbox("kept"), size) == "8\n1\n"
     assert sh(client.sandbox("kept", disk="16m"), size) == "16\n1\n"
@@ -135,7 +135,7 @@ def test_a_named_fork_lasts_and_never_replaces_another(client):
         lambda box: box.exec("ls -l"),
         lambda box: box.exec(["echo", 5]),
         lambda box: box.exec(None),
-        lambda box: box.exec(["env"], env=["A=1"]),
+        lambda box: box.exec(["env"], env={"A": 1}),
         lambda box: box.exec(["pwd"], cwd=5),
         lambda box: box.write_bytes("f", "text"),
         lambda box: box.read_bytes(None),

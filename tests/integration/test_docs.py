@@ -64,13 +64,10 @@ def test_the_examples_run(page, model, tmp_path):
 def test_the_workers_configuration_loads_and_shows_the_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("EXAMPLE_TOKEN", "token")
     (tmp_path / "worker.toml").write_text(dict(blocks("docs/deployment.md"))["toml"])
-    loaded, default = worker_config.load(tmp_path / "worker.toml", {}), worker_config.WorkerConfig()
-    assert (loaded.capacity, loaded.idle, loaded.warm) == (
-        default.capacity,
-        default.idle,
-        default.warm,
-    )
-    assert (loaded.max_bytes, len(loaded.secrets)) == (default.max_bytes, 1)
+    config = worker_config.load(tmp_path / "worker.toml", {})
+    for name in ("capacity", "idle", "warm", "max_bytes"):
+        assert getattr(config.options, name) == getattr(worker_config.WorkerOptions(), name)
+    assert len(config.secrets) == 1
 
 
 def test_the_generated_page_is_current():

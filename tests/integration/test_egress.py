@@ -190,3 +190,21 @@ def test_stateless_calls_at_once_each_have_their_own_record_and_byte_count(
         ]
         found = [(c.result().data, [a["host"] for a in c.result().network]) for c in calls]
     assert found == [(3 << 20, ["127.0.0.2"]), (3 << 20, ["127.0.0.3"])]
+
+
+def test_a_set_up_gets_no_private_host_and_no_secret_unless_it_is_allowed(
+    fleet, authority, tmp_path
+):
+    with Site({"/": page("private")}, certificate=authority.issue_cert("127.0.0.2")) as api:
+        (tmp_path / "w.toml").write_text(
+            f'root = true\nallow = ["*", "{api.address}"]\n'
+            f'[[secrets]]\nhost = "{api.address}"\nheader = "Authorization"\nenv = "TOKEN"'
+        )
+        env = {"TOKEN": SECRET, "SSL_CERT_FILE": str(authority.path)}
+        fleet.worker("--config", tmp_path / "w.toml", env=env)
+        setup = f"curl -s http://{api.address}/ >got; true"
+        with fleet.client.sandbox(setup=setup) as box:
+            assert (b"policy blocked" in box.read_bytes("got"), api.connections) == (True, 0)
+        with fleet.client.sandbox(setup=setup, setup_allow=api.address) as box:
+            assert box.read_bytes("got") == b"private"
+    assert [request.headers["Authorization"] for request in api.seen] == [SECRET]

@@ -1,11 +1,12 @@
 import json
 import signal
-import time
 import urllib.request
 
 import pytest
 
 from fumehood.orchestrator import Client, Failure
+from fumehood.sandbox.queue import keys
+from tests.support.fake_api import bash
 from tests.support.fleet import Fleet, free_port, until
 from tests.support.helpers import sh
 from tests.support.websites import Site, page
@@ -39,6 +40,15 @@ def test_a_call_with_network_is_not_repeated(fleet, background):
     assert sh(box, "cat log") == "1\n"
 
 
+def test_one_setting_gives_the_length_of_every_lease(fleet, model):
+    model(lambda _: [bash("true")])
+    fleet.worker("--lease", "60")
+    run = fleet.client.start("Go.", approve="bash")
+    (worker,) = fleet.ledger.worker_ids()
+    for lease in (keys.WORKER + worker, keys.OWNER + run.id):
+        assert 30_000 < fleet.redis.pttl(lease) <= 60_000
+
+
 def test_a_call_that_kills_every_worker_ends_in_an_error(fleet):
     workers = [fleet.worker(fault=("worker.before_execute", "die", "poison")) for _ in range(3)]
     assert "Two workers" in sh(fleet.client.sandbox(), "poison", "unavailable")
@@ -61,14 +71,12 @@ def test_a_dead_container_fails_its_call_once_and_loses_no_earlier_write(fleet, 
 
 
 def test_a_restart_of_redis_costs_neither_the_call_nor_the_shell(fleet, background):
-    fleet.worker()
+    fleet.worker("--lease", "3")
     box = fleet.client.sandbox()
     sh(box, "unexported=alive")
     call = background(sh, box, "echo 1 >>log; sleep 1; cat log")
     fleet.await_call()
-    fleet.redis_process.kill()
-    time.sleep(5)
-    fleet.start_redis()
+    fleet.restart_redis(pause=3.5)  # The outage is longer than the lease.
     assert call.result(30) == "1\n"
     assert sh(box, "echo $unexported") == "alive\n"
 
@@ -150,23 +158,8 @@ def test_a_warm_container_is_used_once(fleet):
     assert fleet.containers() == []
 
 
-def test_redis_with_tls_and_a_password(tmp_path, authority):
-    pem = tmp_path / "server.pem"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    options = [
-        "--port",
-        "0",
-        "--tls-port",
-        "{port}",
-        "--tls-cert-file",
-        str(pem),
-        "--tls-key-file",
-        str(pem),
-        "--tls-auth-clients",
-        "no",
-    ]
-    url = "rediss://:{password}@127.0.0.1:{port}?ssl_ca_certs=" + str(authority.path)
-    with Fleet(tmp_path, options, url) as fleet:
+def test_redis_with_tls_and_a_password(tmp_path):
+    with Fleet(tmp_path, tls=True) as fleet:
         fleet.worker()
         assert fleet.cli("exec", "--", "echo", "secure").stdout == "secure\n"
         assert fleet.password not in fleet.cli("status").stdout

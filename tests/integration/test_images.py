@@ -85,7 +85,7 @@ def test_the_runtime_can_come_from_a_container_where_the_worker_is_no_linux(
     engine, busybox, request
 ):
     own, policy = Engine(), Policy(image=busybox)
-    own.runtime.is_from_here, own.default_image = (
+    own.runtime.copies_from_host, own.default_image = (
         False,
         lambda: derived(engine, "fumehood-test:source", ""),
     )
@@ -137,9 +137,8 @@ def test_a_repository_in_the_image_can_be_the_workspace(client, baked, tmp_path)
             client.sandbox(workdir=wrong)
 
 
-def test_a_sandbox_keeps_its_image_until_another_is_named(fleet, engine):
-    fleet.worker()
-    client = fleet.client
+def test_a_sandbox_keeps_its_image_until_another_is_named(shared_fleet, engine):
+    client = shared_fleet.client
     tag = derived(engine, "fumehood-test:moving", "RUN echo first >/which")
     first = engine.images.get(tag).id
     with client.sandbox(image=tag) as box:
@@ -162,7 +161,7 @@ def test_variables_reach_every_command_and_lists_add_up(client, cli):
         "2 mine\n",
         b"2\n1\n",
     )
-    assert "env A, B; allow a.example.com, b.example.com" in cli("ps", "-s").stdout
+    assert "allow a.example.com, b.example.com; env A, B" in cli("ps", "-s").stdout
     client.sandbox("vars", allow=[])
     assert next(b for b in client.sandboxes() if b["name"] == "vars")["policy"]["allow"] == []
     with pytest.raises(Failure, match="NAME=VALUE"):

@@ -135,15 +135,14 @@ def test_what_is_done_in_a_terminal_outlives_its_worker(fleet):
     assert b"was lost" in terminal.screen
 
 
-def test_a_port_is_forwarded_from_a_remote_worker_with_websockets(fleet):
-    fleet.worker()
-    box, data = fleet.client.sandbox("server"), os.urandom(5 << 20)
+def test_a_port_is_forwarded_from_a_remote_worker_with_websockets(shared_fleet):
+    box, data = shared_fleet.client.sandbox("server"), os.urandom(5 << 20)
     box.write_bytes("big", data)
     box.write_bytes("echo.py", WEBSOCKET.encode())
     serve(box, "python3 -m http.server 8000 --bind 127.0.0.1", 8000)
     sh(box, "python3 -u echo.py &>/tmp/ws & until grep -q :2328 /proc/net/tcp; do sleep .05; done")
     command = ("forward", "--json", "server", "0:8000", "0:9000", "0:9")
-    process = fleet.spawn(["fumehood", *command], stdout=subprocess.PIPE)
+    process = shared_fleet.spawn(["fumehood", *command], stdout=subprocess.PIPE)
     with process.stdout:
         web, echo, closed = (json.loads(process.stdout.readline()) for _ in range(3))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

@@ -67,14 +67,13 @@ def test_later_changes_are_found_and_cost_what_they_changed(fleet, project):
     assert host("cat a/b/1; ls moved a/b/2 big 2>/dev/null || :", project) == "1\nmore\nmoved\n"
 
 
-def test_an_edit_right_after_it_stays(fleet, project):
+def test_an_edit_right_after_it_stays(shared_fleet, project):
     def edit(line):
         if line.startswith("copied in"):
             sh(box, "echo edit >nothing; rm run")
 
-    fleet.worker()
-    sh(box := fleet.client.sandbox("x"), "true")
-    with Client(fleet.url, report=edit) as other:
+    sh(box := shared_fleet.client.sandbox("x"), "true")
+    with Client(shared_fleet.url, report=edit) as other:
         other.sandbox("x").copy_in(project)
     assert sh(box, "cat nothing; test ! -e run") == "edit\n"
 
@@ -90,10 +89,9 @@ def test_it_is_one_checkpoint_with_the_images_files(fleet, project, policy, own)
     assert {"big", *own} <= set(sh(box, "ls").split())
 
 
-def test_none_of_several_goes_in_if_one_cannot_be_read(fleet, project, tmp_path):
-    fleet.worker()
+def test_none_of_several_goes_in_if_one_cannot_be_read(shared_fleet, project, tmp_path):
     (second := tmp_path / "second").touch()
-    with Client(fleet.url, report=lambda _: second.unlink(missing_ok=True)) as client:
+    with Client(shared_fleet.url, report=lambda _: second.unlink(missing_ok=True)) as client:
         with pytest.raises(InvalidInput, match="second"):
             client.sandbox("x", inputs=[project, second])
         assert client.sandbox("x").checkpoints() == []
@@ -118,7 +116,7 @@ def fill(fleet, data, halfway):
 
     source = {"folder": "/project", "is_whole": True, "prefix": "", "rules": {}}
     sh(fleet.client.sandbox("x"), "true")  # so that no slow start makes it give up
-    assert fleet.client.backend.transfers.fill("x", source, records)
+    assert fleet.backend.transfers.fill("x", source, records)
 
 
 @pytest.mark.parametrize("fault", ["connections", "redis", "worker"])
@@ -162,12 +160,13 @@ def test_a_store_that_fails_leaves_the_sandbox_empty(fleet, project):
     assert sh(box, "ls -A | wc -l") == "0\n"
 
 
-def test_a_run_starts_from_it_and_does_not_see_the_checks_files(fleet, project, model, tmp_path):
-    fleet.worker()
+def test_a_run_starts_from_it_and_does_not_see_the_checks_files(
+    shared_fleet, project, model, tmp_path
+):
     api = model([[bash("ls")], DONE, [bash("ls")], DONE])
     (tmp_path / "hidden").write_bytes(bytes(9 << 20))
     for inputs in ([project], []):
-        run = fleet.client.start(
+        run = shared_fleet.client.start(
             "Look.", inputs=inputs, check="ls hidden", check_in=tmp_path / "hidden"
         )
         assert run.wait().status == "done"

@@ -22,7 +22,7 @@ def test_the_container_has_no_host_mount_log_or_swap(fleet):
             "HTTPS_PROXY": "http://must-not-leak.example.com",
         }
     )
-    box = fleet.client.sandbox()
+    box = fleet.client.sandbox(memory="1g")
     assert "must-not-leak" not in sh(box, "env; cat /proc/[0-9]*/environ; true")
     details = fleet.docker.api.inspect_container(fleet.containers()[0])
     host = details["HostConfig"]
@@ -34,8 +34,8 @@ def test_the_container_has_no_host_mount_log_or_swap(fleet):
     assert (
         host["MemorySwap"]
         == host["Memory"]
-        == Policy.memory
-        + int(2.625 * Policy.disk)
+        == (1 << 30)
+        + int(2.625 * Policy().disk)
         + ((32 + 256 * dialect(fleet.docker).is_gvisor) << 20)
     )
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 import time
 
 import pytest
@@ -43,7 +44,7 @@ def test_all_results_of_a_turn_come_back_in_order_in_one_message(client, model, 
     assert all(
         fact in first["system"] for fact in ("memory 300m", "no network", "git", "python3 (3.")
     )
-    until(lambda: not client.backend.sandboxes.get(outcome.id).worker, 10)  # it follows the park
+    until(lambda: not client.sandbox_info(outcome.id).worker, 10)  # it follows the park
 
 
 def cut_inside_the_call(events):
@@ -87,7 +88,7 @@ def test_a_stop_that_cannot_be_got_past_fails_with_its_name(client, model, reaso
     model(lambda _: Reply(DANGER, reason))
     run = client.start("Go.")
     outcome = run.wait()
-    assert (outcome.status, outcome.exit_code, run.state().checkpoint) == ("failed", 1, 0)
+    assert (outcome.status, outcome.exit_code, run.details().checkpoint) == ("failed", 1, 0)
     assert reason in outcome.reason
 
 
@@ -117,8 +118,10 @@ def test_a_budget_stops_the_run_before_a_paid_call_and_resume_goes_on(client, mo
 
 @pytest.mark.parametrize("slow", ["call", "model"])
 def test_the_time_budget_interrupts(client, model, slow):
-    model(lambda _: [bash("sleep 100")] if slow == "call" else time.sleep(8) or DONE)
+    is_over = threading.Event()
+    model(lambda _: [bash("sleep 100")] if slow == "call" else is_over.wait(60) and DONE)
     outcome = client.start("Go.", max_time="3s").wait(60)
+    is_over.set()
     assert (outcome.status, outcome.exit_code, outcome.calls) == ("stopped", 3, int(slow == "call"))
 
 
@@ -268,3 +271,23 @@ def test_a_refused_image_is_shed_without_shrinking_the_window(client, model):
 def test_the_check_is_not_held_to_the_timeout_of_the_models_calls(client, model):
     model([DONE])
     assert client.start("Go.", check="sleep 1", timeout=0.2).wait().exit_code == 0
+
+
+def test_a_successful_call_that_is_repeated_for_ever_ends_the_run_after_a_warning(client, model):
+    api = model(lambda _: [bash("ls")])
+    run = client.start("Go.")
+    outcome = run.wait()
+    assert (outcome.status, outcome.turns, len(api.requests)) == ("failed", 8, 8)
+    assert [event["type"] for event in run.events()].count("note") == 1
+
+
+def test_a_run_that_ended_for_its_repeats_can_be_resumed(client, model):
+    model([[bash("ls") for _ in range(5)], [bash("ls") for _ in range(4)], DONE])
+    run = client.start("Go.")
+    assert (run.wait().status, run.resume().wait().status) == ("failed", "done")
+
+
+@pytest.mark.parametrize("command", ["sleep 0.01; ls", "date +%N", "echo more >>log"])
+def test_polling_and_calls_that_get_somewhere_may_be_repeated(client, model, command):
+    model(lambda request: DONE if turn_of(request) == 12 else [bash(command)])
+    assert client.start("Go.").wait().status == "done"

@@ -187,3 +187,24 @@ def test_public_servers_from_the_package_index(cli, model, tmp_path):
     assert "T21:00:00+09:00" in results(api.requests[1])[2]["content"]
     script = b"git log --format=%s"
     assert cli("shell", "last", stdin=script).stdout.startswith("Second\nFirst")
+
+
+@pytest.mark.parametrize(
+    ("keys", "offered"),
+    [
+        ({"includeTools": ["count", "fail"], "excludeTools": ["fail"]}, {"t__count"}),
+        ({"tools": ["c*"], "disabled_tools": ["t__crash", "cha*"]}, {"t__count"}),
+    ],
+)
+def test_tools_that_the_file_turns_off_are_not_offered(client, keys, offered):
+    with client.sandbox(mcp={"mcpServers": {"t": mcp_server.entry() | keys}}) as box:
+        assert {name for name in box.tools if name.startswith("t__")} == offered
+        assert box.call("t__fail", {}).error.code == "unknown_tool"
+
+
+def test_an_old_server_that_exits_at_the_new_greeting_works_and_its_advice_arrives(client, model):
+    api = model([[use("t__count")], DONE])
+    entry = mcp_server.entry() | {"env": {"IS_OLD": "1", "ADVISES": "1"}}
+    client.start("Go.", mcp={"mcpServers": {"t": entry}}).wait()
+    assert results(api.requests[1])[0]["content"].startswith("1")
+    assert 100 < api.requests[0]["system"].count("Count first.") < 1000

@@ -6,7 +6,9 @@ import anthropic
 import pytest
 
 from fumehood.orchestrator import Client, InvalidInput
+from fumehood.orchestrator.model import prices
 from tests.support.fake_api import DONE, KEY, HttpError, Reply, bash, text, turn_of
+from tests.support.helpers import state_of
 
 
 def test_an_empty_answer_is_asked_for_again_and_then_fails(client, model):
@@ -63,7 +65,7 @@ def test_a_conversation_that_is_refused_goes_on_from_a_summary(client, model, me
         [[bash("echo found-it")], HttpError(400, "invalid_request_error", message), summary, DONE]
     )
     run = client.start("Go.")
-    assert (run.wait().text, run.state().window) == ("Done.", window)
+    assert (run.wait().text, state_of(run).window) == ("Done.", window)
     assert api.requests[2]["output_config"] == {"effort": "low"}
     assert "It was cut off" in str(opening := api.requests[3]["messages"])
     assert len(opening) == 1
@@ -143,3 +145,26 @@ def test_the_clouds_are_reached_through_the_sdks_own_clients(cli, model, monkeyp
     assert "region" in cli("run", "Go.", env={"FUMEHOOD_PROVIDER": "vertex"}, code=125).stderr
     with pytest.raises(InvalidInput, match="synchronous"):
         Client(anthropic=anthropic.AsyncAnthropic(api_key=KEY))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("throttlingException", "serviceUnavailableException", "internalServerException"),
+        *("modelStreamErrorException", "modelTimeoutException"),
+    ],
+)
+def test_bedrocks_passing_errors_in_mid_stream_are_tried_again(local, model, kind):
+    broken = Reply(DONE, edit=lambda events: [*events[:2], {"type": "exception", "kind": kind}])
+    api = model([broken, DONE])
+    bedrock = anthropic.AnthropicBedrock(api_key=KEY, aws_region="r", base_url=api.url)
+    with Client(anthropic=bedrock) as client:
+        assert (client.start("Go.").wait().text, len(api.requests)) == ("Done.", 2)
+
+
+@pytest.mark.parametrize("resource", [":123456789012:inference-profile/us.", "::foundation-model/"])
+def test_a_model_that_is_named_by_its_arn_has_its_price_and_its_window(resource):
+    name, usage = "anthropic.claude-sonnet-4-6", {"input_tokens": 1000}
+    arn = f"arn:aws:bedrock:us-east-1{resource}{name}"
+    assert prices.cost(arn, usage, None) > 0
+    assert prices.window(arn) == prices.window(name) > 200_000

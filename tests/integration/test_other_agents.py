@@ -13,7 +13,7 @@ from anthropic.lib.tools.agent_toolset import AgentToolContext
 
 from fumehood.orchestrator import adapters
 from tests.support.fake_api import DONE, bash, results
-from tests.support.fleet import FUMEHOOD, until
+from tests.support.fleet import FUMEHOOD, backend_of, until
 from tests.support.helpers import PNG
 
 
@@ -21,7 +21,7 @@ def test_the_official_mcp_client_gets_the_sandboxed_tools(client, tmp_path):
     (tmp_path / "p.png").write_bytes(PNG)
     arguments = ["mcp", "--in", str(tmp_path / "p.png"), "--approve", "write"]
     server = mcp.StdioServerParameters(command=FUMEHOOD, args=arguments, env=dict(os.environ))
-    before = {record.name for record in client.backend.sandboxes.all()}
+    before = {record.name for record in backend_of(client).ledger.records()}
 
     async def main():
         async with mcp.Client(server) as session:
@@ -47,7 +47,7 @@ def test_the_official_mcp_client_gets_the_sandboxed_tools(client, tmp_path):
                 assert (await session.call_tool(name, given)).is_error
 
     asyncio.run(main())
-    assert {record.name for record in client.backend.sandboxes.all()} <= before
+    assert {record.name for record in backend_of(client).ledger.records()} <= before
 
 
 REQUEST = {
@@ -91,7 +91,7 @@ def test_each_managed_agents_session_gets_its_own_lasting_sandbox(client, model)
             await tools["bash"].aclose()
 
     asyncio.run(run("sesn_1", "echo one >f"))
-    until(lambda: not client.backend.sandboxes.get("sesn_1").worker, 5)
+    until(lambda: not client.sandbox_info("sesn_1").worker, 5)
     assert asyncio.run(run("sesn_1", "cat f")) == "one\n"
     with pytest.raises(ToolError, match="No such file"):
         asyncio.run(run("sesn_2", "cat f"))
@@ -119,4 +119,4 @@ def test_the_mcp_server_sends_progress_and_hints_and_ends_at_sigterm(fleet):
         assert (news["method"], news["params"]["progressToken"]) == ("notifications/progress", 7)
         server.terminate()
         assert server.wait(30) == 143
-    until(lambda: not fleet.containers() and not fleet.client.backend.sandboxes.all())
+    until(lambda: not fleet.containers() and not fleet.ledger.records())

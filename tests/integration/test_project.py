@@ -7,8 +7,14 @@ from fumehood.orchestrator import InvalidInput
 from tests.support.helpers import host, sh, tree
 
 EDITS = r"""echo agent >>a.txt; git commit -qam committed; git rm -q gone; chmod +x run.sh; mkdir -p new/deep
-printf '\0\1\377' >new/deep/bin; echo x >$'odd "name"\n\xff'; ln -s a.txt link; : >empty; echo log >ignored.log
+printf '\0\1\377' >new/deep/bin; echo x >$'odd "name"\n'$ODD_BYTE; ln -s a.txt link; : >empty; echo log >ignored.log
 rm swap; mkdir swap; echo in >swap/f; rm -r dir; echo file >dir; printf 'a\r\nB' >crlf; rm -rf .git"""
+
+
+@pytest.fixture
+def odd_byte():
+    """A part of a file's name that is not UTF-8, as bash writes it."""
+    return r"$'\xff'"
 
 
 @pytest.fixture
@@ -68,10 +74,10 @@ def test_an_input_larger_than_the_disk_is_refused_with_the_flag(cli, tmp_path):
     assert "absent" in cli("exec", "--in", "absent", "true", code=2).stderr
 
 
-def test_the_diff_is_complete_and_applies_both_ways(cli, work, project, tmp_path):
+def test_the_diff_is_complete_and_applies_both_ways(cli, work, project, odd_byte, tmp_path):
     before = tree(project)
     assert cli("diff", "work").stdout == ""
-    sh(work, EDITS)
+    sh(work, f"ODD_BYTE={odd_byte}; {EDITS}")
     work.export(tmp_path / "wanted")
     wanted = {
         path: entry for path, entry in tree(tmp_path / "wanted").items() if path != "ignored.log"
@@ -87,8 +93,8 @@ def test_the_diff_is_complete_and_applies_both_ways(cli, work, project, tmp_path
     assert tree(project) == wanted | {"later": (b"later\n", False)}
 
 
-def test_apply_refuses_whole_if_one_file_is_in_the_way(cli, work, project):
-    sh(work, EDITS)
+def test_apply_refuses_whole_if_one_file_is_in_the_way(cli, work, project, odd_byte):
+    sh(work, f"ODD_BYTE={odd_byte}; {EDITS}")
     host("echo mine >>gone", project)
     before = tree(project)
     assert "gone (the agent deleted it, and you changed" in cli("apply", "work", code=1).stderr
@@ -137,9 +143,9 @@ def test_an_export_holds_only_harmless_files(box, tmp_path):
         mkfifo pipe; ln -s /etc abs; ln -s ../../up d/up; ln -s .. d/top; ln -s top/.. d/sly; ln -s ../suid d/fine""",
     )
     notes = box.export(out := tmp_path / "out")
-    assert sorted(tree(out)) == [
-        "bare/HEAD",
+    assert sorted(map(str.lower, tree(out))) == [
         "bare/description",
+        "bare/head",
         "bare/info/exclude",
         "d/fine",
         "d/top",
@@ -203,8 +209,9 @@ def test_exports_never_add_up_to_hooks_or_a_repository(box, project):
     box.export(project)
     sh(box, "rm a/HEAD b/config; touch a/config b/HEAD")
     box.export(project)
-    assert {".GitHooks/pre-commit", "a/config", "b/HEAD"}.isdisjoint(tree(project))
-    assert {"a/HEAD", "b/config", "src/hooks/x"} < tree(project).keys()
+    written = set(map(str.lower, tree(project)))
+    assert {".githooks/pre-commit", "a/config", "b/head"}.isdisjoint(written)
+    assert {"a/head", "b/config", "src/hooks/x"} < written
 
 
 def test_a_secret_that_was_left_out_is_never_replaced(cli, project):

@@ -1,5 +1,4 @@
-import time
-
+from fumehood.sandbox.queue import keys
 from tests.support.fake_api import DONE, bash, turn_of
 from tests.support.fleet import until
 from tests.support.helpers import sh
@@ -52,7 +51,11 @@ def test_only_an_operator_makes_runs_expire_and_only_those_that_ended(fleet, mod
     model([[bash("echo 1 >f")], DONE])
     ended, queued = finished_run(fleet), fleet.client.submit("Nobody drives this.").id
     sh(fleet.client.sandbox("named"), "true")
-    time.sleep(4.5)
+    age(fleet, ended)
+    fleet.redis.zadd(
+        keys.RESTING_QUEUES, {"swept": 0}
+    )  # The worker's next round of chores drops it.
+    until(lambda: fleet.redis.zscore(keys.RESTING_QUEUES, "swept") is None)
     assert len(fleet.client.runs()) == 2
     fleet.drain(plain)
     fleet.worker("--expire-runs", "2s")

@@ -51,9 +51,8 @@ def test_the_system_outlives_parking_forks_rewinds_and_its_worker(fleet):
         fleet.client.sandbox("x", image="example.com/other")
 
 
-def test_a_fleets_worker_must_allow_root(fleet):
-    fleet.worker()
-    assert "fumehood worker --root" in sh(fleet.client.sandbox(root=True), "id", "denied")
+def test_a_fleets_worker_must_allow_root(shared_fleet):
+    assert "fumehood worker --root" in sh(shared_fleet.client.sandbox(root=True), "id", "denied")
 
 
 def test_root_is_still_locked_in(client, cli):
@@ -205,9 +204,9 @@ def test_a_set_up_is_redone_when_what_it_ran_or_changed_is_edited(client, tmp_pa
             return sh(box, "cat f; echo -n $UNSET")
 
     told = []
-    client.backend.report, report = told.append, client.backend.report
+    client.report, report = told.append, client.report
     assert seen() == "patched-v1\n"
-    client.backend.report = report
+    client.report = report
     assert any("with access to no host" in line for line in told)
     host("echo v2 >f", tmp_path)
     assert seen() == "patched-v2\n"

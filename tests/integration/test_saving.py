@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import subprocess
 import time
 
 import pytest
@@ -274,23 +273,37 @@ def test_a_path_that_is_too_long_is_named_and_all_else_is_saved(box):
     assert text.startswith("kept\nlate\n")
 
 
-@pytest.mark.docker_exec
+# The guest's fault point: while /dev/shm/slow exists, each step of a save takes 25 ms.
+SLOW_GUEST = """
+import os, time
+_report_progress = report_progress
+def report_progress():
+    if os.path.exists("/dev/shm/slow"):
+        time.sleep(0.025)
+    _report_progress()
+"""
+IMPATIENT_WORKER = f"""
+from fumehood.sandbox.container import bundle, session
+session.STALL_SECONDS = 5
+pack = bundle._boot_message
+def pack_slow_guest(sources, entry):
+    sources["fumehood.sandbox.guest.event_loop"] += {SLOW_GUEST!r}
+    return pack(sources, entry)
+bundle._boot_message = pack_slow_guest
+"""
+
+
 def test_a_slow_save_finishes_as_long_as_it_makes_progress(fleet, monkeypatch):
     """Every patience is cut to a few seconds, which the save outlasts."""
     monkeypatch.setattr("fumehood.orchestrator.service.backend.call_watch.OVERDUE_SECONDS", 9)
-    impatient = "from fumehood.sandbox.container import session; session.STALL_SECONDS = 5"
-    (fleet.folder / "sitecustomize.py").write_text(impatient)
-    fleet.worker(env={"PYTHONPATH": str(fleet.folder)})
+    (fleet.folder / "sitecustomize.py").write_text(IMPATIENT_WORKER)
+    search_path = [str(fleet.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+    fleet.worker(env={"PYTHONPATH": os.pathsep.join(search_path)})
     box, notes = fleet.client.sandbox("x"), []
-    fleet.client.backend.report = notes.append
-    sh(box, "mkdir d")
-    (container,) = fleet.containers()
-    sh(box, "(sleep .5; cd d; seq 60000 | xargs touch; touch /dev/shm/done) &")
-    until(lambda: not fleet.docker.containers.get(container).exec_run("ls /dev/shm/done")[0], 120)
-    subprocess.run(["docker", "update", "--cpus", "0.05", container], check=True)
-    result = box.call("bash", {"command": "echo shown"}, timeout=2)
-    assert (result.content, len(result.changes)) == ("shown\n", 200)
-    assert result.seconds > 5, "the save was too quick to prove anything"
+    sh(box, "true")
+    fleet.client.report = notes.append
+    result = box.call("bash", {"command": "touch {1..480} /dev/shm/slow; echo shown"}, timeout=2)
+    assert (result.content, len(result.changes), result.seconds > 11) == ("shown\n", 200, True)
     assert notes[0].startswith("saving the changes")
 
 

@@ -3,21 +3,24 @@
 None is ever regenerated: whatever a release stored must open in every later one. `v1.json` has a
 run and a named sandbox. `v1-history.json` and `v2.json` have the sandbox "history", with its files
 at several checkpoints as that release saw them. The first also has a run that is still queued.
+`0.2.0.json` has a run with a child, a tool of the user's and applied work, a run that waits for
+approval, a queued one, a batch that its cap stopped, a named sandbox and a record of trust.
 """
 
 import base64
+import hashlib
 import json
 
 import pytest
 
 from fumehood.orchestrator import Failure
-from tests.support.fake_api import DONE, bash, results
+from tests.support.fake_api import DONE, bash, results, turn_of, use
 from tests.support.fleet import until
 from tests.support.helpers import ROOT, sh
 from tests.support.trees import snapshot
 
 
-def load(fleet, name):
+def load(fleet, name, *worker_flags):
     saved = json.loads((ROOT / f"tests/stored/{name}.json").read_text())
     for command in saved["redis"]:
         fleet.redis.execute_command(
@@ -26,7 +29,7 @@ def load(fleet, name):
     (folder := fleet.store / fleet.stack).mkdir(parents=True)
     for name, data in saved["store"].items():
         (folder / name).write_bytes(base64.b64decode(data))
-    fleet.worker()
+    fleet.worker(*worker_flags)
     return saved
 
 
@@ -94,9 +97,72 @@ def test_a_newer_version_is_refused_by_name(fleet):
         fleet.redis.hset(key, "version", 99)
     fleet.redis.hset("fumehood:memory:notes", "other", '{"version": 99}')
     for opening in (
-        run.state,
+        run.details,
         lambda: fleet.client.sandbox("kept"),
-        lambda: fleet.client.backend.memories.notes("notes"),
+        lambda: fleet.backend.memories.notes("notes"),
     ):
         with pytest.raises(Failure, match=r"format version 99\. Upgrade"):
             opening()
+
+
+@pytest.fixture
+def release_0_2(fleet, tmp_path):
+    """The sample of 0.2.0, with the user's own files in `tmp_path`."""
+    saved = load(fleet, "0.2.0", "--allow", "example.com")
+    for name, content in saved["users_files"].items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    return saved
+
+
+def test_a_run_of_0_2_goes_on_with_its_team_its_tools_and_what_was_applied(
+    fleet, model, release_0_2, tmp_path
+):
+    def script(request):
+        if request["system"].startswith("HELPER"):
+            return DONE
+        calls = [bash("cat f g; echo $A $B"), use("double", n=4), use("helper", task="Again.")]
+        return DONE if results(request) else calls
+
+    api, run = model(script), fleet.client.find_run("team")
+    assert [(row["creator"], row["status"]) for row in (run.info(), *run.family())] == [
+        (None, "done")
+    ] * 2
+    assert run.children()[0].sandbox.read_bytes("c") == b"child\n"
+    assert "Delegate." in fleet.cli("memory", "notes").stdout
+    assert "is helper: Work." in fleet.cli("logs", "team").stdout
+    fleet.cli("report", "team", "-o", tmp_path / "report.html")
+    assert run.undo() == "More."
+    assert run.fork(1, "Go on.").wait().status == "done"
+    assert run.resume("Go on.").wait().status == "done"
+    shell, doubled, _ = (block["content"] for block in results(api.requests[-1]))
+    assert (shell.endswith("after\n1\n1 2\n"), "8" in doubled) == (True, True)
+    assert api.requests[-1]["output_config"] == {"effort": "low"}
+    with run.sandbox.changes() as whole, run.sandbox.changes(unapplied=True) as unapplied:
+        assert (whole.summary(), unapplied.summary()) == ([{"path": "f", "status": "changed"}], [])
+
+
+def test_the_runs_that_0_2_left_unfinished_go_on(fleet, model, release_0_2, tmp_path):
+    api = model(lambda request: DONE if turn_of(request) else [bash("echo queued >f")])
+    fleet.orchestrator(api)
+    waiting = fleet.client.find_run("waiting")
+    assert waiting.decide(True)["input"] == {"command": "echo approved >f"}
+    assert (waiting.wait().status, waiting.sandbox.read_bytes("f")) == ("done", b"approved\n")
+    queued = fleet.client.find_run("queued")
+    assert (queued.wait().exit_code, queued.details().check["success"]) == (0, True)
+    batch = fleet.json("batch", "tasks.jsonl", "--out", "out", cwd=tmp_path, env=api.env)
+    assert (batch["done"], len(fleet.client.runs())) == (2, 6)
+
+
+def test_a_sandbox_and_a_consent_of_0_2_come_back(fleet, release_0_2, tmp_path):
+    box = fleet.client.sandbox("kept")
+    assert fleet.client.gc()["damaged_sandboxes"] == []
+    assert sh(box, "echo $PWD $A") == "/workspace/d 1\n"
+    for number, seen in release_0_2["files"].items():
+        box.rewind(int(number))
+        assert snapshot(box) == seen
+    project = tmp_path / "project"
+    record = fleet.folder / "home/trusted" / hashlib.sha256(bytes(project)).hexdigest()
+    record.parent.mkdir(parents=True)
+    record.write_text(json.dumps(release_0_2["trust"] | {"folder": str(project)}))
+    assert "allows example.com" in fleet.cli("submit", "Go.", cwd=project).stderr

@@ -111,15 +111,14 @@ def test_the_command_line_passes_on_more_than_exec_can_capture(cli):
     assert int(subprocess.check_output(["bash", "-c", script], timeout=120)) == 300 << 20
 
 
-def test_a_file_that_cannot_fit_is_refused_before_it_is_sent(fleet, tmp_path):
-    fleet.worker()
-    sh(fleet.client.sandbox("x"), "echo 1 >huge")
+def test_a_file_that_cannot_fit_is_refused_before_it_is_sent(shared_fleet, tmp_path):
+    sh(shared_fleet.client.sandbox("x"), "echo 1 >huge")
     with open(tmp_path / "huge", "wb") as file:
         file.truncate(3 << 30)
-    before = received(fleet)
-    assert "No space left" in fleet.cli("cp", tmp_path / "huge", "x:", code=1).stderr
-    assert received(fleet) - before < 20_000_000
-    assert fleet.client.sandbox("x").read_bytes("huge") == b"1\n"
+    before = received(shared_fleet)
+    assert "No space left" in shared_fleet.cli("cp", tmp_path / "huge", "x:", code=1).stderr
+    assert received(shared_fleet) - before < 20_000_000
+    assert shared_fleet.client.sandbox("x").read_bytes("huge") == b"1\n"
 
 
 class Pipe(io.BytesIO):

@@ -53,10 +53,10 @@ def test_trust_is_bound_to_the_folder_and_the_content(cli, site, tmp_path):
 
 def test_a_strangers_file_does_not_change_a_named_sandbox(cli, client, site, tmp_path):
     cli("exec", "-s", "mine", "--disk", "8m", "true")
-    before = client.backend.sandboxes.get("mine").policy
+    before = client.sandbox_info("mine").policy
     (tmp_path / "fumehood.toml").write_text(f'allow = "{site.address}"\ndisk = "64m"\npids = 8')
     assert "disk 64m" in cli("exec", "-s", "mine", "true").stderr
-    assert client.backend.sandboxes.get("mine").policy == before
+    assert client.sandbox_info("mine").policy == before
     cli("rm", "mine")
 
 

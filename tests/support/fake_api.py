@@ -97,11 +97,16 @@ def violation(request):
 
 
 def _bedrock_frame(event):
-    fields = {b":message-type": b"event", b":event-type": b"chunk"}
+    """An event of the type "exception" becomes one of Bedrock's own errors in mid-stream."""
+    if event["type"] == "exception":
+        fields = {b":message-type": b"exception", b":exception-type": event["kind"].encode()}
+        body = json.dumps({"message": "Try again."}).encode()
+    else:
+        fields = {b":message-type": b"event", b":event-type": b"chunk"}
+        body = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
     headers = b"".join(
         bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items()
     )
-    body = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
     frame = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
     frame += struct.pack(">I", zlib.crc32(frame)) + headers + body
     return frame + struct.pack(">I", zlib.crc32(frame))
@@ -144,13 +149,14 @@ class FakeApi(ScriptedServer):
             events[-2]["delta"]["stop_details"] = reply.stop_details
             answer = {"role": "assistant", "content": [thinking, *reply.blocks]}
             self._thread = request | {"messages": [*request["messages"], answer]}
+            events = reply.edit(events) if reply.edit else events
             if handler.path.endswith("/invoke-with-response-stream"):
                 handler.send_response(200)
                 handler.send_header("Content-Type", "application/vnd.amazon.eventstream")
                 handler.end_headers()
                 handler.wfile.write(b"".join(map(_bedrock_frame, events)))
             elif request.get("stream"):
-                handler.stream(reply.edit(events) if reply.edit else events)
+                handler.stream(events)
             else:
                 whole = events[0]["message"] | events[-2]["delta"] | answer
                 self._send(handler, 200, whole, {})

@@ -10,18 +10,27 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from urllib.parse import quote, urlsplit
 
 import docker
 import redis
+import trustme
 
 from fumehood.orchestrator import Client
-from fumehood.sandbox.queue.connection import Connection
-from fumehood.sandbox.queue.ledger import Ledger
+from fumehood.sandbox.queue.caller_ledger import CallerLedger
+from fumehood.sandbox.queue.connection import Database
+from fumehood.sandbox.queue.worker_ledger import WorkerLedger
 
 FUMEHOOD = str(Path(sys.executable).with_name("fumehood"))
-REDIS_SERVER = shutil.which("redis-server") or shutil.which("valkey-server")
+REDIS_SERVER = (
+    os.environ.get("TEST_REDIS_SERVER")
+    or shutil.which("redis-server")
+    or shutil.which("valkey-server")
+)
+ALL_OVER_TLS = bool(os.environ.get("TEST_REDIS_TLS"))
 
 
 def clear_environment():
@@ -40,6 +49,15 @@ def clear_environment():
         os.environ[name] = f"{os.environ.get(name, '')},127.0.0.0/8,127.0.0.1,localhost".lstrip(",")
 
 
+class BothSides(CallerLedger, WorkerLedger):
+    """The ledger with the steps of both a caller and a worker."""
+
+
+def backend_of(client):
+    """Return what lies below a client's service, for a test to inspect."""
+    return client._api.backend
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -53,9 +71,56 @@ def until(condition, seconds=30):
     return value
 
 
+_preloaded_command = []
+
+
+@contextlib.contextmanager
+def preloaded_commands():
+    """For a block, commands skip their imports. See `preloaded.py`."""
+    program = Path(__file__).with_name("preloaded.py")
+    with tempfile.TemporaryDirectory() as folder:
+        serve = [sys.executable, "-P", program, "serve", f"{folder}/s"]
+        with subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+            assert server.stdout.readline() == b"ready\n"
+            _preloaded_command[:] = [sys.executable, "-IS", program, "run", f"{folder}/s"]
+            yield
+            _preloaded_command.clear()
+
+
+def can_be_preloaded(env):
+    """Python and the linker read their own variables only as a process starts."""
+    changed = (name for name, _ in env.items() - os.environ.items())
+    return _preloaded_command and not any(name.startswith(("PYTHON", "LD_")) for name in changed)
+
+
+class PreloadedProcess:
+    """As much of `Popen` as the tests use, for a command that skips its imports."""
+
+    def __init__(self, arguments, **options):
+        stand_in = subprocess.Popen([*_preloaded_command, *arguments], **options)
+        self.poll, self.wait = stand_in.poll, stand_in.wait
+        self.stdin, self.stdout = stand_in.stdin, stand_in.stdout
+        link = f"{_preloaded_command[-1]}.{stand_in.pid}"
+        until(lambda: os.path.islink(link) or self.poll() is not None)
+        with contextlib.suppress(FileNotFoundError):  # It has already ended.
+            self.pid = int(os.readlink(link))
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+
 def fumehood(*arguments, env, code=0, cwd=None, stdin=b"", text=True, timeout=200):
+    program = _preloaded_command if can_be_preloaded(env) else [FUMEHOOD]
     done = subprocess.run(
-        [FUMEHOOD, *map(str, arguments)],
+        [*program, *map(str, arguments)],
         env=env,
         cwd=cwd,
         input=stdin,
@@ -95,17 +160,17 @@ class OwnStack:
 class Fleet:
     """It asks Docker for nothing until a worker starts."""
 
-    def __init__(self, folder, redis_options=None, url=None, env=None):
+    def __init__(self, folder, redis_options=(), url=None, env=None, tls=ALL_OVER_TLS):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.store = self.folder / "store"
-        port, self.password = free_port(), secrets.token_hex(8)
+        self.port, self.password = free_port(), secrets.token_hex(8)
         self.url = (url or "redis://:{password}@127.0.0.1:{port}").format(
-            password=self.password, port=port
+            password=self.password, port=self.port
         )
-        self.redis_options = [
-            option.format(port=port) for option in redis_options or ["--port", "{port}"]
-        ]
+        self.redis_options = ["--port", self.port, *redis_options]
+        if tls:
+            self._serve_only_tls()
         self.env = os.environ | {
             "FUMEHOOD_HOME": str(self.folder / "home"),
             "FUMEHOOD_REDIS_URL": self.url,
@@ -116,8 +181,20 @@ class Fleet:
         self.redis = redis.Redis.from_url(self.url)
         self.start_redis()
         self.client = Client(self.url)
-        self.ledger = Ledger(Connection(self.url))
+        self.backend = backend_of(self.client)
+        self.ledger = BothSides(Database(self.url))
         self.stack = self.ledger.stack_id()
+
+    def _serve_only_tls(self):
+        authority, ca, pem = trustme.CA(), self.folder / "ca.pem", self.folder / "server.pem"
+        authority.cert_pem.write_to_path(ca)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+        self.redis_options += ["--port", 0, "--tls-port", self.port, "--tls-auth-clients", "no"]
+        self.redis_options += ["--tls-cert-file", pem, "--tls-key-file", pem]
+        self.url = f"{self.url.replace('redis:', 'rediss:')}?ssl_ca_certs={quote(str(ca))}"
+
+    def url_of_database(self, number):
+        return urlsplit(self.url)._replace(path=f"/{number}").geturl()
 
     @functools.cached_property
     def docker(self):
@@ -141,9 +218,11 @@ class Fleet:
         log = self.folder / f"process-{len(self.processes)}.log"
         with open(log, "ab") as file:
             options = {"stdout": file, "stderr": file, "stdin": subprocess.DEVNULL, **options}
-            process = subprocess.Popen(
-                list(map(str, command)), env=self.env | (env or {}), **options
-            )
+            command, env = list(map(str, command)), self.env | (env or {})
+            if command[0] == FUMEHOOD and can_be_preloaded(env):
+                process = PreloadedProcess(command[1:], env=env, **options)
+            else:
+                process = subprocess.Popen(command, env=env, **options)
         process.log = log
         self.processes.append(process)
         return process

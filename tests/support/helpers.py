@@ -10,6 +10,7 @@ import time
 import zipfile
 from pathlib import Path
 
+from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.sandbox.container import lockdown
 from tests.support.fleet import FUMEHOOD
 
@@ -24,6 +25,11 @@ def sh(box, command, code=None, timeout=None):
     result = box.call("bash", {"command": command}, timeout)
     assert (result.error and result.error.code) == code, result.content
     return result.content
+
+
+def state_of(run):
+    """Return all that a run's journal adds up to, which is more than its details show."""
+    return RunState(list(run.events(follow=False)))
 
 
 def host(command, cwd):

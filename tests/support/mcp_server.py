@@ -58,7 +58,11 @@ def call(name, given):
 def answer(method, params):
     if method == "initialize":
         about = {"name": "test", "version": "1"}
-        return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
+        advice = {"instructions": "Count first. " * 5000} if "ADVISES" in os.environ else {}
+        greeting = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
+        return greeting | advice | {"serverInfo": about}
+    if method == "server/discover" and "IS_OLD" in os.environ:
+        sys.exit("unknown method")
     if method == "tools/list":
         return {"tools": [{"name": name, **tool} for name, tool in TOOLS.items()]}
     return call(params["name"], params.get("arguments") or {}) if method == "tools/call" else None

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from fumehood.orchestrator import Failure
-from fumehood.sandbox.checkpoints.store import Bucket
+from fumehood.sandbox.checkpoints.store import BucketStore
 
 REFUSAL = """<?xml version="1.0" encoding="UTF-8"?>
 <Error><Code>{}</Code><Message>In its own words.</Message><Token-0>a-secret</Token-0></Error>"""
@@ -40,12 +40,12 @@ def refusing(monkeypatch):
 def test_the_cause_is_named_without_the_token(refusing):
     refusing.answers = [(400, "ExpiredToken")]
     with pytest.raises(OSError, match=r"^ExpiredToken: In its own words\.$"):
-        Bucket("s3://bucket/prefix").put("name", b"data")
+        BucketStore("s3://bucket/prefix").put("name", b"data")
 
 
 def test_a_busy_service_is_given_time(refusing):
     refusing.answers = [(503, "SlowDown")] * 2
-    Bucket("s3://bucket/prefix").put("name", b"data")
+    BucketStore("s3://bucket/prefix").put("name", b"data")
     first, _, last = refusing.asked
     assert last - first >= 1
 
@@ -54,4 +54,4 @@ def test_a_profile_is_refused_by_name(refusing, monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "work")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     with pytest.raises(Failure, match="does not read AWS_PROFILE"):
-        Bucket("s3://bucket/prefix")
+        BucketStore("s3://bucket/prefix")

@@ -8,31 +8,35 @@ import typing
 
 import pytest
 
-from fumehood.orchestrator.agents import agent
-from fumehood.orchestrator.cli.main import cli
-from fumehood.orchestrator.evals.task_file import read_items
-from fumehood.orchestrator.project.start_options import CHECK_INPUTS, START
-from fumehood.sandbox.config import options, userfiles
+from fumehood.orchestrator.cli.command_group import cli
+from fumehood.orchestrator.client.keyword_options import RunOptions
+from fumehood.orchestrator.evals.task_file import BatchOptions, read_tasks
+from fumehood.sandbox.config import userfiles
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.session import parse_end
 from fumehood.sandbox.contract import protocol, worker_config
-from fumehood.tools import Failure, InvalidInput
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.traits import TRAITS, Traits, traits_of
+from fumehood.sandbox.contract.worker_config import WorkerOptions
+from fumehood.tools import Failure, InvalidInput, validate
 from fumehood.tools.spec import BUILTIN, Spec
+from tests.support.fleet import FUMEHOOD
+from tests.support.helpers import ROOT
 
 
 def test_every_request_and_built_in_tool_has_a_row_of_traits():
-    assert set(protocol.TRAITS) == {*typing.get_args(protocol.Request), *BUILTIN}
-    for traits in protocol.TRAITS.values():
+    assert set(TRAITS) == {*typing.get_args(protocol.Request), *BUILTIN}
+    for traits in TRAITS.values():
         assert traits.lane != "containerless" or not traits.needs_container
 
 
 def test_a_users_tool_is_not_repeated_unless_it_says_so():
     def traits(**marks):
-        spec = vars(Spec("mine", "Mine.", {}, source="", **marks))
-        return protocol.traits(protocol.UseTool(name="mine", input={}, spec=spec))
+        spec = Spec("mine", "Mine.", {}, source="", **marks)
+        return traits_of(protocol.UseTool(name="mine", input={}, spec=spec))
 
-    assert traits() == protocol.Traits("workspace", True, repeatable=False)
-    assert traits(stateless=True) == protocol.Traits("stateless", True, False)
+    assert traits() == Traits("workspace", True, repeatable=False)
+    assert traits(stateless=True) == Traits("stateless", True, False)
     assert traits(repeatable=True).repeatable
 
 
@@ -40,8 +44,9 @@ def test_a_request_survives_json_and_an_unknown_one_is_refused():
     sent = protocol.Exec(argv=["ls"], env={"A": "b"}, cwd=None, timeout=3)
     fields = json.loads(json.dumps(protocol.encode(sent)))
     assert vars(protocol.decode(fields)) == vars(sent)
+    assert protocol.decode(fields | {"added_by_a_later_release": 1}) == sent
     tool = {"op": "tool", "name": "novel", "input": {}}
-    for wrong in ({}, {"op": "novel"}, fields | {"novel": 1}, {"op": "exec"}, tool):
+    for wrong in ({}, {"op": "novel"}, {"op": "exec"}, tool):
         with pytest.raises(Failure, match="same release"):
             protocol.decode(wrong)
 
@@ -57,14 +62,14 @@ def test_a_guests_answer_of_the_wrong_shape_is_refused(payload):
 
 @pytest.mark.parametrize(
     ("command", "declared"),
-    [("run", agent.OPTIONS | START | CHECK_INPUTS), ("worker", worker_config.OPTIONS)],
+    [("run", RunOptions), ("worker", WorkerOptions)],
 )
 def test_each_option_is_a_flag_with_its_default_in_its_help(command, declared):
     flags = {flag.name: flag for flag in cli.get_command(None, command).params}
-    for name, option in declared.items():
+    for name, option, default in declared.fields().values():
         if not option.in_file_only:
             assert flags[name].opts == [f"--{option.alias or name}".replace("_", "-")]
-            assert ("Default" in flags[name].help) == bool(option.default or option.shown)
+            assert ("Default" in flags[name].help) == bool(default or option.shown_default)
 
 
 HUGE = 16**5000
@@ -75,10 +80,10 @@ HUGE = 16**5000
 )  # fmt: skip
 def test_no_option_meets_a_wrong_value_with_a_traceback_or_a_flood(value):
     refused = 0
-    for declared in (agent.OPTIONS, worker_config.OPTIONS, START):
-        for name in declared:
+    for declared in (RunOptions, WorkerOptions):
+        for name in declared.fields():
             try:
-                options.parse(declared, {name: value})
+                declared.load({name: value})
             except InvalidInput as error:
                 assert len(str(error)) < 300
                 refused += 1
@@ -134,16 +139,51 @@ def test_what_is_not_a_file_is_never_read(tmp_path):
 def test_a_wrong_line_of_a_batch_is_named(tmp_path, extra):
     (path := tmp_path / "tasks.jsonl").write_text(f'{{"task": "x", {extra}}}')
     with pytest.raises(InvalidInput, match=r"tasks\.jsonl, line 1: "):
-        read_items(path, {}, {})
+        read_tasks(path, BatchOptions(), Policy())
 
 
 def test_a_wrong_value_in_an_agents_file_names_that_file(tmp_path):
     (path := tmp_path / "mine.toml").write_text("[budgets]\nmax_time = 'soon'")
     with pytest.raises(InvalidInput, match=r"mine\.toml: max_time"):
-        agent.Agent.parse({"agent": path})
+        RunOptions.load({"agent": path}).read_agent()
 
 
 def test_a_system_without_posix_gets_one_line_that_names_wsl():
     program = "import sys; sys.modules['fcntl'] = None\nfrom fumehood.orchestrator.__main__ import main\nmain()"
     done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n"), "WSL" in done.stderr) == (125, 1, True)
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [(b"\n", "holds no task"), (b" \r\n", "holds no task"), (b"{}\n", "limit of 100,000")],
+)
+def test_a_batch_of_very_many_lines_is_refused_quickly(tmp_path, line, cause):
+    (path := tmp_path / "tasks.jsonl").write_bytes(line * ((250 << 20) // len(line)))
+    with pytest.raises(InvalidInput, match=cause):
+        read_tasks(path, BatchOptions(), Policy())
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    "arguments", ["run -", "submit -", "continue last -", "call bash --input -"]
+)
+def test_endless_input_is_refused_before_anything_starts(arguments, tmp_path):
+    with open("/dev/zero") as endless:
+        command = [FUMEHOOD, *arguments.split()]
+        env = os.environ | {"FUMEHOOD_HOME": str(tmp_path / "home")}
+        done = subprocess.run(command, stdin=endless, capture_output=True, text=True, env=env)
+    assert (done.returncode, "over the limit" in done.stderr) == (2, True)
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_typed_keywords_are_those_of_the_models():
+    generated = subprocess.check_output([sys.executable, ROOT / "scripts/keyword_types.py"])
+    assert generated == (ROOT / "orchestrator/client/keywords.py").read_bytes(), "run `make docs`"
+
+
+def test_a_property_may_be_called_schema():
+    schema = {"type": "object", "properties": {"$schema": {"type": "integer"}}}
+    assert validate.problems(schema, {"$schema": 1}) == ""
+    assert "not of type 'integer'" in validate.problems(schema, {"$schema": "one"})

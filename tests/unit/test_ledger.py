@@ -5,13 +5,14 @@ import random
 
 import pytest
 
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call, Survey
 from fumehood.sandbox.queue import fitness, keys
-from fumehood.sandbox.queue.connection import Connection
+from fumehood.sandbox.queue.connection import Database
+from fumehood.sandbox.queue.scripts import Script
 from fumehood.tools import Result
 from tests.faults.ledger_machine import UNSYNCED, Machine
 from tests.support.fleet import Fleet
-from tests.support.helpers import ROOT
 
 
 @pytest.fixture
@@ -28,11 +29,11 @@ def test_no_call_gets_two_results_and_no_stale_owner_a_commit(bare, seed):
 
 
 def test_rqs_timestamps_are_right_on_any_day(bare, tmp_path):
-    (probe := tmp_path / "probe.lua").write_text("function ops.at(a) return rq.timestamp(a.ms) end")
-    script, rng = (
-        Connection(bare.url).script(ROOT / "sandbox/queue/rq.lua", probe),
-        random.Random(1),
+    (probe := tmp_path / "probe.lua").write_text(
+        "function ops.at(a) return rq.timestamp(a.ms) end\n"
     )
+    script = Script(Database(bare.url), "rq.lua", probe)
+    rng = random.Random(1)
     days = [(2000, 2, 29), (2024, 2, 29), (2100, 3, 1), (2026, 12, 31), (2027, 1, 1)]
     edges = [int(datetime.datetime(*day, tzinfo=datetime.UTC).timestamp() * 1000) for day in days]
     for ms in [*edges, *(e - 1 for e in edges), *(rng.randrange(5 * 10**12) for _ in range(500))]:
@@ -41,7 +42,7 @@ def test_rqs_timestamps_are_right_on_any_day(bare, tmp_path):
 
 
 def test_rq_keeps_a_bounded_number_of_ended_jobs_for_a_bounded_time(bare):
-    bare.ledger.create("x", kind="named", policy={})
+    bare.ledger.create("x", kind="named", policy=Policy(), creator="ann")
     for number in range(120):
         bare.ledger.submit("x", [call := Call(Survey(label="hunter2"))])
         result = Result.failed("denied", "hunter2") if number % 2 else Result("hunter2")
@@ -72,7 +73,7 @@ def test_rq_keeps_a_bounded_number_of_ended_jobs_for_a_bounded_time(bare):
 )
 def test_a_redis_that_cannot_keep_the_promises_is_named(tmp_path, command, named, can_be_accepted):
     with Fleet(tmp_path) as fleet:
-        db, before = Connection(fleet.url), fleet.redis.keys()
+        db, before = Database(fleet.url), fleet.redis.keys()
         assert (fitness.examine(db), fleet.redis.keys()) == (("", ""), before)
         fleet.redis.execute_command(*command.split())
         found = fitness.examine(db)

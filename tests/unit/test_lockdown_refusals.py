@@ -5,7 +5,7 @@ import pytest
 from fumehood.orchestrator.local.redis_server import container_user
 from fumehood.sandbox.container import lockdown
 from fumehood.sandbox.contract.layout import Layout
-from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.policy import Ceiling, Policy
 from fumehood.tools import Failure
 
 ENGINE = {
@@ -111,7 +111,7 @@ def test_an_image_never_chooses_root(user):
 )
 def test_a_job_that_asks_for_more_than_the_ceiling_is_denied(asked):
     with pytest.raises(Failure, match=f"fumehood worker --{next(iter(asked))}") as refusal:
-        Policy(image="fixed").grant(asked)
+        Ceiling(image="fixed").grant(Policy.load(asked))
     assert refusal.value.code == "denied"
 
 

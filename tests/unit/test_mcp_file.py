@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 
@@ -90,3 +91,25 @@ def test_any_file_gives_servers_or_a_short_refusal(seed, tmp_path):
         except InvalidInput as refusal:
             outcome = len(str(refusal)) < 600
         assert outcome
+
+
+def test_comments_and_trailing_commas_are_read_and_strings_keep_theirs(tmp_path):
+    text = """// mine
+    {"mcpServers": {"s": {"command": "x", /* , ] */ "args": ["a//b", "/*c*/", ",]",],},},}"""
+    (tmp_path / "f").write_text(text)
+    assert mcp_file.read((str(tmp_path / "f"),))["s"]["argv"] == ["x", "a//b", "/*c*/", ",]"]
+
+
+def test_an_unknown_key_that_seems_to_limit_is_refused():
+    with pytest.raises(InvalidInput, match="seems to limit"):
+        read({"command": "x", "toolFilter": {"deny": ["rm"]}})
+
+
+@pytest.mark.timeout(10)
+@pytest.mark.parametrize("flood", ["${", "${a:-", '"', "/*", ", "])
+def test_a_flood_of_openings_costs_no_more_than_its_length(tmp_path, flood):
+    with contextlib.suppress(InvalidInput):
+        assert read({"command": "x", "args": [flood * 200_000]})
+    (tmp_path / "f").write_text(flood * 190_000)
+    with pytest.raises(InvalidInput, match="not valid JSON"):
+        mcp_file.read((str(tmp_path / "f"),))

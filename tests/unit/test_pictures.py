@@ -6,7 +6,7 @@ import pytest
 
 from fumehood.orchestrator.model import pictures
 from fumehood.tools import Result
-from fumehood.tools.in_sandbox import images
+from fumehood.tools.in_sandbox import image_files
 
 
 def jpeg(width, padding=0):
@@ -30,10 +30,13 @@ WIDE = [
 
 @pytest.mark.parametrize("data", WIDE)
 def test_the_size_is_read_and_no_damage_makes_that_fail(data):
-    assert images.longest_side(data) == 9000
+    assert image_files.longest_side(data) == 9000
     rng = random.Random(1)
     for _ in range(500):
-        assert images.longest_side(data[: rng.randrange(30)] + rng.randbytes(rng.randrange(9))) >= 0
+        assert (
+            image_files.longest_side(data[: rng.randrange(30)] + rng.randbytes(rng.randrange(9)))
+            >= 0
+        )
 
 
 def result(data):
@@ -50,6 +53,6 @@ def result(data):
 )
 def test_an_image_that_would_cost_the_whole_context_is_refused(data, fit):
     messages = []
-    while (shown := pictures.admitted(result(data), messages)).success:
+    while (shown := pictures.enforce_image_limits(result(data), messages)).success:
         messages.append({"content": [{"type": "tool_result", "content": shown.content}]})
     assert (len(messages), "not added" in shown.text) == (fit, True)

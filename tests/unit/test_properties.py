@@ -10,9 +10,9 @@ import threading
 import pytest
 
 from fumehood.orchestrator.project.guard import objection
-from fumehood.orchestrator.runs.run_state import State
+from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.sandbox.container.channel import Broken, Channel
-from fumehood.sandbox.contract.policy import Policy, parse_policy
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest import wire
 from fumehood.tools import InvalidInput, Result
 from fumehood.tools.text import clip, clip_json, printable, readable
@@ -94,14 +94,14 @@ def test_a_policy_is_refused_or_survives_being_stored():
         "\n",
     ]
     for _ in range(10_000):
-        key = rng.choice(list(Policy().to_json()))
+        key = rng.choice(list(Policy.fields()))
         text = "".join(rng.choices(pieces, k=rng.randint(0, 4)))
         try:
-            parsed = parse_policy({key: rng.choice((text, text, [text], True, 1e400, {}))})
+            parsed = Policy.load({key: rng.choice((text, text, [text], True, 1e400, {}))})
         except InvalidInput:
             continue
         accepted += 1
-        assert parse_policy(json.loads(json.dumps(parsed))) == parsed
+        assert Policy.parse(json.loads(parsed.model_dump_json())) == parsed
     assert accepted > 500
 
 
@@ -144,7 +144,7 @@ def test_links_that_may_be_exported_never_lead_out(tmp_path):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_journal_gives_a_history_that_only_grows_and_answers_every_call(seed):
-    rng, state, events = random.Random(seed), State(), []
+    rng, state, events = random.Random(seed), RunState(), []
 
     def write(kind, **fields):
         before = json.dumps(state.messages)[:-1]
@@ -184,4 +184,4 @@ def test_any_journal_gives_a_history_that_only_grows_and_answers_every_call(seed
                 for block in answer["content"]
                 if block["type"] == "tool_result"
             ]
-    assert vars(State(events)) == vars(state)
+    assert vars(RunState(events)) == vars(state)

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.agents.agent_files import AgentOptions
 from fumehood.sandbox.contract import requirements
-from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.policy import Ceiling, Policy
 from fumehood.tools import InvalidInput
 
 TEXT = """# tools
@@ -35,13 +35,13 @@ def folder(tmp_path):
 
 def test_a_file_gives_its_packages_and_an_agents_file_finds_it_beside_itself(folder):
     (folder / "a.toml").write_text('with = "Dev.txt"')
-    assert Agent.parse({"agent": folder / "a.toml"}).policy["packages"] == PARSED
-    assert Policy(packages=("*",)).grant({"packages": PARSED}).packages == PARSED
+    assert AgentOptions.load({"agent": folder / "a.toml"}).read_agent().policy.packages == PARSED
+    assert Ceiling(packages=("*",)).grant(Policy(packages=PARSED)).packages == PARSED
 
 
 def test_a_worker_reads_no_file_for_a_job(folder):
     with pytest.raises(InvalidInput, match="reads no requirements file"):
-        Policy().grant({"packages": str(folder / "Dev.txt")}, unlimited=True)
+        Policy.parse({"packages": str(folder / "Dev.txt")})
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_worker_reads_no_file_for_a_job(folder):
 def test_what_is_no_wheel_from_the_index_is_refused_by_name(tmp_path, line):
     (tmp_path / "r.txt").write_text(line)
     with pytest.raises(InvalidInput, match=r"r\.txt: .*--setup") as refusal:
-        requirements.parse(tmp_path / "r.txt", "with")
+        requirements.read_files(tmp_path / "r.txt", "with")
     assert "secret" not in str(refusal.value).rpartition("r.txt")[2]
 
 

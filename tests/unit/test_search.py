@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from fumehood.tools import Failure, TransientError
-from fumehood.tools.web import search
+from fumehood.tools.web import web_search
 
 
 def ask(backend, status, body):
@@ -13,7 +13,9 @@ def ask(backend, status, body):
     transport = httpx.MockTransport(
         lambda _: httpx.Response(status, stream=httpx.ByteStream(body.encode()))
     )
-    return search.search(httpx.Client(transport=transport), time.monotonic() + 5, backend, "query")
+    return web_search.search(
+        httpx.Client(transport=transport), time.monotonic() + 5, backend, "query"
+    )
 
 
 HIT = {"title": "One & two", "url": "https://example.com/?a=1", "snippet": "The first hit"}
@@ -65,4 +67,4 @@ def test_duckduckgo_gets_a_form_as_from_its_own_page():
         return httpx.Response(200, stream=httpx.ByteStream(b'<p class="no-results">'))
 
     client = httpx.Client(transport=httpx.MockTransport(answer))
-    assert search.search(client, time.monotonic() + 5, "duckduckgo", "a b").success
+    assert web_search.search(client, time.monotonic() + 5, "duckduckgo", "a b").success

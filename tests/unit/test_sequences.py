@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from fumehood.orchestrator.cli.render.sequences import Filter
+from fumehood.orchestrator.cli.render.sequences import EscapeSequenceFilter
 
 BEYOND_THE_SCREEN = [
     *("\x1b]52;c;aGk=\a", "\x1b]0;title\x1b\\", "\x1b]1337;File=:aGk=\a", "\x1bP$qm\x1b\\"),
@@ -25,7 +25,7 @@ DRAWING = [
 
 
 def in_pieces(chance, text):
-    sieve, data, shown = Filter(), text.encode(), ""
+    sieve, data, shown = EscapeSequenceFilter(), text.encode(), ""
     while data:
         size = chance.randint(1, 9)
         shown, data = shown + sieve.feed(data[:size]), data[size:]
@@ -46,10 +46,10 @@ def test_what_is_dropped_never_joins_the_rest_into_a_sequence(seed):
         chance, "".join(chance.choices("\x1b\x1b\x1b[[]P?;352Jtmh\\\a\n\0 ", k=20_000))
     )
     assert not re.search(r"\x1b(?![\[78DEHM=>()])|\x1b\[[0-9;]*t|\x1b\[3J", shown)
-    assert Filter().feed(shown.encode()) == shown
+    assert EscapeSequenceFilter().feed(shown.encode()) == shown
 
 
 def test_the_modes_that_were_changed_are_put_back():
-    sieve = Filter()
+    sieve = EscapeSequenceFilter()
     sieve.feed(b"\x1b[?1000;1049h\x1b[?25l\x1b[?2004h\x1b[?2004l")
     assert sorted(re.findall(r"\?\d+[hl]", sieve.reset())) == ["?1000l", "?1049l", "?25h"]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from fumehood.sandbox.queue import streams
-from fumehood.sandbox.queue.connection import Connection
+from fumehood.sandbox.queue.connection import Database
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
 from tests.faults.ledger_machine import UNSYNCED
 from tests.support.fleet import Fleet
@@ -13,7 +13,7 @@ from tests.support.fleet import Fleet
 def db(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "_HEARTBEAT", 0.02)
     with Fleet(tmp_path, UNSYNCED) as fleet:
-        yield Connection(fleet.url)
+        yield Database(fleet.url)
 
 
 @pytest.mark.parametrize("seed", range(3))

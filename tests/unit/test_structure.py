@@ -1,6 +1,7 @@
 """The layers, read from the source: who may import whom, and what must be documented."""
 
 import ast
+import collections
 import graphlib
 import importlib.metadata
 import re
@@ -19,19 +20,35 @@ MODULES = {
 }
 TREES = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
 
-# Each layer may import itself and those before it. A folder's own files are `folder.*`.
-SHARED = ["tools", "sandbox.guest.wire", "sandbox.*"]
-WORKER = [*SHARED, "sandbox.guest", "sandbox.queue", "sandbox.container"]
-WORKER += ["sandbox.checkpoints", "sandbox.egress", "sandbox.worker"]
-CALLER = ["events", "local", "backend", "model", "project", "runs", "client", "batch"]
-CALLER = [f"orchestrator.{name}" for name in (*CALLER, "integrations", "cli", "*")]
-BELOW_THE_INTERFACE = ("orchestrator.local", "orchestrator.backend")
-STARTS_A_WORKER = ("orchestrator.daemon", "orchestrator.cli.operate")
+# Each layer may import itself and those before it.
+SHARED = ["tools", "sandbox.config", "sandbox.telemetry", "sandbox.guest.wire", "sandbox.contract"]
+WORKER = [
+    *SHARED,
+    *("sandbox.guest", "sandbox.queue", "sandbox.container", "sandbox.checkpoints"),
+    *("sandbox.egress", "sandbox.jobs", "sandbox.worker", "sandbox"),
+]
+CALLER = [
+    f"orchestrator.{name}"
+    for name in (
+        *("agents", "api", "local", "model", "project", "service.backend", "service.file_service"),
+        *("runs", "service", "daemon", "client", "evals", "integrations", "cli"),
+    )
+] + ["orchestrator"]
+BELOW_THE_API = ("orchestrator.service", "orchestrator.runs", "sandbox.queue")
+ABOVE_THE_CLIENT = ("orchestrator.cli.", "orchestrator.evals", "orchestrator.integrations")
+# These are the only imports from the caller's side into the worker's, other than the shared layers.
+CROSSINGS = {
+    "orchestrator.local": ("sandbox.queue",),
+    "orchestrator.local.redis_server": ("sandbox.container",),
+    "orchestrator.service.backend": ("sandbox.queue",),
+    "orchestrator.daemon": ("sandbox.worker.worker_process",),
+}
 IN_THE_SANDBOX = [
     name
     for name in MODULES
-    if re.match(r"sandbox\.(guest|filestream)|tools\.(in_sandbox|decorator|typeschema)", name)
-    and name != "sandbox.guest.messages"
+    if name.startswith(("sandbox.guest", "sandbox.contract.filestream", "tools.in_sandbox"))
+    or name in ("tools.decorator", "tools.typeschema")
+    if name != "sandbox.guest.messages"
 ]
 
 
@@ -48,28 +65,69 @@ def imported(module):
 
 
 def layer_of(module):
-    parts = module.split(".")
-    known = (module, ".".join(parts[:2]), parts[0], f"{parts[0]}.*")
-    return next(layer for layer in known if layer in WORKER + CALLER)
+    layers = [layer for layer in WORKER + CALLER if f"{module}.".startswith(f"{layer}.")]
+    return max(layers, key=len)
 
 
 def may_import(module, target):
     layer, wanted = layer_of(module), layer_of(target)
     if layer in WORKER:
         return wanted in WORKER[: WORKER.index(layer) + 1]
-    if wanted == "sandbox.queue":
-        return layer in BELOW_THE_INTERFACE
-    if target == "sandbox.worker.process":
-        return module in STARTS_A_WORKER
-    return wanted in ("tools", "sandbox.*", *CALLER[: CALLER.index(layer) + 1])
+    if wanted in WORKER and wanted not in SHARED:
+        return any(module.startswith(m) and target.startswith(t) for m, t in CROSSINGS.items())
+    return wanted in (*SHARED, *CALLER[: CALLER.index(layer) + 1])
+
+
+OUR_IMPORTS = [
+    (module, target) for module in MODULES for target in imported(module) if target in MODULES
+]
 
 
 def test_every_import_keeps_to_the_layers():
-    ours = [(m, target) for m in MODULES for target in imported(m) if target in MODULES]
-    assert len(ours) > 400
-    assert [pair for pair in ours if not may_import(*pair)] == []
-    assert not may_import("orchestrator.project.apply", "orchestrator.client.sandbox")
+    assert len(OUR_IMPORTS) > 400
+    assert [pair for pair in OUR_IMPORTS if not may_import(*pair)] == []
+    assert not may_import("orchestrator.project.writer", "orchestrator.client.sandbox")
     assert not may_import("orchestrator.runs.loop", "sandbox.queue.ledger")
+
+
+def test_the_command_line_and_the_integrations_use_only_the_client():
+    above = [pair for pair in OUR_IMPORTS if pair[0].startswith(ABOVE_THE_CLIENT)]
+    assert len(above) > 100
+    forbidden = (*BELOW_THE_API, "orchestrator.project", "orchestrator.api.interface")
+    assert [pair for pair in above if pair[1].startswith(forbidden)] == []
+    reaching_in = [
+        (module, ast.unparse(node))
+        for module in MODULES
+        if module.startswith(ABOVE_THE_CLIENT)
+        for node in ast.walk(TREES[module])
+        if isinstance(node, ast.Attribute) and node.attr in ("_api", "backend")
+    ]
+    assert reaching_in == []
+
+
+def test_the_client_knows_the_service_only_as_an_api():
+    callers = ("orchestrator.client", "orchestrator.project", "orchestrator.api")
+    below = {
+        pair
+        for pair in OUR_IMPORTS
+        if pair[0].startswith(callers) and pair[1].startswith(BELOW_THE_API)
+    }
+    assert below == {("orchestrator.client.client", "orchestrator.service.service")}
+
+
+def test_the_service_loads_no_file_that_a_request_names():
+    loaders = ("orchestrator.agents.agent_files", "orchestrator.project.copy_in")
+    below = [pair for pair in OUR_IMPORTS if pair[0].startswith(BELOW_THE_API)]
+    assert [pair for pair in below if pair[1].startswith(loaders)] == []
+
+
+def test_no_two_public_classes_or_files_share_a_name():
+    classes = [
+        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
+    ]
+    files = [path.name for path in MODULES.values()]
+    counts = collections.Counter(name for name in classes + files if not name.startswith("_"))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_there_is_no_import_cycle():
@@ -80,10 +138,9 @@ def test_there_is_no_import_cycle():
 @pytest.mark.parametrize(
     ("library", "users"),
     [
-        ("redis", ("sandbox.queue.link", "sandbox.jobs")),
-        ("hiredis", ("sandbox.queue.link",)),
+        ("redis", ("sandbox.queue", "sandbox.jobs", "sandbox.worker", "orchestrator.local")),
         ("anthropic", ("orchestrator.model", "orchestrator.integrations")),
-        ("docker", ("sandbox.container", "orchestrator.local.keeper")),
+        ("docker", ("sandbox.container", "orchestrator.local.redis_server")),
     ],
 )
 def test_a_service_is_reached_from_its_own_layer(library, users):
@@ -116,29 +173,29 @@ def test_every_library_that_is_imported_is_declared():
     ] == []
 
 
-def test_every_public_method_of_a_contract_has_a_docstring():
-    contracts = (
-        *("orchestrator.client", "orchestrator.backend", "orchestrator.integrations.anthropic_sdk"),
-        *("sandbox.queue", "sandbox.protocol", "sandbox.options", "sandbox.policy"),
-        *("tools.result", "tools.spec", "tools.decorator"),
-    )
-
-    def public(node):
-        for child in node.body:
-            if not getattr(child, "name", "_").startswith("_"):
-                yield child
-                yield from public(child) if isinstance(child, ast.ClassDef) else ()
-
-    found = [(m, node) for m in MODULES if m.startswith(contracts) for node in public(TREES[m])]
-    assert len(found) > 150
-    assert [(module, node.name) for module, node in found if not ast.get_docstring(node)] == []
+def test_every_class_and_function_opens_with_a_sentence():
+    definitions = [
+        (module, node)
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+        if not node.name.startswith("__")
+        and "overload" not in map(ast.unparse, node.decorator_list)
+    ]
+    assert len(definitions) > 1500
+    lacking = [
+        (module, node.name)
+        for module, node in definitions
+        if not (ast.get_docstring(node) or "").partition("\n\n")[0].rstrip('"').endswith(".")
+    ]
+    assert lacking == []
 
 
 def test_a_worker_checks_every_command_that_it_needs_from_redis():
-    # The greeting is checked by being sent, and the check itself does without what it is refused.
-    users = MODULES.keys() - {"sandbox.queue.link", "sandbox.queue.fitness"}
+    # The check itself does without what it is refused.
+    users = MODULES.keys() - {"sandbox.queue.fitness"}
     sources = [MODULES[m].read_text() for m in users if ".queue" in m or ".backend" in m]
-    scripts = [path.read_text() for path in ROOT.glob("[os]*/*/*.lua")]
+    scripts = [path.read_text() for path in ROOT.glob("[os]*/**/*.lua")]
     used = set(re.findall(r"""(?:call|db|\(|\[)\(['"]([A-Z]+)['" ]""", "".join(sources + scripts)))
     assert len(used) > 35
     assert used <= {command.split()[0] for command in fitness.COMMANDS.split(",")}

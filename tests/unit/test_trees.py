@@ -9,9 +9,9 @@ from fumehood.sandbox.checkpoints import reading
 from fumehood.sandbox.checkpoints.blocks import Blocks
 from fumehood.sandbox.checkpoints.builder import Allowance, Builder
 from fumehood.sandbox.checkpoints.state import State
-from fumehood.sandbox.checkpoints.store import Folder
+from fumehood.sandbox.checkpoints.store import FolderStore
 from fumehood.sandbox.checkpoints.tree import NodeCache, Trees
-from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import (
     BLOCK,
@@ -25,7 +25,7 @@ from fumehood.sandbox.contract.filestream import (
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call, Survey
 from fumehood.sandbox.queue.catalog import Account, Catalog
-from fumehood.sandbox.queue.connection import Connection
+from fumehood.sandbox.queue.connection import Database
 from tests.faults.ledger_machine import UNSYNCED
 from tests.support.fleet import Fleet
 
@@ -37,11 +37,11 @@ SECRET = b"another sandbox's secret"
 def open_trees(tmp_path):
     """Gives a sandbox's view of one store, with a cache so small that nodes are read back."""
     with Fleet(tmp_path, UNSYNCED) as fleet:
-        store, catalog = Folder(fleet.store), Catalog(Connection(fleet.url))
+        store, catalog = FolderStore(fleet.store), Catalog(Database(fleet.url))
         store.put("store-1", b"")
 
         def open_trees(name):
-            fleet.ledger.create(name, kind="named", policy={})
+            fleet.ledger.create(name, kind="named", policy=Policy(), creator="ann")
             fleet.ledger.submit(name, [Call(Survey())])
             fleet.ledger.claim(name, worker="w", token=name)
             return Trees(Blocks(store, catalog, Account("store-1", name, name)), NodeCache(300))
@@ -72,7 +72,7 @@ def without(files, path):
 def restored(trees, old, new, files):
     """What a guest with those files would have. A folder's content is None."""
     files, current = dict(files), None
-    for packed, path, data in reading.restoring(trees, old, new, Allowance(POLICY, 100)):
+    for packed, path, data in reading.restore_records(trees, old, new, Allowance(POLICY, 100)):
         if packed[0] == REMOVE:
             files = without(files, path)
         elif packed[0] == BLOCK:
@@ -176,5 +176,5 @@ def test_a_small_tree_that_stands_for_endless_files_is_refused_when_read(open_tr
         doubled = [(meta(GRAFT), folder + name, folder) for name in (b"/a", b"/b")]
         state = built(trees, state, doubled, rng)
     with pytest.raises(ValueError, match="more than the sandbox's disks"):
-        for _ in reading.restoring(trees, State(), state, Allowance(POLICY)):
+        for _ in reading.restore_records(trees, State(), state, Allowance(POLICY)):
             pass

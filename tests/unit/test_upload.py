@@ -7,7 +7,7 @@ import random
 import pytest
 
 from fumehood.orchestrator.service.backend import send_upload
-from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import compression, filestream, protocol
 from fumehood.sandbox.contract.filestream import BLOCK, BLOCK_SIZE, FILE
 
@@ -48,7 +48,7 @@ def uploaded(blocks, stored):
     arrived, in_vain, had = [], 0, set(stored)
     for meta, path, data in filestream.decoded(worker.chunks):
         if meta[0] == BLOCK:
-            block = compression.from_quick(data) if data else worker.stored[path]
+            block = compression.decompress_lz4(data) if data else worker.stored[path]
             in_vain += len(block) * bool(data and block in had)
             path, data = b"", block
         arrived.append((meta, path, data))
@@ -82,18 +82,18 @@ def test_frames_of_both_forms_stay_readable():
             "28b52ffd20518500004866756d65686f6f6420010045b41c01",
         )
     ]
-    fresh = [compression.quick(text), compression.small()(text)]
-    assert list(compression.expanded(frozen + fresh)) == [text] * 4
+    fresh = [compression.compress_lz4(text), compression.zstd_compressor()(text)]
+    assert list(compression.decompress_frames(frozen + fresh)) == [text] * 4
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_damaged_frame_is_refused_or_stays_within_a_block(seed):
     rng = random.Random(seed)
-    whole = compression.quick(b"".join(rng.choices([b"one ", b"two\n", b"3"], k=2000)))
-    for frame in (b"", whole[:3], whole[:-1], whole + b"x", compression.quick(bytes(MIB))):
+    whole = compression.compress_lz4(b"".join(rng.choices([b"one ", b"two\n", b"3"], k=2000)))
+    for frame in (b"", whole[:3], whole[:-1], whole + b"x", compression.compress_lz4(bytes(MIB))):
         with pytest.raises(ValueError, match="damaged"):
-            compression.from_quick(frame)
+            compression.decompress_lz4(frame)
     for _ in range(500):
         at = rng.choice((rng.randrange(6), rng.randrange(len(whole))))
-        (block,) = compression.expanded([whole[:at] + rng.randbytes(1) + whole[at + 1 :]])
+        (block,) = compression.decompress_frames([whole[:at] + rng.randbytes(1) + whole[at + 1 :]])
         assert len(block) <= BLOCK_SIZE

@@ -23,7 +23,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from fumehood.tools.in_sandbox import images
+from fumehood.tools.in_sandbox import image_files
 
 # The Messages API takes 5 MiB of base64 for an image. Base64 turns 3 bytes into 4 characters.
 MAX_IMAGE_BYTES = 5 * 1024 * 1024 * 3 // 4
@@ -158,7 +158,7 @@ def read(file_path: str, limit: int, view_range: list[int] | None = None) -> dic
         size = os.fstat(file.fileno()).st_size
         bom, encoding = _detect_encoding(start)
         file.seek(len(bom))
-        if media_type := images.media_type(start):
+        if media_type := image_files.media_type(start):
             return _read_image(file_path, file, size, media_type)
         if encoding == "utf-8" and b"\0" in start:
             raise ValueError(f"{file_path} is binary ({size:,} bytes). Inspect it with bash.")
@@ -173,7 +173,7 @@ def read(file_path: str, limit: int, view_range: list[int] | None = None) -> dic
     return {"text": text}
 
 
-def start_of(path: str, characters: int) -> str:
+def read_text_start(path: str, characters: int) -> str:
     """Return the first `characters` characters of a text file.
 
     The file is decoded as its byte order mark says, or else as UTF-8. Bytes that cannot be decoded
@@ -200,7 +200,7 @@ def _read_image(path: str, file: BinaryIO, size: int, media_type: str) -> dict[s
     end_marker = _IMAGE_END_MARKERS.get(media_type)
     if end_marker and end_marker not in data:
         raise ValueError(f"{path} is an image that ends early.")
-    if images.longest_side(data) > images.MAX_SIDE:
+    if image_files.longest_side(data) > image_files.MAX_SIDE:
         raise ValueError(f"{path} is over 8,000 pixels wide or high. Scale it down first.")
     caption = f"{path} ({media_type}, {size:,} bytes)"
     return {"text": caption, "image": base64.b64encode(data).decode()}

@@ -145,7 +145,7 @@ def download(
     except (httpx.InvalidURL, UnicodeError) as error:
         raise InvalidInput(f"Cannot fetch {url}: {error}.") from None
     except (httpx.HTTPError, OSError, zlib.error) as error:
-        problem = f"Could not fetch {url}: {error or type(error).__name__}"
+        problem = f"Could not fetch {url}: {str(error) or type(error).__name__}"
         if _is_transient(error):
             raise TransientError(problem) from None
         raise Failure(problem, "tool_failed") from None

@@ -1,18 +1,20 @@
 """The demo: a scripted model fixes a small project. All but the model is real."""
 
-import contextlib
-from collections.abc import Iterator
+from typing import Any
 
-from fumehood.orchestrator.agents.agent import Agent
-from fumehood.orchestrator.client.client import Client
-from fumehood.orchestrator.client.run import Run
-from fumehood.orchestrator.model import providers
-from fumehood.orchestrator.model.messages_api import Model
+import click
+
+from fumehood.orchestrator.cli import common
+from fumehood.orchestrator.cli.commands import trust
+from fumehood.orchestrator.cli.commands.run_commands import watch_to_end
+from fumehood.orchestrator.cli.common import command
+from fumehood.orchestrator.cli.render import terminal
 from fumehood.orchestrator.model.scripted import ScriptedServer, text, use
-from fumehood.orchestrator.runs import lifecycle
 from fumehood.sandbox.config import settings
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Json
 
+COMMANDS: list[click.Command] = []
 TASK = "The tests of this project fail. Find the bug and fix it."
 _TEST = "python3 -m unittest -q"
 _PROJECT = {
@@ -37,6 +39,7 @@ class Median(unittest.TestCase):
 
 
 def _script(request: Json) -> list[Json]:
+    """Return the scripted model's next reply, by how many it has given in the request."""
     turn = sum(message["role"] == "assistant" for message in request["messages"])
     fixed = "return (ordered[middle] + ordered[~middle]) / 2"
     turns = [
@@ -70,16 +73,24 @@ def _script(request: Json) -> list[Json]:
     ]
 
 
-@contextlib.contextmanager
-def started(client: Client, policy: Json) -> Iterator[Run]:
+@command(COMMANDS)
+@common.flags(Policy, "image", "runtime")
+def demo(**flags: Any) -> int:
+    """Watch a scripted model fix a bug. Needs no API key."""
+    # This loads Anthropic's SDK, which is slow to import.
+    from fumehood.orchestrator.model import providers
+
+    intro = "A scripted model, not Claude. The queue, the container and the results are real."
+    terminal.say(terminal.styled(intro, fg="yellow"))
     project = settings.home() / "demo"
-    project.mkdir(parents=True, exist_ok=True)
+    settings.home().mkdir(0o700, parents=True, exist_ok=True)
+    project.mkdir(exist_ok=True)
     for name, content in _PROJECT.items():
         (project / name).write_text(content)
-    agent = Agent.parse({"model": "scripted-demo", "check": _TEST}, policy)
     with ScriptedServer(_script) as server:
-        model = Model(providers.keyless(server.url))
-        owned = lifecycle.create(
-            client.backend, lifecycle.new_run_id(), TASK, agent, [str(project)]
-        )
-        yield Run.launch(owned, client.drivers, detach=False, model=model)
+        client = common.connect(providers.keyless(server.url))
+        policy = trust.with_project_policy(flags)
+        run = client.start(TASK, model="scripted-demo", check=_TEST, inputs=project, **policy)
+        code = watch_to_end(run)
+    terminal.note(f"next: `fumehood diff {run.id}`, `fumehood report {run.id}`, `fumehood doctor`")
+    return code

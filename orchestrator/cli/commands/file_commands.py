@@ -5,49 +5,57 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
+from stat import S_IXUSR
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from fumehood.orchestrator.api.replies import FileChange
+from fumehood.orchestrator.cli import json_flag
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
-from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.tools.result import Failure, InvalidInput
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.client.sandbox import Sandbox
 
 COMMANDS: list[click.Command] = []
+_MAX_NOTES = 20
 id_argument = click.argument("name", metavar="ID")
 accept_option = click.option(
     "--accept",
     multiple=True,
     metavar="PATH",
-    help="Write this file or folder, though tools run it by themselves. Repeatable.",
+    help="Write this path, though tools run it by themselves, or though that takes back your "
+    "uncommitted work. Repeatable.",
 )
 
 
-def _tell(notes: list[str]) -> None:
-    for note in notes[:20]:
+def _print_left_out(notes: list[str]) -> None:
+    """Print the first notes on paths that were left out, and count the rest."""
+    for note in notes[:_MAX_NOTES]:
         terminal.note(note)
-    if len(notes) > 20:
-        terminal.note(f"and {len(notes) - 20:,} more were left out")
+    if len(notes) > _MAX_NOTES:
+        terminal.note(f"and {len(notes) - _MAX_NOTES:,} more were left out")
 
 
 def export(
     box: Sandbox, target: Path | str, path: str = ".", accept: tuple[str, ...] = ()
 ) -> list[str]:
-    _tell(notes := box.export(target, path, accept=accept))
+    """Copy a sandbox's path to `target`, and say so. Return the notes on what was left out."""
+    notes = box.export(target, path, accept=accept)
+    _print_left_out(notes)
     terminal.note(f"exported to {target}")
     return notes
 
 
 def show_diff(box: Sandbox, stat: bool = False, unapplied: bool = False) -> bool:
-    """Returns whether there is any change."""
+    """Print a sandbox's changes as a patch, and return whether there are any."""
     with box.changes(unapplied=unapplied) as changes:
-        _tell(changes.left_out)
+        _print_left_out(changes.left_out)
         patch = changes.patch(stat)
-    if terminal.as_json:
-        terminal.result({"files": changes.summary(), "patch": os.fsdecode(patch)}, "")
+    if json_flag.is_set:
+        terminal.print_result({"files": changes.summary(), "patch": os.fsdecode(patch)}, "")
     elif not sys.stdout.isatty():
         sys.stdout.buffer.write(patch)
     elif patch:
@@ -56,29 +64,32 @@ def show_diff(box: Sandbox, stat: bool = False, unapplied: bool = False) -> bool
     return bool(patch)
 
 
-def _listing(files: list[Json], last: str, otherwise: str) -> str:
+def _listing(files: list[FileChange], last: str) -> str:
+    """Return a line for each file and then the line `last`, or else say that nothing changed."""
     lines = [f"{file['status']:8} {file['path']}" for file in files]
-    return "\n".join([*lines, last]) if files else otherwise
+    return "\n".join([*lines, last]) if files else "nothing changed"
 
 
-def make_changes(
+def apply_changes(
     box: Sandbox,
     to: Path | None = None,
     branch: str | None = None,
     accept: tuple[str, ...] = (),
     squash: bool = False,
 ) -> None:
+    """Apply a sandbox's changes to a folder or a branch, and print the files."""
     with box.changes() as changes:
-        _tell(changes.left_out)
+        _print_left_out(changes.left_out)
         files = changes.apply(to, branch, accept=accept, squash=squash)
     where = f"the branch {branch}" if branch else to or changes.folder
-    text = _listing(files, f"applied to {where}", "nothing changed")
-    terminal.result({"files": files, "branch": branch}, text)
+    text = _listing(files, f"applied to {where}")
+    terminal.print_result({"files": files, "branch": branch}, text)
 
 
-def bring_edits(box: Sandbox, markers: bool = False) -> None:
+def sync_edits(box: Sandbox, markers: bool = False) -> None:
+    """Bring the user's later edits into a sandbox, and print the files."""
     files = box.sync(markers=markers)
-    terminal.result({"files": files}, _listing(files, f"synced into {box.name}", "nothing changed"))
+    terminal.print_result({"files": files}, _listing(files, f"synced into {box.name}"))
 
 
 @command(COMMANDS)
@@ -104,7 +115,7 @@ def diff(name: str, stat: bool, unapplied: bool) -> None:
 @accept_option
 def apply(name: str, **how: Any) -> None:
     """Merge those changes into your folder: all of them, or none."""
-    make_changes(connect().find_sandbox(name), **how)
+    apply_changes(connect().find_sandbox(name), **how)
 
 
 @command(COMMANDS)
@@ -112,7 +123,7 @@ def apply(name: str, **how: Any) -> None:
 @click.option("--markers", is_flag=True, help="Put conflicts into the files, for the agent.")
 def sync(name: str, markers: bool) -> None:
     """Bring your later edits in, and keep the agent's."""
-    bring_edits(connect().find_sandbox(name), markers)
+    sync_edits(connect().find_sandbox(name), markers)
 
 
 @command(COMMANDS)
@@ -128,18 +139,23 @@ def cp(source: str, target: str, accept: tuple[str, ...]) -> None:
     if ":" in source and not Path(source).exists():
         name, _, path = source.partition(":")
         notes = export(client.find_sandbox(name), target, path or ".", accept)
-        terminal.result({"path": target, "left_out": notes}, "")
+        terminal.print_result({"path": target, "left_out": notes}, "")
     elif ":" in target:
         name, _, path = target.partition(":")
-        path += Path(source).name if not path or path.endswith("/") else ""
-        try:
-            with open(source, "rb") as file:
-                box = client.find_sandbox(name)
-                box.write_bytes(path, file if file.seekable() else file.read())
-            if Path(source).stat().st_mode & 0o100:
-                box.exec(["chmod", "+x", "--", path])
-        except OSError as error:
-            raise Failure(f"Cannot copy {source}: {error.strerror}.", "tool_failed") from None
-        terminal.result({"path": path}, "")
+        if not path or path.endswith("/"):
+            path += Path(source).name
+        _copy_file_in(source, client.find_sandbox(name), path)
+        terminal.print_result({"path": path}, "")
     else:
         raise InvalidInput("write one side as ID:PATH, such as `fumehood cp last:report.md .`")
+
+
+def _copy_file_in(source: str, box: Sandbox, path: str) -> None:
+    """Write a file of the user's to a path in a sandbox. An executable one stays executable."""
+    try:
+        with open(source, "rb") as file:
+            box.write_bytes(path, file if file.seekable() else file.read())
+        if Path(source).stat().st_mode & S_IXUSR:
+            box.exec(["chmod", "+x", "--", path])
+    except OSError as error:
+        raise Failure(f"Cannot copy {source}: {error.strerror}.", "tool_failed") from None

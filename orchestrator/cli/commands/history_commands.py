@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fumehood.orchestrator.cli import common
-from fumehood.orchestrator.cli.commands.run_commands import budgets, run_argument, see_through
+from fumehood.orchestrator.cli.commands.run_commands import change_flags, run_argument, watch_to_end
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
 from fumehood.tools.result import Failure, InvalidInput
@@ -18,16 +18,15 @@ COMMANDS: list[click.Command] = []
 @run_argument
 @click.argument("text", required=False)
 @click.option("--at", type=click.IntRange(0), metavar="TURN", help="Default: the last.")
-@budgets
-@common.detach
-@common.out
+@change_flags
+@common.detach_flag
+@common.out_flag
 def fork(
     name: str, text: str | None, at: int | None, detach: bool, out: Path | None, **changes: Any
 ) -> int:
     """Start a new run from a turn's conversation and files."""
-    return see_through(
-        connect().find_run(name).fork(at, text, detach=detach, **changes), detach, out
-    )
+    forked = connect().find_run(name).fork(at, text, detach=detach, **changes)
+    return watch_to_end(forked, detach, out)
 
 
 @command(COMMANDS)
@@ -35,26 +34,28 @@ def fork(
 @click.argument("checkpoint", type=click.IntRange(0), required=False)
 def rewind(name: str, checkpoint: int | None) -> None:
     """Take a named sandbox back to a checkpoint, or list them."""
-    client = connect()
-    box = client.find_sandbox(name)
-    if checkpoint is None:
-        head, points = client.backend.sandboxes.get(box.name).head, box.checkpoints()
-        listed = [
-            {"checkpoint": p.number, "current": p.number == head, "at": p.at, "after": p.label}
-            for p in points
-        ]
-        rows = [
-            (f"{p.number}{' *' * (p.number == head)}", terminal.age(p.at), p.label) for p in points
-        ]
-        terminal.result(listed, terminal.table(("CHECKPOINT", "TAKEN", "AFTER"), rows))
-    elif client.backend.runs.info(box.name):
-        raise InvalidInput(f"{box.name} is a run, whose model would not know; use `fumehood fork`")
-    else:
+    box = connect().find_sandbox(name)
+    if checkpoint is not None:
         box.rewind(checkpoint)
-        terminal.result(
-            {"sandbox": box.name, "checkpoint": checkpoint},
-            f"{box.name} is at checkpoint {checkpoint}",
+        result = {"sandbox": box.name, "checkpoint": checkpoint}
+        terminal.print_result(result, f"{box.name} is at checkpoint {checkpoint}")
+        return
+    current = box.info().checkpoint
+    listed = []
+    rows = []
+    for point in box.checkpoints():
+        is_current = point.number == current
+        listed.append(
+            {
+                "checkpoint": point.number,
+                "current": is_current,
+                "at": point.at,
+                "after": point.label,
+            }
         )
+        number = f"{point.number} *" if is_current else point.number
+        rows.append((number, terminal.age(point.at), point.label))
+    terminal.print_result(listed, terminal.table(("CHECKPOINT", "TAKEN", "AFTER"), rows))
 
 
 @command(COMMANDS)
@@ -75,7 +76,7 @@ def report(name: str, out: Path | None) -> None:
         out.write_text(render(run), "utf-8")
     except OSError as error:
         raise Failure(f"Cannot write {out}: {error.strerror}.", "tool_failed") from None
-    terminal.result({"path": str(out)}, str(out))
+    terminal.print_result({"path": str(out)}, str(out))
 
 
 @command(COMMANDS)
@@ -83,17 +84,18 @@ def report(name: str, out: Path | None) -> None:
 @click.option("--clear", is_flag=True, help="Forget all that NAME holds.")
 def memory(name: str | None, clear: bool) -> None:
     """List the names given to --remember, or show or clear one."""
-    memories = connect().backend.memories
+    if name is None and clear:
+        raise InvalidInput("name the memory to clear")
+    client = connect()
     if name is None:
-        if clear:
-            raise InvalidInput("name the memory to clear")
-        terminal.result(names := memories.names(), "\n".join(names))
+        names = client.memory_names()
+        terminal.print_result(names, "\n".join(names))
     elif clear:
-        memories.clear(name)
-        terminal.result({"cleared": name}, f"cleared {name}")
+        client.clear_memory(name)
+        terminal.print_result({"cleared": name}, f"cleared {name}")
     else:
-        entries = memories.notes(name)
-        terminal.result(
-            entries,
-            "\n".join(f"{e['date']} {e['run']} {e['task']}\n  {e['summary']}" for e in entries),
+        notes = client.memory_notes(name)
+        lines = (
+            f"{note['date']} {note['run']} {note['task']}\n  {note['summary']}" for note in notes
         )
+        terminal.print_result(notes, "\n".join(lines))

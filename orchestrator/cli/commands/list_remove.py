@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, get_args
 
 import click
 
 from fumehood.orchestrator.api.events import EndStatus
+from fumehood.orchestrator.api.replies import RunInfo
+from fumehood.orchestrator.api.requests import RemovalFilter
 from fumehood.orchestrator.cli.common import command, connect
-from fumehood.orchestrator.cli.render import terminal
-from fumehood.orchestrator.model.prices import dollars
-from fumehood.sandbox.config.options import duration, show_size
-from fumehood.sandbox.contract import policy
-from fumehood.tools.result import Failure, InvalidInput
+from fumehood.orchestrator.cli.render import run_tree, terminal
+from fumehood.sandbox.config.values import duration, show_size
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.tools.result import InvalidInput
 
 if TYPE_CHECKING:
-    from fumehood.orchestrator.client.client import Client
+    from fumehood.orchestrator.client.client import SandboxRow
 
 COMMANDS: list[click.Command] = []
-_ENDED = get_args(EndStatus)
 
 
 @command(COMMANDS)
@@ -35,47 +34,64 @@ _ENDED = get_args(EndStatus)
 def ps(limit: int, sandboxes: bool) -> None:
     """List runs, or named sandboxes.
 
-    STORED counts what several of them share for each.
+    STORED counts what several of them share for each. BY appears if several users made them.
     """
-    client = connect()
     if sandboxes:
-        boxes = client.sandboxes()
-        rows: Any = [
-            (
-                b["name"],
-                b["worker"] or "parked",
-                b["checkpoint"],
-                show_size(b["bytes"]),
-                terminal.age(b["used"]),
-                policy.described(b["policy"]),
-            )
-            for b in boxes
-        ]
-        terminal.result(
-            boxes,
-            terminal.table(
-                ("SANDBOX", "WORKER", "CHECKPOINT", "STORED", "USED", "POLICY"), rows, 400
-            ),
-        )
-        return
-    from fumehood.orchestrator.agents import team
+        boxes = connect().sandboxes()
+        terminal.print_result(boxes, _sandbox_table(boxes))
+    else:
+        runs = connect().runs(limit)
+        terminal.print_result(runs, _run_table(runs))
 
-    runs = client.runs(limit)
+
+def _sandbox_table(boxes: list[SandboxRow]) -> str:
+    """Return the table of `ps -s`."""
+    header = ["SANDBOX", "BY", "WORKER", "CHECKPOINT", "STORED", "USED", "POLICY"]
     rows = [
-        (
-            f"{'·' * (depth - 1)}└ " * bool(depth) + r["id"],
-            r["status"],
-            terminal.age(r["created"]),
-            r["turns"],
-            dollars(r["cost"]) if r["turns"] and r["cost"] is not None else "-",
-            show_size(r["bytes"]),
-            r["task"],
-        )
-        for depth, r in team.tree(runs)
+        [
+            box["name"],
+            box["creator"] or "-",
+            box["worker"] or "parked",
+            box["checkpoint"],
+            show_size(box["bytes"]),
+            terminal.age(box["used"]),
+            Policy.parse(box["policy"]).describe(),
+        ]
+        for box in boxes
     ]
-    terminal.result(
-        runs, terminal.table(("RUN", "STATUS", "STARTED", "TURNS", "COST", "STORED", "TASK"), rows)
-    )
+    return _table_without_sole_creator(header, rows, width=400)
+
+
+def _run_table(runs: list[RunInfo]) -> str:
+    """Return the table of `ps`, with each child below its parent."""
+    header = ["RUN", "BY", "STATUS", "STARTED", "TURNS", "COST", "STORED", "TASK"]
+    rows = []
+    for depth, run in run_tree.with_depths(runs):
+        branch = f"{'·' * (depth - 1)}└ " if depth else ""
+        has_cost = run["turns"] and run["cost"] is not None
+        rows.append(
+            [
+                branch + run["id"],
+                run["creator"] or "-",
+                run["status"],
+                terminal.age(run["created"]),
+                run["turns"],
+                terminal.dollars(run["cost"]) if has_cost else "-",
+                show_size(run["bytes"]),
+                run["task"],
+            ]
+        )
+    return _table_without_sole_creator(header, rows, width=70)
+
+
+def _table_without_sole_creator(
+    header: list[str], rows: Sequence[Sequence[object]], width: int
+) -> str:
+    """Return a table, without its second column, BY, unless that names several users."""
+    creators = {row[1] for row in rows} - {"-"}
+    if len(creators) > 1:
+        return terminal.table(header, rows, width)
+    return terminal.table([header[0], *header[2:]], ([row[0], *row[2:]] for row in rows), width)
 
 
 @command(COMMANDS)
@@ -88,7 +104,7 @@ def ps(limit: int, sandboxes: bool) -> None:
 @click.option(
     "--status",
     multiple=True,
-    type=click.Choice([*_ENDED, "crashed"], case_sensitive=False),
+    type=click.Choice([*get_args(EndStatus), "crashed"], case_sensitive=False),
     help="Runs with this status. Repeatable.",
 )
 @click.option(
@@ -104,37 +120,25 @@ def rm(
 ) -> None:
     """Delete runs or named sandboxes, with their files.
 
-    Name them, or choose them with filters, which never match what is at work.
+    Name them, or choose them with filters, which never match what is in use.
     """
-    if bool(names) == bool(older_than is not None or status):
+    has_filter = older_than is not None or bool(status)
+    if bool(names) == has_filter:
         raise InvalidInput("name what to delete, or give --older-than or --status, but not both")
     if sandboxes and status:
         raise InvalidInput("a sandbox has no status; use --older-than")
-    before = time.time() - duration(older_than, "--older-than") if older_than is not None else None
-    client = connect()
-    found = list(dict.fromkeys(map(client.resolve, names))) or _matching(
-        client, before, status, sandboxes
-    )
-    for name in () if dry_run else found:
-        if client.backend.runs.info(name):
-            client.find_run(name).remove()
-        else:
-            client.backend.sandboxes.remove(name)
-    if not found:
-        terminal.note("nothing matches")
-    elif not dry_run:
-        with contextlib.suppress(Failure):  # a worker deletes the files, whenever one next runs
-            client.backend.need_worker()
-    terminal.result({"would_remove" if dry_run else "removed": found}, "\n".join(found))
-
-
-def _matching(
-    client: Client, before: float | None, status: tuple[str, ...], sandboxes: bool
-) -> list[str]:
-    if sandboxes:
-        used = {box["name"]: box["used"] for box in client.sandboxes() if not box["worker"]}
+    if names:
+        removed = connect().remove(names, dry_run)
     else:
-        used = {
-            run["id"]: run["used"] for run in client.runs() if run["status"] in (status or _ENDED)
+        fields = {
+            "of": "sandboxes" if sandboxes else "runs",
+            "older_than": None if older_than is None else duration(older_than, "--older-than"),
+            "statuses": status,
+            "dry_run": dry_run,
         }
-    return [name for name, at in used.items() if before is None or at < before]
+        removed, in_use = connect().remove_unused(RemovalFilter.parse(fields))
+        for name in in_use:
+            terminal.note(f"{name} is in use, so it stays")
+    if not removed:
+        terminal.note("nothing matches")
+    terminal.print_result({"would_remove" if dry_run else "removed": removed}, "\n".join(removed))

@@ -10,34 +10,46 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fumehood.orchestrator.agents import agent, team
-from fumehood.orchestrator.cli import common
+from fumehood.orchestrator.agents.agent import AgentChanges
+from fumehood.orchestrator.api.requests import MAX_TASK
+from fumehood.orchestrator.cli import common, json_flag, watching
 from fumehood.orchestrator.cli.commands import file_commands, trust
 from fumehood.orchestrator.cli.common import command, connect
-from fumehood.orchestrator.cli.render import display, terminal
-from fumehood.orchestrator.model.prices import dollars
-from fumehood.orchestrator.project.start_options import CHECK_INPUTS, RUN_ID, secrets_in
+from fumehood.orchestrator.cli.render import run_tree, terminal
+from fumehood.orchestrator.cli.render.display import Display
+from fumehood.orchestrator.client.keyword_options import RunOptions
+from fumehood.orchestrator.client.run_plan import plan_run
+from fumehood.sandbox.config import userfiles
 from fumehood.tools.result import Failure, InvalidInput
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.client.run import Run
 
 COMMANDS: list[click.Command] = []
-budgets = common.flags(agent.CHANGEABLE)
-agent_flags = common.flags(agent.OPTIONS | CHECK_INPUTS)
+change_flags = common.flags(AgentChanges)
 run_argument = click.argument("name", metavar="RUN")
+_MAX_BYTES_PER_CHARACTER = 4
 
 
-def _text(words: str) -> str:
-    return sys.stdin.buffer.read().decode("utf-8-sig", "replace") if words == "-" else words
+def _argument_or_stdin(argument: str, what: str) -> str:
+    """Return `argument`, or the text on stdin if it is "-". `what` names the text in an error."""
+    if argument != "-":
+        return argument
+    data = userfiles.read_stdin(MAX_TASK * _MAX_BYTES_PER_CHARACTER, what)
+    return data.decode("utf-8-sig", "replace")
 
 
-def see_through(run: Run, detach: bool = False, out: Path | None = None) -> int:
+def watch_to_end(run: Run, detach: bool = False, out: Path | None = None) -> int:
+    """Show a run until it ends, export its workspace to `out`, and return its exit code.
+
+    With `detach`, only print its id.
+    """
     if detach:
-        terminal.result({"id": run.id}, run.id)
+        terminal.print_result({"id": run.id}, run.id)
         return 0
-    outcome, has_shown_answer = display.follow(run)
-    if out and outcome.exit_code != 130 and run.state().system is not None:
+    outcome, has_shown_answer = watching.watch_until_ctrl_c(run)
+    was_stopped_by_user = outcome.status in ("interrupted", "cancelled")
+    if out and not was_stopped_by_user and run.details().has_started:
         try:
             file_commands.export(run.sandbox, out)
         except BaseException:
@@ -45,47 +57,26 @@ def see_through(run: Run, detach: bool = False, out: Path | None = None) -> int:
                 f"the run {run.id} ended as {outcome.status}; export it with `fumehood cp`"
             )
             raise
-    return display.conclude(outcome, has_shown_answer)
-
-
-@command(COMMANDS)
-@common.image
-def demo(**flags: Any) -> int:
-    """Watch a scripted model fix a bug. Needs no API key."""
-    from fumehood.orchestrator.cli.commands import demo
-
-    terminal.say(
-        terminal.styled(
-            "A scripted model, not Claude. The queue, the container and the results are real.",
-            fg="yellow",
-        )
-    )
-    with demo.started(connect(), trust.with_project_policy(flags)) as run:
-        code = see_through(run)
-    terminal.note("next: `fumehood diff last`, `fumehood report last`, `fumehood doctor`")
-    return code
+    watching.print_outcome(outcome, has_shown_answer)
+    return outcome.exit_code
 
 
 @command(COMMANDS)
 @click.argument("task")
-@common.start
-@common.out
-@common.flags(RUN_ID)
-@agent_flags
+@common.out_flag
+@common.flags(RunOptions)
 def run(task: str, out: Path | None, **flags: Any) -> int:
     """Give the model a task, and watch it work.
 
     A TASK of - is read from stdin.
     """
-    return see_through(
-        connect().start(_text(task), defaults=trust.project_policy(flags), **flags), out=out
-    )
+    plan = plan_run(_argument_or_stdin(task, "the task"), flags, trust.project_policy(flags))
+    return watch_to_end(connect().launch(plan), out=out)
 
 
 @command(COMMANDS)
 @click.argument("name", metavar="[RUN]", required=False)
-@common.start
-@agent_flags
+@common.flags(RunOptions, *(name for name in RunOptions.fields() if name != "id"))
 def chat(name: str | None, **flags: Any) -> None:
     """Talk with the model, in one warm sandbox.
 
@@ -94,13 +85,14 @@ def chat(name: str | None, **flags: Any) -> None:
     """
     from fumehood.orchestrator.cli.chat.conversation import Conversation
 
-    if terminal.as_json:
+    if json_flag.is_set:
         raise InvalidInput("a chat has no JSON form; use `run`, `continue` and `logs --json`")
-    given, client = {key: value for key, value in flags.items() if value}, connect()
     if name:
-        conversation = Conversation.take_up(client.find_run(name), given)
+        changes = AgentChanges.load({key: value for key, value in flags.items() if value})
+        conversation = Conversation.take_up(connect().find_run(name), changes)
     else:
-        conversation = Conversation.begin(client, given | {"defaults": trust.project_policy(flags)})
+        plan = plan_run("(the first message)", flags, trust.project_policy(flags), warm=True)
+        conversation = Conversation.begin(connect(), plan)
     with contextlib.closing(conversation):
         if terminal.is_interactive() and sys.stdout.isatty():
             from fumehood.orchestrator.cli.chat import prompt
@@ -112,74 +104,12 @@ def chat(name: str | None, **flags: Any) -> None:
 
 @command(COMMANDS)
 @click.argument("task")
-@common.start
-@common.flags(RUN_ID)
-@agent_flags
+@common.flags(RunOptions)
 def submit(task: str, **flags: Any) -> int:
     """Queue a task for an orchestrator, and print the run's id."""
-    return see_through(
-        connect().submit(_text(task), defaults=trust.project_policy(flags), **flags), True
-    )
-
-
-@command(COMMANDS)
-@click.argument("tasks", type=click.Path(path_type=Path))
-@click.option(
-    "--out",
-    required=True,
-    type=click.Path(path_type=Path),
-    help="For each task's result, patch and transcript.",
-)
-@click.option(
-    "-j", "--jobs", type=click.IntRange(1, 1000), default=4, help="Tasks at once. Default: 4."
-)
-@common.inputs
-@agent_flags
-def batch(tasks: Path, out: Path, jobs: int, max_cost: str | None, **flags: Any) -> int:
-    """Run a JSON Lines file of tasks. Run it again to go on.
-
-    Here --max-cost caps the whole batch; the key max_cost in a line caps that task.
-    """
-    from fumehood.orchestrator.evals.batch import Batch
-    from fumehood.orchestrator.evals.task_file import read_items
-
-    secrets = secrets_in({name: flags.pop(name) for name in ("in_secrets", "let_in")})
-    flags = {name: value for name, value in flags.items() if value is not None}
-    cap = None if max_cost is None else agent.OPTIONS["max_cost"].parse(max_cost, "max_cost")
-    todo = read_items(tasks, flags, trust.project_policy(flags))
-    client = connect()
-    client.backend.report = lambda text: None if text.startswith("copied") else terminal.note(text)
-    work = Batch(client, todo, out, cap, secrets)
-
-    def progress(result: dict[str, Any]) -> None:
-        count = f"[{len(work.results)}/{len(todo)}] {result['id']} "
-        outcome = terminal.styled(
-            f"{result['status']} {result['reason']}".strip(),
-            fg="red" if result["exit_code"] else "green",
-        )
-        terminal.say(
-            terminal.styled(count),
-            outcome,
-            terminal.styled(f" · {dollars(work.cost)} so far", dim=True),
-        )
-
-    work.run(jobs, progress)
-    failed, left = (
-        sum(bool(r["exit_code"]) for r in work.results.values()),
-        len(todo) - len(work.results),
-    )
-    totals = {
-        "tasks": len(todo),
-        "done": len(work.results) - failed,
-        "failed": failed,
-        "left": left,
-    }
-    counts = f"{totals['done']} done, {failed} failed, {left} left"
-    text = f"{counts} · {dollars(work.cost)} · {out}/results.jsonl"
-    terminal.result(totals | {"cost": work.cost}, text)
-    if left:
-        terminal.note("the cost cap was reached; raise it and run the same command to go on")
-    return 3 if left else int(bool(failed))
+    text = _argument_or_stdin(task, "the task")
+    plan = plan_run(text, flags, trust.project_policy(flags), detach=True)
+    return watch_to_end(connect().launch(plan), detach=True)
 
 
 @command(COMMANDS)
@@ -188,71 +118,79 @@ def batch(tasks: Path, out: Path, jobs: int, max_cost: str | None, **flags: Any)
 def logs(name: str, follow: bool) -> None:
     """Show what a run has done."""
     run = connect().find_run(name)
-    screen = display.Display(run, err=False)
-    has_status = follow and not terminal.as_json and sys.stdout.isatty()
-    with display.status_line(run) if has_status else contextlib.nullcontext():
+    if json_flag.is_set:
         for event in run.events(follow):
-            if terminal.as_json:
-                click.echo(json.dumps(event))
-            elif event["type"] == "end":
-                terminal.result(None, f"{event['status']} {event['reason']}".strip())
-            else:
-                screen.show(event)
-    if not terminal.as_json and run.children():
-        terminal.result(None, "\n" + team.outline([run.info(), *run.backend.runs.family(run.id)]))
+            click.echo(json.dumps(event))
+        return
+    display = Display(run.id, is_transcript=True)
+    shows_status = follow and sys.stdout.isatty()
+    with watching.status_line(run) if shows_status else contextlib.nullcontext():
+        for event in run.events(follow):
+            display.show(event)
+            if event["type"] == "end":
+                terminal.print_result(None, f"{event['status']} {event['reason']}".strip())
+            elif event["type"] == "approval" and run.info()["awaiting"] == event["call"]:
+                terminal.note(f"waiting for {watching.how_to_approve(run)}")
+    if run.children():
+        terminal.print_result(None, "\n" + run_tree.outline([run.info(), *run.family()]))
 
 
 @command(COMMANDS)
 @run_argument
 @click.option("--timeout", type=float, metavar="SECONDS", help="Give up with exit code 124.")
-@common.out
+@common.out_flag
 def wait(name: str, timeout: float | None, out: Path | None) -> int:
     """Wait for a run, print its answer, and exit as it did."""
     run = connect().find_run(name)
     if run.info()["status"] == "waiting":
-        terminal.note(f"the run waits for `fumehood approve {run.id}` or `fumehood deny {run.id}`")
+        terminal.note(f"the run waits for {watching.how_to_approve(run)}")
     try:
         run.wait(timeout)
     except TimeoutError as error:
         raise Failure(str(error), "timeout") from None
-    run.first_new = run.info()["events"]
-    return see_through(run, out=out)
+    # Only the outcome is to be shown, so every event counts as old.
+    run.first_new_event = run.info()["events"]
+    return watch_to_end(run, out=out)
 
 
 @command(COMMANDS)
 @run_argument
-@budgets
-@common.detach
-@common.out
+@change_flags
+@common.detach_flag
+@common.out_flag
 def resume(name: str, detach: bool, out: Path | None, **changes: Any) -> int:
     """Go on after a crash, Ctrl-C or a spent budget."""
-    return see_through(connect().find_run(name).resume(detach=detach, **changes), detach, out)
+    resumed = connect().find_run(name).resume(detach=detach, **changes)
+    return watch_to_end(resumed, detach, out)
 
 
 @command(COMMANDS, "continue")
 @run_argument
 @click.argument("text")
-@budgets
-@common.detach
-@common.out
+@change_flags
+@common.detach_flag
+@common.out_flag
 def continue_(name: str, text: str, detach: bool, out: Path | None, **changes: Any) -> int:
     """Add a message to a run, and go on.
 
     A run that is still going on gets it with its next results.
     """
-    return see_through(
-        connect().find_run(name).resume(_text(text), detach=detach, **changes), detach, out
-    )
+    message = _argument_or_stdin(text, "the message")
+    resumed = connect().find_run(name).resume(message, detach=detach, **changes)
+    return watch_to_end(resumed, detach, out)
 
 
 def _decide(name: str, call: str | None, approved: bool, reason: str = "") -> None:
-    run = connect().find_run(name)
-    decision = run.decide(approved, reason, call)
-    shown = json.dumps(decision["input"], ensure_ascii=False)
-    terminal.result(decision, f"{'approved' if approved else 'denied'} {decision['tool']} {shown}")
+    """Approve or deny a run's waiting call, and say so if no process will go on with the run."""
+    client = connect()
+    run = client.find_run(name)
+    decided = run.decide(approved, reason, call)
+    verdict = "approved" if approved else "denied"
+    arguments = json.dumps(decided["input"], ensure_ascii=False)
+    terminal.print_result(decided, f"{verdict} {decided['tool']} {arguments}")
     info = run.info()
-    served = info["status"] == "queued" and run.backend.runs.orchestrators()
-    if not (info["owned"] or served or info["status"] == "done"):
+    will_be_taken = info["status"] == "queued" and client.status()["orchestrators"]
+    if not (info["owned"] or will_be_taken or info["status"] == "done"):
         terminal.note(f"the run is {info['status']}; go on with `fumehood resume {run.id}`")
 
 
@@ -261,7 +199,7 @@ def _decide(name: str, call: str | None, approved: bool, reason: str = "") -> No
 @click.argument("call", required=False)
 def approve(name: str, call: str | None) -> None:
     """Let the call that a run waits on go ahead."""
-    _decide(name, call, True)
+    _decide(name, call, approved=True)
 
 
 @command(COMMANDS)
@@ -270,7 +208,7 @@ def approve(name: str, call: str | None) -> None:
 @click.option("--reason", default="", metavar="TEXT", help="Passed on to the model.")
 def deny(name: str, call: str | None, reason: str) -> None:
     """Refuse the call that a run waits on."""
-    _decide(name, call, False, reason)
+    _decide(name, call, approved=False, reason=reason)
 
 
 @command(COMMANDS)
@@ -279,4 +217,5 @@ def cancel(name: str) -> None:
     """Stop a run, and kill its call."""
     run = connect().find_run(name)
     run.cancel()
-    terminal.result(info := run.info(), f"{run.id} {info['status']}")
+    info = run.info()
+    terminal.print_result(info, f"{run.id} {info['status']}")

@@ -16,64 +16,81 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fumehood.orchestrator.agents.toolbox import MAX_INPUT
+from fumehood.orchestrator.cli import json_flag
 from fumehood.orchestrator.cli.commands.file_commands import id_argument
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
-from fumehood.orchestrator.cli.render.sequences import Filter
-from fumehood.tools.result import InvalidInput
+from fumehood.orchestrator.cli.render.sequences import EscapeSequenceFilter
+from fumehood.sandbox.config import userfiles
+from fumehood.tools.result import NO_OUTPUT, InvalidInput
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.client.sandbox import Sandbox
     from fumehood.orchestrator.client.spawned_process import Process
 
 COMMANDS: list[click.Command] = []
-_LEAVE = b"\x1d"  # Ctrl-], as in telnet
+# Ctrl-] leaves the terminal, as in telnet.
+_LEAVE_KEY = b"\x1d"
+_KILLED_EXIT_CODE = 128 + signal.SIGKILL
+_SCRIPT_TIMEOUT_SECONDS = 3600
 
 
 def _has_terminal() -> bool:
-    return terminal.is_interactive() and sys.stdout.isatty() and not terminal.as_json
+    """Return whether the user is at a terminal, and has not asked for JSON."""
+    return terminal.is_interactive() and sys.stdout.isatty() and not json_flag.is_set
 
 
-def _size() -> tuple[int, int]:
+def _terminal_size() -> tuple[int, int]:
+    """Return the rows and the columns of the user's terminal."""
     columns, rows = shutil.get_terminal_size()
-    with contextlib.suppress(OSError):  # the variables that shutil prefers do not follow a resize
+    with contextlib.suppress(OSError):  # The variables that shutil prefers miss a resize.
         columns, rows = os.get_terminal_size(1)
     return rows or 24, columns or 80
 
 
-def _converse(box: Sandbox, argv: Sequence[str], user: str | None) -> int:
-    """Join this terminal to a program's, until that ends or the user leaves."""
-    sieve, settings, size = Filter(), termios.tcgetattr(0), _size()
-    over = threading.Event()
+def _forward_keys(process: Process, size: tuple[int, int], is_over: threading.Event) -> None:
+    """Pass the user's keys and resizes to a program, and kill it when the user leaves."""
+    with contextlib.suppress(OSError):
+        while not is_over.is_set():
+            new_size = _terminal_size()
+            if new_size != size:
+                process.resize(*new_size)
+                size = new_size
+            readable, _, _ = select.select([0], [], [], 0.1)
+            if readable:
+                keys = os.read(0, 65536)
+                if not keys or _LEAVE_KEY in keys:
+                    break
+                process.stdin.write(keys)
+    process.kill()
 
-    def pass_keys(process: Process) -> None:
-        nonlocal size
-        with contextlib.suppress(OSError):
-            while not over.is_set():
-                if size != (size := _size()):
-                    process.resize(*size)
-                if select.select([0], [], [], 0.1)[0]:
-                    if not (keys := os.read(0, 65536)) or _LEAVE in keys:
-                        break
-                    process.stdin.write(keys)
-        process.kill()
 
+def _run_in_terminal(box: Sandbox, argv: Sequence[str], user: str | None) -> int:
+    """Join this terminal to a program's, or to a shell's, and return the program's exit code."""
+    escape_filter = EscapeSequenceFilter()
+    original_modes = termios.tcgetattr(0)
+    size = _terminal_size()
+    is_over = threading.Event()
     with box.spawn(argv or None, pty=size, user=user) as process:
         try:
             tty.setraw(0, termios.TCSANOW)
-            threading.Thread(target=pass_keys, args=(process,), daemon=True).start()
+            threading.Thread(
+                target=_forward_keys, args=(process, size, is_over), daemon=True
+            ).start()
             while data := process.stdout.read1():
-                sys.stdout.buffer.write(sieve.feed(data).encode())
+                sys.stdout.buffer.write(escape_filter.feed(data).encode())
                 sys.stdout.buffer.flush()
         finally:
-            over.set()
-            with contextlib.suppress(OSError, termios.error):  # the terminal may be gone
-                os.write(1, sieve.reset().encode())
+            is_over.set()
+            with contextlib.suppress(OSError, termios.error):  # The terminal may be gone.
+                os.write(1, escape_filter.reset().encode())
                 # What the terminal has answered to the sandbox must not reach the user's shell.
-                termios.tcsetattr(0, termios.TCSAFLUSH, settings)
-        if (code := process.wait()) == 137:
-            terminal.note("\nthe terminal was ended")
-        return code
+                termios.tcsetattr(0, termios.TCSAFLUSH, original_modes)
+        code = process.wait()
+    if code == _KILLED_EXIT_CODE:
+        terminal.note("\nthe terminal was ended")
+    return code
 
 
 @command(COMMANDS, context_settings={"allow_interspersed_args": False})
@@ -90,7 +107,9 @@ def attach(name: str, argv: tuple[str, ...], user: str | None) -> int:
         raise InvalidInput("attach needs a terminal; in a script, use `fumehood exec -s NAME`")
     box = connect().find_sandbox(name)
     terminal.note(f"attached to {box.name}; what you do is kept. Leave with exit or Ctrl-].")
-    return _converse(box, argv[argv[:1] == ("--",) :], user)
+    if argv[:1] == ("--",):
+        argv = argv[1:]
+    return _run_in_terminal(box, argv, user)
 
 
 @command(COMMANDS)
@@ -103,20 +122,20 @@ def shell(name: str, at: int | None) -> int:
 
     Without a terminal, stdin is run there as a script.
     """
-    from fumehood.orchestrator.runs import lifecycle
-
     client = connect()
     box = client.find_sandbox(name)
-    if at is not None and client.backend.runs.info(box.name):
-        at = lifecycle.state_at(client.backend, box.name, at).checkpoint
+    run = client.run_by_id(box.name)
+    if run and at is not None:
+        at = run.details(turn=at).checkpoint
     with box.fork(at) as copy:
         if _has_terminal():
             terminal.note("This is a copy, and nothing here is kept. Leave with exit or Ctrl-].")
-            return _converse(copy, (), None)
-        if not (script := sys.stdin.read()).strip():
+            return _run_in_terminal(copy, (), None)
+        script = userfiles.read_stdin(MAX_INPUT, "the script").decode("utf-8-sig", "replace")
+        if not script.strip():
             return 0
-        result = copy.call("bash", {"command": script}, 3600)
-    terminal.result(result.to_json(), result.text.removeprefix("(no output)").strip("\n"))
+        result = copy.call("bash", {"command": script}, _SCRIPT_TIMEOUT_SECONDS)
+    terminal.print_result(result.to_json(), result.text.removeprefix(NO_OUTPUT).strip("\n"))
     return int(result.data["exit_code"]) if result.data else terminal.exit_code(result.error)
 
 
@@ -138,5 +157,5 @@ def forward(name: str, ports: tuple[str, ...]) -> None:
                 )
             opened = forwards.enter_context(box.forward(int(port), int(local) if local else None))
             shown = {"url": opened.url, "local": opened.port, "port": int(port)}
-            terminal.result(shown, f"{opened.url} is port {port} of {box.name}")
+            terminal.print_result(shown, f"{opened.url} is port {port} of {box.name}")
         signal.pause()

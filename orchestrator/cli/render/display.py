@@ -1,70 +1,68 @@
-"""Shows a run as it happens, and asks for approvals."""
+"""Prints a run's events, one at a time."""
 
-from __future__ import annotations
-
-import contextlib
-import dataclasses
-import os
-import select
-import signal
-import sys
-import threading
-import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, assert_never
-
-import click
+from typing import assert_never
 
 from fumehood.orchestrator.agents.toolbox import summary
 from fumehood.orchestrator.api import events
+from fumehood.orchestrator.api.replies import OpenCall
 from fumehood.orchestrator.cli.render import edits, terminal
 from fumehood.orchestrator.cli.render.terminal import styled
-from fumehood.orchestrator.model.prices import dollars
-from fumehood.tools.result import Failure, Result
+from fumehood.tools.result import NO_OUTPUT, Result
 from fumehood.tools.text import one_line, printable, readable
 
-if TYPE_CHECKING:
-    from fumehood.orchestrator.client.run import Outcome, Run
-
-_HEAD, _TAIL, _LIVE_LINES, _EDIT_LINES = 2, 6, 200, 30
+# A long result is shown by so many of its first and last lines.
+_HEAD_LINES = 2
+_TAIL_LINES = 6
+_MAX_LIVE_LINES = 200
+_MAX_EDIT_LINES = 30
+_MAX_REVIEW_LINES = 40
+_MAX_WIDTH = 300
+# Of a line of live output that has not ended yet, so many of the last characters are kept.
+_MAX_UNFINISHED_LENGTH = 2000
+_MARGIN = "  │ "
 
 
 class Display:
-    """Prints events as they come. Without `err` it is a transcript, on stdout and uncut.
+    """Prints a run's events as they come, as progress on stderr.
 
-    If it `keeps_answer`, the model's last words are left for the result, unless they were streamed.
+    If it `is_transcript`, it prints to stdout instead and cuts no result short. If it
+    `leaves_answer`, it does not print the model's last words, unless they are streamed.
     """
 
-    def __init__(self, run: Run, err: bool = True, keeps_answer: bool = True) -> None:
-        self._run, self._err, self._keeps_answer = run, err, keeps_answer and err
-        self._calls: list[tuple[str, Any]] = []  # of this turn, still without a result
-        self._streamed = ""  # of the reply that is coming
-        self.has_shown_answer = self._has_thought = False
-        self._announced, self._partial, self._live = False, "", 0
+    def __init__(
+        self, run_id: str, is_transcript: bool = False, leaves_answer: bool = False
+    ) -> None:
+        self._run_id = run_id
+        self._is_transcript = is_transcript
+        self._leaves_answer = leaves_answer
+        self.has_shown_answer = False
+        # These describe the reply that is coming.
+        self._streamed_text = ""
+        self._has_shown_thinking = False
+        # These are the calls of this turn that have no result yet, and the state of the first.
+        self._open_calls: list[OpenCall] = []
+        self._is_call_announced = False
+        self._unfinished_output = ""
+        self._live_lines = 0
 
     def show(self, event: events.Event | events.LiveEvent) -> None:
+        """Print one event, of any type."""
         match event["type"]:
             case "start":
-                self._on_start(event)
+                self._show_start(event)
             case "user":
-                if not self._err or event.get("mail") == "note":
+                if self._is_transcript or event.get("mail") == "note":
                     self._say(styled(f"> {event['text']}", fg="magenta"))
             case "text":
-                self._on_text(event["offset"], event["text"])
+                self._stream_text(event["offset"], event["text"])
             case "thinking":
-                self._on_thinking(event["text"])
+                self._stream_thinking(event["text"])
             case "note":
-                self._say(
-                    styled("the model was warned that it repeats a failing call", fg="yellow")
-                )
+                self._say(styled("the model was warned that it repeats a call", fg="yellow"))
             case "child":
-                self._on_child(event)
+                self._show_child(event)
             case "review":
-                verdict, colour = (
-                    ("passed", "green") if event["passed"] else ("did not pass", "red")
-                )
-                self._line(*event["text"].split("\n")[-40:])
-                self._say(styled(f"  the review {verdict}", fg=colour))
+                self._show_review(event)
             case "handoff":
                 self._say(styled(f"{event['agent']} takes over · {event['model']}", bold=True))
             case "undo":
@@ -72,243 +70,175 @@ class Display:
             case "progress":
                 self._say(styled(event["text"], dim=True))
             case "spent":
-                self._streamed = ""
-                if (why := event["why"]) not in ("summary", "stopped", "child"):
-                    self._say(styled(f"the model gave no usable reply: {why}", fg="yellow"))
+                self._streamed_text = ""
+                if event["why"] not in ("summary", "stopped", "child"):
+                    warning = f"the model gave no usable reply: {event['why']}"
+                    self._say(styled(warning, fg="yellow"))
             case "compact":
                 self._say(styled("the context was compacted", dim=True))
             case "turn":
-                self._on_turn(event)
+                self._show_turn(event)
             case "output":
-                self._on_output(event["text"])
+                self._show_live_output(event["text"])
             case "result":
-                self._on_result(Result.from_json(event))
+                self._show_result(Result.from_json(event))
             case "checking":
-                self.expect([("check", {"command": event["command"]})])
+                self.expect([OpenCall("check", {"command": event["command"]})])
             case "check":
-                self.expect([("check", {"command": event["command"]})])
-                self._on_result(Result.from_json(event))
+                self.expect([OpenCall("check", {"command": event["command"]})])
+                self._show_result(Result.from_json(event))
             case "approval":
-                self._on_approval(event)
+                terminal.print_call_to_approve(event["tool"], event["input"])
             case "decision":
-                self._say(styled("  approved" if event["approved"] else "  denied", dim=True))
+                verdict = "approved" if event["approved"] else "denied"
+                decider = f" by {event['by']}" if "by" in event else ""
+                self._say(styled(f"  {verdict}{decider}", dim=True))
             case "resumed" | "end":
                 pass
             case _:
                 assert_never(event)
 
-    def expect(self, calls: list[tuple[str, Any]]) -> None:
-        """Name the calls whose results come next, each with its input."""
-        self._calls = calls
-        self._announce()
+    def expect(self, calls: list[OpenCall]) -> None:
+        """Note the calls whose results come next, and print the heading of the first."""
+        self._open_calls = calls
+        self._announce_next_call()
 
     def _say(self, *parts: str) -> None:
-        terminal.say(*parts, err=self._err)
+        """Print a line whose parts came from `styled`."""
+        terminal.say(*parts, err=not self._is_transcript)
 
-    def _on_start(self, event: events.Start) -> None:
-        allow = event["policy"]["allow"]
-        network = f"network: {', '.join(allow)}" if allow else "no network"
+    def _stream(self, text: str) -> None:
+        """Print text that is safe to print, without ending its line."""
+        terminal.screen.stream(text, err=not self._is_transcript)
+
+    def _show_start(self, event: events.Start) -> None:
+        """Print the run's id, its model and the hosts that it may reach."""
+        hosts = event["policy"]["allow"]
+        network = f"network: {', '.join(hosts)}" if hosts else "no network"
         self._say(
-            styled(f"run {self._run.id}", bold=True),
+            styled(f"run {self._run_id}", bold=True),
             styled(f" · {event['model']} · {network}", dim=True),
         )
         if name := event.get("instructions"):
             self._say(styled(f"the model gets the project's instructions from {name}", dim=True))
 
-    def _on_child(self, event: events.Child) -> None:
-        if not event["call"]:
+    def _show_child(self, event: events.ChildStarted) -> None:
+        """Print that a sub-agent or the reviewer has begun."""
+        line = f"  {event['run']} is {event['agent']}"
+        if event["call"]:
+            line += f": {one_line(event['task'], 70)}"
+        else:
             self._say("\n", styled("▸ review", fg="cyan", bold=True))
-        task = f": {one_line(event['task'], 70)}" * bool(event["call"])
-        self._say(styled(f"  {event['run']} is {event['agent']}{task}", dim=True))
+        self._say(styled(line, dim=True))
 
-    def _on_thinking(self, text: str) -> None:
-        if text := text if self._has_thought else text.lstrip():
-            terminal.screen.stream(
-                styled("\n" * (not self._has_thought) + text, dim=True), self._err
-            )
-            self._has_thought = True
+    def _show_review(self, event: events.Review) -> None:
+        """Print the end of the reviewer's answer, and its verdict."""
+        self._show_in_margin(event["text"].split("\n")[-_MAX_REVIEW_LINES:])
+        if event["passed"]:
+            self._say(styled("  the review passed", fg="green"))
+        else:
+            self._say(styled("  the review did not pass", fg="red"))
 
-    def _on_text(self, offset: int, text: str) -> None:
-        if offset == len(self._streamed):  # or else some was missed, and the turn will have it all
-            is_first = not self._streamed.strip()
-            self._streamed += text
-            if self._streamed.strip():
-                if is_first:
-                    terminal.screen.end_line()
-                terminal.screen.stream(
-                    printable(f"\n{text.lstrip()}" if is_first else text), self._err
-                )
+    def _stream_thinking(self, text: str) -> None:
+        """Print a piece of the model's thinking. The first one starts a new paragraph."""
+        if self._has_shown_thinking:
+            self._stream(styled(text, dim=True))
+        elif text.strip():
+            self._stream(styled(f"\n{text.lstrip()}", dim=True))
+            self._has_shown_thinking = True
 
-    def _on_turn(self, event: events.Turn) -> None:
-        uses = [block for block in event["content"] if block["type"] == "tool_use"]
-        words = "".join(block["text"] for block in event["content"] if block["type"] == "text")
-        streamed, self._streamed, self._has_thought = self._streamed.strip(), "", False
-        if streamed and words.strip().startswith(streamed):
-            terminal.screen.stream(printable(words.strip()[len(streamed) :]), self._err)
-        elif words and (uses or not self._keeps_answer):
-            self._say("\n", styled(words.strip()))
+    def _stream_text(self, offset: int, text: str) -> None:
+        """Print a piece of the model's reply, which follows `offset` characters of it."""
+        if offset != len(self._streamed_text):
+            return  # A piece was missed, so the rest is printed with the whole turn.
+        has_begun = bool(self._streamed_text.strip())
+        self._streamed_text += text
+        if has_begun:
+            self._stream(printable(text))
+        elif text.strip():
+            terminal.screen.end_line()
+            self._stream(printable(f"\n{text.lstrip()}"))
+
+    def _show_turn(self, event: events.Turn) -> None:
+        """Print what is left of a reply after its streamed part, and announce its first call."""
+        blocks = event["content"]
+        tool_uses = [block for block in blocks if block["type"] == "tool_use"]
+        calls = [OpenCall(block["name"], block["input"]) for block in tool_uses]
+        words = "".join(block["text"] for block in blocks if block["type"] == "text").strip()
+        streamed = self._streamed_text.strip()
+        self._streamed_text = ""
+        self._has_shown_thinking = False
+        self.has_shown_answer = bool(streamed) and words.startswith(streamed)
+        if self.has_shown_answer:
+            self._stream(printable(words[len(streamed) :]))
+        elif words and (calls or not self._leaves_answer):
+            self._say("\n", styled(words))
         terminal.screen.end_line()
-        self.has_shown_answer = bool(streamed) and words.strip().startswith(streamed)
-        self.expect([(use["name"], use["input"]) for use in uses])
+        self.expect(calls)
 
-    def _announce(self) -> None:
-        if self._calls and not self._announced:
-            name, arguments = self._calls[0]
+    def _announce_next_call(self) -> None:
+        """Print the heading of the first call that has no result, unless it has been printed."""
+        if self._open_calls and not self._is_call_announced:
+            call = self._open_calls[0]
             self._say(
-                styled(f"▸ {one_line(name, 64)}", fg="cyan", bold=True),
-                styled(f" {summary(arguments, 100)}"),
+                styled(f"▸ {one_line(call.tool, 64)}", fg="cyan", bold=True),
+                styled(f" {summary(call.input, 100)}"),
             )
-            self._announced = True
+            self._is_call_announced = True
 
-    def _on_output(self, text: str) -> None:
-        *lines, partial = (self._partial + text).split("\n")
-        self._partial = partial[-2000:]
-        for line in lines:
-            self._live += 1
-            if self._live <= _LIVE_LINES or line is lines[-1]:  # a flood is only sampled
-                self._line(readable(line))
+    def _show_live_output(self, text: str) -> None:
+        """Print the whole lines of a running call's output. Of a flood, print only samples."""
+        *lines, unfinished = (self._unfinished_output + text).split("\n")
+        self._unfinished_output = unfinished[-_MAX_UNFINISHED_LENGTH:]
+        for number, line in enumerate(lines, 1):
+            self._live_lines += 1
+            if self._live_lines <= _MAX_LIVE_LINES or number == len(lines):
+                self._show_in_margin([readable(line)])
 
-    def _line(self, *lines: str) -> None:
-        if lines:  # in one write, as a long run's transcript has very many
-            cut = (f"  │ {text[:300]}{'…' * (len(text) > 300)}" for text in lines)
-            self._say(styled("\n".join(cut), dim=True))
+    def _show_in_margin(self, lines: list[str]) -> None:
+        """Print lines of output, cut to length. It is one write, as a transcript has very many."""
+        cut = (line if len(line) <= _MAX_WIDTH else f"{line[:_MAX_WIDTH]}…" for line in lines)
+        if lines:
+            self._say(styled("\n".join(_MARGIN + line for line in cut), dim=True))
 
-    def _on_result(self, result: Result) -> None:
-        error = result.error
-        if self._calls and not error and (changed := edits.lines_of(*self._calls[0])):
-            most = _EDIT_LINES if self._err else len(changed)
-            more = [f"@@ {len(changed) - most:,} more lines"] * (len(changed) > most)
-            shown = (terminal.diff_line(line[:300], "  │ ") for line in changed[:most] + more)
-            self._say("\n".join(shown))
-        elif not self._live and not self._partial:
-            body = (
-                result.text.replace(f"[{error.message}]", "").removeprefix(error.message)
-                if error
-                else result.text
-            )
-            lines = [line for line in body.rstrip().split("\n") if line and line != "(no output)"]
-            if self._err and len(lines) > _HEAD + _TAIL + 1:
-                lines[_HEAD:-_TAIL] = [f"… {len(lines) - _HEAD - _TAIL} more lines"]
-            self._line(*lines)
-        elif self._partial:
-            self._line(readable(self._partial))
-        terminal.show_refusals(result.network, "  ")
-        mark = (
-            styled(f"  ✗ {error.code}: {one_line(error.message, 300)}", fg="red")
-            if error
-            else styled("  ✓", fg="green")
-        )
+    def _show_result(self, result: Result) -> None:
+        """Print what a call did and whether it succeeded, and then announce the next call."""
+        self._show_body(result)
+        terminal.print_blocked_hosts(result.network, "  ")
+        if error := result.error:
+            mark = styled(f"  ✗ {error.code}: {one_line(error.message, _MAX_WIDTH)}", fg="red")
+        else:
+            mark = styled("  ✓", fg="green")
         self._say(mark, styled(f" ({result.seconds:.2f} s)", dim=True))
-        self._calls, self._announced, self._partial, self._live = self._calls[1:], False, "", 0
-        self._announce()
+        self._is_call_announced = False
+        self._unfinished_output = ""
+        self._live_lines = 0
+        self.expect(self._open_calls[1:])
 
-    def _on_approval(self, event: events.Approval) -> None:
-        terminal.preview(event["tool"], event["input"])
-        if not self._run.backend.runs.verdict(self._run.id, event["call"]):
-            elsewhere = f"`fumehood approve {self._run.id}` or `fumehood deny {self._run.id}`"
-            is_chat = self._err and not self._keeps_answer
-            terminal.note(f"waiting for {'/approve or /deny' if is_chat else elsewhere}")
+    def _show_body(self, result: Result) -> None:
+        """Print a call's edit as a diff, or else whatever of its output was not shown live."""
+        edit = edits.diff_lines(*self._open_calls[0]) if self._open_calls else []
+        if edit and not result.error:
+            self._show_edit(edit)
+        elif self._unfinished_output:
+            self._show_in_margin([readable(self._unfinished_output)])
+        elif not self._live_lines:
+            self._show_in_margin(self._output_lines(result))
 
+    def _show_edit(self, lines: list[str]) -> None:
+        """Print the lines of a diff in colour. Outside a transcript, print only the first ones."""
+        left_out = len(lines) - _MAX_EDIT_LINES
+        if left_out > 0 and not self._is_transcript:
+            lines = [*lines[:_MAX_EDIT_LINES], f"@@ {left_out:,} more lines"]
+        self._say("\n".join(terminal.diff_line(line[:_MAX_WIDTH], _MARGIN) for line in lines))
 
-def _ask(run: Run, call: str) -> None:
-    """Take an answer at the terminal, unless one comes from elsewhere first."""
-    import termios
-
-    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # nothing typed earlier counts as consent
-    click.echo("Run it? [y/N] ", nl=False, err=True)
-    while run.info()["status"] == "waiting" and not run.backend.runs.verdict(run.id, call):
-        if select.select([sys.stdin], [], [], 0.3)[0]:
-            if answer := sys.stdin.readline():
-                run.decide(answer.strip().lower() in ("y", "yes"), call=call)
-            return
-    click.echo(err=True)
-
-
-@contextlib.contextmanager
-def status_line(run: Run) -> Iterator[None]:
-    """Show the time, the tokens and the cost so far, on a terminal."""
-    over, began = threading.Event(), time.monotonic()
-
-    def tick() -> None:
-        with contextlib.suppress(Failure):
-            while not over.is_set():
-                info, (minutes, seconds) = run.info(), divmod(int(time.monotonic() - began), 60)
-                cost = f" · {dollars(info['cost'])}" * bool(info["tokens"])
-                text = f"{minutes}:{seconds:02} · {info['tokens']:,} tokens{cost}"
-                terminal.screen.status("" if info["status"] == "waiting" else text)
-                over.wait(0.5)
-
-    if not sys.stderr.isatty():
-        yield
-        return
-    (thread := threading.Thread(target=tick, name="status", daemon=True)).start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join(2)
-        terminal.screen.status("")
-
-
-def follow(run: Run) -> tuple[Outcome, bool]:
-    """Show a run from where this command came in. Ctrl-C stops it, and kills its call.
-
-    Also returns whether its answer has already appeared where stdout goes.
-    """
-    display = Display(run)
-    try:
-        watch(run, display, asks=terminal.is_interactive())
-    except KeyboardInterrupt:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C leaves at once
-        terminal.note("\nstopping")
-        if run.join(0):
-            run.cancel()
-        run.interrupt()
-    return run.outcome(), display.has_shown_answer and os.path.sameopenfile(1, 2)
-
-
-def watch(run: Run, display: Display, asks: bool) -> None:
-    """Until the run comes to rest. If it `asks`, approvals are taken at the terminal."""
-    state = run.state() if run.first_new > 1 else None
-    if state and state.open_uses:  # a resumed turn
-        display.expect([(use.name, use.input) for use in state.open_uses])
-    index = 0
-    with status_line(run):
-        for event in run.events():
-            index += "live" not in event
-            if event["type"] == "approval" and not run.backend.runs.verdict(run.id, event["call"]):
-                display.show(event)
-                if asks:
-                    terminal.screen.status("")
-                    _ask(run, event["call"])
-            elif index > run.first_new or "live" in event:
-                display.show(event)
-
-
-def conclude(outcome: Outcome, has_shown_answer: bool = False) -> int:
-    has_answer = outcome.status in ("done", "failed") and not has_shown_answer
-    terminal.result(dataclasses.asdict(outcome), outcome.text * has_answer)
-    summarise(outcome)
-    return outcome.exit_code
-
-
-def summarise(outcome: Outcome) -> None:
-    if outcome.reason:
-        resumable = outcome.exit_code in (3, 130) or outcome.status == "crashed"
-        hint = f" Go on with `fumehood resume {outcome.id}`." * resumable
-        terminal.say(styled("fumehood: ", fg="red"), styled(one_line(outcome.reason, 1000) + hint))
-    if outcome.turns:
-        counts = [
-            f"{n:,} {what}{'s' * (n != 1)}"
-            for n, what in (
-                (outcome.turns, "turn"),
-                (outcome.calls, "call"),
-                (outcome.tokens, "token"),
-            )
-        ]
-        terminal.say(
-            styled(outcome.status, fg="red" if outcome.exit_code else "green", bold=True),
-            styled(
-                f" · {' · '.join(counts)} · {dollars(outcome.cost)} · run {outcome.id}", dim=True
-            ),
-        )
+    def _output_lines(self, result: Result) -> list[str]:
+        """Return the lines of a result's text to print. Its error gets a line of its own later."""
+        text = result.text
+        if result.error:
+            text = text.replace(f"[{result.error.message}]", "").removeprefix(result.error.message)
+        lines = [line for line in text.rstrip().split("\n") if line and line != NO_OUTPUT]
+        left_out = len(lines) - _HEAD_LINES - _TAIL_LINES
+        if left_out > 1 and not self._is_transcript:
+            lines[_HEAD_LINES:-_TAIL_LINES] = [f"… {left_out} more lines"]
+        return lines

@@ -10,7 +10,7 @@ _MAX_COMPARED_LINES = 2000
 _DIFF_HEADER_LINES = 3
 
 
-def lines_of(tool: str, arguments: Any) -> list[str]:
+def diff_lines(tool: str, arguments: Any) -> list[str]:
     """Return the lines of a diff that shows what a call of `edit` or `write` asks to change.
 
     Each line starts with "+", "-" or " ", or is "@@" between two hunks. The list is empty for any

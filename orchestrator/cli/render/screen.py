@@ -23,7 +23,7 @@ class Screen:
         self._has_unfinished_line = False
         self._is_unfinished_on_stderr = False
 
-    def say(self, text: str, err: bool) -> None:
+    def print_line(self, text: str, err: bool) -> None:
         """Print `text` as a line of its own, to stderr if `err` and otherwise to stdout."""
         with self._lock:
             self.end_line()
@@ -46,7 +46,7 @@ class Screen:
             if self._has_unfinished_line:
                 self.stream("\n", self._is_unfinished_on_stderr)
 
-    def status(self, text: str) -> None:
+    def set_status(self, text: str) -> None:
         """Keep `text` on a line below all other output, if stderr is a terminal. "" removes it."""
         with self._lock:
             if sys.stderr.isatty() and text != self._status:

@@ -66,7 +66,7 @@ _RESET_CHARACTER_SET = "\x1b(B\x0f"
 _RESET_KEYPAD = "\x1b>"
 
 
-class Filter:
+class EscapeSequenceFilter:
     """Removes every escape sequence that is not known to be safe from a sandbox's terminal output.
 
     The output may be fed in pieces that are cut anywhere, even inside a character or a sequence.

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
+from fumehood.orchestrator.cli import json_flag
 from fumehood.orchestrator.cli.render.screen import Screen
-from fumehood.tools.result import Error, Failure, Json
+from fumehood.tools.result import Error, Failure, Json, NetworkAttempt
 from fumehood.tools.text import one_line, printable
 
 _EXIT_CODES = {
@@ -20,102 +21,100 @@ _EXIT_CODES = {
     "outcome_unknown": 125,
     "cancelled": 130,
 }
-as_json = False
+_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+_AGE_UNITS = {"d": 86400, "h": 3600, "m": 60}
+_MAX_REFUSALS_SHOWN = 5
 screen = Screen()
 
 
-def _choose_json(_: click.Context, __: click.Parameter, value: bool) -> None:
-    global as_json
-    as_json |= value
-
-
-json_option = click.option(
-    "--json",
-    is_flag=True,
-    expose_value=False,
-    callback=_choose_json,
-    is_eager=True,
-    help="Print JSON.",
-)
-
-
 def exit_code(error: Error | Failure | None) -> int:
+    """Return the exit code of a command that ends with this error, or with none."""
     return _EXIT_CODES.get(error.code, 1) if error else 0
 
 
 def styled(text: str, **style: Any) -> str:
+    """Return text without its control characters, in a style of `click.style`."""
     return click.style(printable(text), **style)
 
 
 def diff_line(line: str, indent: str = "") -> str:
-    """A line of a patch, in git's colours."""
+    """Return a line of a patch, in git's colours."""
     if line.startswith(("diff --git", "+++ ", "--- ")):
         return styled(indent + line, bold=True)
-    return styled(
-        indent + line.removesuffix("\r"), fg={"+": "green", "-": "red", "@": "cyan"}.get(line[:1])
-    )
+    return styled(indent + line.removesuffix("\r"), fg=_DIFF_COLOURS.get(line[:1]))
 
 
 def say(*parts: str, err: bool = True) -> None:
-    """Print a line, of parts that came from `styled`."""
-    screen.say("".join(parts), err)
+    """Print a line whose parts came from `styled`. It goes to stderr unless `err` is false."""
+    screen.print_line("".join(parts), err)
 
 
 def note(text: str) -> None:
+    """Print a dim line of progress to stderr."""
     say(styled(text, dim=True))
 
 
-def result(value: Any, text: str) -> None:
-    if as_json:
+def print_result(value: Any, text: str) -> None:
+    """Print a command's result to stdout: `value` under --json, and otherwise `text`, if any."""
+    if json_flag.is_set:
         click.echo(json.dumps(value))
     elif text:
-        screen.say(printable(text).removesuffix("\n"), err=False)
+        screen.print_line(printable(text).removesuffix("\n"), err=False)
 
 
 def error_json(failure: Failure) -> Json:
-    """The one shape of an error under --json."""
+    """Return a failure in the one shape that errors have under --json."""
     return {"success": False, "error": {"code": failure.code, "message": str(failure)}}
 
 
-def fail(failure: Failure) -> int:
+def print_failure(failure: Failure) -> int:
+    """Print a failure to stderr, and under --json to stdout too. Return its exit code."""
     say(styled("fumehood: ", fg="red"), styled(one_line(str(failure), 2000)))
-    result(error_json(failure), "")
+    print_result(error_json(failure), "")
     return exit_code(failure)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], width: int = 70) -> str:
-    cells = [list(header), *([one_line(str(cell), width) for cell in row] for row in rows)]
+    """Return rows as aligned columns below a header. Each cell is cut to `width` characters."""
+    cells = [list(header)]
+    cells += ([one_line(str(cell), width) for cell in row] for row in rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def age(at: float) -> str:
-    seconds = max(0, time.time() - at)
-    size, unit = next(
-        (s, u)
-        for s, u in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
-        if seconds >= s or s == 1
-    )
-    return f"{int(seconds // size)}{unit} ago"
+    """Return how long ago a Unix time was, such as "5m ago"."""
+    seconds = int(max(0, time.time() - at))
+    for unit, size in _AGE_UNITS.items():
+        if seconds >= size:
+            return f"{seconds // size}{unit} ago"
+    return f"{seconds}s ago"
 
 
-def show_refusals(network: list[Json], indent: str = "") -> None:
-    for attempt in [attempt for attempt in network if not attempt["allowed"]][:5]:
-        fix = f"; to allow it, add {attempt['flag']}" if attempt["flag"] else ""
-        say(
-            styled(
-                f"{indent}blocked {attempt['host']}:{attempt['port']}: {attempt['reason']}{fix}",
-                fg="yellow",
-            )
-        )
+def dollars(cost: float | None) -> str:
+    """Return a cost in words, with four decimals if it is below a dollar."""
+    if cost is None:
+        return "cost unknown"
+    return f"${cost:,.4f}" if cost < 1 else f"${cost:,.2f}"
+
+
+def print_blocked_hosts(network: list[NetworkAttempt], indent: str = "") -> None:
+    """Print the first few hosts that a call was kept from, each with the flag that allows it."""
+    blocked = [attempt for attempt in network if not attempt["allowed"]]
+    for attempt in blocked[:_MAX_REFUSALS_SHOWN]:
+        line = f"{indent}blocked {attempt['host']}:{attempt['port']}: {attempt['reason']}"
+        if attempt["flag"]:
+            line += f"; to allow it, add {attempt['flag']}"
+        say(styled(line, fg="yellow"))
 
 
 def is_interactive() -> bool:
+    """Return whether a person can be asked a question, as stdin and stderr are a terminal."""
     return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
 
-def preview(tool: str, arguments: Any) -> None:
-    """A call in full: nobody should approve what they cannot see."""
+def print_call_to_approve(tool: str, arguments: Any) -> None:
+    """Print a call that needs approval in full, so that nobody approves what they cannot see."""
     say(styled(f"{tool} needs your approval:", fg="yellow", bold=True))
     for line in json.dumps(arguments, indent=2, ensure_ascii=False).split("\n"):
         say(styled(f"  {line}"))

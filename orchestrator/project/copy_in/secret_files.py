@@ -1,13 +1,14 @@
-"""Which of the user's files stay out of a sandbox by default."""
+"""Recognises the user's secret files, which stay out of a sandbox by default."""
 
 import fnmatch
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fumehood.orchestrator.project.git.command import git, names
+from fumehood.orchestrator.project.git.command import git, split_names
 
-Secrets = bool | Sequence[str]  # to let in: all, none, or those at these paths
+# This says which secrets to let in: all (True), none (False), or those at the given paths.
+Secrets = bool | Sequence[str]
 
 _ENV = re.compile(r"\.envrc|\.env([._-].*)?|.*\.env")
 _TEMPLATE = re.compile(
@@ -27,14 +28,15 @@ _CREDENTIALS = """
     .composer/auth.json .m2/settings-security.xml huggingface/token .kaggle/kaggle.json .oci/config
     .fly/config.yml .netlify/config.json .pulumi/credentials.json pypoetry/auth.toml
 """
-_NAME, _NAME_IN_FOLDER = (
-    re.compile("|".join(fnmatch.translate(p) for p in _CREDENTIALS.split() if ("/" in p) == deep))
-    for deep in (False, True)
-)
+_NAME_PATTERNS = [pattern for pattern in _CREDENTIALS.split() if "/" not in pattern]
+_PATH_PATTERNS = [pattern for pattern in _CREDENTIALS.split() if "/" in pattern]
+_NAME = re.compile("|".join(map(fnmatch.translate, _NAME_PATTERNS)))
+_NAME_IN_FOLDER = re.compile("|".join(map(fnmatch.translate, _PATH_PATTERNS)))
 _KEY_TEXT = re.compile(
     rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----(\s|\\[rn])+([A-Za-z0-9+/]{16}|[\w-]+: )"
 )
-# Settings that projects also commit, so only a value tells. One that names a variable is no secret.
+# Projects also commit these settings files, so one is a secret only if it has a token in it. A
+# value that names a variable is no token.
 _SETTINGS = {
     *(".npmrc", ".yarnrc", ".yarnrc.yml", "bunfig.toml", "pip.conf", "pip.ini", ".condarc"),
     *("gradle.properties", "nuget.config", "settings.xml", "auth.json", ".gemrc"),
@@ -44,9 +46,10 @@ _TOKEN = re.compile(
     rb"""["']? *[=:> ] *["']?(?!\$|false)[\w+/-]{4}"""
     rb"|://[^/\s:@$]+:[^/\s@$]+@"
 )
-_SNIFFED = 64 * 1024
+# This many bytes at the start of a file are searched for secrets.
+_SNIFFED_BYTES = 64 * 1024
 
-# Settings that a repository needs. Any other may hold a token or name a program.
+# A repository needs these settings. Any other may hold a token or name a program.
 _PLAIN_SETTING = re.compile(
     r"core\.(repositoryformatversion|filemode|bare|worktree|autocrlf|eol|sparsecheckout)"
     r"|extensions\.\w+|user\.(name|email)|lfs\.repositoryformatversion|(remote|submodule)\..*\.(url|fetch|active|promisor)"
@@ -56,8 +59,8 @@ _PLAIN_SETTING = re.compile(
 _GIT_TRACES = ("logs", "hooks", "FETCH_HEAD", "worktrees", "credentials", "lfs", "git-crypt")
 
 
-def by_name(path: str, is_folder: bool) -> str | None:
-    """Why a path is taken for a secret, by its last two parts."""
+def secret_kind_by_name(path: str, is_folder: bool) -> str | None:
+    """Return the kind of secret that the last two parts of a path suggest, or else None."""
     parts = path.lower().rsplit("/", 2)
     name = parts[-1]
     if _NAME.match(name) or _NAME_IN_FOLDER.match("/".join(parts[-2:])):
@@ -67,14 +70,15 @@ def by_name(path: str, is_folder: bool) -> str | None:
     return "private key" if _KEY_NAME.fullmatch(name) else None
 
 
-def by_content(path: Path) -> str | None:
+def secret_kind_by_content(path: Path) -> str | None:
+    """Read the start of a file, and return the kind of secret found there, or else None."""
     with open(path, "rb") as file:
-        return by_start(str(path), file.read(_SNIFFED))
+        return secret_kind_by_start(str(path), file.read(_SNIFFED_BYTES))
 
 
-def by_start(path: str, data: bytes) -> str | None:
-    """`by_content`, for a file whose first bytes are at hand."""
-    start = data[:_SNIFFED]
+def secret_kind_by_start(path: str, data: bytes) -> str | None:
+    """Return the kind of secret found in `data`, the first bytes of a file, or else None."""
+    start = data[:_SNIFFED_BYTES]
     name = path.rpartition("/")[2].lower()
     is_settings = name in _SETTINGS or path.lower().endswith(".bundle/config")
     if is_settings and _TOKEN.search(start):
@@ -82,35 +86,54 @@ def by_start(path: str, data: bytes) -> str | None:
     return "private key" if b"-----BEGIN" in start and _KEY_TEXT.search(start) else None
 
 
-def _in_git_folder(root: Path, inside: str) -> bool:
-    """Whether a path lies directly in a repository's own folder, or in a submodule's."""
-    return ".git" in inside.split("/")[:-1] and (root / inside).with_name("objects").is_dir()
+def _in_git_folder(root: Path, path: str) -> bool:
+    """Return whether a path below `root` lies directly in a git folder, a submodule's included."""
+    return ".git" in path.split("/")[:-1] and (root / path).with_name("objects").is_dir()
 
 
-def is_git_trace(root: Path, inside: str) -> bool:
-    return inside.rpartition("/")[2] in _GIT_TRACES and _in_git_folder(root, inside)
+def is_git_trace(root: Path, path: str) -> bool:
+    """Return whether a path below `root` is a part of a git folder that stays out by default.
+
+    Such parts, like logs and hooks, record commands as they were typed, or are run by git.
+    """
+    return path.rpartition("/")[2] in _GIT_TRACES and _in_git_folder(root, path)
 
 
-def is_git_config(root: Path, inside: str) -> bool:
-    return inside.rpartition("/")[2].startswith("config") and _in_git_folder(root, inside)
+def is_git_config(root: Path, path: str) -> bool:
+    """Return whether a path below `root` is a configuration file in a git folder."""
+    return path.rpartition("/")[2].startswith("config") and _in_git_folder(root, path)
 
 
 def plain_git_config(path: Path) -> tuple[bytes, bool]:
-    """A git configuration with only its plain settings, and whether it may have held a secret."""
+    """Strip a git configuration file down to the settings that a repository needs.
+
+    Returns the new content, and whether what was dropped may have included a secret.
+    """
     listing = git(path.parent, "config", "--file", path.name, "--no-includes", "--list", "-z")
-    lines, held_secret = [], False
-    for key, _, value in (entry.partition("\n") for entry in names(listing)):
-        plain_key, plain_value = (re.sub(r"(?<=://)[^/]*@|\?.*", "", text) for text in (key, value))
-        if _PLAIN_SETTING.fullmatch(key) and plain_key == key:
+    lines = []
+    may_have_secret = False
+    for entry in split_names(listing):
+        key, has_value, value = entry.partition("\n")
+        if _PLAIN_SETTING.fullmatch(key) and _without_url_credentials(key) == key:
+            plain_value = _without_url_credentials(value)
             section, _, rest = key.partition(".")
             subsection, _, name = rest.rpartition(".")
             header = f"{section} {_quoted(subsection)}" if subsection else section
-            lines.append(f"[{header}]\n\t{name} = {_quoted(plain_value or 'true')}\n")
-            held_secret |= plain_value != value
-        else:
-            held_secret |= not key.startswith("core.")
-    return "".join(lines).encode(errors="surrogateescape"), held_secret
+            lines.append(
+                f"[{header}]\n\t{name} = {_quoted(plain_value if has_value else 'true')}\n"
+            )
+            if plain_value != value:
+                may_have_secret = True
+        elif not key.startswith("core."):
+            may_have_secret = True
+    return "".join(lines).encode(errors="surrogateescape"), may_have_secret
+
+
+def _without_url_credentials(text: str) -> str:
+    """Return text without the user, the password and the query of any URL in it."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", text)
 
 
 def _quoted(text: str) -> str:
+    """Return text as a quoted string of a git configuration file."""
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

@@ -1,4 +1,4 @@
-"""What of a sandbox's changes a folder has already been given.
+"""Records which of a sandbox's changes a folder has already been given.
 
 This is a fact about the folder, so it is kept beside the checkpoints, and a rewind leaves it alone.
 For each such file it has the version that went in, and the one that both sides last shared.
@@ -11,31 +11,39 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from fumehood.orchestrator.project.diff.merging import Conflict, content, merge
+from fumehood.orchestrator.project.diff.merging import Conflict, content_of, merge
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
 from fumehood.orchestrator.project.versions import Version, is_same
-from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import FILE, SYMLINK, Record
 from fumehood.sandbox.contract.protocol import EXECUTABLE, LINK, NOW, WORKSPACE
 
 
 class Shared(NamedTuple):
-    """One file. None stands for its absence."""
+    """Two versions of one file. None stands for the file's absence."""
 
+    # This is the version that went into the sandbox, which `diff` compares with.
     base: Version | None
+    # In a folder's record, this is the version that the folder and the sandbox last shared.
     version: Version | None
 
-    def on(self, base: Version | None, spool: Path) -> Version | None:
-        """The shared version for a checkpoint with this base, which a rewind may have moved."""
+    def version_for(self, base: Version | None, spool: Path) -> Version | None:
+        """Return the shared version as it would be on another base, such as one after a rewind.
+
+        Returns `base` itself if the two conflict. A merged file is written below `spool`.
+        """
         with contextlib.suppress(Conflict):
             return merge(self.base, self.version, base, spool)
         return base
 
 
 def load(snapshot: Snapshot, folder: Path, spool: Path) -> dict[str, Shared]:
-    """By path. Raises `Failure`."""
-    if not (record := snapshot.applied_to(str(folder.resolve()))):
+    """Return the record of the files that a folder has been given from a sandbox, by path.
+
+    Their versions are copied below `spool`. Raises `Failure` if they cannot be read.
+    """
+    record = snapshot.applied_to(str(folder.resolve()))
+    if not record:
         return {}
     paths: list[str] = record["paths"]
     names = [f"{side}{number}" for number in range(len(paths)) for side in "bv"]
@@ -46,32 +54,41 @@ def load(snapshot: Snapshot, folder: Path, spool: Path) -> dict[str, Shared]:
     }
 
 
-def save(backend: Backend, sandbox: str, folder: Path, files: Mapping[str, Shared]) -> None:
-    """Replace the record. Raises `Failure`."""
+def save(snapshot: Snapshot, folder: Path, files: Mapping[str, Shared]) -> None:
+    """Replace the record of the files that a folder has been given from a sandbox.
+
+    A file whose shared version is its base needs no entry. Raises `Failure` if the upload fails.
+    """
     kept = {path: shared for path, shared in files.items() if not is_same(*shared)}
-    record = {"paths": list(kept), "tree": store(backend, sandbox, list(kept.values()))}
-    backend.sandboxes.set_applied(sandbox, str(folder.resolve()), record)
+    record = {"paths": list(kept), "tree": store(snapshot, list(kept.values()))}
+    snapshot.set_applied(str(folder.resolve()), record)
 
 
-def store(backend: Backend, sandbox: str, files: list[Shared]) -> str:
-    """A tree in which each one's versions are named b and v, with its place in the list."""
+def store(snapshot: Snapshot, files: list[Shared]) -> str:
+    """Upload pairs of versions as a tree, and return its ref, or "" if the list is empty.
+
+    The pair at index N is stored as the files bN, for its base, and vN, for its version.
+    """
 
     def records() -> Iterator[Record]:
+        """Yield the file stream of all the versions that are not absent."""
         for number, shared in enumerate(files):
             for side, version in zip("bv", shared, strict=True):
                 if version:
                     yield from _records(f"{WORKSPACE}/{side}{number}".encode(), version)
 
-    return backend.transfers.store_input(sandbox, sandbox, records) if files else ""
+    return snapshot.upload(records) if files else ""
 
 
 def _records(path: bytes, version: Version) -> Iterator[Record]:
+    """Yield the file stream's records that put one version of a file or link at `path`."""
     if version.mode == LINK:
-        target = content(version)
+        target = content_of(version)
         yield filestream.meta(SYMLINK, 0o777, time.time_ns(), len(target)), path, target
         return
     with open(version.file, "rb") as file:
-        info, mode = os.fstat(file.fileno()), 0o755 if version.mode == EXECUTABLE else 0o644
+        info = os.fstat(file.fileno())
+        mode = 0o755 if version.mode == EXECUTABLE else 0o644
         yield filestream.meta(FILE, mode, time.time_ns(), info.st_size), path, b""
         for offset, data in filestream.blocks_of(file.fileno(), info):
             yield filestream.block_meta(offset), b"", data

@@ -1,23 +1,34 @@
 """Merges one sandbox's changes into another, as `apply` merges them into a folder."""
 
 import contextlib
-from typing import Any
 
+from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.interface import FileApi
 from fumehood.orchestrator.project.diff import applied, comparison
-from fumehood.orchestrator.project.diff.merging import Conflict, can_be_marked, listed, merge
+from fumehood.orchestrator.project.diff.merging import (
+    Conflict,
+    can_be_marked,
+    describe_conflicts,
+    merge,
+)
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
 from fumehood.orchestrator.project.versions import is_same
-from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.sandbox.contract.protocol import NOW, PutFiles
+from fumehood.sandbox.contract.protocol import NOW
 from fumehood.tools.result import Failure
 
 
-def request(backend: Backend, source: str, target: str, markers: bool, **more: Any) -> PutFiles:
-    """The one step that takes them. Raises `Failure` at a conflict that is not to be marked."""
-    with comparison.compare(backend, source) as theirs:
-        snapshot = Snapshot(backend, target)
+def request(files: FileApi, source: str, target: str, markers: bool) -> requests.TakeFiles:
+    """Merge the changes of the sandbox `source` with the files of `target`, and upload the result.
+
+    Returns the request that puts the merged files into `target` in one step. A conflict raises
+    `Failure`, unless `markers` is set and both sides can be written between conflict markers.
+    """
+    with comparison.compare(files, source) as theirs:
+        snapshot = Snapshot(files, target)
         ours = snapshot.fetch(((NOW, change.path) for change in theirs.files), theirs.spool)
-        merged, marked, conflicts = {}, [], {}
+        merged = {}
+        marked = []
+        conflicts = {}
         for change in theirs.files:
             now = ours.get((NOW, change.path))
             try:
@@ -30,16 +41,18 @@ def request(backend: Backend, source: str, target: str, markers: bool, **more: A
             if not is_same(version, now):
                 merged[change.path] = applied.Shared(None, version)
         if conflicts:
-            way_out = " Set markers to get both versions in the files." * can_be_marked(conflicts)
-            raise Failure(
-                f"Nothing was taken, because of {listed(conflicts)}.{way_out}", "tool_failed"
-            )
-        tree = applied.store(backend, target, list(merged.values()))
-    return PutFiles(state=snapshot.state, paths=list(merged), tree=tree, marked=marked, **more)
+            message = f"Nothing was taken, because of {describe_conflicts(conflicts)}."
+            if can_be_marked(conflicts):
+                message += " Set markers to get both versions in the files."
+            raise Failure(message, "tool_failed")
+        tree = applied.store(snapshot, list(merged.values()))
+    return requests.TakeFiles(
+        checkpoint=snapshot.checkpoint, paths=list(merged), tree=tree, marked=marked
+    )
 
 
-def summary(backend: Backend, sandbox: str) -> list[str] | None:
-    """Each change in words, or None if they cannot be read."""
-    with contextlib.suppress(Failure), comparison.compare(backend, sandbox) as found:
+def summary(files: FileApi, sandbox: str) -> list[str] | None:
+    """Return a line such as "added a.py" for each change in a sandbox, or None if reading fails."""
+    with contextlib.suppress(Failure), comparison.compare(files, sandbox) as found:
         return [f"{file['status']} {file['path']}" for file in comparison.summary(found.files)]
     return None

@@ -13,13 +13,19 @@ from fumehood.sandbox.contract.protocol import LINK
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
 
+# A message names at most this many conflicts.
 _SHOWN = 5
+# `git merge-file` exits with the number of conflicts, up to 127. A higher code is an error.
+_CONFLICT_COUNTS = tuple(range(128))
+# A conflict is looked for at this many of the nearest lines that match its first line.
+_MAX_CANDIDATES = 100
 
 
 class Conflict(Exception):
     """The edits cannot be merged. For text, `marked` has both, between git's markers."""
 
     def __init__(self, why: str, marked: Version | None = None) -> None:
+        """Keep the reason to show the user, and the file with conflict markers if there is one."""
         super().__init__(why)
         self.marked = marked
 
@@ -27,19 +33,25 @@ class Conflict(Exception):
 def merge(
     ancestor: Version | None, agents: Version | None, users: Version | None, spool: Path
 ) -> Version | None:
-    """None stands for a file's absence. A new version is written below `spool`."""
+    """Return the three-way merge of the agent's and the user's versions of one file.
+
+    None stands for the file's absence, in the result too. A new version is written below `spool`.
+    Raises `Conflict` if the two edits cannot be merged.
+    """
     if is_same(ancestor, users) or is_same(agents, users):
         return agents
     if is_same(ancestor, agents):
         return users
-    if not agents or not users:
-        deleter, changer = ("the agent", "you") if users else ("you", "the agent")
-        raise Conflict(f"{deleter} deleted it, and {changer} changed it")
+    if not users:
+        raise Conflict("you deleted it, and the agent changed it")
+    if not agents:
+        raise Conflict("the agent deleted it, and you changed it")
     if not ancestor:
         raise Conflict("you have one that did not go in", _side_by_side(agents, users, spool))
     if LINK in (ancestor.mode, agents.mode, users.mode):
         raise Conflict("both sides changed it, and a link cannot be merged")
     mode = users.mode if ancestor.mode == agents.mode else agents.mode
+    # If only one side changed the content, or both changed it alike, no text needs merging.
     for changed, other in ((agents, users), (users, agents)):
         if other.digest in (ancestor.digest, changed.digest):
             return Version(mode, changed.digest, changed.file)
@@ -47,26 +59,39 @@ def merge(
 
 
 def _side_by_side(agents: Version, users: Version, spool: Path) -> Version | None:
-    (empty := spool / "empty").touch()
+    """Return one file with two unrelated versions between conflict markers.
+
+    The versions are merged as edits of an empty file. Returns None if they cannot be marked, as a
+    link or a binary file cannot.
+    """
+    empty = spool / "empty"
+    empty.touch()
     try:
         return merge(Version(users.mode, digest_of(empty), empty), agents, users, spool)
     except Conflict as conflict:
         return conflict.marked
 
 
-def can_be_marked(obstacles: Mapping[str, Conflict]) -> bool:
-    return all(conflict.marked for conflict in obstacles.values())
+def can_be_marked(conflicts: Mapping[str, Conflict]) -> bool:
+    """Return whether every one of the conflicts can be written as a file with conflict markers."""
+    return all(conflict.marked for conflict in conflicts.values())
 
 
 def _merge_text(
     ancestor: Version, agents: Version, users: Version, mode: str, spool: Path
 ) -> Version:
-    tag = secrets.token_hex(8)  # so that no line of the file can pass for a marker
-    labels = [word for side in ("yours", "base", "agent") for word in ("-L", f"{side} {tag}")]
+    """Merge two edits of a text with `git merge-file`, and return a version that has `mode`.
+
+    Raises `Conflict` if the files are not text. Edits that overlap also raise `Conflict`, which
+    then names the user's lines and has the file with markers.
+    """
+    # The labels get a random tag, so that no line of the file can pass for a marker.
+    tag = secrets.token_hex(8)
+    labels = ["-L", f"yours {tag}", "-L", f"base {tag}", "-L", f"agent {tag}"]
     sides = [str(version.file.absolute()) for version in (users, ancestor, agents)]
     try:
         command = ("-c", "merge.conflictStyle=merge", "merge-file", "-p", *labels, *sides)
-        text = git(spool, *command, ok=tuple(range(128)))
+        text = git(spool, *command, ok=_CONFLICT_COUNTS)
     except Failure as failure:
         if failure.code != "tool_failed":
             raise
@@ -77,35 +102,42 @@ def _merge_text(
     merged = Version(mode, digest_of(name), Path(name))
     hunks = list(re.finditer(rb"(?ms)^<{7} yours %s\r?\n(.*?)^={7}\r?$" % tag.encode(), text))
     if hunks:
-        own = users.file.read_bytes()
-        lines = [_lines(own, text.count(b"\n", 0, h.start()), h[1]) for h in hunks[:_SHOWN]]
-        more = f" and {len(hunks) - _SHOWN} more places" * (len(hunks) > _SHOWN)
-        raise Conflict(f"both sides changed {', '.join(lines)}{more}", merged)
+        users_text = users.file.read_bytes()
+        places = []
+        for hunk in hunks[:_SHOWN]:
+            near_line = text.count(b"\n", 0, hunk.start())
+            places.append(_describe_place(users_text, near_line, hunk[1]))
+        more = f" and {len(hunks) - _SHOWN} more places" if len(hunks) > _SHOWN else ""
+        raise Conflict(f"both sides changed {', '.join(places)}{more}", merged)
     return merged
 
 
-def _lines(own: bytes, about: int, hunk: bytes) -> str:
-    """Where the user's side of a conflict is in the user's file. Other hunks may have moved it."""
-    lines, wanted = own.splitlines(), hunk.splitlines()
-    starts = [n for n, line in enumerate(lines) if wanted and line == wanted[0]]
-    starts = [
-        n
-        for n in sorted(starts, key=lambda n: abs(n - about))[:100]
-        if lines[n : n + len(wanted)] == wanted
-    ]
-    if not starts:
-        return f"lines that you deleted near line {min(about, len(lines)) + 1}"
-    first = starts[0] + 1
-    return f"line {first}" if len(wanted) == 1 else f"lines {first}-{first + len(wanted) - 1}"
+def _describe_place(users_text: bytes, near_line: int, hunk: bytes) -> str:
+    """Return words such as "lines 3-5" for where the user's side of a conflict is in their file.
+
+    `hunk` is that side's text. `near_line` is its place in the merged file, counted from 0, which
+    other hunks may have moved.
+    """
+    lines = users_text.splitlines()
+    wanted = hunk.splitlines()
+    candidates = [index for index, line in enumerate(lines) if wanted and line == wanted[0]]
+    candidates.sort(key=lambda index: abs(index - near_line))
+    for index in candidates[:_MAX_CANDIDATES]:
+        if lines[index : index + len(wanted)] == wanted:
+            first = index + 1
+            last = index + len(wanted)
+            return f"line {first}" if first == last else f"lines {first}-{last}"
+    return f"lines that you deleted near line {min(near_line, len(lines)) + 1}"
 
 
-def listed(obstacles: Mapping[str, Conflict]) -> str:
-    """The first few paths, each with what is wrong there."""
-    shown = [f"{one_line(path, 200)} ({why})" for path, why in list(obstacles.items())[:_SHOWN]]
-    return ", ".join(shown) + f" and {len(obstacles) - _SHOWN:,} more" * (len(obstacles) > _SHOWN)
+def describe_conflicts(conflicts: Mapping[str, Conflict]) -> str:
+    """Return the first few conflicts as text for a message: each path, with what is wrong there."""
+    shown = [f"{one_line(path, 200)} ({why})" for path, why in list(conflicts.items())[:_SHOWN]]
+    more = f" and {len(conflicts) - _SHOWN:,} more" if len(conflicts) > _SHOWN else ""
+    return ", ".join(shown) + more
 
 
-def content(version: Version) -> bytes:
-    """Of a file, or the target of a link."""
+def content_of(version: Version) -> bytes:
+    """Return the bytes of a file's version, or the target of a link's."""
     file = version.file
     return os.readlink(bytes(file)) if file.is_symlink() else file.read_bytes()

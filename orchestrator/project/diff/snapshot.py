@@ -1,19 +1,19 @@
 """One checkpoint of a sandbox, read from the store by way of a worker."""
 
-import contextlib
 import copy
-import json
 import os
+import stat
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.interface import FileApi, RecordSource, Report
+from fumehood.orchestrator.api.meter import Meter
 from fumehood.orchestrator.project.versions import Origin, Version, digest_of
-from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.transfers import Meter
-from fumehood.sandbox.config.options import show_size
-from fumehood.sandbox.contract import filestream, protocol
+from fumehood.sandbox.config.values import show_size
+from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK, FILE, SYMLINK, Meta
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import BASE, EXECUTABLE, LINK, NOW, PLAIN, Changed
@@ -21,11 +21,15 @@ from fumehood.sandbox.contract.records import Source
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
 
-Key = tuple[bytes, str]  # protocol.NOW or BASE, and a path in the workspace
+# A key is a side and a path in the workspace. The side is NOW, or BASE for the file as it went in.
+Key = tuple[bytes, str]
 
 
 class Received(NamedTuple):
-    """Something from a sandbox. A file's content, or a link's target, is in `copy`."""
+    """A file, link or folder received from a sandbox.
+
+    The local file at `copy` has a file's content, or a link's target.
+    """
 
     name: str
     meta: Meta
@@ -35,91 +39,122 @@ class Received(NamedTuple):
 class Snapshot:
     """The sandbox as it is now, whatever its calls do later. Methods raise `Failure`."""
 
-    def __init__(self, backend: Backend, sandbox: str) -> None:
-        self.backend, self.sandbox = backend, sandbox
-        record = backend.sandboxes.settled(sandbox)
-        self._head, self.state = record.head, backend.sandboxes.state_of(record)
-        self._policy = Policy(disk=record.policy.get("disk", Policy.disk))
+    def __init__(self, files: FileApi, sandbox: str, report: Report = lambda _: None) -> None:
+        """Save what the sandbox's background jobs have written, and pin its latest checkpoint."""
+        self._files = files
+        self._report = report
+        self.sandbox = sandbox
+        info = files.save(sandbox)
+        self.checkpoint = info.checkpoint
+        self._view = requests.FileView(checkpoint=info.checkpoint)
+        self._policy = Policy(disk=info.policy.disk)
         self._sources: list[Source] = []
 
     def of_tree(self, tree: str) -> "Snapshot":
-        """One whose workspace is a tree that was stored for the sandbox."""
-        return self._of(protocol.TREE + tree)
+        """Return a snapshot that reads an uploaded tree in place of the sandbox's workspace."""
+        return self._viewing(tree=tree)
 
-    def _of(self, state: str) -> "Snapshot":
+    def _viewing(self, **view: object) -> "Snapshot":
+        """Return a snapshot of the same checkpoint that reads the files of another `FileView`."""
         other = copy.copy(self)
-        other.state = state
+        other._view = requests.FileView.parse({"checkpoint": self.checkpoint, **view})
         return other
 
     def is_current(self) -> bool:
-        return self.backend.sandboxes.get(self.sandbox).head == self._head
+        """Return whether this snapshot's checkpoint is still the sandbox's latest."""
+        return self._files.save(self.sandbox).checkpoint == self.checkpoint
 
-    def copy(self) -> contextlib.AbstractContextManager[str]:
-        """A sandbox with these files, so that one at work is neither held up nor changed."""
-        return self.backend.sandboxes.temporary({}, (self.sandbox, self._head))
+    def upload(self, records: RecordSource) -> str:
+        """Store files for the sandbox, outside its workspace, and return the ref of their tree."""
+        tree = self._files.upload(self.sandbox, requests.Upload(folder=self.sandbox), records)
+        assert tree is not None, "only an upload that may fill the workspace has no tree"
+        return tree
 
     def applied_to(self, target: str) -> Json | None:
-        return self.backend.sandboxes.applied(self.sandbox, target)
+        """Return the record of what a folder or a branch has been given, or None if it has none."""
+        return self._files.applied(self.sandbox, target)
 
     def set_applied(self, target: str, record: Json) -> None:
-        self.backend.sandboxes.set_applied(self.sandbox, target, record)
+        """Replace the record of what a folder or a branch has been given from the sandbox."""
+        self._files.set_applied(self.sandbox, target, record)
 
     def sources(self) -> list[Source]:
-        """Of the inputs, oldest first."""
-        request = protocol.ReadFiles(state=self.state, content=False)
-        self._sources, _ = self.backend.transfers.ask(self.sandbox, request, [], list)
+        """Fetch and return where each of the sandbox's inputs came from, oldest first."""
+        _, self._sources = self._files.read(self.sandbox, self._view, [], list, with_content=False)
         return list(self._sources)
 
-    def _input(self, source: Source) -> "Snapshot":
-        return self._of(f"{protocol.INPUT}{json.dumps([self.state, source])}")
+    def _of_input(self, source: Source) -> "Snapshot":
+        """Return a snapshot that reads the last copy of an input in place of the workspace."""
+        return self._viewing(input=source)
 
     def from_input(self, source: Source, paths: Iterable[str], spool: Path) -> dict[str, Version]:
-        """Those of these files that the last copy of an input had."""
-        found = self._input(source).fetch(((NOW, path) for path in paths), spool)
+        """Return the version that each path had in the last copy of an input, if it was there.
+
+        The files are copied below `spool`.
+        """
+        found = self._of_input(source).fetch(((NOW, path) for path in paths), spool)
         return {path: version for (_, path), version in found.items()}
 
     def names_from(self, source: Source) -> list[str]:
-        """The single files that came from a folder."""
-        return [row.path for row in self._input(source).changed()]
+        """Return the names of the single files that went in from a source's folder."""
+        return [row.path for row in self._of_input(source).changed()]
 
     @property
     def disk(self) -> int:
+        """Return the size of the sandbox's disk, in bytes."""
         return self._policy.disk
 
     @property
     def origin(self) -> Origin:
-        """Known after `changed` or `tree`."""
+        """Return the main place that the sandbox's files came from.
+
+        It is empty until `sources`, `changed` or `tree` has been called.
+        """
         return Origin.of(self._sources)
 
     def folder_of(self, row: Changed) -> Path | None:
-        """The folder that a file went in from, or belongs in. None if that could be several."""
-        return (
-            Path(self._sources[row.input]["folder"]) if self._sources and row.input >= 0 else None
-        )
+        """Return the user's folder that a changed file went in from, or belongs in.
+
+        Returns None if nothing went in, or if it could be one of several folders.
+        """
+        if not self._sources or row.input < 0:
+            return None
+        return Path(self._sources[row.input]["folder"])
 
     def changed(self, folders: Sequence[str] = ()) -> list[Changed]:
-        """What differs from the input, less the content of new folders; or else all in those."""
+        """Return a row for each path that differs from the input, less the content of new folders.
+
+        With `folders`, return instead a row for everything in those folders.
+        """
         asked = [os.fsencode(folder) for folder in folders]
-        rows, self._sources = self.backend.transfers.list_changes(self.sandbox, self.state, asked)
+        rows, self._sources = self._files.list_changes(self.sandbox, self._view, asked)
         return rows
 
     def present(self, keys: Iterable[Key]) -> set[Key]:
-        """Those that are files or links."""
-        if not (asked := [side + os.fsencode(path) for side, path in keys]):
+        """Return the keys at which there is a file or a link, without reading any content."""
+        asked = [side + os.fsencode(path) for side, path in keys]
+        if not asked:
             return set()
-        request = protocol.ReadFiles(state=self.state, content=False)
-        _, found = self.backend.transfers.ask(
-            self.sandbox, request, asked, lambda chunks: list(filestream.decoded(chunks))
+        found, _ = self._files.read(
+            self.sandbox,
+            self._view,
+            asked,
+            lambda chunks: list(filestream.decoded(chunks)),
+            with_content=False,
         )
         return {(path[:1], os.fsdecode(path[1:])) for _, path, _ in found}
 
     def fetch(self, keys: Iterable[Key], spool: Path) -> dict[Key, Version]:
-        """The same, each with a copy below `spool`."""
-        if not (asked := [side + os.fsencode(path) for side, path in keys]):
+        """Copy the file or link at each key below `spool`, and return the versions by key.
+
+        A key with neither a file nor a link is left out.
+        """
+        asked = [side + os.fsencode(path) for side, path in keys]
+        if not asked:
             return {}
-        _, found = self.backend.transfers.ask(
+        found, _ = self._files.read(
             self.sandbox,
-            protocol.ReadFiles(state=self.state),
+            self._view,
             asked,
             lambda chunks: self._receive(chunks, spool, "reading the changed files"),
         )
@@ -129,38 +164,35 @@ class Snapshot:
         }
 
     def went_in(self, paths: Iterable[str], spool: Path) -> dict[str, Version]:
-        """Those that came with an input, as they were then."""
+        """Return the version that each path had when it went in, if it came with an input.
+
+        The files are copied below `spool`.
+        """
         found = self.fetch(((BASE, path) for path in paths), spool)
         return {path: version for (_, path), version in found.items()}
 
     def tree(self, path: str, spool: Path) -> list[Received]:
-        """A path, named "", and all below it. What no checkpoint holds comes from a container."""
-        backend, doing = self.backend, f"copying out {path}"
-        request = protocol.ExportFiles(state=self.state)
-        self._sources, found = backend.transfers.ask(
-            self.sandbox,
-            request,
-            [os.fsencode(path)],
-            lambda chunks: self._receive(chunks, spool, doing),
-        )
-        if found:
-            return found
-        if f"{path}/".startswith("/dev/shm/"):
-            raise Failure("/dev/shm is not saved, so move the file elsewhere first.", "tool_failed")
-        with self.copy() as sandbox:
-            result, received = backend.transfers.pipe(
-                sandbox,
-                protocol.ReadTree(path=path, timeout=protocol.TRANSFER_SECONDS),
-                lambda pieces: self._receive((data for _, data in pieces), spool, doing),
-            )
-        if result.error and result.error.code == "tool_failed":
-            raise Failure(f"Cannot copy from the sandbox: {result.error.message}.", "tool_failed")
-        result.checked()
-        return received or []
+        """Copy a path of the sandbox, and all below it, to `spool`, and return what was received.
 
-    def _receive(self, chunks: Iterable[bytes], spool: Path, doing: str) -> list[Received]:
-        """The stream may be hostile, so copies get numbers for names."""
-        room, meter = 2 * self._policy.room, Meter(self.backend.report, doing)
+        The path itself comes first, with the name "". The other names are relative to it.
+        """
+        found, self._sources = self._files.export(
+            self.sandbox,
+            self.checkpoint,
+            path,
+            lambda chunks: self._receive(chunks, spool, f"copying out {path}"),
+        )
+        return found
+
+    def _receive(self, chunks: Iterable[bytes], spool: Path, activity: str) -> list[Received]:
+        """Unpack a file stream from the sandbox into copies below `spool`, and return its entries.
+
+        The stream may be hostile, so copies get numbers for names. `activity` labels the progress
+        reports. Raises `Failure` if the stream is malformed or too large, or cannot be written.
+        """
+        # A stream may have two versions of each file, so the sandbox's limits count twice.
+        room = 2 * self._policy.room
+        meter = Meter(self._report, activity)
         found: list[Received] = []
         fd = -1
         try:
@@ -168,14 +200,17 @@ class Snapshot:
             for packed, path, data in filestream.decoded(chunks):
                 meta = filestream.fields(packed)
                 if meta.kind == BLOCK:
+                    # In a block's record, `size` is the block's offset in its file.
                     if fd < 0 or meta.size + len(data) > found[-1].meta.size:
                         raise ValueError("a block is out of place")
                     _write(fd, data, meta.size)
                     meter.add(len(data))
                     continue
                 if fd >= 0:
-                    fd, done = -1, fd
-                    os.close(done)
+                    # The descriptor is forgotten first, so that it is never closed twice.
+                    finished = fd
+                    fd = -1
+                    os.close(finished)
                 room -= meta.size
                 if room < 0 or len(found) > 2 * self._policy.max_files:
                     name = one_line(os.fsdecode(path), 200) or "it"
@@ -199,10 +234,15 @@ class Snapshot:
 
 
 def _write(fd: int, data: bytes, offset: int) -> None:
+    """Write all of `data` to an open file at `offset`."""
     while data:
         written = os.pwrite(fd, data, offset)
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset += written
 
 
 def _git_mode(meta: Meta) -> str:
-    return LINK if meta.kind == SYMLINK else EXECUTABLE if meta.mode & 0o100 else PLAIN
+    """Return git's mode for a received file or link."""
+    if meta.kind == SYMLINK:
+        return LINK
+    return EXECUTABLE if meta.mode & stat.S_IXUSR else PLAIN

@@ -6,154 +6,273 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from fumehood.orchestrator.project.git.command import git, names
+from fumehood.orchestrator.project.git.command import (
+    NO_USER_SETTINGS,
+    NotARepository,
+    git,
+    is_repository,
+    split_names,
+)
 
 # These decide whether a file counts as changed, and may come from the user's global settings.
 _LINE_ENDINGS = ("core.autocrlf", "core.eol")
-_PLAIN = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+# This much of a staged or stashed file is read, to be searched for secrets.
+_SNIFFED_BYTES = 65536
+# This keeps a partial clone from fetching the objects that it lacks.
 _OFFLINE = {"GIT_NO_LAZY_FETCH": "1"}
+# This much is read of a .git file, which holds only the path of a git folder.
+_GIT_LINK_BYTES = 4096
+# This many paths fit on one command line.
+_PATHS_AT_ONCE = 200
+# git's mode of a regular file starts with these digits, whether or not the file is executable.
+_REGULAR_FILE = "100"
 
 
-def _ask(folder: Path, *question: str) -> str:
-    return os.fsdecode(git(folder, *question, ok=(0, 1, 128))).rstrip("\n")
+class GitFolder(NamedTuple):
+    """The folder that holds a repository, and that repository's work tree."""
+
+    path: Path
+    # A submodule that is not checked out has none, and gives its git folder here too.
+    work_tree: Path
+
+    def run(self, *arguments: str, **options: Any) -> bytes:
+        """Run git on exactly this repository, without fetching, and return what it printed.
+
+        `options` are those of `git`. Raises `Failure` if git fails.
+        """
+        where = {"GIT_DIR": str(self.path), "GIT_WORK_TREE": str(self.work_tree)}
+        return git(self.work_tree, *arguments, env=_OFFLINE | where, **options)
 
 
-def head(folder: Path) -> str:
-    """The commit that is checked out, or nothing."""
+def is_readable(git_folder: GitFolder) -> bool:
+    """Return whether git takes a folder for a repository. Raises `Failure` if it refuses one."""
+    try:
+        git_folder.run("rev-parse", "--git-dir")
+    except NotARepository:
+        return False
+    return True
+
+
+def follow_git_link(dot_git: Path) -> Path | None:
+    """Return the real path of the git folder that a .git folder, link or file stands for.
+
+    Returns None for a .git file whose target is not a valid relative path.
+    """
+    if not dot_git.is_file():
+        return Path(os.path.realpath(dot_git))
+    with open(dot_git, "rb") as file:
+        target = os.fsdecode(file.read(_GIT_LINK_BYTES).removeprefix(b"gitdir:").strip())
+    if os.path.isabs(target) or "\0" in target:
+        return None
+    return Path(os.path.realpath(dot_git.parent / target))
+
+
+def outside_sparse_checkout(folder: Path) -> set[str]:
+    """Return the tracked files below a folder that git has left off the disk on purpose."""
+    rows = split_names(git(folder, "ls-files", "-z", "-t", env=_OFFLINE))
+    skipped = (row.removeprefix("S ") for row in rows if row.startswith("S "))
+    return {path for path in skipped if not os.path.lexists(folder / path)}
+
+
+def _ask(folder: Path, *arguments: str) -> str:
+    """Run a git query in a folder, and return its output as text, or "" if git has no answer."""
+    return os.fsdecode(git(folder, *arguments, ok=(0, 1, 128))).rstrip("\n")
+
+
+def head_commit(folder: Path) -> str:
+    """Return the id of the commit that a folder has checked out, or "" if there is none."""
     return _ask(folder, "rev-parse", "--verify", "--quiet", "HEAD")
 
 
+def is_in_repository(folder: Path) -> bool:
+    """Return whether a folder is in a git repository and not ignored by it. Raises `Failure`."""
+    return is_repository(folder) and not git(folder, "check-ignore", ".", ok=(0, 1, 128))
+
+
 def stands_alone(folder: Path) -> bool:
-    """Whether its own .git holds all of its repository."""
+    """Return whether a folder has a .git folder of its own that holds the whole repository."""
     own = folder / ".git"
     return own.is_dir() and not own.is_symlink() and not (own / "objects/info/alternates").exists()
 
 
-def line_endings(folder: Path) -> bytes:
-    """Those settings, as a part of a configuration file."""
-    found = {key: _ask(folder, "config", "--get", key).lower() for key in _LINE_ENDINGS}
-    lines = [f"\t{key[5:]} = {value}\n" for key, value in found.items() if value.isalnum()]
+def line_ending_settings(folder: Path) -> bytes:
+    """Return a folder's core.autocrlf and core.eol, as a section of a git configuration file.
+
+    Returns b"" if neither is set.
+    """
+    lines = []
+    for key in _LINE_ENDINGS:
+        value = _ask(folder, "config", "--get", key).lower()
+        if value.isalnum():
+            lines.append(f"\t{key.removeprefix('core.')} = {value}\n")
     return "".join(["[core]\n", *lines]).encode() if lines else b""
 
 
-def make_stand_in(folder: Path, place: Path) -> None:
-    """Make `place` the git folder of a linked worktree, a submodule or a part of a repository.
+def make_stand_in(folder: Path, stand_in: Path) -> None:
+    """Create a git folder at `stand_in` for a work tree whose own cannot go into a sandbox.
 
-    It has the history of HEAD. For a part it has one commit, so nothing from outside is in it.
+    `folder` may be a linked worktree, a submodule or a subfolder of a repository. The stand-in has
+    the history of HEAD. For a subfolder it has one commit, so that nothing from outside is in it.
     """
-    own = _PLAIN | {"GIT_DIR": str(place)}
-    hashes = _ask(folder, "rev-parse", "--show-object-format")
-    git(
-        place.parent,
-        "init",
-        "-q",
-        "--template=",
-        f"--object-format={hashes}",
-        str(place.parent),
-        env=_PLAIN,
-    )
+    variables = NO_USER_SETTINGS | {"GIT_DIR": str(stand_in)}
+    _init_stand_in(folder, stand_in, variables)
+    is_subfolder = bool(_ask(folder, "rev-parse", "--show-prefix"))
+    # For a subfolder, this is the id of a tree until a commit has been made of it.
+    tip = _ask(folder, "rev-parse", "--verify", "--quiet", "HEAD:./" if is_subfolder else "HEAD")
+    if not tip:
+        return
+    _copy_objects(folder, tip, stand_in, variables)
+    if is_subfolder:
+        tip = _commit_subfolder(folder, tip, stand_in, variables)
+    else:
+        shallow = folder / _ask(folder, "rev-parse", "--git-path", "shallow")
+        if shallow.is_file():
+            shutil.copy(shallow, stand_in)
+    git(stand_in, "-c", "core.logAllRefUpdates=false", "update-ref", "HEAD", tip, env=variables)
+    git(stand_in, "read-tree", tip, env=variables)
+
+
+def _init_stand_in(folder: Path, stand_in: Path, variables: dict[str, str]) -> None:
+    """Create an empty git folder with the hash format, branch, user and line endings of `folder`.
+
+    `variables` point git at the new git folder, `stand_in`.
+    """
+    hash_format = _ask(folder, "rev-parse", "--show-object-format")
+    init = ("init", "-q", "--template=", f"--object-format={hash_format}", str(stand_in.parent))
+    git(stand_in.parent, *init, env=NO_USER_SETTINGS)
     branch = _ask(folder, "symbolic-ref", "--quiet", "HEAD") or "refs/heads/main"
-    git(place, "symbolic-ref", "HEAD", branch, env=own)
+    git(stand_in, "symbolic-ref", "HEAD", branch, env=variables)
     for key in ("user.name", "user.email"):
         if value := _ask(folder, "config", "--local", "--get", key):
-            git(place, "config", key, value, env=own)
-    with open(place / "config", "ab") as config:
-        config.write(line_endings(folder))
-    is_part = bool(_ask(folder, "rev-parse", "--show-prefix"))
-    if not (
-        top := _ask(folder, "rev-parse", "--verify", "--quiet", "HEAD:./" if is_part else "HEAD")
-    ):
-        return
-    with open(pack := place.parent / "pack", "wb") as file:
-        command = ("pack-objects", "--revs", "--stdout", "--quiet", "--missing=allow-any")
-        git(folder, *command, stdin=f"{top}\n".encode(), env=_OFFLINE, stdout=file)
-    pack = pack.rename(place / "objects/pack" / f"pack-{top}.pack")
-    git(place, "index-pack", str(pack), env=own)
-    if is_part:
-        date = _ask(folder, "log", "-1", "--no-show-signature", "--format=%ct", "--", ".")
-        who = {"NAME": "fumehood", "EMAIL": "fumehood@example.com", "DATE": f"@{date or 0} +0000"}
-        both = {f"GIT_{role}_{k}": v for role in ("AUTHOR", "COMMITTER") for k, v in who.items()}
-        top = (
-            git(place, "commit-tree", "-m", "The folder as committed", top, env=own | both)
-            .decode()
-            .strip()
-        )
-    elif (shallow := folder / _ask(folder, "rev-parse", "--git-path", "shallow")).is_file():
-        shutil.copy(shallow, place)
-    git(place, "-c", "core.logAllRefUpdates=false", "update-ref", "HEAD", top, env=own)
-    git(place, "read-tree", top, env=own)
+            git(stand_in, "config", key, value, env=variables)
+    with open(stand_in / "config", "ab") as config:
+        config.write(line_ending_settings(folder))
 
 
-def spare_filtered(folder: Path, index: Path, is_stand_in: bool) -> bool:
-    """Mark the files that pass through a filter, such as Git LFS's, in a copy of an index.
+def _copy_objects(folder: Path, tip: str, stand_in: Path, variables: dict[str, str]) -> None:
+    """Copy a commit or tree, with all that it reaches, from a folder's repository to `stand_in`.
 
-    Without the filter they would look changed, and a stash or a reset would replace each with what
-    is committed. Returns whether there are any.
+    `variables` point git at the git folder `stand_in`.
     """
-    listing = git(
-        folder, "ls-files", "-z", "--", ".", ":(attr:!filter,exclude)*", ":(attr:-filter,exclude)*"
-    )
-    if listing:
-        with_index = {"GIT_INDEX_FILE": str(index)}
-        if is_stand_in:
-            with_index |= {"GIT_DIR": str(index.parent), "GIT_WORK_TREE": str(folder)}
-        there = set(names(git(folder, "ls-files", "-z", env=with_index)))
-        wanted = b"".join(os.fsencode(name) + b"\0" for name in names(listing) if name in there)
+    pack = stand_in.parent / "pack"
+    with open(pack, "wb") as file:
+        command = ("pack-objects", "--revs", "--stdout", "--quiet", "--missing=allow-any")
+        git(folder, *command, stdin=f"{tip}\n".encode(), env=_OFFLINE, stdout=file)
+    pack = pack.rename(stand_in / "objects/pack" / f"pack-{tip}.pack")
+    git(stand_in, "index-pack", str(pack), env=variables)
+
+
+def _commit_subfolder(folder: Path, tree: str, stand_in: Path, variables: dict[str, str]) -> str:
+    """Make a root commit of a subfolder's tree in `stand_in`, and return the commit's id.
+
+    It has the date of the last commit that changed `folder`. `variables` point git at `stand_in`.
+    """
+    date = _ask(folder, "log", "-1", "--no-show-signature", "--format=%ct", "--", ".")
+    identity = {}
+    for role in ("GIT_AUTHOR", "GIT_COMMITTER"):
+        identity[f"{role}_NAME"] = "fumehood"
+        identity[f"{role}_EMAIL"] = "fumehood@example.com"
+        identity[f"{role}_DATE"] = f"@{date or 0} +0000"
+    command = ("commit-tree", "-m", "The folder as committed", tree)
+    return git(stand_in, *command, env=variables | identity).decode().strip()
+
+
+def mark_as_unchanged(folder: Path, index: Path, is_stand_in: bool) -> bool:
+    """Mark the files that git in a sandbox would wrongly see as changed, in a copy of an index.
+
+    Without its filter, such as Git LFS's, a file would look changed, and a stash or a reset would
+    replace it with what is committed. In a stand-in's new index, the files outside a sparse
+    checkout would look deleted. Returns whether there are any such files.
+    """
+    with_a_filter = (".", ":(attr:!filter,exclude)*", ":(attr:-filter,exclude)*")
+    paths = set(split_names(git(folder, "ls-files", "-z", "--", *with_a_filter)))
+    variables = {"GIT_INDEX_FILE": str(index)}
+    if is_stand_in:
+        paths |= outside_sparse_checkout(folder)
+        variables |= {"GIT_DIR": str(index.parent), "GIT_WORK_TREE": str(folder)}
+    if paths:
+        in_index = paths.intersection(split_names(git(folder, "ls-files", "-z", env=variables)))
+        listing = b"".join(os.fsencode(path) + b"\0" for path in in_index)
         git(
-            folder, "update-index", "--skip-worktree", "-z", "--stdin", stdin=wanted, env=with_index
+            folder, "update-index", "--skip-worktree", "-z", "--stdin", stdin=listing, env=variables
         )
-    return bool(listing)
+    return bool(paths)
 
 
-def committed(folder: Path, paths: list[str]) -> dict[str, tuple[int, bytes]]:
-    """The mode and content of each file at or below these paths, as HEAD has it."""
+def committed_files(folder: Path, paths: list[str]) -> dict[str, tuple[int, bytes]]:
+    """Return the permissions and content in HEAD of each regular file at or below the paths."""
+    if not head_commit(folder):
+        return {}
     found = {}
-    for start in range(0, len(paths) if head(folder) else 0, 200):
-        literal = [f":(literal){path}" for path in paths[start : start + 200]]
-        for row in names(git(folder, "ls-tree", "-r", "-z", "HEAD", "--", *literal)):
-            (mode, _, blob), path = row.partition("\t")[0].split(), row.partition("\t")[2]
-            if mode.startswith("100"):
-                found[path] = (
-                    int(mode, 8) & 0o777,
-                    git(folder, "cat-file", "blob", blob, env=_OFFLINE),
-                )
+    for start in range(0, len(paths), _PATHS_AT_ONCE):
+        literal = [f":(literal){path}" for path in paths[start : start + _PATHS_AT_ONCE]]
+        for row in split_names(git(folder, "ls-tree", "-r", "-z", "HEAD", "--", *literal)):
+            fields, _, path = row.partition("\t")
+            mode, _, blob = fields.split()
+            if mode.startswith(_REGULAR_FILE):
+                data = git(folder, "cat-file", "blob", blob, env=_OFFLINE)
+                found[path] = (int(mode, 8) & 0o777, data)
     return found
 
 
-def uncommitted(folder: Path) -> Iterator[tuple[str, bytes]]:
-    """The path and the start of each file that is staged, or in one of the stashes."""
-    form = ("-z", "--raw", "--no-renames", "--no-abbrev", "--diff-filter=d")
-    listing = git(folder, "diff", "--cached", *form, env=_OFFLINE)
-    stashes = _ask(folder, "rev-list", "--walk-reflogs", "--ignore-missing", "refs/stash").split()
-    if stashes:  # each has the index as its second parent, and untracked files as its third
-        commits = [f"{stash}{parent}" for stash in stashes for parent in ("", "^2", "^3")]
-        shown = ("--no-walk", "--root", "-m", "--format=", "--ignore-missing", "--stdin")
-        asked = "".join(f"{commit}\n" for commit in commits).encode()
-        listing += git(
-            folder, "log", "--no-show-signature", *shown, *form, stdin=asked, env=_OFFLINE
-        )
-    rows = re.findall(rb":\d+ 100\d+ \w+ (\w+) \w+\0([^\0]+)\0", listing)
-    asked = b"".join(blob + b"\n" for blob, _ in rows)
+def staged_or_stashed_files(git_folder: GitFolder) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and the first bytes of each file that is staged or stashed in a repository.
+
+    Its linked worktrees count too, since what they stage is stored in the same git folder.
+    """
+    rows = _staged_or_stashed_blobs(git_folder)
+    if not rows:
+        return
     with tempfile.TemporaryFile() as blobs:
-        git(folder, "cat-file", "--batch", stdin=asked, env=_OFFLINE, stdout=blobs)
+        asked = b"".join(blob + b"\n" for blob, _ in rows)
+        git_folder.run("cat-file", "--batch", stdin=asked, stdout=blobs)
         blobs.seek(0)
         for _, path in rows:
-            size = int([*blobs.readline().split(), b"-1"][2])
-            start = blobs.read(min(max(size, 0), 65536))
-            blobs.seek(size + 1 - len(start), os.SEEK_CUR)
+            # git prints "ID missing", or else "ID TYPE SIZE", the content and a newline.
+            header = blobs.readline().split()
+            start = b""
+            if header[1] != b"missing":
+                size = int(header[2])
+                start = blobs.read(min(size, _SNIFFED_BYTES))
+                blobs.seek(size - len(start) + 1, os.SEEK_CUR)
             yield os.fsdecode(path), start
 
 
-def has_stored(folder: Path, paths: list[str]) -> bool:
-    """Whether git has one of these files as it is now, and HEAD has not, as after `git add`."""
-    files = [p for p in paths if "\n" not in p and os.path.isfile(folder / p)]
-    if not (files := [path for path in files if os.path.getsize(folder / path)]):
+def _staged_or_stashed_blobs(git_folder: GitFolder) -> list[tuple[bytes, bytes]]:
+    """Return the blob id and path of each regular file that any worktree has staged or stashed."""
+    raw_diff = ("-z", "--raw", "--no-renames", "--no-abbrev", "--diff-filter=d")
+    linked = [index.parent for index in git_folder.path.glob("worktrees/*/index")]
+    listing = b""
+    for place in (git_folder.path, *linked):
+        listing += git_folder._replace(path=place).run("diff", "--cached", *raw_diff)
+    stashes = git_folder.run("rev-list", "--walk-reflogs", "--ignore-missing", "refs/stash").split()
+    if stashes:
+        # A stash has the index as its second parent, and untracked files as its third.
+        commits = b"".join(stash + end for stash in stashes for end in (b"\n", b"^2\n", b"^3\n"))
+        shown = ("--no-walk", "--root", "-m", "--format=", "--ignore-missing", "--stdin")
+        listing += git_folder.run("log", "--no-show-signature", *shown, *raw_diff, stdin=commits)
+    # Each row is ":OLD_MODE NEW_MODE OLD_ID NEW_ID STATUS", and then the path.
+    return re.findall(rb":\d+ 100\d+ \w+ (\w+) \w+\0([^\0]+)\0", listing)
+
+
+def stores_uncommitted_copy(folder: Path, paths: list[str]) -> bool:
+    """Return whether git stores the present content of one of the files, though HEAD lacks it.
+
+    That is so after `git add`. Empty files do not count.
+    """
+    files = [path for path in paths if "\n" not in path and os.path.isfile(folder / path)]
+    files = [path for path in files if os.path.getsize(folder / path)]
+    if not files:
         return False
     listing = b"".join(os.fsencode(f"./{path}\n") for path in files)
-    now = git(folder, "hash-object", "--no-filters", "--stdin-paths", stdin=listing).split()
+    blobs = git(folder, "hash-object", "--no-filters", "--stdin-paths", stdin=listing).split()
+    # git is asked about two objects for each file: its present content, and its content in HEAD.
     asked = b"".join(
-        b"%s\nHEAD:%s\n" % (b, os.fsencode(p)) for b, p in zip(now, files, strict=True)
+        b"%s\nHEAD:%s\n" % (blob, os.fsencode(path))
+        for blob, path in zip(blobs, files, strict=True)
     )
     rows = git(folder, "cat-file", "--batch-check", stdin=asked, env=_OFFLINE).split(b"\n")
-    return any(a != b and b" blob " in a for a, b in zip(rows[::2], rows[1::2], strict=False))
+    pairs = zip(rows[::2], rows[1::2], strict=False)
+    return any(present != in_head and b" blob " in present for present, in_head in pairs)

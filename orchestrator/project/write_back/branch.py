@@ -4,29 +4,44 @@ The branch gets the user's uncommitted work that went in, then the agent's own c
 what the agent has not committed. If it grows after a sync, it first merges the user's side in.
 """
 
-import contextlib
-import functools
 import os
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from fumehood.orchestrator.api.interface import SandboxApi
 from fumehood.orchestrator.project.diff.comparison import Change, Comparison
-from fumehood.orchestrator.project.diff.merging import Conflict, content, listed, merge
-from fumehood.orchestrator.project.git.command import git, is_repository, names
+from fumehood.orchestrator.project.diff.merging import (
+    Conflict,
+    content_of,
+    describe_conflicts,
+    merge,
+)
+from fumehood.orchestrator.project.git import repository
+from fumehood.orchestrator.project.git.command import git, is_repository, split_names
 from fumehood.orchestrator.project.versions import Version, digest_of, version_on_disk
 from fumehood.orchestrator.project.write_back import commits
 from fumehood.sandbox.contract.protocol import LINK
 from fumehood.tools.result import Failure, InvalidInput, Json
 
-Blob = tuple[str, str] | None  # a mode and an id; None stands for a file's absence
+# A blob is a file in git, as its mode and its object id. None stands for the file's absence.
+Blob = tuple[str, str] | None
+
+_SUBMODULE_MODE = "160000"
 
 
-class _Builder:
+class _CommitBuilder:
     """Makes commits from an index of its own. No ref moves until the last one is made."""
 
     def __init__(self, folder: Path, spool: Path, tip: str) -> None:
-        self._folder, self._spool, self.tip = folder, spool, tip
+        """Start from the commit `tip` in a folder's repository, or from nothing if `tip` is "".
+
+        The index, and copies of blobs, are kept below `spool`.
+        """
+        self._folder = folder
+        self._spool = spool
+        # This is the latest commit, which the next one gets as its parent.
+        self.tip = tip
         self._prefix = git(folder, "rev-parse", "--show-prefix").rstrip(b"\n")
         self.variables = {"GIT_INDEX_FILE": f"{tempfile.mkdtemp(dir=spool)}/index"}
         if not git(folder, "var", "GIT_COMMITTER_IDENT", ok=(0, 128)):
@@ -34,118 +49,178 @@ class _Builder:
                 self.variables[f"{role}_NAME"] = "fumehood"
                 self.variables[f"{role}_EMAIL"] = "fumehood@example.com"
         self.run("read-tree", tip or "--empty")
-        self._tree = self.run("write-tree")
-        rows = (row.split("\t", 1) for row in names(self._git("ls-files", "-z", "--stage")))
-        self.files: dict[str, Blob] = {path: (m.split()[0], m.split()[1]) for m, path in rows}
-        self.modules = tuple(f"{p}/" for p, b in self.files.items() if b and b[0] == "160000")
+        self._tree = self.run("write-tree", "--missing-ok")
+        # These are the files of `tip` that lie below the folder, by their path from there.
+        self.files: dict[str, Blob] = {}
+        for row in split_names(self._git("ls-files", "-z", "--stage")):
+            fields, path = row.split("\t", 1)
+            mode, object_id, _ = fields.split()
+            self.files[path] = (mode, object_id)
+        self.submodules = tuple(
+            f"{path}/" for path, blob in self.files.items() if blob and blob[0] == _SUBMODULE_MODE
+        )
 
-    def _git(self, *arguments: str, stdin: bytes = b"", **more: str) -> bytes:
-        return git(self._folder, *arguments, stdin=stdin, env=self.variables | more)
+    def _git(self, *arguments: str, stdin: bytes = b"", **variables: str) -> bytes:
+        """Run git on this builder's index, with more environment variables. Return its output."""
+        return git(self._folder, *arguments, stdin=stdin, env=self.variables | variables)
 
-    def run(self, *arguments: str, stdin: bytes = b"", **more: str) -> str:
-        return os.fsdecode(self._git(*arguments, stdin=stdin, **more)).strip("\n")
+    def run(self, *arguments: str, stdin: bytes = b"", **variables: str) -> str:
+        """Run git on this builder's index, and return its output as text without outer newlines."""
+        return os.fsdecode(self._git(*arguments, stdin=stdin, **variables)).strip("\n")
 
-    def blob(self, path: str, version: Version | None) -> Blob:
+    def store_blob(self, path: str, version: Version | None) -> Blob:
+        """Store a version in the repository, through the filters for `path`, and return its blob.
+
+        Returns None if the file is absent.
+        """
         if not version:
             return None
         filters = "--no-filters" if version.mode == LINK else f"--path={path}"
-        return version.mode, self.run(
-            "hash-object", "-w", "--stdin", filters, stdin=content(version)
-        )
+        object_id = self.run("hash-object", "-w", "--stdin", filters, stdin=content_of(version))
+        return version.mode, object_id
 
-    def version(self, blob: Blob) -> Version | None:
+    def read_blob(self, blob: Blob) -> Version | None:
+        """Copy a blob to a local file, and return it as a version. None stays None."""
         if not blob:
             return None
-        (copy := self._spool / blob[1]).write_bytes(self._git("cat-file", "blob", blob[1]))
-        return Version(blob[0], digest_of(copy), copy)
+        mode, object_id = blob
+        copy = self._spool / object_id
+        copy.write_bytes(self._git("cat-file", "blob", object_id))
+        return Version(mode, digest_of(copy), copy)
 
     def merge(self, path: str, before: Blob, after: Blob, now: Blob) -> Blob:
-        """`now`, with the change from `before` to `after`. Raises `Conflict`."""
+        """Return the blob `now` with the change from `before` to `after` merged into it.
+
+        Raises `Conflict` if `now` has a change of its own that clashes.
+        """
         if now in (before, after):
             return after
-        versions = [self.version(blob) for blob in (before, after, now)]
-        return self.blob(path, merge(versions[0], versions[1], versions[2], self._spool))
+        merged = merge(
+            self.read_blob(before), self.read_blob(after), self.read_blob(now), self._spool
+        )
+        return self.store_blob(path, merged)
 
     def commit(
         self, files: Mapping[str, Blob], message: str, other_parent: str = "", **author: str
     ) -> None:
-        """Unless it would change nothing, and is no merge."""
-        entries = b"".join(
-            "{} {}\t".format(*blob or ("0", "0" * len(self._tree))).encode()
-            + self._prefix
-            + os.fsencode(path)
-            + b"\0"
-            for path, blob in sorted(files.items(), key=lambda item: bool(item[1]))
-        )
+        """Commit changed files on top of `tip`, and make the new commit the tip.
+
+        A file whose blob is None is deleted. `other_parent` makes the commit a merge, and any other
+        commit is skipped if it would change nothing. `author` has git's GIT_AUTHOR_ variables.
+        """
+        deletions_first = sorted(files.items(), key=lambda item: item[1] is not None)
+        entries = b"".join(self._index_entry(path, blob) for path, blob in deletions_first)
         self.run("update-index", "-z", "--replace", "--index-info", stdin=entries)
         self.files |= files
-        last, self._tree = self._tree, self.run("write-tree")
-        if self._tree != last or other_parent:
-            parent = [word for tip in (self.tip, other_parent) if tip for word in ("-p", tip)]
-            self.tip = self.run(
-                "commit-tree", self._tree, *parent, stdin=f"{message}\n".encode(), **author
-            )
+        previous_tree = self._tree
+        self._tree = self.run("write-tree", "--missing-ok")
+        if self._tree == previous_tree and not other_parent:
+            return
+        parent_options = []
+        for parent in (self.tip, other_parent):
+            if parent:
+                parent_options += ["-p", parent]
+        self.tip = self.run(
+            "commit-tree", self._tree, *parent_options, stdin=f"{message}\n".encode(), **author
+        )
+
+    def _index_entry(self, path: str, blob: Blob) -> bytes:
+        """Return the entry for `git update-index --index-info` that sets a path, or deletes it."""
+        null_id = "0" * len(self._tree)
+        mode, object_id = blob or ("0", null_id)
+        return f"{mode} {object_id}\t".encode() + self._prefix + os.fsencode(path) + b"\0"
 
 
 def commit(
+    sandboxes: SandboxApi,
     folder: Path,
     changes: Comparison,
     branch: str,
     objection: Callable[[Change], str | None],
     squash: bool,
 ) -> list[Change]:
-    """Returns the files that differ from what the branch had. Raises `Failure`."""
-    target, ref = f"{folder.resolve()}\0{branch}", f"refs/heads/{branch}"
+    """Commit a sandbox's changes to a branch of a folder's repository: all of them, or none.
+
+    The branch must be new, or one that this sandbox made. The agent's own commits are kept unless
+    `squash` is set. Returns the files that differ from what the branch had. Raises `Failure` at a
+    conflict, or if `objection` gives a reason against a change.
+    """
+    target = f"{folder.resolve()}\0{branch}"
     record = changes.snapshot.applied_to(target)
-    existing = _existing(folder, branch, is_ours=bool(record))
-    went_in = _resolved(folder, changes.origin.head)
-    users = _Builder(folder, changes.spool, went_in or _resolved(folder, "HEAD"))
-    as_committed, inputs = dict(users.files), functools.partial(changes.as_last_copied, folder)
-    _commit_uncommitted(users, folder, changes, inputs, is_exact=bool(went_in))
-    record = record if existing and record else {"files": {}, "commits": [], "users": users.tip}
-    builder = _Builder(folder, changes.spool, existing or users.tip)
-    started, start = builder.tip, dict(builder.files)
-    last: dict[str, Blob] = {p: b and (b[0], b[1]) for p, b in record["files"].items()}
-    if went_in and _resolved(folder, record["users"]) not in ("", users.tip):
-        earlier = _Builder(folder, changes.spool, record["users"])
-        if _follow_the_user(builder, earlier, users, last):
+    old_tip = _checked_branch_tip(folder, branch, is_ours=bool(record))
+
+    # The user's side is the commit that went in, with the uncommitted work that went in on top.
+    input_commit = _commit_id(folder, changes.origin.head)
+    users = _CommitBuilder(folder, changes.spool, input_commit or _commit_id(folder, "HEAD"))
+    as_committed = dict(users.files)
+    _commit_uncommitted(users, folder, changes, is_at_input_commit=bool(input_commit))
+
+    # The record has the blobs that the branch was last given, the ids of the agent's commits that
+    # it has, and the commit of the user's side that it builds on.
+    if not (old_tip and record):
+        record = {"files": {}, "commits": [], "users": users.tip}
+    builder = _CommitBuilder(folder, changes.spool, old_tip or users.tip)
+    start_tip = builder.tip
+    start_files = dict(builder.files)
+    last_given: dict[str, Blob] = {
+        path: (blob[0], blob[1]) if blob else None for path, blob in record["files"].items()
+    }
+    if input_commit and _commit_id(folder, record["users"]) not in ("", users.tip):
+        earlier_users = _CommitBuilder(folder, changes.spool, record["users"])
+        if _merge_users_edits(builder, earlier_users, users, last_given):
             record["users"] = users.tip
-    steps = [] if squash else _agents_commits(builder, changes, record)
-    paths = {*last, *changes.ever_applied(folder), *(path for step in steps for path in step.files)}
-    final = changes.including(paths)
-    given = inputs(final.keys() - last.keys())
-    last |= {path: builder.blob(path, given.get(path)) for path in final.keys() - last.keys()}
-    _replay(builder, final, steps, last, as_committed, objection)
-    if builder.tip != started:
-        builder.run("update-ref", "-m", "fumehood apply", ref, builder.tip, existing)
-        record |= {"files": last, "commits": [*record["commits"], *(step.id for step in steps)]}
+
+    agent_commits = [] if squash else _agents_commits(sandboxes, builder, changes, record)
+    paths = {*last_given, *changes.applied_paths(folder)}
+    for agent_commit in agent_commits:
+        paths.update(agent_commit.files)
+    final = changes.files_including(paths)
+    # A file that the branch has never been given starts from the version that went in.
+    never_given = final.keys() - last_given.keys()
+    went_in = changes.as_last_copied(folder, never_given)
+    for path in never_given:
+        last_given[path] = builder.store_blob(path, went_in.get(path))
+    _replay(builder, final, agent_commits, last_given, as_committed, objection)
+
+    if builder.tip != start_tip:
+        ref = f"refs/heads/{branch}"
+        builder.run("update-ref", "-m", "fumehood apply", ref, builder.tip, old_tip)
+        new_ids = [agent_commit.id for agent_commit in agent_commits]
+        record |= {"files": last_given, "commits": [*record["commits"], *new_ids]}
         changes.snapshot.set_applied(target, record)
     return [
-        Change(path, builder.version(start.get(path)), builder.version(blob), folder)
+        Change(path, builder.read_blob(start_files.get(path)), builder.read_blob(blob), folder)
         for path, blob in sorted(builder.files.items())
-        if blob != start.get(path)
+        if blob != start_files.get(path)
     ]
 
 
-def _resolved(folder: Path, name: str) -> str:
+def _commit_id(folder: Path, name: str) -> str:
+    """Return the id of the commit that a name stands for in a repository, or else ""."""
+    if not name:
+        return ""
     asked = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
-    return git(folder, *asked, ok=(0, 1, 128)).decode().strip() if name else ""
+    return git(folder, *asked, ok=(0, 1, 128)).decode().strip()
 
 
-def _existing(folder: Path, branch: str, is_ours: bool) -> str:
-    """The branch's last commit, or nothing if it is new."""
+def _checked_branch_tip(folder: Path, branch: str, is_ours: bool) -> str:
+    """Check that a branch may be written, and return its last commit, or "" if it is new.
+
+    `is_ours` says that this sandbox made the branch. Raises `InvalidInput` if there is no
+    repository or the name is invalid, and `Failure` if the branch is someone else's or is checked
+    out.
+    """
     if not is_repository(folder):
         raise InvalidInput(f"--branch needs a git repository, and {folder} is not in one")
     if git(folder, "check-ref-format", "--branch", branch, ok=(0, 128)).decode().strip() != branch:
         raise InvalidInput(f"{branch!r} is not a valid branch name")
-    tip = _resolved(folder, f"refs/heads/{branch}")
+    tip = _commit_id(folder, f"refs/heads/{branch}")
     if tip and not is_ours:
         raise Failure(
             f"The branch {branch} exists, and this sandbox did not make it.", "tool_failed"
         )
-    if f"branch refs/heads/{branch}".encode() in git(
-        folder, "worktree", "list", "--porcelain"
-    ).split(b"\n"):
+    worktree_lines = git(folder, "worktree", "list", "--porcelain").split(b"\n")
+    if f"branch refs/heads/{branch}".encode() in worktree_lines:
         raise Failure(
             f"The branch {branch} is checked out, so its files would fall behind. Leave it first.",
             "tool_failed",
@@ -154,109 +229,157 @@ def _existing(folder: Path, branch: str, is_ours: bool) -> str:
 
 
 def _commit_uncommitted(
-    builder: _Builder,
-    folder: Path,
-    changes: Comparison,
-    inputs: Callable[[set[str]], dict[str, Version]],
-    is_exact: bool,
+    builder: _CommitBuilder, folder: Path, changes: Comparison, is_at_input_commit: bool
 ) -> None:
-    """Unless the branch starts at the very commit that went in, only what is still so counts."""
+    """Commit the user's uncommitted work that went into the sandbox, if there was any.
+
+    `is_at_input_commit` says that the builder starts at the very commit that went in. If it does
+    not, a file counts only if the folder still has it as it went in.
+    """
     listing = ("ls-files", "-z", "--modified", "--others", "--exclude-standard")
-    paths = {*names(git(folder, *listing, env=builder.variables)), *(c.path for c in changes.files)}
-    versions, files = inputs(paths), {}
+    paths = set(split_names(git(folder, *listing, env=builder.variables)))
+    paths.update(change.path for change in changes.files)
+    # What a sparse checkout has left off the disk was not deleted.
+    paths -= repository.outside_sparse_checkout(folder)
+    versions = changes.as_last_copied(folder, paths)
+    files = {}
     for path in paths:
-        if path.startswith(builder.modules) or f"{path}/".startswith(builder.modules):
+        if f"{path}/".startswith(builder.submodules):
             continue
         if went_in := versions.get(path):
-            if is_exact or went_in.matches(version_on_disk(folder / path)):
-                files[path] = builder.blob(path, went_in)
+            if is_at_input_commit or went_in.matches(version_on_disk(folder / path)):
+                files[path] = builder.store_blob(path, went_in)
         elif changes.origin.is_whole and not os.path.lexists(folder / path):
             files[path] = None
     builder.commit(files, "Uncommitted work that went into fumehood")
 
 
-def _agents_commits(builder: _Builder, changes: Comparison, record: Json) -> list[commits.Commit]:
-    def known(line: list[str]) -> set[str]:
-        rows = builder.run(
-            "cat-file", "--batch-check", stdin="".join(f"{c}\n" for c in line).encode()
-        )
-        return {
-            *record["commits"],
-            *(row.split()[0] for row in rows.split("\n") if " commit " in row),
-        }
+def _agents_commits(
+    sandboxes: SandboxApi, builder: _CommitBuilder, changes: Comparison, record: Json
+) -> list[commits.Commit]:
+    """Return the agent's commits that neither the repository nor the branch's `record` has.
 
-    return commits.read(changes.snapshot, known, bool(changes.origin.prefix), changes.spool)
+    The oldest comes first. Raises `Failure` if they cannot be read.
+    """
+
+    def find_known(ids: list[str]) -> set[str]:
+        """Return those of the ids that the user's repository has, and all ids applied before."""
+        asked = "".join(f"{commit_id}\n" for commit_id in ids).encode()
+        rows = builder.run("cat-file", "--batch-check", stdin=asked).split("\n")
+        in_repository = {row.split()[0] for row in rows if " commit " in row}
+        return {*record["commits"], *in_repository}
+
+    has_stand_in_root = bool(changes.origin.prefix)
+    return commits.read_new_commits(
+        sandboxes, changes.snapshot, find_known, has_stand_in_root, changes.spool
+    )
 
 
-def _follow_the_user(
-    builder: _Builder, old: _Builder, new: _Builder, last: dict[str, Blob]
+def _merge_users_edits(
+    builder: _CommitBuilder, old: _CommitBuilder, new: _CommitBuilder, last_given: dict[str, Blob]
 ) -> bool:
-    """Merge in all that a sync has brought since the branch last grew. False if that is nothing."""
-    files, obstacles = {}, {}
+    """Add a merge commit with the user's edits that a sync has brought since the branch last grew.
+
+    `old` and `new` are the user's side then and now. `last_given` has the blobs that the branch was
+    last given, and is updated. Returns False if there are no edits. Raises `Failure` at a conflict.
+    """
+    files = {}
+    obstacles = {}
     for path in old.files.keys() | new.files.keys():
-        if (was := old.files.get(path)) == (now := new.files.get(path)):
+        users_old = old.files.get(path)
+        users_new = new.files.get(path)
+        if users_old == users_new:
             continue
-        before = last.get(path, was)
-        with contextlib.suppress(Conflict):  # then the user has made the agent's lines their own
-            now = builder.merge(path, was, now, before)
+        before = last_given.get(path, users_old)
         try:
-            files[path] = builder.merge(path, before, now, builder.files.get(path))
+            after = builder.merge(path, users_old, users_new, before)
+        except Conflict:
+            # The user has edited lines that came from the agent, and so made them their own.
+            after = users_new
+        try:
+            files[path] = builder.merge(path, before, after, builder.files.get(path))
         except Conflict as conflict:
             obstacles[path] = conflict
-        if path in last:
-            last[path] = now
+        if path in last_given:
+            last_given[path] = after
     if obstacles:
-        raise Failure(f"Nothing was applied, because of {listed(obstacles)}.", "tool_failed")
+        raise Failure(
+            f"Nothing was applied, because of {describe_conflicts(obstacles)}.", "tool_failed"
+        )
     if files:
         builder.commit(files, "Merge your edits that went into fumehood", other_parent=new.tip)
     return bool(files)
 
 
 def _replay(
-    builder: _Builder,
+    builder: _CommitBuilder,
     final: dict[str, Change],
-    steps: list[commits.Commit],
-    last: dict[str, Blob],
+    agent_commits: list[commits.Commit],
+    last_given: dict[str, Blob],
     as_committed: dict[str, Blob],
     objection: Callable[[Change], str | None],
 ) -> None:
-    """`last` has each file as the branch would, without other people's commits. It is updated."""
+    """Repeat each of the agent's commits on the branch, and then commit its uncommitted work.
 
-    def wanted(path: str, step: commits.Commit | None) -> Blob:
-        if not step:
-            return builder.blob(path, final[path].new)
-        old, new = (builder.blob(path, version) for version in step.files[path])
+    `final` has each file as the sandbox has it now, and `as_committed` as the user had committed
+    it. `last_given` has each file as the branch would without other people's commits, and is
+    updated. Raises `Failure` at a conflict, or if `objection` gives a reason against a change.
+    """
+
+    def wanted_blob(path: str, agent_commit: commits.Commit | None) -> Blob:
+        """Return what a file should be after one of the agent's commits, or at the end for None."""
+        if not agent_commit:
+            return builder.store_blob(path, final[path].new)
+        old, new = (builder.store_blob(path, version) for version in agent_commit.files[path])
         try:
-            return builder.merge(path, old, new, last[path])
-        except Conflict:  # with the user's uncommitted work, or else with later work, which stands
-            return new if old == as_committed.get(path) else last[path]
+            return builder.merge(path, old, new, last_given[path])
+        except Conflict:
+            # The commit wins over the user's uncommitted work. Any other clash is with later work,
+            # which stands.
+            return new if old == as_committed.get(path) else last_given[path]
 
-    for step in (*steps, None):
-        files, obstacles = {}, {}
-        for path in step.files if step else final:
+    def files_to_commit(agent_commit: commits.Commit | None) -> dict[str, Blob]:
+        """Return the changed blobs for one of the agent's commits, or for the last commit if None.
+
+        The last commit has the agent's uncommitted work. Updates `last_given`. Raises `Failure` if
+        a file conflicts or must not be written.
+        """
+        files = {}
+        obstacles = {}
+        paths = agent_commit.files if agent_commit else final
+        for path in paths:
             try:
-                if not (change := final.get(path)):
+                change = final.get(path)
+                if not change:
                     raise Conflict("it can never be applied")
-                if (before := last[path]) == (after := wanted(path, step)):
+                before = last_given[path]
+                after = wanted_blob(path, agent_commit)
+                if before == after:
                     continue
-                if path.startswith(builder.modules):
+                if path.startswith(builder.submodules):
                     raise Conflict(
                         "it is in a submodule, which a branch of this repository cannot change"
                     )
-                version = builder.version(after) if step else change.new
+                version = builder.read_blob(after) if agent_commit else change.new
                 if why := objection(Change(path, change.old, version, change.source)):
                     raise Conflict(why)
                 files[path] = builder.merge(path, before, after, builder.files.get(path))
-                last[path] = after
+                last_given[path] = after
             except Conflict as conflict:
                 obstacles[path] = conflict
         if obstacles:
-            way_out = " Add --squash to do without the agent's commits." * bool(step)
-            raise Failure(
-                f"Nothing was applied, because of {listed(obstacles)}.{way_out}", "tool_failed"
-            )
-        if step:
-            author = {"NAME": step.name, "EMAIL": step.email, "DATE": f"@{step.date}"}
-            builder.commit(files, step.message, **{f"GIT_AUTHOR_{k}": v for k, v in author.items()})
-        else:
-            builder.commit(files, "Apply changes from fumehood")
+            message = f"Nothing was applied, because of {describe_conflicts(obstacles)}."
+            if agent_commit:
+                message += " Add --squash to do without the agent's commits."
+            raise Failure(message, "tool_failed")
+        return files
+
+    for agent_commit in agent_commits:
+        builder.commit(
+            files_to_commit(agent_commit),
+            agent_commit.message,
+            GIT_AUTHOR_NAME=agent_commit.name,
+            GIT_AUTHOR_EMAIL=agent_commit.email,
+            GIT_AUTHOR_DATE=f"@{agent_commit.date}",
+        )
+    builder.commit(files_to_commit(None), "Apply changes from fumehood")

@@ -9,50 +9,65 @@ from pathlib import Path
 
 from fumehood.orchestrator.project.copy_in import secret_files
 from fumehood.orchestrator.project.diff.snapshot import Received, Snapshot
-from fumehood.orchestrator.project.guard import NEEDS_CONSENT, POLICY, Guard
+from fumehood.orchestrator.project.guard import Guard
 from fumehood.orchestrator.project.versions import digest_of, version_on_disk
 from fumehood.orchestrator.project.writer import Writer
-from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.sandbox.contract.filestream import FILE, FOLDER, SYMLINK
 from fumehood.sandbox.contract.protocol import WORKSPACE
 from fumehood.tools.result import Failure
 
 
-def export(
-    backend: Backend, sandbox: str, path: str, target: str, accepted: Collection[str]
-) -> list[str]:
-    """A folder's content goes into `target`. A file goes to it, or into it if it is a folder."""
-    destination, snapshot = Path(target).expanduser(), Snapshot(backend, sandbox)
+def export(snapshot: Snapshot, path: str, target: str, accepted: Collection[str]) -> list[str]:
+    """Copy a file, or a folder's content, from a sandbox to `target`: all of it, or none.
+
+    A file goes into `target` if that is a folder. `accepted` has the paths named with `--accept`.
+    Returns a note on each path that was left out as unsafe. Raises `Failure` if a single file is
+    unsafe, or if the copy cannot be made.
+    """
+    destination = Path(target).expanduser()
+    path = posixpath.normpath(path)
     with _spool_near(destination) as spool:
-        found = snapshot.tree(path := posixpath.normpath(path), Path(spool))
+        found = snapshot.tree(path, Path(spool))
         if not found or found[0].meta.kind not in (FOLDER, FILE):
             raise Failure(f"{path} is neither a folder nor a regular file.", "tool_failed")
-        if is_folder := found[0].meta.kind == FOLDER:
+        is_folder = found[0].meta.kind == FOLDER
+        if is_folder:
             members = {member.name: member for member in found[1:]}
         elif destination.is_dir() or str(target).endswith("/"):
             members = {posixpath.basename(path): found[0]}
         else:
-            destination, members = destination.parent, {destination.name: found[0]}
-        guard = Guard(destination, accepted if is_folder else list(members))  # it was named
-        inside = posixpath.relpath(path, WORKSPACE) if path.startswith("/") else path
-        refusals = _refusals(snapshot, members, guard, destination.resolve(), inside, Path(spool))
+            members = {destination.name: found[0]}
+            destination = destination.parent
+        # The user has named a single file, and so has accepted it.
+        guard = Guard(destination, accepted if is_folder else list(members))
+        top = posixpath.relpath(path, WORKSPACE) if path.startswith("/") else path
+        refusals = _refusals(snapshot, members, guard, destination.resolve(), top, Path(spool))
         if refusals and not is_folder:
-            raise Failure("Refused to write {}: {}.".format(*refusals.popitem()), "denied")
-        with Writer(destination) as writer:
-            for name, member in members.items():
-                if name in refusals:
-                    continue
-                if member.meta.kind == FOLDER:
-                    writer.folder(name)
-                elif member.meta.kind == SYMLINK:
-                    writer.link(name, _target(member))
-                else:
-                    writer.move(name, Path(member.copy))
-    return [f"left out ({reason}): {inside}" for inside, reason in sorted(refusals.items())]
+            name, reason = refusals.popitem()
+            raise Failure(f"Refused to write {name}: {reason}.", "denied")
+        allowed = {name: member for name, member in members.items() if name not in refusals}
+        _write_members(destination, allowed)
+    return [f"left out ({reason}): {name}" for name, reason in sorted(refusals.items())]
+
+
+def _write_members(destination: Path, members: dict[str, Received]) -> None:
+    """Write received files, links and folders below `destination`, by name: all, or none."""
+    with Writer(destination) as writer:
+        for name, member in members.items():
+            if member.meta.kind == FOLDER:
+                writer.folder(name)
+            elif member.meta.kind == SYMLINK:
+                writer.link(name, _link_target(member))
+            else:
+                writer.move(name, Path(member.copy))
 
 
 def _spool_near(destination: Path) -> contextlib.AbstractContextManager[str]:
-    """On the same file system, so that each file is written once and then renamed."""
+    """Return a temporary folder on the file system of `destination`, for use in a `with` block.
+
+    Each file can then be written once, and renamed into place. Raises `Failure` if the folder
+    cannot be created.
+    """
     absolute = destination.absolute()
     folder = next(place for place in (absolute, *absolute.parents) if os.path.isdir(place))
     try:
@@ -62,7 +77,8 @@ def _spool_near(destination: Path) -> contextlib.AbstractContextManager[str]:
         raise Failure(why, "tool_failed") from None
 
 
-def _target(link: Received) -> str:
+def _link_target(link: Received) -> str:
+    """Return the target of a link that was received from a sandbox."""
     return os.fsdecode(Path(link.copy).read_bytes())
 
 
@@ -70,46 +86,60 @@ def _refusals(
     snapshot: Snapshot,
     members: dict[str, Received],
     guard: Guard,
-    real: Path,
+    destination: Path,
     top: str,
     spool: Path,
 ) -> dict[str, str]:
-    """Why each member that must stay behind does. They are from `top` in the workspace."""
-    beside = {inside.lower() for inside, member in members.items() if member.meta.kind != FOLDER}
-    origin, refusals = snapshot.origin.folder, {}
-    secrets = {}  # of the user's, which members would replace: by their path in the input
-    for inside, member in members.items():
+    """Return the reason, by name, for each received member that must not be written.
+
+    The members come from the path `top` in the workspace, and are to go below `destination`, which
+    is a real path. A file that needs consent is allowed if it is the same as the one that went in.
+    """
+    beside = {name.lower() for name, member in members.items() if member.meta.kind != FOLDER}
+    origin = snapshot.origin.folder
+    refusals = {}
+    # These members are refused only if they differ from what went in. Keys are workspace paths.
+    guarded = {}
+    # These members would replace a secret of the user's. Keys are paths in the input.
+    secrets = {}
+    for name, member in members.items():
         kind = member.meta.kind
-        reason = guard.objection(inside, _target(member) if kind == SYMLINK else None, beside)
-        if kind == FOLDER and reason and reason.startswith(NEEDS_CONSENT):
-            continue  # each of its files is judged
-        if reason or kind not in (FOLDER, FILE, SYMLINK):
-            refusals[inside] = reason or "not a regular file"
-        elif kind != FOLDER and origin and _is_secret(real / inside, origin):
-            secrets[str((real / inside).relative_to(origin))] = inside
+        objection = guard.objection(name, _link_target(member) if kind == SYMLINK else None, beside)
+        if kind == FOLDER and objection and objection.kind == "needs_consent":
+            continue  # Each of its files is judged by itself.
+        if objection:
+            refusals[name] = objection.reason
+            if kind == FILE and objection.kind != "forbidden":
+                guarded[posixpath.normpath(f"{top}/{name}")] = name
+        elif kind not in (FOLDER, FILE, SYMLINK):
+            refusals[name] = "not a regular file"
+        elif kind != FOLDER and origin and _is_secret(destination / name, origin):
+            secrets[str((destination / name).relative_to(origin))] = name
     went_in = snapshot.went_in(secrets, spool)
-    for path, inside in secrets.items():
-        now = version_on_disk(real / inside)
-        is_kept = path in went_in and went_in[path].matches(now)
-        if not is_kept and not (now and now.digest == digest_of(members[inside].copy)):
-            refusals[inside] = "it would replace a secret that did not go in"
-    guarded = {
-        posixpath.normpath(f"{top}/{inside}"): inside
-        for inside, why in refusals.items()
-        if why.startswith((POLICY, NEEDS_CONSENT)) and members[inside].meta.kind == FILE
-    }
+    for path, name in secrets.items():
+        now = version_on_disk(destination / name)
+        if path in went_in and went_in[path].matches(now):
+            continue
+        if not (now and now.digest == digest_of(members[name].copy)):
+            refusals[name] = "it would replace a secret that did not go in"
     for path, old in snapshot.went_in(guarded, spool).items():
-        if old.digest == digest_of(members[guarded[path]].copy):
-            del refusals[guarded[path]]  # it is the user's own
+        name = guarded[path]
+        if old.digest == digest_of(members[name].copy):
+            # The file is the user's own, unchanged.
+            del refusals[name]
     return refusals
 
 
 def _is_secret(path: Path, origin: Path) -> bool:
+    """Return whether `path` is a file below the folder `origin` that looks like a secret.
+
+    Its name, the name of a folder between the two, or its content may show that.
+    """
     if not (os.path.isfile(path) and path.is_relative_to(origin)):
         return False
-    named = any(
-        secret_files.by_name(str(up), up != path)
-        for up in (path, *path.parents)
-        if origin in up.parents
+    has_secret_name = any(
+        secret_files.secret_kind_by_name(str(place), is_folder=place != path)
+        for place in (path, *path.parents)
+        if origin in place.parents
     )
-    return named or bool(secret_files.by_content(path))
+    return has_secret_name or bool(secret_files.secret_kind_by_content(path))

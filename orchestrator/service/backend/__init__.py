@@ -1,1 +1,1 @@
-"""The caller's side of Redis and the workers. It trusts its callers, and checks no rule."""
+"""Talks to Redis and the workers for the service. It trusts its callers, and checks no rule."""

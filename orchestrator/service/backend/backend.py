@@ -1,138 +1,135 @@
-"""`Backend`: all that the client can ask of the processes and the data behind it."""
+"""Defines `Backend`, which reaches the processes and the data behind the service."""
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import TypedDict
 
+from fumehood.orchestrator.api.interface import Report
+from fumehood.orchestrator.api.replies import Status
 from fumehood.orchestrator.local import disk_reserve
 from fumehood.orchestrator.local.stack import LocalStack
 from fumehood.orchestrator.service.backend.calls import Calls
 from fumehood.orchestrator.service.backend.journal import Journal
 from fumehood.orchestrator.service.backend.memories import Memories
-from fumehood.orchestrator.service.backend.open_attachment import Visits
+from fumehood.orchestrator.service.backend.open_attachment import Attachments
 from fumehood.orchestrator.service.backend.sandbox_records import Sandboxes
 from fumehood.orchestrator.service.backend.transfers import Transfers
 from fumehood.sandbox.config import settings
-from fumehood.sandbox.contract.records import WorkerState
-from fumehood.sandbox.queue.connection import Connection
-from fumehood.sandbox.queue.ledger import Ledger
+from fumehood.sandbox.queue import fitness
+from fumehood.sandbox.queue.caller_ledger import CallerLedger
+from fumehood.sandbox.queue.connection import Database
+from fumehood.sandbox.queue.locks import Locks
 from fumehood.tools.result import Failure
 
 
-class Status(TypedDict):
-    """What `fumehood status` shows."""
-
-    redis: str | None
-    workers: list[WorkerState]
-    orchestrators: list[str]
-    waiting_sandboxes: int
-    queue_age: float
-    submitted_runs: int
-
-
 class Backend:
-    """The Redis at `url` or FUMEHOOD_REDIS_URL with its workers, or else the local stack.
+    """Gives access to one Redis and its workers, through a part for each kind of thing there.
 
-    Its parts are `sandboxes`, `calls`, `transfers`, `visits`, `runs` and `memories`. Their methods
-    sit out an outage of 30 s, then raise `Failure`. Threads may share it. `report` gets lines of
-    progress.
+    The methods of its parts wait out an outage of 30 s, and then raise `Failure`. Threads may share
+    a backend.
     """
 
     def __init__(
         self,
         url: str | None = None,
-        report: Callable[[str], None] = lambda _: None,
+        report: Report = lambda _: None,
         local: LocalStack | None = None,
     ) -> None:
+        """Use the Redis at `url` or FUMEHOOD_REDIS_URL, or else start that of the `local` stack.
+
+        `report` gets lines of progress.
+        """
         url = url or settings.get("FUMEHOOD_REDIS_URL")
         self.report = report
-        self._local = None if url else local or LocalStack()
-        if self._local:
-            advice = f"See {self._local.log('redis')}."
-            self._db = Connection(self._local.start_redis(), 30, self._local.start_redis, advice)
+        self._local = None
+        if url:
+            self._db = Database(url)
         else:
-            self._db = Connection(url or "")
-        self._ledger = Ledger(self._db)
-        self._has_worker = False
-        self.calls = Calls(self._db, self._ledger, self._revive_worker, self._tell)
-        self.sandboxes = Sandboxes(self._ledger, self.calls)
-        self.transfers = Transfers(self.calls, self._tell)
-        self.visits = Visits(self._db, self._ledger, self.calls)
+            self._local = local or LocalStack()
+            self._db = Database(
+                self._local.start_redis(),
+                revive=self._local.start_redis,
+                advice=f"See {self._local.log_path('redis')}.",
+            )
+        self._has_started_worker = False
+        self.ledger = CallerLedger(self._db)
+        self.calls = Calls(self._db, self.ledger, self._revive_worker, report)
+        self.sandboxes = Sandboxes(self.ledger, self.calls)
+        self.transfers = Transfers(self.calls, report)
+        self.attachments = Attachments(self._db, self.ledger, self.calls)
         self.runs = Journal(self._db)
         self.memories = Memories(self._db)
 
-    def _tell(self, text: str) -> None:
-        self.report(text)  # looked up each time, since a caller may replace it
-
     @property
     def is_local(self) -> bool:
-        """Whether it is the stack that starts by itself."""
+        """Return whether this backend uses the local stack, and not a fleet's Redis."""
         return self._local is not None
 
-    def be_patient(self, seconds: float) -> None:
-        """Change how long an outage is sat out."""
-        self._db.patience = seconds
+    def set_retry_timeout(self, seconds: float) -> None:
+        """Change for how long an outage of Redis is waited out."""
+        self._db.retry_timeout = seconds
 
-    def need_worker(self) -> None:
-        """Start the local worker, if that is what serves. Raises `Failure` with the cause."""
-        if self._local and not self._has_worker:
+    def ensure_worker(self) -> None:
+        """Start the local stack's worker, unless this is a fleet. Raises `Failure` if it cannot."""
+        if self._local and not self._has_started_worker:
             self._local.start("worker")
-            self._has_worker = True
+            self._has_started_worker = True
 
-    def need_space(self) -> None:
-        """Raises `Failure` if the local stack's disk is too full for new work."""
+    def ensure_ready_for_work(self) -> None:
+        """Start the local stack's worker. Raises `Failure` if its disk is too full for new work."""
         if self._local:
-            disk_reserve.require(self._local.home)
+            disk_reserve.require_free_space(self._local.home)
+        self.ensure_worker()
 
-    def need_orchestrator(self, renew: bool = True) -> None:
-        """Start the local one. With `renew`, one that has other settings is replaced."""
+    def ensure_orchestrator(self, renew: bool = True) -> None:
+        """Start the local stack's orchestrator. With `renew`, replace one with other settings."""
         if self._local:
             self._local.start("orchestrator", renew)
 
+    def wake_worker_to_free_files(self) -> None:
+        """Start the local worker, so that it frees the files of removed sandboxes.
+
+        If it cannot start, nothing is raised, and the next worker frees them.
+        """
+        with contextlib.suppress(Failure):
+            self.ensure_worker()
+
     def _revive_worker(self) -> None:
+        """Start the local stack's worker again if it has stopped, with the settings that it had."""
         if self._local:
             self._local.start("worker", renew=False)
 
-    def widest_hosts(self) -> tuple[str, ...]:
-        """The hosts that the most generous worker allows, or every public one."""
-        ceilings = [worker["policy"] for worker in self._ledger.workers()]
-        allowed = [tuple(ceiling["allow"]) if ceiling else ("*",) for ceiling in ceilings]
-        return max(allowed, key=lambda hosts: ("*" in hosts, len(hosts)), default=("*",))
-
-    def turn(self, name: str, waiting: str) -> contextlib.AbstractContextManager[object]:
-        """A lock among all clients, which ends with its holder. A wait is reported once."""
-        from fumehood.sandbox.queue.catalog import Catalog
-
-        return Catalog(self._db).turn(name, functools.cache(lambda: self.report(waiting)))
+    def lock(self, name: str, waiting_note: str) -> contextlib.AbstractContextManager[object]:
+        """Return the named lock that all clients share. A wait for it reports the note once."""
+        report_once = functools.cache(lambda: self.report(waiting_note))
+        return Locks(self._db).lock(name, report_once)
 
     def status(self) -> Status:
-        """The workers, the orchestrators and the queue."""
-        waiting, seconds = self._ledger.waiting()
+        """Return the workers, the orchestrators and the queue."""
+        waiting, seconds = self.ledger.waiting()
         return Status(
             redis=self._db.where,
-            workers=self._ledger.workers(),
+            workers=self.ledger.workers(),
             orchestrators=self.runs.orchestrators(),
             waiting_sandboxes=waiting,
             queue_age=seconds,
-            submitted_runs=self.runs.submitted(),
+            submitted_runs=self.runs.count_submitted(),
         )
 
-    def problem(self) -> str:
-        """Why this Redis cannot keep the promises, or nothing. A loss counts even if accepted."""
-        from fumehood.sandbox.queue import fitness
+    def redis_problem(self) -> str:
+        """Return why Redis is unusable or could lose data, or "" if it is fit.
 
+        A risk of loss is returned even if a worker has been told to accept it.
+        """
         found = fitness.examine(self._db)
         return found.unusable or found.lossy
 
     def activity(self) -> int | None:
-        """None while there is work. Otherwise a value that changes only if there was some."""
-        return None if self.runs.any_owned() else self._ledger.activity()
+        """Return None while a run or a sandbox is active, or else a count that rises with use."""
+        return None if self.runs.is_any_owned() else self.ledger.activity()
 
     def close(self) -> None:
-        """Remove this client's unnamed sandboxes, and hang up. Never raises."""
-        self.be_patient(1)
+        """Delete the results that were read, and hang up. Never raises."""
+        self.set_retry_timeout(1)
         with contextlib.suppress(Failure):
-            self.sandboxes.remove_temporary()
             self.calls.forget()
         self._db.close()

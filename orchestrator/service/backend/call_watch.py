@@ -3,106 +3,146 @@
 import time
 from collections.abc import Callable
 
+from fumehood.orchestrator.api.interface import Report
 from fumehood.sandbox.config import settings
 from fumehood.sandbox.contract.protocol import Call
-from fumehood.sandbox.queue.connection import Connection
-from fumehood.sandbox.queue.ledger import Ledger
-from fumehood.sandbox.queue.replies import CallStatus
+from fumehood.sandbox.queue import fitness
+from fumehood.sandbox.queue.caller_ledger import CallerLedger
+from fumehood.sandbox.queue.connection import Database
+from fumehood.sandbox.queue.ledger_replies import CallStatus
 from fumehood.tools.result import Result
 
-Report = Callable[[str], None]
-
-OVERDUE_SECONDS = 150.0  # past a call's timeout, with no sign of life: more than S3 may take
+# A call is given up this long after its timeout, if it shows no sign of life.
+# That is more than S3 may take.
+OVERDUE_SECONDS = 150.0
 POLL_SECONDS = 0.5
+# A call waits this long for a worker to take it, unless FUMEHOOD_WAIT is set.
+_DEFAULT_WAIT_SECONDS = 600
+# With no fit worker, a call waits this long, as one may be starting.
+_NO_WORKER_SECONDS = 20
+# It waits only this long if a worker has said why it is unfit.
+_UNFIT_WORKER_SECONDS = 5
 
 
-class Workers:
-    """What one client knows of whether any worker is there."""
+class WorkerAvailability:
+    """Tracks for one client whether any worker is there, and decides when a call waits in vain."""
 
-    def __init__(self, db: Connection, ledger: Ledger, revive: Callable[[], None]) -> None:
-        self.ledger, self._db, self._revive = ledger, db, revive
-        self._deserted_since: float | None = None
-        self._wait_limit = settings.seconds("FUMEHOOD_WAIT")
+    def __init__(
+        self, db: Database, ledger: CallerLedger, revive_worker: Callable[[], None]
+    ) -> None:
+        """Take `revive_worker`, which starts the local stack's worker again if it has stopped."""
+        self.ledger = ledger
+        self._db = db
+        self._revive_worker = revive_worker
+        self._no_worker_since: float | None = None
+        self._wait_setting = settings.seconds("FUMEHOOD_WAIT")
 
     def poll(self, call: str) -> CallStatus:
-        """How a call stands. A local worker that has stopped is started again."""
+        """Return a call's status, and start the local worker again if it has stopped."""
         status = self.ledger.poll(call)
         if status.workers or (status.draining and not status.problem):
-            self._deserted_since = None
+            self._no_worker_since = None
         elif status.state == "unowned":
-            self._deserted_since = self._deserted_since or time.monotonic()
+            self._no_worker_since = self._no_worker_since or time.monotonic()
         if status.state == "unowned" and not status.workers:
-            self._revive()
+            self._revive_worker()
         return status
 
-    def verdict(self, status: CallStatus, waited: float, made: float) -> Result | None:
-        """The result of a call that is not worth waiting for any longer."""
+    def result_if_hopeless(self, status: CallStatus, waited: float, made: float) -> Result | None:
+        """Return the failed result of a call that is not worth waiting for any longer, or None.
+
+        The call has shown no progress for `waited` seconds, and was `made` at that monotonic time.
+        """
         if status.state == "gone":
             return Result.failed(
                 "outcome_unknown", "Redis no longer has this call. Was it flushed?"
             )
         if status.state in ("running", "answered"):
             return None
-        since, limit = self._deserted_since, self._wait_limit or 600
-        deserted = time.monotonic() - max(since, made) if since and status.state == "unowned" else 0
-        if deserted and (waited > limit or deserted > (self._wait_limit or _patience(status))):
-            why = status.problem or self._why_no_worker()
-        elif waited > limit:
-            why = (
-                f"No worker took the call within {limit:g} s. Add workers, or raise FUMEHOOD_WAIT."
-            )
-        else:
+        why = self._why_give_up(status, waited, made)
+        if not why:
             return None
         if status.may_have_acted:
             return Result.failed("outcome_unknown", f"The call's worker was lost as it ran. {why}")
         return Result.failed("unavailable", why)
 
-    def _why_no_worker(self) -> str:
-        from fumehood.sandbox.queue import fitness
+    def _why_give_up(self, status: CallStatus, waited: float, made: float) -> str:
+        """Return why a call that is not running should fail now, or "" if it should wait on.
 
+        The call has shown no progress for `waited` seconds, and was `made` at that monotonic time.
+        """
+        limit = self._wait_setting or _DEFAULT_WAIT_SECONDS
+        no_worker_since = self._no_worker_since
+        if no_worker_since and status.state == "unowned":
+            seconds_without_worker = time.monotonic() - max(no_worker_since, made)
+            patience = _UNFIT_WORKER_SECONDS if status.problem else _NO_WORKER_SECONDS
+            if waited > limit or seconds_without_worker > (self._wait_setting or patience):
+                return status.problem or self._why_no_worker()
+        if waited > limit:
+            return (
+                f"No worker took the call within {limit:g} s. Add workers, or raise FUMEHOOD_WAIT."
+            )
+        return ""
+
+    def _why_no_worker(self) -> str:
+        """Return the message that no worker runs, with any fault of Redis that would stop one."""
         found = fitness.examine(self._db)
         if found.unusable:
             return f"No worker is running, and none would start. {found.unusable}"
         return f"No worker is running. Start one with `fumehood worker`. {found.lossy}".strip()
 
 
-class Watch:
-    """One wait. It is timed by this process's monotonic clock."""
+class CallWatch:
+    """Watches over the wait for one call's result, timed by this process's monotonic clock."""
 
-    def __init__(self, workers: Workers, call: Call, report: Report) -> None:
-        self._workers, self._call, self._report = workers, call, report
-        self.status: CallStatus | None = None  # as of the last look
-        self._told, self._running = "", ("", "")
-        self._stirred = self._polled = time.monotonic()
+    def __init__(self, workers: WorkerAvailability, call: Call, report: Report) -> None:
+        """Start to watch a submitted call. `report` is told why the call waits."""
+        self._workers = workers
+        self._call = call
+        self._report = report
+        # This is the call's status at the last poll, if there has been one.
+        self.status: CallStatus | None = None
+        self._reported_reason = ""
+        # This has the id and the lease's token of the call that was last seen running in the lane.
+        self._running_attempt = ("", "")
+        self._polled_at = time.monotonic()
+        self._progress_at = self._polled_at
 
-    def stir(self) -> None:
-        """Hear of a sign of progress."""
-        self._stirred = time.monotonic()
+    def record_progress(self) -> None:
+        """Note that the call has just shown a sign of progress, so that its wait counts anew."""
+        self._progress_at = time.monotonic()
 
-    def look(self) -> Result | None:
-        """Call it often. Returns the result to give in the worker's place, if it is time to."""
-        if (now := time.monotonic()) - self._polled < POLL_SECONDS:
+    def check(self) -> Result | None:
+        """Poll the call if that is due, report why it waits, and time out a stuck call in its lane.
+
+        Return the result to give in the worker's place, or None to wait on. Call this often.
+        """
+        now = time.monotonic()
+        if now - self._polled_at < POLL_SECONDS:
             return None
-        self._polled = now
-        status = self.status = self._workers.poll(self._call.id)
-        if self._running != (running := (status.current, status.token)):
-            self._running, self._stirred = running, now
-        if (why := _why_waiting(status, now - self._stirred)) and why != self._told:
-            self._report(why)
-            self._told, self._stirred = why, now if status.note else self._stirred
-        if status.state == "running" and now - self._stirred > status.timeout + OVERDUE_SECONDS:
-            # This call, or one ahead of it whose caller is gone.
+        self._polled_at = now
+        status = self._workers.poll(self._call.id)
+        self.status = status
+        running_attempt = (status.current, status.token)
+        if running_attempt != self._running_attempt:
+            self._running_attempt = running_attempt
+            self._progress_at = now
+        reason = _why_waiting(status, now - self._progress_at)
+        if reason and reason != self._reported_reason:
+            self._report(reason)
+            self._reported_reason = reason
+            if status.note:  # A new note from the worker is a sign of progress.
+                self._progress_at = now
+        waited = now - self._progress_at
+        if status.state == "running" and waited > status.timeout + OVERDUE_SECONDS:
+            # The stuck call is this one, or one ahead of it whose caller is gone.
             stuck = Result.failed("timeout", "The worker never finished the call.")
             self._workers.ledger.answer(status.current, result=stuck, force=True)
-        return self._workers.verdict(status, now - self._stirred, self._call.made)
-
-
-def _patience(status: CallStatus) -> float:
-    """Seconds to wait with no fit worker. One may be starting, unless the cause is known."""
-    return 5 if status.problem else 20
+        return self._workers.result_if_hopeless(status, waited, self._call.made)
 
 
 def _why_waiting(status: CallStatus, waited: float) -> str:
+    """Return a line that tells the user why a call has waited so many seconds, or "" for none."""
     if status.state != "unowned" or waited < 1:
         return status.note
     if not status.workers:

@@ -1,38 +1,49 @@
-"""The caller's side of a call: enqueue it, watch over it, and get its one result."""
+"""Does the caller's side of a call: enqueues it, watches over it, and gets its one result."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from fumehood.orchestrator.service.backend.call_watch import POLL_SECONDS, Report, Watch, Workers
+from fumehood.orchestrator.api.interface import OnOutput, Report
+from fumehood.orchestrator.service.backend.call_watch import (
+    POLL_SECONDS,
+    CallWatch,
+    WorkerAvailability,
+)
 from fumehood.sandbox.contract.protocol import Call
-from fumehood.sandbox.queue.connection import Connection, Outage
-from fumehood.sandbox.queue.ledger import Ledger
-from fumehood.sandbox.queue.replies import Progress
+from fumehood.sandbox.queue.caller_ledger import CallerLedger
+from fumehood.sandbox.queue.connection import Database, Outage
+from fumehood.sandbox.queue.ledger_replies import Progress
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
 from fumehood.tools.result import Failure, Result
 
-OnOutput = Callable[[int, int, bytes], None]  # stream, offset, bytes
-Talk = Callable[[Stream], None]  # the caller's end of a request's stream, for each attempt
+# This sends and receives at the caller's end of a request's stream. It is run for each attempt.
+Talk = Callable[[Stream], None]
 
 _NO_PROGRESS = Progress([], None, b"0")
-_CANCEL_SECONDS = 5.0  # for the worker to stop a call before the caller answers for it
-_BATCH = 500  # calls in one step, since Lua takes only so many arguments
+# A worker gets this long to stop a call, before the caller answers in its place.
+_CANCEL_SECONDS = 5.0
+# One step submits at most this many calls, since Lua takes only so many arguments.
+_CALLS_PER_STEP = 500
 
 
-class Deposed(Exception):
-    """Another process owns the run now."""
+class RunLeaseLost(Exception):
+    """Raised when a process acts for a run whose lease another process has taken."""
 
 
 class Calls:
-    """The `calls` of a `Backend`."""
+    """Submits calls to sandboxes, waits for their results, and cancels them."""
 
     def __init__(
-        self, db: Connection, ledger: Ledger, revive_worker: Callable[[], None], report: Report
+        self, db: Database, ledger: CallerLedger, revive_worker: Callable[[], None], report: Report
     ) -> None:
-        self._db, self._ledger = db, ledger
-        self._workers, self._report = Workers(db, ledger, revive_worker), report
-        self._read: list[tuple[str, str]] = []  # results to delete with the next submit
+        """Take `revive_worker`, which restarts a stopped local worker, and the default `report`."""
+        self._db = db
+        self._ledger = ledger
+        self._workers = WorkerAvailability(db, ledger, revive_worker)
+        self._report = report
+        # Each sandbox and call here has a result that was read. The next submit deletes those.
+        self._read_results: list[tuple[str, str]] = []
 
     def call(
         self,
@@ -43,15 +54,18 @@ class Calls:
         report: Report | None = None,
         talk: Talk | None = None,
     ) -> Result:
-        """Submit a call and wait for its result. Ctrl-C or `stop` kills it.
+        """Submit a call, wait for its result, and return that. Ctrl-C or `stop` kills the call.
 
-        Raises `Failure` if the sandbox was removed or Redis stays away, with the code
-        `outcome_unknown` if the call was sent.
+        `on_output` gets live output, `report` hears why the call waits, and `talk` serves each
+        attempt's stream. Raises `Failure` if the sandbox was removed or Redis stays away, with
+        the code `outcome_unknown` if the call was sent.
         """
         sent = False
-        call.request.live |= bool(on_output)
+        if on_output:
+            call.request.live = True
         try:
-            progress = self._submit(sandbox, [call], wait=0.1)  # one round trip, if it is short
+            # A short call gets its result in this same round trip.
+            progress = self._submit(sandbox, [call], wait=0.1)
             sent = True
             result = self.wait(call, on_output, stop, report, talk, progress)
             return result or self.cancel([call.id])[0]
@@ -59,20 +73,20 @@ class Calls:
             if sent or outage.code == "outcome_unknown":
                 raise Outage(f"{outage} The call may still run.", "outcome_unknown") from None
             raise
-        except (KeyboardInterrupt, BrokenPipeError):  # nobody reads the output any more
+        except (KeyboardInterrupt, BrokenPipeError):  # Nobody reads the output any more.
             self.cancel([call.id])
             raise
         finally:
-            self._read.append((sandbox, call.id))
+            self._read_results.append((sandbox, call.id))
 
     def submit(self, run: str, calls: Sequence[Call], owner: str | None = None) -> None:
         """Enqueue a run's calls, whose results stay until they are journaled.
 
-        One that is already known is left as it is. Raises `Deposed` unless `owner`, if given, is
-        the token of the run's lease.
+        A call that is already known is left as it is. Raises `RunLeaseLost` if `owner` is given and
+        is not the token of the run's lease.
         """
-        for start in range(0, len(calls), _BATCH):
-            self._submit(run, calls[start : start + _BATCH], owner, durable=True)
+        for start in range(0, len(calls), _CALLS_PER_STEP):
+            self._submit(run, calls[start : start + _CALLS_PER_STEP], owner, durable=True)
 
     def submit_again(self, run: str, call: Call, owner: str) -> None:
         """Drop a result that was not journaled and enqueue its call anew, in one step."""
@@ -87,49 +101,67 @@ class Calls:
         drop: Sequence[tuple[str, str]] = (),
         wait: float = 0,
     ) -> Progress:
-        read = [*drop, *self._take_read()]
+        """Enqueue calls in one step, and return what progress comes within `wait` seconds.
+
+        The step also deletes the results that were read, and those of the sandboxes and calls in
+        `drop`. A `durable` call's result stays until it is journaled. Raises `RunLeaseLost` if
+        `owner` is given and is not the token of the run's lease, and `Failure` if the sandbox was
+        removed.
+        """
+        read = [*drop, *self._pop_read_results()]
         outcome, progress = self._ledger.submit(
             sandbox, calls, owner=owner, durable=durable, read=read, wait=wait
         )
-        if outcome == "deposed":
-            raise Deposed
+        if outcome == "lease_lost":
+            raise RunLeaseLost
         if outcome == "removed":
             raise Failure(f"The sandbox {sandbox} was removed.")
         return progress
 
-    def _take_read(self) -> Iterator[tuple[str, str]]:
+    def _pop_read_results(self) -> Iterator[tuple[str, str]]:
+        """Yield the sandbox and the call of each result that was read, and take it off the list."""
         try:
             while True:
-                yield self._read.pop()  # atomic, so threads may share the list
+                yield self._read_results.pop()  # This is atomic, so threads may share the list.
         except IndexError:
             return
 
     def forget(self) -> None:
         """Delete the results that `call` has returned, without waiting for another submit."""
-        self._ledger.forget(self._take_read())
+        self._ledger.forget(self._pop_read_results())
 
     def knows(self, call: str) -> bool:
-        """Whether a call is unanswered, or has a result that can still be read."""
+        """Return whether a call is unanswered, or has a result that can still be read."""
         return self._ledger.knows(call)
 
     def unanswered(self, run: str) -> list[str]:
-        """The ids of all of a run's calls that wait or run."""
+        """Return the ids of all of a run's calls that wait or run."""
         return self._ledger.unanswered(run)
 
     def cancel(self, calls: Sequence[str]) -> list[Result]:
         """End calls and return their results. One that has finished keeps its own."""
         cancelled = Result.failed("cancelled", "The call was cancelled and changed no file.")
-        for call in reversed(calls):  # or the next in line would start as the first stops
+        # The last goes first, or the next in line would start as the first one stops.
+        for call in reversed(calls):
             self._ledger.answer(call, result=cancelled, force=False)
-        deadline, results = time.monotonic() + _CANCEL_SECONDS, []
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        results = []
         for call in calls:
-            result, cursor = None, b"0"
-            while not result and time.monotonic() < deadline:
-                _, result, cursor, _ = self._ledger.progress(call, cursor=cursor, wait=0.1)
-                if not result and self._ledger.poll(call).state == "gone":
-                    break
-            results.append(result or self._force(call, cancelled))
+            result = self._result_by(call, deadline)
+            results.append(result or self._force_result(call, cancelled))
         return results
+
+    def _result_by(self, call: str, deadline: float) -> Result | None:
+        """Wait for a call's result until a monotonic time. Return None if it is late or gone."""
+        cursor = b"0"
+        while time.monotonic() < deadline:
+            progress = self._ledger.progress(call, cursor=cursor, wait=0.1)
+            if progress.result:
+                return progress.result
+            if self._ledger.poll(call).state == "gone":
+                break
+            cursor = progress.cursor
+        return None
 
     def wait(
         self,
@@ -140,36 +172,51 @@ class Calls:
         talk: Talk | None = None,
         progress: Progress = _NO_PROGRESS,
     ) -> Result | None:
-        """A submitted call's result, or None once `stop` is set.
+        """Wait for a submitted call's result and return it, or return None once `stop` is set.
 
-        A call that no worker takes, or that a worker never finishes, is answered from here.
+        `on_output` gets live output, `report` hears why the call waits, and `talk` serves each
+        attempt's stream. `progress` is what the submit has already read. A call that no worker
+        takes, or that a worker never finishes, is answered from here.
         """
-        watch = Watch(self._workers, call, report or self._report)
-        while not (result := _deliver(progress, on_output)):
+        watch = CallWatch(self._workers, call, report or self._report)
+        while True:
+            if on_output:
+                for output in progress.output:
+                    on_output(*output)
+            if progress.result:
+                return progress.result
             if progress.attach and talk:
-                self._talk(call.id, progress.attach, talk, watch, stop)
-            if verdict := watch.look():
-                return self._force(call.id, verdict)
+                self._talk_to_attempt(call.id, progress.attach, talk, watch, stop)
+            if failed := watch.check():
+                return self._force_result(call.id, failed)
             if stop and stop.is_set():
                 return None
             seconds = 0.1 if stop else POLL_SECONDS
             progress = self._ledger.progress(call.id, cursor=progress.cursor, wait=seconds)
-        return result
 
-    def _talk(
-        self, call: str, token: str, talk: Talk, watch: Watch, stop: threading.Event | None
+    def _talk_to_attempt(
+        self, call: str, token: str, talk: Talk, watch: CallWatch, stop: threading.Event | None
     ) -> None:
-        """With the attempt under that token. If it breaks off, the result or another will tell."""
-        traffic, watch.status = 0, None
-        stopped: list[object] = []
+        """Run `talk` on the stream of the call's attempt that runs under the lease of `token`.
+
+        A broken stream raises nothing, since a result or another attempt will follow. If `stop` is
+        set, or `talk` raises anything else but an `Outage`, the call is cancelled.
+        """
+        last_traffic = 0
+        is_cancelled = False
+        watch.status = None
 
         def check() -> None:
-            nonlocal traffic
-            if traffic != (traffic := stream.traffic):
-                watch.stir()
-            watch.look()
-            if stop and stop.is_set() and not stopped:
-                stopped.append(self.cancel([call]))  # the worker then ends the stream
+            """Watch the call as the stream waits. Raise `StreamBroken` if the attempt ends."""
+            nonlocal last_traffic, is_cancelled
+            traffic = stream.traffic
+            if traffic != last_traffic:
+                last_traffic = traffic
+                watch.record_progress()
+            watch.check()
+            if stop and stop.is_set() and not is_cancelled:
+                self.cancel([call])  # The worker then ends the stream.
+                is_cancelled = True
             if watch.status and (watch.status.current, watch.status.token) != (call, token):
                 raise StreamBroken("The attempt is over.")
 
@@ -180,18 +227,12 @@ class Calls:
                 pass
             except Outage:
                 raise
-            except BaseException:  # before hanging up, or the worker would undo the whole call
+            except BaseException:
+                # This comes before hanging up, or the worker would undo the whole call.
                 self.cancel([call])
                 raise
 
-    def _force(self, call: str, result: Result) -> Result:
-        """Answer in the worker's place, unless its own result came first."""
+    def _force_result(self, call: str, result: Result) -> Result:
+        """Give a call `result`, unless its worker's came first. Return the result that stands."""
         self._ledger.answer(call, result=result, force=True)
         return self._ledger.progress(call, wait=0).result or result
-
-
-def _deliver(progress: Progress, on_output: OnOutput | None) -> Result | None:
-    if on_output:
-        for output in progress.output:
-            on_output(*output)
-    return progress.result

@@ -1,73 +1,99 @@
-"""Runs in Redis: a record, a journal of events that never expires, and one owner at a time."""
+"""Keeps runs in Redis. Each has a record, a journal that never expires, and one owner at a time.
+
+`journal.lua` opens with a run's states, and each change is one atomic step there.
+"""
 
 import contextlib
-import functools
+import itertools
 import json
-import re
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict, cast
+from typing import Literal, NamedTuple, NotRequired, cast
 
-from fumehood.orchestrator.api.events import EndStatus, Event, LiveEvent
-from fumehood.orchestrator.service.backend.calls import Deposed
-from fumehood.sandbox.contract.records import check_version
+import pydantic
+from typing_extensions import TypedDict
+
+from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.api.events import Event, EventList, LiveEvent
+from fumehood.orchestrator.api.replies import RunInfo, RunPlace, RunStatus, Totals
+from fumehood.orchestrator.api.requests import SharedBudget
+from fumehood.orchestrator.service.backend.calls import RunLeaseLost
+from fumehood.sandbox.config.models import Model, validate
+from fumehood.sandbox.contract.protocol import Call, LayInput
+from fumehood.sandbox.contract.records import Source, StoredInput, check_version
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Connection, Script, Subscription
-from fumehood.tools.result import InvalidInput, Json
+from fumehood.sandbox.queue.connection import Database, Subscription
+from fumehood.sandbox.queue.scripts import Script
+from fumehood.tools.result import InvalidInput
 
-VERSION = 2  # of a run's record and its events
-LEASE_SECONDS = 4
-_LEASE = LEASE_SECONDS * 1000
+# This is the format version of a run's record and its events.
+VERSION = 2
+# A run's record has this many characters of its task, for listings.
+_TASK_PREVIEW = 500
+# A user's recent runs are read this many at a time.
+_PAGE = 200
 
-RunStatus = Literal["queued", "running", "waiting", "crashed"] | EndStatus
-ACTIVE: tuple[RunStatus, ...] = ("queued", "running", "waiting")
-
-
-class Totals(TypedDict):
-    """What a run has used."""
-
-    turns: int
-    calls: int
-    tokens: int
-    cost: float | None
+# This says why a run's owner must stop driving it.
+StopOrder = Literal["cancelled", "lease_lost"]
 
 
-class RunInfo(Totals):
-    """A run, as `fumehood ps` lists it."""
+class InputCall(TypedDict, total=False):
+    """Holds the fields of the `LayInput` request that puts one of a run's inputs in place."""
 
-    id: str
-    status: RunStatus
+    tree: str
+    source: Source
+    fresh: list[StoredInput]
+
+
+# The keys are the ids of the calls. In version 1, a value is only the request's `archive`.
+InputCalls = dict[str, InputCall | int]
+
+
+def lay_input_calls(inputs: InputCalls) -> list[Call]:
+    """Return the calls that put a run's inputs into its workspace."""
+    calls = []
+    for call_id, fields in inputs.items():
+        request = LayInput(archive=fields) if isinstance(fields, int) else LayInput(**fields)
+        calls.append(Call(request, call_id))
+    return calls
+
+
+class RunSetup(Model):
+    """Holds what a run was started with."""
+
     task: str
-    created: float
-    used: float  # when it last had an event, or its sandbox a call
-    bytes: int  # that its checkpoints use in the store, shared ones included
-    owned: bool  # some process drives it now
-    detached: bool  # that is, or will be, an orchestrator
-    events: int
+    agent: Agent
+    inputs: InputCalls = pydantic.Field(default_factory=dict)
+    # These inputs go in after the model ends, before the check.
+    check_inputs: InputCalls = pydantic.Field(default_factory=dict)
+    # If this is set, the sandbox is not parked when the run comes to rest.
+    warm: bool = False
+    shared_budget: SharedBudget | None = None
+    # This is the traceparent of the span that all of the run's spans are below.
+    trace: str = ""
 
 
-class Setup(TypedDict):
-    """What a run was started with."""
+class RunOrigin(NamedTuple):
+    """Says who started a run and where, and who made up its id."""
 
-    task: str
-    agent: Json
-    inputs: dict[str, Json | int]  # `LayInput`'s fields by call; in version 1, only its `archive`
-    warm: NotRequired[bool]  # the sandbox is not parked when the run comes to rest
-    trace: NotRequired[str]  # the span that all of the run is below
-    check_inputs: NotRequired[dict[str, Json | int]]  # the same, for after the model ends
+    creator: str
+    place: RunPlace | None = None
+    # This is True if the user chose the id, which then may not be shortened.
+    is_id_chosen: bool = False
 
 
 class Verdict(TypedDict):
-    """A person's answer to a call that needs approval."""
+    """Holds a person's answer to a call that needs approval."""
 
     approved: bool
     reason: str
+    by: NotRequired[str]
 
 
 class Mail(TypedDict):
-    """Text for the model that waits to be journaled. Only a message makes it take a turn."""
+    """Holds text for the model until it is journaled. A message prompts a turn, unlike a note."""
 
     kind: Literal["message", "note"]
     id: str
@@ -75,27 +101,31 @@ class Mail(TypedDict):
 
 
 class News(TypedDict):
-    """Word to a run's followers: its journal has `after` events, and then this was seen."""
+    """Tells a run's followers that its journal has `after` events, and of a live `event` since."""
 
     after: int
     event: NotRequired[LiveEvent]
 
 
 class RunLease:
-    """The right to write a run's journal. It lapses 4 s after it was last renewed."""
+    """Gives the right to write a run's journal. It lapses unless it is renewed within `seconds`."""
 
-    def __init__(self, db: Connection, op: Script, run: str) -> None:
-        self._db, self._op = db, op
-        self.run, self.token = run, secrets.token_hex(8)
+    def __init__(self, db: Database, op: Script, run: str, token: str, seconds: float) -> None:
+        """Wrap a lease that `token` already has. `op` runs the steps of `journal.lua`."""
+        self._db = db
+        self._op = op
+        self.run = run
+        self.token = token
+        self.seconds = seconds
 
-    def renew(self) -> Literal["", "cancelled", "deposed"]:
-        """Returns a reason to stop, if there is one."""
-        news = self._op("renew", run=self.run, token=self.token, lease=_LEASE).decode()
-        return cast(Literal["", "cancelled", "deposed"], news)
+    def renew(self) -> StopOrder | None:
+        """Renew the lease, and return why the run must stop, or None if it may go on."""
+        order = self._op("renew", run=self.run, token=self.token)
+        return cast(StopOrder, order.decode()) if order else None
 
-    def set_setup(self, setup: Setup) -> None:
+    def set_setup(self, setup: RunSetup) -> None:
         """Replace what the run was started with. Does nothing if the lease is lost."""
-        self._op("set_setup", run=self.run, token=self.token, setup=json.dumps(setup))
+        self._op("set_setup", run=self.run, token=self.token, setup=json.dumps(setup.model_dump()))
 
     def append(
         self,
@@ -104,13 +134,14 @@ class RunLease:
         index: int,
         status: RunStatus,
         totals: Totals,
-        answered: Sequence[str],
+        answered: Sequence[str] = (),
     ) -> None:
-        """Journal an event, and drop the results of the `answered` calls. Raises `Deposed`.
+        """Journal an event at `index`, and drop the results of the `answered` calls.
 
-        A status that is not active ends the lease.
+        The run gets `status` and `totals`, and a status that is not active ends the lease. Raises
+        `RunLeaseLost` if the lease is lost, or if `index` is not the end of the journal.
         """
-        if not self._op(
+        is_written = self._op(
             "append",
             run=self.run,
             token=self.token,
@@ -120,203 +151,260 @@ class RunLease:
             totals=json.dumps(totals),
             answered=json.dumps(list(answered)),
             takes_mail="mail" in event,
-        ):
-            raise Deposed
+        )
+        if not is_written:
+            raise RunLeaseLost
 
     def announce(self, event: LiveEvent, *, after: int) -> None:
-        """Tell those who follow the run of something that is not worth keeping."""
-        self._db("PUBLISH", keys.NEWS + self.run, json.dumps(News(after=after, event=event)))
+        """Send the run's followers a live event, which comes after `after` journaled events."""
+        news = News(after=after, event=event)
+        self._db("PUBLISH", self._db.channel(keys.NEWS) + self.run, json.dumps(news))
 
     def close_mail(self, *, unless_waiting: bool) -> bool:
-        """Refuse further messages, as the run is about to end. False if one waits."""
-        return bool(
-            self._op("close_mail", run=self.run, token=self.token, unless_waiting=unless_waiting)
+        """Refuse further messages, as the run is about to end, and return True.
+
+        With `unless_waiting`, return False and change nothing if a message waits.
+        """
+        is_closed = self._op(
+            "close_mail", run=self.run, token=self.token, unless_waiting=unless_waiting
         )
+        return bool(is_closed)
 
     def hand_over(self, queued: bool = True) -> None:
-        """End the lease, and if it is to be `queued`, leave the run to an orchestrator."""
+        """End the lease. With `queued`, leave the run for an orchestrator to drive."""
         self._op("hand_over", run=self.run, token=self.token, queued=queued)
 
     def pause(self, call: str) -> bool:
-        """End the lease until a call is decided. False if it was decided or cancelled meanwhile."""
+        """End the lease while a call waits for approval, and return True.
+
+        Return False, and keep the lease, if the call is already decided or the run is cancelled.
+        """
         return bool(self._op("pause", run=self.run, token=self.token, call=call))
 
 
 class Journal:
-    """The `runs` of a `Backend`. Each change is one atomic step of `journal.lua`."""
+    """Makes, reads and leases the runs in Redis, and keeps their mail and approvals."""
 
-    def __init__(self, db: Connection) -> None:
+    def __init__(self, db: Database) -> None:
         self._db = db
-        self._op = db.script(Path(__file__).with_name("journal.lua"))
+        self._op = Script(db, "leases.lua", Path(__file__).with_name("journal.lua"))
 
-    def create(self, run: str, setup: Setup, *, first: Event) -> RunLease:
-        """A new run with its first event, owned by the caller."""
-        return self._create(run, setup, first=json.dumps(first))
+    def create(self, run: str, setup: RunSetup, origin: RunOrigin, *, first: Event) -> RunLease:
+        """Make a run with its first event, and return its lease."""
+        return self._create(run, setup, origin, first=json.dumps(first))
 
-    def fork(self, run: str, setup: Setup, *, source: str, count: int) -> RunLease:
-        """A new run with the first `count` events of another, owned by the caller."""
-        return self._create(run, setup, source=source, count=count)
+    def fork(
+        self, run: str, setup: RunSetup, origin: RunOrigin, *, source: str, count: int
+    ) -> RunLease:
+        """Make a run with the first `count` events of another, and return its lease."""
+        return self._create(run, setup, origin, source=source, count=count)
 
-    def _create(self, run: str, setup: Setup, **start: str | int) -> RunLease:
-        lease = RunLease(self._db, self._op, run)
-        self._op(
+    def _create(self, run: str, setup: RunSetup, origin: RunOrigin, **start: str | int) -> RunLease:
+        """Make a run, and return its lease.
+
+        `start` is either the `first` event as JSON, or a `source` run and a `count` of its events.
+        """
+        token = secrets.token_hex(8)
+        milliseconds = self._op(
             "create",
             run=run,
             version=VERSION,
-            task=setup["task"][:500],
-            setup=json.dumps(setup),
-            token=lease.token,
-            lease=_LEASE,
+            task=setup.task[:_TASK_PREVIEW].encode(errors="replace"),
+            setup=json.dumps(setup.model_dump()),
+            token=token,
+            creator=origin.creator,
+            place=json.dumps(origin.place.model_dump()) if origin.place else None,
+            is_id_chosen=origin.is_id_chosen,
             **start,
         )
-        return lease
+        return RunLease(self._db, self._op, run, token, milliseconds / 1000)
 
     def claim(self, run: str, *, as_orchestrator: bool = False) -> RunLease | None:
-        """The run's lease, if it is free. An orchestrator gets only a run that is queued."""
-        lease = RunLease(self._db, self._op, run)
-        won = self._op(
-            "claim", run=run, token=lease.token, lease=_LEASE, as_orchestrator=as_orchestrator
-        )
-        return lease if won else None
+        """Take a run's lease and return it, or return None if the run is owned or missing.
+
+        An orchestrator gets only a run that is queued.
+        """
+        token = secrets.token_hex(8)
+        milliseconds = self._op("claim", run=run, token=token, as_orchestrator=as_orchestrator)
+        if not milliseconds:
+            return None
+        return RunLease(self._db, self._op, run, token, milliseconds / 1000)
 
     def ids(self, limit: int | None = None) -> list[str]:
-        """The newest runs first."""
+        """Return the ids of the runs, the newest first."""
         return [run.decode() for run in self._db("ZREVRANGE", keys.RUNS, 0, (limit or 0) - 1)]
 
-    def resolve(self, name: str, what: str = "run") -> str:
-        """The id for an id, a unique start of one, or "last". Raises `InvalidInput`."""
-        if self._db("EXISTS", keys.RUN + name):
-            return name
-        if name == "last":
-            found = self._newest_without_parent()
-        else:
-            found = [
-                run for run in self.ids() if name and re.match(rf"{re.escape(name)}[^.]*$", run)
-            ]
-        if len(found) != 1:
-            problem = (
-                f"{name!r} starts several runs' ids" if found else f"there is no {what} {name!r}"
-            )
-            raise InvalidInput(f"{problem}; `fumehood ps` lists them")
-        return found[0]
+    def exists(self, run: str) -> bool:
+        """Return whether there is a run of exactly this id."""
+        return bool(self._db("EXISTS", keys.RUN + run))
 
-    def _newest_without_parent(self) -> list[str]:
-        for limit in (50, None):
-            if found := [run for run in self.ids(limit) if "." not in run]:
-                return found[:1]
-        return []
+    def origin(self, run: str) -> RunOrigin:
+        """Return who started a run and where. A run from before 0.3.0 has an empty creator."""
+        creator, place, chosen = self._db("HMGET", keys.RUN + run, "creator", "place", "chosen")
+        return RunOrigin((creator or b"").decode(), _parse_place(place), bool(chosen))
 
-    def family(self, run: str) -> list[RunInfo]:
-        """A run's children, and theirs."""
-        below = [other for other in self.ids() if other.startswith(f"{run}.")]
-        return [info for other in below if (info := self.info(other))]
+    def mark_used(self, run: str, user: str) -> None:
+        """Make a run the one that a user has most recently used, if that user started it."""
+        self._op("mark_used", run=run, user=user)
+
+    def recently_used(self, user: str) -> Iterator[tuple[str, RunPlace | None]]:
+        """Yield the runs that a user started, with their places, the most recently used first."""
+        for start in itertools.count(0, _PAGE):
+            page = self._db("ZREVRANGE", keys.RECENT + user, start, start + _PAGE - 1)
+            runs = [run.decode() for run in page]
+            places = self._db.pipeline(("HGET", keys.RUN + run, "place") for run in runs)
+            yield from zip(runs, map(_parse_place, places), strict=True)
+            if len(runs) < _PAGE:
+                return
 
     def info(self, run: str) -> RunInfo | None:
-        """None if there is no such run."""
-        (status, task, created, totals), owned, queued, length, last_use, size = self._op(
-            "info", run=run, lease=_LEASE
-        )
+        """Return a run's row in `fumehood ps`, or None if there is no such run."""
+        fields, is_owned, is_queued, events, used, size = self._op("info", run=run)
+        status, task, created, stored_totals, creator = fields
         if status is None:
             return None
-        if status == b"running" and not owned:
-            status = b"queued" if queued else b"crashed"
-        used: Totals = (
-            json.loads(totals) if totals else Totals(turns=0, calls=0, tokens=0, cost=None)
-        )
+        if status == b"running" and not is_owned:
+            status = b"queued" if is_queued else b"crashed"
+        totals = Totals(turns=0, calls=0, tokens=0, cost=None)
+        if stored_totals:
+            totals = json.loads(stored_totals)
         return {
             "id": run,
             "status": status.decode(),
             "task": task.decode(),
+            "creator": creator.decode() if creator else None,
             "created": int(created) / 1000,
-            "used": last_use / 1000,
+            "used": used / 1000,
             "bytes": size,
-            "owned": bool(owned),
-            "detached": bool(queued),
-            "events": length,
-            **used,
+            "owned": bool(is_owned),
+            "detached": bool(is_queued),
+            "events": events,
+            "awaiting": self._undecided_call(run, events) if status == b"waiting" else None,
+            **totals,
         }
 
-    def setup(self, run: str) -> Setup:
-        """Raises `InvalidInput` if the run was removed, and `Failure` for a later format."""
-        version, setup = self._db("HMGET", keys.RUN + run, "version", "setup")
+    def _undecided_call(self, run: str, event_count: int) -> str | None:
+        """Return the id of the last call that asked for approval, or None if none is undecided.
+
+        `event_count` is the length of the run's journal.
+        """
+        for index in reversed(range(event_count)):
+            event = json.loads(self._db("LINDEX", keys.JOURNAL + run, index) or "{}")
+            if event.get("type") == "approval":
+                return None if self.verdict(run, event["call"]) else str(event["call"])
+        return None
+
+    def check_version(self, run: str) -> None:
+        """Raise `InvalidInput` if a run was removed, and `Failure` if a later release made it."""
+        version = self._db("HGET", keys.RUN + run, "version")
         if version is None:
             raise InvalidInput(f"the run {run} was removed")
         check_version(version, VERSION, f"The run {run}")
-        return cast(Setup, json.loads(setup))
+
+    def setup(self, run: str) -> RunSetup:
+        """Return what a run was started with. Raises as `check_version` does."""
+        stored = self._db("HGET", keys.RUN + run, "setup")
+        self.check_version(run)
+        return RunSetup.parse(json.loads(stored))
 
     def events(self, run: str, start: int = 0, end: int | None = None) -> list[Event]:
-        """A slice of the journal."""
+        """Return a slice of a run's journal. Raises `InvalidInput` if an event is malformed."""
         if end is not None and end <= start:
             return []
         stored = self._db("LRANGE", keys.JOURNAL + run, start, (end or 0) - 1)
-        return [json.loads(text) for text in stored]
+        return validate(EventList, [json.loads(text) for text in stored])
+
+    def children_named(self, run: str) -> list[str]:
+        """Return the ids of the children that a run's journal names, even if it is malformed."""
+        stored = self._db("LRANGE", keys.JOURNAL + run, 0, -1)
+        return [json.loads(text)["run"] for text in stored if text.startswith(b'{"type": "child"')]
 
     @contextlib.contextmanager
     def news(self, run: str) -> Iterator[Callable[[float], News | None]]:
-        """Gives a function that waits so many seconds for news. Some may be missed in an outage."""
+        """Subscribe to a run's news for a block, and yield a function that waits for the next.
+
+        That function takes the most seconds to wait. An outage may lose some news.
+        """
 
         def next_news(seconds: float) -> News | None:
-            message = channel.next(seconds)
+            """Return the next news, or None if there is none in time."""
+            message = subscription.next(seconds)
             return cast(News, json.loads(message)) if message else None
 
-        with contextlib.closing(Subscription(self._db, keys.NEWS + run)) as channel:
+        channel = self._db.channel(keys.NEWS) + run
+        with contextlib.closing(Subscription(self._db, channel)) as subscription:
             yield next_news
 
     def decide(self, run: str, call: str, verdict: Verdict) -> Verdict:
         """Answer a call that waits for approval. The first answer counts, and is returned."""
-        stands = self._op("decide", run=run, call=call, decision=json.dumps(verdict))
-        return cast(Verdict, json.loads(stands))
+        first_answer = self._op("decide", run=run, call=call, decision=json.dumps(verdict))
+        return cast(Verdict, json.loads(first_answer))
 
     def verdict(self, run: str, call: str) -> Verdict | None:
-        """The answer to a call, if there is one yet."""
+        """Return the answer to a call that needs approval, or None if there is none yet."""
         stored = self._db("HGET", keys.DECISIONS + run, call)
         return cast(Verdict, json.loads(stored)) if stored else None
 
-    def post(self, run: str, text: str, *, is_quiet: bool = False) -> bool:
-        """Leave a message for a run that is going on. False if it is not, and then none is left.
+    def post(self, run: str, text: str, *, is_note: bool = False) -> bool:
+        """Leave a message for a run that is going on. Return False, and leave none, if it is not.
 
-        One that `is_quiet` is left in any case. Raises `InvalidInput` if 100 messages wait.
+        A note is left in any case. Raises `InvalidInput` if 100 messages wait.
         """
-        mail = Mail(kind="note" if is_quiet else "message", id=secrets.token_hex(8), text=text)
-        outcome = self._op("post", run=run, mail=json.dumps(mail), is_quiet=is_quiet)
-        if outcome == b"full" and not is_quiet:
+        mail = Mail(kind="note" if is_note else "message", id=secrets.token_hex(8), text=text)
+        outcome = self._op("post", run=run, mail=json.dumps(mail), is_note=is_note)
+        if outcome == b"full" and not is_note:
             raise InvalidInput(f"the run {run} has 100 messages that it has not read yet")
         return bool(outcome == b"posted")
 
     def mail(self, run: str) -> list[Mail]:
-        """What waits, oldest first. Journaling a "user" event with `mail` takes the first away."""
+        """Return a run's unread mail, oldest first. Journaling an item takes it off this list."""
         return [json.loads(mail) for mail in self._db("LRANGE", keys.MAIL + run, 0, -1)]
 
     def has_live_owner(self, run: str) -> bool:
-        """A dead one's lease lasts a few seconds, so this waits to see it renewed or lapse."""
-        lease_left = functools.partial(self._op, "lease_left", run=run, lease=_LEASE)
-        left = lease_left()
-        while left > 0:
+        """Return whether a living process drives a run.
+
+        A dead one's lease lasts a few seconds, so this waits to see it renewed or lapse.
+        """
+        earlier = self._op("owner_time_left", run=run)
+        while earlier:
             time.sleep(0.05)
-            if left < (left := lease_left()):
+            later = self._op("owner_time_left", run=run)
+            if later > earlier:
                 return True
+            earlier = later
         return False
 
     def cancel(self, run: str) -> None:
-        """Ask the run's owner to stop. It hears when it next renews its lease."""
+        """Ask a run's owner to stop. It hears when it next renews its lease."""
         self._op("cancel", run=run)
 
-    def remove(self, run: str) -> None:
-        """Delete the record and the journal. The sandbox is another matter."""
-        self._op("remove", run=run)
+    def spend(self, budget: SharedBudget, run: str, run_cost: float) -> float:
+        """Record a run's whole cost so far, and return all that a shared budget has spent.
+
+        What the run had cost when it was first recorded does not count.
+        """
+        return budget.spent_before + float(self._op("spend", id=budget.id, run=run, cost=run_cost))
 
     def unowned(self, limit: int) -> list[str]:
-        """Queued runs that no orchestrator drives, oldest first."""
-        return [run.decode() for run in self._op("unowned", limit=limit, lease=_LEASE)]
+        """Return the queued runs that no orchestrator drives, oldest first."""
+        return [run.decode() for run in self._op("unowned", limit=limit)]
 
-    def submitted(self) -> int:
-        """How many runs are orchestrators' to drive."""
+    def count_submitted(self) -> int:
+        """Return how many runs are for orchestrators to drive, whether or not one does yet."""
         return int(self._db("ZCARD", keys.QUEUED))
 
-    def any_owned(self) -> bool:
-        """Whether any process drives a run."""
+    def is_any_owned(self) -> bool:
+        """Return whether any process drives a run."""
         return any(self._db.scan(keys.OWNER))
 
     def orchestrators(self, *, alive: str | None = None, gone: str | None = None) -> list[str]:
-        """Those heard from in the last 5 s, after hearing that one is `alive` or `gone`."""
+        """Return the names of the orchestrators that were heard from in the last 5 s.
+
+        First record a heartbeat of the one named `alive`, and forget the one named `gone`.
+        """
         return [name.decode() for name in self._op("orchestrators", alive=alive, gone=gone)]
+
+
+def _parse_place(stored: bytes | None) -> RunPlace | None:
+    """Return a run's place from the stored field of its record, or None if it has none."""
+    return RunPlace.parse(json.loads(stored)) if stored else None

@@ -1,63 +1,55 @@
-"""Named memories. Each has one entry for each run, so writers never clash."""
+"""Stores named memories. Each has one note for each run, so writers never clash."""
 
 import itertools
 import json
 from collections.abc import Collection
-from typing import TypedDict
 
+from fumehood.orchestrator.api.replies import MemoryNote
 from fumehood.sandbox.contract.records import check_version
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Connection, paired
+from fumehood.sandbox.queue.connection import Database, hash_fields
 
+# This is the format version of a stored note.
 VERSION = 1
-_KEPT = 10_000
-
-
-class Note(TypedDict):
-    """What one run left in a memory."""
-
-    version: int
-    run: str
-    at: float
-    date: str
-    task: str
-    summary: str
+_MAX_NOTES = 10_000
 
 
 class Memories:
-    """The `memories` of a `Backend`."""
+    """Reads and writes the notes of named memories in Redis, and their embeddings."""
 
-    def __init__(self, db: Connection) -> None:
+    def __init__(self, db: Database) -> None:
         self._db = db
 
     def names(self) -> list[str]:
-        """Of the memories that hold something."""
+        """Return the sorted names of the memories that have any notes."""
         return sorted(set(self._db.scan(keys.MEMORY)))
 
-    def notes(self, name: str) -> list[Note]:
-        """Oldest first. Raises `Failure` if a later release wrote one."""
+    def notes(self, name: str) -> list[MemoryNote]:
+        """Return a memory's notes, oldest first. Raises `Failure` if a later release wrote one."""
         found = [json.loads(text) for text in self._db("HVALS", keys.MEMORY + name)]
         for note in found:
             check_version(note["version"], VERSION, f"The memory {name}")
         return sorted(found, key=lambda note: note["at"])
 
-    def add(self, name: str, note: Note) -> None:
-        """Replace the run's earlier note, if it has one. The newest 10,000 are kept."""
+    def add(self, name: str, note: MemoryNote) -> None:
+        """Add a run's note to a memory, in place of its earlier one. The newest 10,000 are kept."""
         self._db("HSET", keys.MEMORY + name, note["run"], json.dumps(note))
-        if self._db("HLEN", keys.MEMORY + name) > _KEPT and (old := self.notes(name)[:-_KEPT]):
-            self._db("HDEL", keys.MEMORY + name, *(note["run"] for note in old))
+        if self._db("HLEN", keys.MEMORY + name) <= _MAX_NOTES:
+            return
+        if oldest := self.notes(name)[:-_MAX_NOTES]:
+            self._db("HDEL", keys.MEMORY + name, *(old["run"] for old in oldest))
 
     def vectors(self, name: str) -> dict[str, bytes]:
-        """The embeddings that are kept for a memory, by a key of the caller's."""
-        return paired(self._db("HGETALL", keys.VECTORS + name))
+        """Return the embeddings that are kept for a memory, by the keys that the caller chose."""
+        return hash_fields(self._db("HGETALL", keys.VECTORS + name))
 
     def update_vectors(self, name: str, new: dict[str, bytes], stale: Collection[str]) -> None:
-        """Add some of those, and drop others."""
+        """Store `new` embeddings for a memory by key, and delete those with the `stale` keys."""
         if new:
             self._db("HSET", keys.VECTORS + name, *itertools.chain(*new.items()))
         if stale:
             self._db("HDEL", keys.VECTORS + name, *stale)
 
     def clear(self, name: str) -> None:
-        """Forget all that a memory holds."""
+        """Delete all of a memory's notes and embeddings."""
         self._db("DEL", keys.MEMORY + name, keys.VECTORS + name)

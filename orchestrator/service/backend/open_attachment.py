@@ -1,83 +1,134 @@
-"""The caller's end of a visit to a live sandbox: a process, a connection or a hold."""
+"""Opens the caller's end of an attachment to a sandbox: a program, a connection or a keep-open."""
 
 import contextlib
 import json
+import os
 import secrets
 import threading
 import time
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from fumehood.orchestrator.service.backend.calls import Calls
 from fumehood.sandbox.contract import protocol
-from fumehood.sandbox.contract.attachments import Hold, Visit, Welcome
-from fumehood.sandbox.queue.connection import Connection
-from fumehood.sandbox.queue.ledger import Ledger
-from fumehood.sandbox.queue.streams import Stream
-from fumehood.sandbox.queue.streams import StreamBroken as StreamBroken
+from fumehood.sandbox.contract.attachments import (
+    AttachRequest,
+    KeepOpen,
+    Opening,
+    SpawnProgram,
+    Welcome,
+)
+from fumehood.sandbox.queue.caller_ledger import CallerLedger
+from fumehood.sandbox.queue.connection import Database
+from fumehood.sandbox.queue.streams import Stream, StreamBroken
 from fumehood.tools.result import Failure
 
-_ANSWER_SECONDS, _OPEN_SECONDS = 5, 600
+# A worker gets this long to join an attachment's stream.
+_ANSWER_SECONDS = 5
+# A sandbox gets this long to have a container to attach to.
+_OPEN_SECONDS = 600
+_RENEWALS_IN_A_LEASE = 4
 
 
-class Visiting(NamedTuple):
-    """A visit that has begun. Closing its stream ends it."""
+class OpenAttachment(Stream):
+    """Carries the messages of one attachment. Closing this stream ends the attachment."""
 
-    stream: Stream
-    name: str
+    def __init__(self, db: Database, ledger: CallerLedger, sandbox: str) -> None:
+        self.name = f"attachment-{secrets.token_hex(8)}"
+        self._ledger = ledger
+        self._sandbox = sandbox
+        self._answer_due = time.monotonic() + _ANSWER_SECONDS
+        super().__init__(db, self.name, "caller", self._check_worker_answers, is_first=True)
+
+    def _check_worker_answers(self) -> None:
+        """Raise `StreamBroken` if the worker has not joined the stream in time."""
+        if not self.traffic and time.monotonic() > self._answer_due:
+            raise StreamBroken("The worker does not answer.")
+
+    def kill(self) -> None:
+        """Kill every process that the attachment started. Its last message says how that ended."""
+        self._ledger.notify_attachment(
+            self._sandbox, what="cancel", attachment=self.name, writes=False
+        )
 
 
-class Visits:
-    """The `visits` of a `Backend`. An open one keeps its sandbox from parking by itself."""
+class Attachments:
+    """Opens attachments to sandboxes. An open one keeps its sandbox from parking by itself."""
 
-    def __init__(self, db: Connection, ledger: Ledger, calls: Calls) -> None:
-        self._db, self._ledger, self._calls = db, ledger, calls
+    def __init__(self, db: Database, ledger: CallerLedger, calls: Calls) -> None:
+        self._db = db
+        self._ledger = ledger
+        self._calls = calls
 
-    def begin(self, sandbox: str, visit: Visit) -> Visiting:
-        """A sandbox with no container gets one first. Raises `Failure`."""
+    def open(self, sandbox: str, request: AttachRequest) -> OpenAttachment:
+        """Attach to a sandbox, which first gets a container if it has none. Raises `Failure`."""
         deadline = time.monotonic() + _OPEN_SECONDS
-        while not (visiting := self._try(sandbox, visit)):
+        while True:
+            if attachment := self._open_if_live(sandbox, request):
+                return attachment
             if time.monotonic() > deadline:
                 raise Failure(f"The sandbox {sandbox} did not open within {_OPEN_SECONDS} s.")
-            if self._ledger.is_busy(sandbox):  # a call of ours would wait behind that one
+            if self._ledger.is_busy(sandbox):  # A call of ours would wait behind that one.
                 time.sleep(0.1)
             else:
                 self._calls.call(sandbox, protocol.Call(protocol.Survey())).checked()
-        return visiting
 
-    def _try(self, sandbox: str, visit: Visit) -> Visiting | None:
-        name, deadline = f"visit-{secrets.token_hex(8)}", time.monotonic() + _ANSWER_SECONDS
+    def _open_if_live(self, sandbox: str, request: AttachRequest) -> OpenAttachment | None:
+        """Attach to a sandbox, or return None if it has no container or its worker is silent.
 
-        def check() -> None:
-            if not stream.traffic and time.monotonic() > deadline:
-                raise StreamBroken("The worker does not answer.")
-
-        with contextlib.ExitStack() as undo, contextlib.suppress(StreamBroken):
-            stream = undo.enter_context(Stream(self._db, name, "caller", check, is_first=True))
-            if self._ledger.knock(sandbox, what="visit", visit=name, writes=visit["op"] == "spawn"):
-                stream.send(json.dumps(visit).encode())
-                welcome: Welcome = json.loads(stream.receive() or b"")
-                if refusal := welcome["refusal"]:
-                    raise Failure(refusal, "tool_failed")
-                if welcome["is_open"]:
-                    undo.pop_all()
-                    return Visiting(stream, name)
+        Raises `Failure` if the worker refuses.
+        """
+        with contextlib.ExitStack() as on_failure, contextlib.suppress(StreamBroken):
+            attachment = on_failure.enter_context(OpenAttachment(self._db, self._ledger, sandbox))
+            writes = isinstance(request, SpawnProgram)
+            if not self._ledger.notify_attachment(
+                sandbox, what="attach", attachment=attachment.name, writes=writes
+            ):
+                return None
+            attachment.send(json.dumps(Opening(request=request).model_dump()).encode())
+            welcome = Welcome.parse(json.loads(attachment.receive() or b""))
+            if welcome.refusal:
+                raise Failure(welcome.refusal, "tool_failed")
+            if welcome.is_open:
+                on_failure.pop_all()
+                return attachment
         return None
 
-    def kill(self, sandbox: str, visiting: Visiting) -> None:
-        """End all that a visit started. Its stream then tells how it ended."""
-        self._ledger.knock(sandbox, what="cancel", visit=visiting.name, writes=False)
+    @contextlib.contextmanager
+    def keep_open(self, sandbox: str) -> Iterator[None]:
+        """Mark a sandbox as in use for a block, and keep it from parking whenever it is live."""
+        token = secrets.token_hex(8)
+        over = threading.Event()
+        pid = os.getpid()
+        lease_seconds = self._ledger.keep_open(sandbox, token=token)
 
-    def hold(self, sandbox: str, until: threading.Event) -> threading.Thread:
-        """In a thread, keep a sandbox from parking whenever it is live, on whichever worker."""
-
-        def keep() -> None:
-            while not until.is_set():
+        def renew_mark() -> None:
+            """Keep renewing the sandbox's mark of being in use, until `over` is set."""
+            while not over.wait(lease_seconds / _RENEWALS_IN_A_LEASE):
                 with contextlib.suppress(Failure):
-                    if visiting := self._try(sandbox, Hold(op="hold")):
-                        with visiting.stream as stream:
-                            while not stream.is_broken and not until.wait(0.2):
-                                pass
-                until.wait(1)
+                    self._ledger.keep_open(sandbox, token=token)
 
-        (thread := threading.Thread(target=keep, name="hold", daemon=True)).start()
-        return thread
+        threads = [
+            threading.Thread(target=renew_mark, name="keep-open", daemon=True),
+            threading.Thread(target=self._stay_attached, args=(sandbox, over), daemon=True),
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            for thread in threads:
+                thread.join()
+            if pid == os.getpid():  # A forked child leaves its parent's mark.
+                with contextlib.suppress(Failure):
+                    self._ledger.keep_open(sandbox, token=token, release=True)
+
+    def _stay_attached(self, sandbox: str, over: threading.Event) -> None:
+        """Until `over` is set, keep an idle attachment to a sandbox, on whichever worker has it."""
+        while not over.is_set():
+            with contextlib.suppress(Failure):
+                if attachment := self._open_if_live(sandbox, KeepOpen()):
+                    with attachment:
+                        while not attachment.is_broken and not over.is_set():
+                            over.wait(0.2)
+            over.wait(1)

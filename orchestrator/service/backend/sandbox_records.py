@@ -1,148 +1,183 @@
-"""Sandboxes, as records: made, listed, forked, rewound, parked and removed."""
+"""Makes, finds, forks, rewinds and parks sandboxes, as the ledger records them."""
 
 import contextlib
-import json
 import secrets
 import threading
 from collections.abc import Iterator
 
+from fumehood.orchestrator.api.replies import SandboxInfo
 from fumehood.orchestrator.service.backend.calls import Calls
-from fumehood.sandbox.config import options
 from fumehood.sandbox.contract import protocol, records
-from fumehood.sandbox.contract.policy import OPTIONS as POLICY_OPTIONS
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call
-from fumehood.sandbox.contract.records import Checkpoint, Kind, SandboxRecord
-from fumehood.sandbox.queue.ledger import LANE_SUFFIXES, Ledger
-from fumehood.tools.result import Failure, InvalidInput, Json, Result
+from fumehood.sandbox.contract.records import Kind, SandboxRecord
+from fumehood.sandbox.queue.caller_ledger import CallerLedger
+from fumehood.sandbox.queue.ledger import LANE_SUFFIXES
+from fumehood.tools.result import Failure, InvalidInput, Result
 
-_APPLIED_VERSION = 1
-_WITH_CONTAINERS: tuple[protocol.Lane, ...] = ("workspace", "stateless")
+_LANES_WITH_CONTAINERS: tuple[protocol.Lane, ...] = ("workspace", "stateless")
+
+
+class NameTaken(InvalidInput):
+    """Raised when a new sandbox would have the name of a sandbox or a run that exists."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} exists already; remove it, or choose another name")
 
 
 def temporary_name() -> str:
-    """A name for a sandbox that the user gave none."""
+    """Return a random name for a sandbox that the user gave none."""
     return f"tmp-{secrets.token_hex(6)}"
 
 
+def check_is_not_a_lane(name: str) -> str:
+    """Return `name`. Raises `InvalidInput` if it has a slash, as only a lane's name does."""
+    if "/" in name:
+        raise InvalidInput(f"there is no sandbox {name!r}; `fumehood ps -s` lists them")
+    return name
+
+
 class Sandboxes:
-    """The `sandboxes` of a `Backend`. Those of the kind "temporary" end when that is closed."""
+    """Manages the sandboxes in the ledger, and calls on a worker where a change needs one."""
 
-    def __init__(self, ledger: Ledger, calls: Calls) -> None:
-        self._ledger, self._calls = ledger, calls
-        self._temporary: set[str] = set()
+    def __init__(self, ledger: CallerLedger, calls: Calls) -> None:
+        self._ledger = ledger
+        self._calls = calls
 
-    def open(self, name: str, kind: Kind, policy: Json) -> SandboxRecord:
-        """Make a sandbox unless it exists. Raises `Failure` if a later release made it."""
-        if kind == "temporary":
-            self._temporary.add(name)
-        record = self._ledger.create(name, kind=kind, policy=policy)
-        records.check_version(record.version, records.VERSION, f"The sandbox {name}")
+    def create(self, name: str, kind: Kind, policy: Policy, creator: str) -> SandboxRecord:
+        """Make a sandbox unless it exists, and return its record.
+
+        Raises `Failure` if a later release made it.
+        """
+        record = self._ledger.create(name, kind=kind, policy=policy, creator=creator)
+        record.check_version()
         return record
 
     @contextlib.contextmanager
-    def temporary(self, policy: Json, copy_of: tuple[str, int] | None = None) -> Iterator[str]:
-        """A sandbox for the block: a new one, or a copy of a checkpoint with that one's policy."""
+    def temporary(self, policy: Policy, creator: str) -> Iterator[str]:
+        """Make an empty sandbox and yield its name. The sandbox is removed when the block ends."""
         name = temporary_name()
-        if copy_of:
-            self.fork(copy_of[0], name, "temporary", copy_of[1])
-        else:
-            self.open(name, "temporary", policy)
         try:
+            self.create(name, "temporary", policy, creator)
             yield name
         finally:
-            self.remove(name)
+            self._ledger.remove(name)
 
-    def applied(self, name: str, target: str) -> Json | None:
-        """The record of what a folder or a branch has been given of a sandbox's changes."""
-        if record := self._ledger.applied(name, target=target):
-            records.check_version(record.pop("version"), _APPLIED_VERSION, "The record of an apply")
-        return record
-
-    def set_applied(self, name: str, target: str, record: Json) -> None:
-        """Replace that record. A fork of the sandbox starts with the same."""
-        self._ledger.set_applied(name, target=target, record=record | {"version": _APPLIED_VERSION})
+    @contextlib.contextmanager
+    def removed_on_failure(self, name: str) -> Iterator[None]:
+        """Remove a sandbox if the block that finishes making it raises."""
+        try:
+            yield
+        except BaseException:
+            self._ledger.remove(name)
+            raise
 
     def find(self, name: str) -> SandboxRecord | None:
-        """A sandbox's record, if it exists."""
-        return self._ledger.record(name)
+        """Return a sandbox's record, or None if there is none of that name."""
+        return None if "/" in name else self._ledger.record(name)
 
     def get(self, name: str) -> SandboxRecord:
-        """A sandbox's record. Raises `Failure` if it was removed."""
-        if not (record := self.find(name)):
+        """Return a sandbox's record. Raises `Failure` if it was removed."""
+        record = self.find(name)
+        if not record:
             raise Failure(f"The sandbox {name} was removed.")
         return record
 
     def all(self) -> list[SandboxRecord]:
-        """Every sandbox, by name."""
+        """Return the record of every sandbox, sorted by name."""
         return [record for record in self._ledger.records() if "/" not in record.name]
 
-    def change_policy(self, record: SandboxRecord, changes: Json) -> None:
-        """Give a sandbox other policy keys. If it cannot open with them, it keeps its old ones.
+    def info(self, record: SandboxRecord) -> SandboxInfo:
+        """Return what a client may know of a sandbox."""
+        size = record.size
+        if record.version < records.VERSION:
+            size = sum(point.size for point in self._ledger.checkpoints(record.name).values())
+        is_readable = record.version <= records.VERSION
+        return SandboxInfo(
+            name=record.name,
+            kind=record.kind,
+            identity=record.identity,
+            creator=record.creator,
+            worker=record.worker,
+            checkpoint=record.head,
+            # A later release's sandbox can still be listed and removed.
+            policy=record.policy if is_readable else Policy(),
+            used=record.used,
+            bytes=size,
+        )
 
-        Lists add up, but an empty one clears its key.
+    def change_policy(self, record: SandboxRecord, changes: Policy) -> None:
+        """Give a sandbox other options. If it cannot open with them, it keeps its old ones.
+
+        A list in `changes` adds to the old list, but an empty one clears its option.
         """
-        if changes.get("setup", setup := record.policy.get("setup")) != setup:
+        old = record.policy
+        if changes.setup not in (None, old.setup):
             raise InvalidInput(f"{record.name} exists, and a set-up can only start a sandbox")
-        cleared = {key: value for key, value in changes.items() if value == ()}
-        merged = options.layered(POLICY_OPTIONS, record.policy, changes) | cleared
-        policy = json.loads(json.dumps(merged))  # as it would be stored
-        if policy != record.policy:
-            self.set_policy(record.name, policy)
-            if (trial := self._calls.call(record.name, Call(protocol.Survey()))).error:
-                self.set_policy(record.name, record.policy)
-                trial.checked()
+        cleared = {name: value for name, value in changes.given().items() if value == ()}
+        new = old.layered_with(changes).replace(**cleared)
+        if new.given() == old.given():
+            return
+        self.set_policy(record.name, new)
+        trial = self._calls.call(record.name, Call(protocol.Survey()))
+        if trial.error:
+            self.set_policy(record.name, old)
+            trial.checked()
 
-    def set_policy(self, name: str, policy: Json) -> None:
+    def set_policy(self, name: str, policy: Policy) -> None:
         """Park a sandbox, and replace its whole policy."""
         self.park(name)
         self._ledger.set_policy(name, policy=policy)
 
     def park(
-        self, name: str, stop: threading.Event | None = None, spares_visits: bool = False
+        self, name: str, stop: threading.Event | None = None, unless_attached: bool = False
     ) -> Result:
         """Take a last checkpoint, and return once the sandbox has no container.
 
         The result says whether that worked. Its data lists what the next container will lack.
-        With `spares_visits`, one that somebody is attached to is only saved.
+        With `unless_attached`, a sandbox that somebody is attached to is only saved.
         """
         results = []
-        for lane in _WITH_CONTAINERS:
-            if (record := self.find(name + LANE_SUFFIXES[lane])) and record.token:
-                call = Call(protocol.Park(timeout=0, spares_visits=spares_visits), lane=lane)
-                results.append(self._calls.call(name, call, stop=stop))
+        for lane in _LANES_WITH_CONTAINERS:
+            record = self._ledger.record(name + LANE_SUFFIXES[lane])
+            if record and record.token:
+                request = protocol.Park(timeout=0, spares_attachments=unless_attached)
+                results.append(self._calls.call(name, Call(request, lane=lane), stop=stop))
         return results[0] if results else Result("Parked.", [])
 
-    def settled(self, name: str) -> SandboxRecord:
-        """A sandbox's record, once its checkpoint is fit to be read. Raises `Failure`.
+    def save(self, name: str) -> SandboxRecord:
+        """Bring a sandbox's checkpoint up to date, and return its record. Raises `Failure`.
 
-        Background jobs' files are saved first, unless that would mean waiting for a call.
+        Background jobs' files are saved, unless that would mean waiting for a call. A checkpoint
+        in an older format is converted.
         """
         record = self.get(name)
+        record.check_version()
         is_unsaved = record.token and record.had_processes and not self._ledger.is_busy(name)
-        if not is_unsaved and record.version >= records.VERSION:
+        if not is_unsaved and record.version == records.VERSION:
             return record
         self._calls.call(name, Call(protocol.Save())).checked()
         return self.get(name)
 
-    def state_of(self, record: SandboxRecord) -> str:
-        """The name of what a `settled` record's checkpoint holds."""
-        records.check_version(record.version, records.VERSION, f"The sandbox {record.name}")
-        checkpoint = self._ledger.checkpoint(record.name, number=record.head)
-        return checkpoint.state if checkpoint else ""
+    def state_of(self, name: str, checkpoint: int) -> str:
+        """Return the name of a checkpoint's state, or "" for the empty sandbox's.
 
-    def size(self, record: SandboxRecord) -> int:
-        """The bytes that a sandbox uses in the store. Shared ones count for each that uses them."""
-        if record.version < records.VERSION:
-            return sum(checkpoint.size for checkpoint in self.checkpoints(record.name).values())
-        return record.size
-
-    def checkpoints(self, name: str) -> dict[int, Checkpoint]:
-        """All that a sandbox keeps, by number and in that order."""
-        return self._ledger.checkpoints(name)
+        Raises `InvalidInput` if the sandbox has no such checkpoint.
+        """
+        if not checkpoint:
+            return ""
+        found = self._ledger.checkpoint(name, number=checkpoint)
+        if not found:
+            self.get(name)  # A removed sandbox gets an error of its own.
+            raise _no_such_checkpoint(name, checkpoint)
+        return found.state
 
     def rewind(self, name: str, checkpoint: int) -> None:
-        """Go back to a checkpoint, or to 0. Raises `InvalidInput` if there is no such one."""
-        self._check_exists(name, checkpoint)
+        """Take a sandbox back to a checkpoint, where 0 is the empty sandbox.
+
+        Raises `InvalidInput` if there is no such checkpoint.
+        """
+        self.state_of(name, checkpoint)
         if not self._ledger.set_head(name, checkpoint=checkpoint):
             self._calls.call(name, Call(protocol.Rewind(checkpoint=checkpoint))).checked()
 
@@ -151,45 +186,29 @@ class Sandboxes:
         source: str,
         name: str,
         kind: Kind,
+        creator: str,
         checkpoint: int | None = None,
-        policy: Json | None = None,
+        policy: Policy | None = None,
     ) -> None:
-        """Make a copy that shares stored data. Raises `InvalidInput` if the name is taken."""
-        if checkpoint is not None:
-            self._check_exists(source, checkpoint)
-        elif self.get(source).token:
-            self.settled(source)
-        match self._ledger.fork(
-            name, source=source, kind=kind, checkpoint=checkpoint, policy=policy
-        ):
-            case "removed":
-                raise Failure(f"The sandbox {source} was removed.")
-            case "unknown":
-                raise _no_checkpoint(source, checkpoint)
-            case "taken":
-                raise InvalidInput(f"{name} exists already; remove it, or choose another name")
-            case "forked" if kind == "temporary":
-                self._temporary.add(name)
+        """Make the sandbox `name` as a copy of `source`, with which it shares stored data.
 
-    def _check_exists(self, name: str, checkpoint: int) -> None:
-        if type(checkpoint) is not int or (
-            checkpoint and not self._ledger.checkpoint(name, number=checkpoint)
-        ):
-            raise _no_checkpoint(name, checkpoint)
-
-    def remove(self, name: str) -> None:
-        """Delete a sandbox and its files. Its calls end as `cancelled`. A missing one is fine."""
-        self._ledger.remove(name)
-        self._temporary.discard(name)
-
-    def remove_temporary(self, name: str | None = None) -> None:
-        """Remove a sandbox if this client made it as a temporary one, or with None all such."""
-        for temporary in list(self._temporary):
-            if name in (None, temporary):
-                self.remove(temporary)
+        By default the copy has the source's current checkpoint and its policy. Raises `NameTaken`
+        if the name is in use, `InvalidInput` if there is no such checkpoint, and `Failure` if the
+        source was removed.
+        """
+        if checkpoint is None and self.get(source).token:
+            self.save(source)
+        outcome = self._ledger.fork(
+            name, source=source, kind=kind, checkpoint=checkpoint, creator=creator, policy=policy
+        )
+        if outcome == "removed":
+            raise Failure(f"The sandbox {source} was removed.")
+        if outcome == "unknown":
+            raise _no_such_checkpoint(source, checkpoint)
+        if outcome == "taken":
+            raise NameTaken(name)
 
 
-def _no_checkpoint(name: str, checkpoint: object) -> InvalidInput:
-    return InvalidInput(
-        f"there is no checkpoint {checkpoint!r}; `fumehood rewind {name}` lists them"
-    )
+def _no_such_checkpoint(name: str, checkpoint: int | None) -> InvalidInput:
+    """Return the error for a checkpoint that a sandbox does not keep."""
+    return InvalidInput(f"there is no checkpoint {checkpoint}; `fumehood rewind {name}` lists them")

@@ -1,156 +1,161 @@
-"""The caller's side of requests that carry bytes. When a worker is lost, each starts over."""
+"""Does the caller's side of requests that carry bytes. When a worker is lost, each starts over."""
 
 import base64
 import contextlib
 import functools
 import io
-import json
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
-from fumehood.orchestrator.service.backend.call_watch import Report
+from fumehood.orchestrator.api.interface import RecordSource, Report
+from fumehood.orchestrator.api.meter import Meter
+from fumehood.orchestrator.service.backend import send_upload
 from fumehood.orchestrator.service.backend.calls import Calls
-from fumehood.sandbox.config.options import MIB, show_size
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import protocol
-from fumehood.sandbox.contract.filestream import Record
-from fumehood.sandbox.contract.protocol import STDERR, STDOUT, Call, Changed
+from fumehood.sandbox.contract.protocol import STDERR, STDOUT, Call
 from fumehood.sandbox.contract.records import Source
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
 from fumehood.tools.result import Failure, Result
 
 T = TypeVar("T")
-Piece = tuple[int, bytes]  # STDOUT or STDERR, and some of its bytes
-Records = Callable[[], Iterable[Record]]  # gives them anew for each attempt
+# A piece of output is STDOUT or STDERR, and some of that stream's bytes.
+Piece = tuple[int, bytes]
 
-_FILL_PATIENCE = 2.0  # seconds
-_MESSAGE = 256 * 1024
-_KEPT_INPUT = 256 * MIB  # of a pipe, in a temporary file, to send it again
-_BROKEN = "The transfer broke off before its end."
-
-
-class Meter:
-    """Reports a long transfer's progress, less and less often."""
-
-    def __init__(self, report: Report, doing: str) -> None:
-        self._report, self._doing, self._done = report, doing, 0
-        self._began = time.monotonic()
-        self._due = self._began + 1
-
-    def add(self, size: int) -> None:
-        """Count bytes."""
-        self._done += size
-        if (now := time.monotonic()) > self._due:
-            self._due = now + min(now - self._began, 10)
-            self._report(f"{self._doing}: {show_size(self._done)}")
+# `fill` waits this long for the sandbox to have a container.
+_FILL_WAIT_SECONDS = 2.0
+_MESSAGE_BYTES = 256 * 1024
+# This much of a pipe is kept in a temporary file, so that it can be sent again.
+_MAX_KEPT_BYTES = 256 * MIB
+_BROKEN_OFF = "The transfer broke off before its end."
 
 
-class _Input:
-    """A file that can be read again from the start, even if it is a pipe."""
+class _ReplayableInput:
+    """Reads a file from the same start for each attempt of a call, even if the file is a pipe."""
 
     def __init__(self, file: IO[bytes], cleanup: contextlib.ExitStack) -> None:
-        self._file, self._lock = file, threading.Lock()
+        """Start at the file's current position. `cleanup` deletes the copy of a pipe's bytes."""
+        self._file = file
+        self._lock = threading.Lock()
         self._start = file.tell() if file.seekable() else 0
-        self._kept: IO[bytes] | None = None
+        self._pipe_copy: IO[bytes] | None = None
         if not file.seekable():
-            self._kept = cleanup.enter_context(tempfile.SpooledTemporaryFile(MIB))  # noqa: SIM115
-        self._taken = 0  # from a pipe
+            copy = tempfile.SpooledTemporaryFile(MIB)  # noqa: SIM115
+            self._pipe_copy = cleanup.enter_context(copy)
+        self._bytes_from_pipe = 0
 
     def chunks(self) -> Iterator[bytes]:
+        """Yield the whole input from its start, in chunks that each fit into a message."""
         offset = 0
         while chunk := self._read(offset):
             offset += len(chunk)
             yield chunk
 
     def _read(self, offset: int) -> bytes:
-        with self._lock:  # the sender of an earlier attempt may still wait for the pipe
-            if self._kept is None:
+        """Return the chunk at an offset of the input, or b"" at its end.
+
+        Raises `Failure` if a pipe must be read again, and was too long to be kept.
+        """
+        with self._lock:  # The sender of an earlier attempt may still wait for the pipe.
+            if self._pipe_copy is None:
                 self._file.seek(self._start + offset)
-                return self._file.read(_MESSAGE)
-            if offset < self._taken:
-                if self._taken > _KEPT_INPUT:
+                return self._file.read(_MESSAGE_BYTES)
+            if offset < self._bytes_from_pipe:
+                if self._bytes_from_pipe > _MAX_KEPT_BYTES:
                     raise Failure("A worker was lost, and the input is too long to send again.")
-                self._kept.seek(offset)
-                return self._kept.read(_MESSAGE)
-            chunk: bytes = getattr(self._file, "read1", self._file.read)(_MESSAGE)
-            self._taken += len(chunk)
-            if self._taken <= _KEPT_INPUT:
-                self._kept.seek(0, io.SEEK_END)
-                self._kept.write(chunk)
+                self._pipe_copy.seek(offset)
+                return self._pipe_copy.read(_MESSAGE_BYTES)
+            read_available = getattr(self._file, "read1", self._file.read)
+            chunk: bytes = read_available(_MESSAGE_BYTES)
+            self._bytes_from_pipe += len(chunk)
+            if self._bytes_from_pipe <= _MAX_KEPT_BYTES:
+                self._pipe_copy.seek(0, io.SEEK_END)
+                self._pipe_copy.write(chunk)
             return chunk
 
 
 class Transfers:
-    """The `transfers` of a `Backend`. Methods raise as `Calls.call` does."""
+    """Makes the calls that stream bytes to or from a worker. They raise as `Calls.call` does."""
 
     def __init__(self, calls: Calls, report: Report) -> None:
-        self._calls, self._report = calls, report
+        self._calls = calls
+        self._report = report
 
     def pipe(
         self,
         sandbox: str,
         request: protocol.Exec | protocol.ReadFile | protocol.ReadTree,
-        take: Callable[[Iterable[Piece]], T],
+        reader: Callable[[Iterable[Piece]], T],
         stdin: bytes | IO[bytes] = b"",
         stop: threading.Event | None = None,
     ) -> tuple[Result, T | None]:
-        """A request's result, and what `take` made of its output if it got as far as having any."""
-        taken: list[T] = []
+        """Run a request, with `stdin` as a program's input, and pass its output to `reader`.
+
+        Return the call's result and the value of `reader`, which is None if the call did not get as
+        far as having output. `reader` is run anew for each attempt. Setting `stop` kills the call.
+        """
+        values: list[T] = []
         errors: list[BaseException] = []
 
-        def send(stream: Stream, source: _Input) -> None:
+        def send(stream: Stream, source: _ReplayableInput) -> None:
+            """Send the program's whole input. If that fails, keep the error and hang up."""
             try:
                 for chunk in source.chunks():
                     stream.send(chunk)
                 stream.end()
             except StreamBroken:
-                pass  # the program may end without reading it all
+                pass  # The program may end without reading all of its input.
             except Exception as error:
                 errors.append(error)
                 stream.close()
 
         def talk(stream: Stream) -> None:
-            taken.clear()
+            """Pass one attempt's output to `reader`, while a thread sends the input."""
+            values.clear()
             if source:
                 threading.Thread(target=send, args=(stream, source), daemon=True).start()
-            taken.append(take((message[0], message[1:]) for message in stream))
+            values.append(reader((message[0], message[1:]) for message in stream))
 
         with contextlib.ExitStack() as cleanup:
-            source = (
-                _attach(request, stdin, cleanup) if isinstance(request, protocol.Exec) else None
-            )
+            source = None
+            if isinstance(request, protocol.Exec):
+                source = _inline_or_stream(request, stdin, cleanup)
             result = self._calls.call(sandbox, Call(request), stop=stop, talk=talk)
             if errors and result.error:
                 raise errors[0]
         if not result.data or "streamed" not in result.data:
             return result, None
         if not result.data["streamed"]:
-            held = ((STDOUT, result.data["stdout"]), (STDERR, result.data["stderr"]))
-            return result, take((kind, base64.b64decode(text)) for kind, text in held if text)
-        if not taken:
+            return result, reader(_inline_output(result))
+        if not values:
             if result.error and result.error.code == "cancelled":
                 result.checked()
             raise Failure(
-                f"The call ran, but not all of its output arrived. {_BROKEN}", "outcome_unknown"
+                f"The call ran, but not all of its output arrived. {_BROKEN_OFF}", "outcome_unknown"
             )
-        return result, taken[0]
+        return result, values[0]
 
     def write_file(
         self, sandbox: str, path: str, data: bytes | IO[bytes], user: str | None
     ) -> Result:
-        """A file object must be seekable."""
+        """Write `data` to a file in a sandbox as `user`, and return the call's result.
+
+        A file object must be seekable, and is sent from its current position.
+        """
         if isinstance(data, bytes):
             size = len(data)
         else:
             start = data.tell()
-            size = data.seek(0, io.SEEK_END) - data.seek(start)
+            size = data.seek(0, io.SEEK_END) - start
+            data.seek(start)
         request = protocol.WriteFile(
             path=path, size=size, user=user, timeout=protocol.TRANSFER_SECONDS
         )
 
         def talk(stream: Stream) -> None:
+            """Send the file's content to one attempt, and report the progress."""
             meter = Meter(self._report, f"copying in {path}")
             for chunk in source.chunks() if source else ():
                 stream.send(chunk)
@@ -158,23 +163,27 @@ class Transfers:
             stream.end()
 
         with contextlib.ExitStack() as cleanup:
-            source = _attach(request, data, cleanup)
+            source = _inline_or_stream(request, data, cleanup)
             return self._calls.call(sandbox, Call(request), talk=talk)
 
-    def store_input(self, sandbox: str, folder: str, records: Records) -> str:
-        """Store files, sending only the blocks that the store lacks. Returns their tree."""
-        call, talk = Call(protocol.StoreInput(folder=folder)), functools.partial(_upload, records)
+    def store_input(self, sandbox: str, folder: str, records: RecordSource) -> str:
+        """Store files, sending only the blocks that the store lacks. Return their tree's ref."""
+        call = Call(protocol.StoreInput(folder=folder))
+        talk = functools.partial(_upload, records)
         return str(self._calls.call(sandbox, call, talk=talk).checked().data)
 
-    def fill(self, sandbox: str, source: Source, records: Records) -> bool:
-        """Store files and put them into the workspace, in one step.
+    def fill(self, sandbox: str, source: Source, records: RecordSource) -> bool:
+        """Store files and put them into the workspace, in one step. Return whether that worked.
 
-        False, with nothing changed, if the sandbox has no container soon or loses it. Then it is
-        for `store_input` and `LayInput` to wait for room or an image, or to say what is wrong.
+        Return False, with nothing changed, if the sandbox has no container soon or loses it. Then
+        it is for `store_input` and `LayInput` to wait for room or an image, or to say what is
+        wrong. Raises `Failure` if the files themselves are at fault.
         """
-        timer = threading.Timer(_FILL_PATIENCE, (stop := threading.Event()).set)
+        stop = threading.Event()
+        timer = threading.Timer(_FILL_WAIT_SECONDS, stop.set)
 
         def talk(stream: Stream) -> None:
+            """Upload the files to one attempt, with no time limit now that it has begun."""
             timer.cancel()
             _upload(records, stream)
 
@@ -184,59 +193,62 @@ class Transfers:
             result = self._calls.call(sandbox, call, stop=stop, talk=talk)
         finally:
             timer.cancel()
-        if result.error and result.error.code == "tool_failed":  # the files themselves are at fault
+        if result.error and result.error.code == "tool_failed":
             result.checked()
         return not result.error
 
-    def list_changes(
-        self, sandbox: str, state: str, folders: Sequence[bytes]
-    ) -> tuple[list[Changed], Any]:
-        """The rows and the sources that `ListChanges` gives."""
-
-        def take(messages: Iterable[bytes]) -> list[Changed]:
-            return [Changed(*row) for message in messages for row in json.loads(message)]
-
-        data, rows = self.ask(sandbox, protocol.ListChanges(state=state), folders, take)
-        return rows, data
-
-    def ask(
+    def read_store(
         self,
         sandbox: str,
         request: protocol.ListChanges | protocol.ReadFiles | protocol.ExportFiles,
         paths: Sequence[bytes],
-        take: Callable[[Iterable[bytes]], T],
-    ) -> tuple[Any, T]:
-        """Stream paths to a worker. Returns its data, and what `take` made of what it streamed."""
-        taken: list[T] = []
+        reader: Callable[[Iterable[bytes]], T],
+    ) -> tuple[T, list[Source]]:
+        """Ask a worker about some paths of stored files, and pass its answer to `reader`.
+
+        Return the value of `reader`, and where the sandbox's inputs came from. Raises `Failure` if
+        the call fails or the answer breaks off.
+        """
+        values: list[T] = []
 
         def talk(stream: Stream) -> None:
-            taken.clear()
+            """Send the paths to one attempt, and pass its answer to `reader`."""
+            values.clear()
             question = b"\0".join(paths)
-            for start in range(0, len(question), _MESSAGE):
-                stream.send(question[start : start + _MESSAGE])
+            for start in range(0, len(question), _MESSAGE_BYTES):
+                stream.send(question[start : start + _MESSAGE_BYTES])
             stream.end()
-            taken.append(take(stream))
+            values.append(reader(stream))
 
-        data = self._calls.call(sandbox, Call(request), talk=talk).checked().data
-        if not taken:
-            raise Failure(_BROKEN)
-        return data, taken[0]
+        sources = self._calls.call(sandbox, Call(request), talk=talk).checked().data
+        if not values:
+            raise Failure(_BROKEN_OFF)
+        return values[0], sources
 
 
-def _upload(records: Records, stream: Stream) -> None:
-    from fumehood.orchestrator.service.backend import send_upload
+def _inline_output(result: Result) -> Iterator[Piece]:
+    """Yield the stdout and the stderr that were short enough to come inside a call's result."""
+    for kind, field in ((STDOUT, "stdout"), (STDERR, "stderr")):
+        if text := result.data[field]:
+            yield kind, base64.b64decode(text)
 
+
+def _upload(records: RecordSource, stream: Stream) -> None:
+    """Read the files of `records` from their start, and upload them over a stream."""
     send_upload.send(stream, records())
 
 
-def _attach(
+def _inline_or_stream(
     request: protocol.Exec | protocol.WriteFile,
     data: bytes | IO[bytes],
     cleanup: contextlib.ExitStack,
-) -> _Input | None:
-    """Put a short input into the request. Any other is returned, to be streamed."""
+) -> _ReplayableInput | None:
+    """Put short bytes into a request and return None, or else return the input to be streamed.
+
+    In the second case the request is marked as having a streamed input.
+    """
     if isinstance(data, bytes) and len(data) <= protocol.INLINE:
         request.stdin = base64.b64encode(data).decode()
         return None
     request.stdin = True
-    return _Input(io.BytesIO(data) if isinstance(data, bytes) else data, cleanup)
+    return _ReplayableInput(io.BytesIO(data) if isinstance(data, bytes) else data, cleanup)

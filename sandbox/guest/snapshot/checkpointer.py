@@ -14,7 +14,7 @@ from fumehood.sandbox.guest.snapshot.tracker import Tracker
 from fumehood.sandbox.guest.tasks.shell import Shell
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import Hello, Restore, Save, TaskEnd
+    from fumehood.sandbox.guest.messages import Hello, Restore, SaveTask, TaskEnd
 
 # A task's end names at most this many of the paths that are too long to save.
 _MAX_REPORTED_PATHS = 3
@@ -81,13 +81,13 @@ class Checkpointer:
             paths += paths_of_root[:_MAX_REPORTED_PATHS]
         return [os.fsdecode(path) for path in paths[:_MAX_REPORTED_PATHS]]
 
-    def save(self, number: int, task: Save, running: list[int]) -> TaskEnd:
+    def save(self, number: int, task: SaveTask, running: list[int]) -> TaskEnd:
         """Send what has changed since the last checkpoint, in FILES frames of the task `number`.
 
         `running` has the pids other than the guest and its shell, which are stopped meanwhile.
         Return the task's end, which is empty or has an `error`.
         """
-        out = filestream.Writer(lambda data: event_loop.send(wire.FILES, number, data))
+        out = filestream.RecordWriter(lambda data: event_loop.send(wire.FILES, number, data))
         if task.get("skeleton"):
             system_root = self.tracker.index.roots[system.ROOT]
             self.tracker.save_skeleton(system_root, out, system.foreign_paths())

@@ -50,7 +50,7 @@ class Saver:
     def __init__(
         self,
         file_index: Index,
-        out: filestream.Writer,
+        out: filestream.RecordWriter,
         suspects: set[OpenFile],
         touched: dict[IndexedFolder, dict[bytes, bool]],
         sockets: set[bytes],

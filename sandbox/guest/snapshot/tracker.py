@@ -148,7 +148,9 @@ class Tracker:
         _, _, entry = self._locate(file)
         return entry is not None and entry.startswith(index.stamp(os.lstat(file.path)))
 
-    def save(self, out: filestream.Writer, open_now: set[OpenFile], resend: list[bytes]) -> None:
+    def save(
+        self, out: filestream.RecordWriter, open_now: set[OpenFile], resend: list[bytes]
+    ) -> None:
         """Write to `out` what has changed, and the files `resend`, and update the index.
 
         `open_now` has the files that processes can write to. No other process may be running.
@@ -192,7 +194,7 @@ class Tracker:
         return index.UNREAD_PREFIX if self._trusts_atime else 0
 
     def save_skeleton(
-        self, root: IndexedFolder, out: filestream.Writer, skipped: set[bytes]
+        self, root: IndexedFolder, out: filestream.RecordWriter, skipped: set[bytes]
     ) -> None:
         """Index a root that is as its image made it, and list it to `out` with no file's content.
 

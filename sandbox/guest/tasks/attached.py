@@ -17,7 +17,7 @@ from fumehood.sandbox.guest.tasks import child, shellstate
 from fumehood.sandbox.guest.tasks.task import RunningTask
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import Dial, Spawn, TaskEnd
+    from fumehood.sandbox.guest.messages import DialTask, SpawnTask, TaskEnd
     from fumehood.sandbox.guest.net import SocketRelay
 
 # A person's shell runs this, since the usual values of these variables suit a model, which has
@@ -36,7 +36,9 @@ class AttachedProcess(RunningTask):
     task itself is a new size for its terminal.
     """
 
-    def __init__(self, number: int, task: Spawn, relay: SocketRelay, shell_state: bytes) -> None:
+    def __init__(
+        self, number: int, task: SpawnTask, relay: SocketRelay, shell_state: bytes
+    ) -> None:
         """Start the process, and relay its input and output. Raises `OSError` if it cannot start.
 
         A person's shell takes its directory and exports from `shell_state`, a `Shell.state`.
@@ -66,7 +68,7 @@ class AttachedProcess(RunningTask):
                 is_output = position > 0
                 relay.adopt(task["connections"][position], fd, is_read=is_output)
 
-    def _execute(self, task: Spawn, shell_state: bytes) -> int:
+    def _execute(self, task: SpawnTask, shell_state: bytes) -> int:
         """Replace the forked child with the task's program, or with no `argv` a person's shell.
 
         Return an exit code only if the program cannot start.
@@ -78,7 +80,7 @@ class AttachedProcess(RunningTask):
             self._make_interactive_shell(task, shell_state)
         return child.exec_program(self.number, task)
 
-    def _make_interactive_shell(self, task: Spawn, shell_state: bytes) -> None:
+    def _make_interactive_shell(self, task: SpawnTask, shell_state: bytes) -> None:
         """Change `task` to run a bash with the persistent shell's directory and exports."""
         folder, _, script = shell_state.partition(b"\0")
         with open(self._profile, "wb") as file:
@@ -109,7 +111,7 @@ class AttachedProcess(RunningTask):
         super().end(exit_code)
 
 
-def dial(task: Dial, relay: SocketRelay) -> TaskEnd:
+def dial(task: DialTask, relay: SocketRelay) -> TaskEnd:
     """Connect to the task's port on either loopback address, and relay the connection.
 
     Return the task's end, which is empty or has the error "refused".

@@ -15,7 +15,7 @@ from fumehood.sandbox.guest.confinement import procs
 from fumehood.sandbox.guest.tasks.output import BoundedOutput
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import Bash, ChildTask, Spawn, TaskEnd
+    from fumehood.sandbox.guest.messages import Bash, ChildTask, SpawnTask, TaskEnd
 
 # A task's output does not wake the guest for this long, since a short command's fits in its pipe.
 UNWATCHED_SECONDS = 0.005
@@ -29,7 +29,7 @@ _EXIT_KILLED = 137
 class RunningTask:
     """A task that has started. Its `ending` is sent to the worker once it is `done`."""
 
-    def __init__(self, number: int, task: Bash | ChildTask | Spawn) -> None:
+    def __init__(self, number: int, task: Bash | ChildTask | SpawnTask) -> None:
         """Start the clock of the task `number`. A subclass starts its process."""
         self.number = number
         self.deadline = time.monotonic() + task["timeout"]

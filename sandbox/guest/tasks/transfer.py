@@ -62,7 +62,7 @@ def read_tree(path: str, limit: int) -> dict[str, Any]:
     top = os.fsencode(path)
     names = [b""]
     with _open_standard_stream(1, "wb") as stream:
-        out = filestream.Writer(stream.write)
+        out = filestream.RecordWriter(stream.write)
         for name in names:  # The list grows as folders are found.
             full_path = os.path.join(top, name) if name else top
             info = os.lstat(full_path)
@@ -95,7 +95,7 @@ def survey() -> dict[str, Any]:
         names = [name for name in os.listdir(places.workdir) if name.lower() == wanted]
         for name in sorted(names):
             with contextlib.suppress(OSError, ValueError):
-                if instructions := files.start_of(name, _MAX_INSTRUCTIONS + 1).strip():
+                if instructions := files.read_text_start(name, _MAX_INSTRUCTIONS + 1).strip():
                     return {**answer, "instructions": [name, instructions]}
     return answer
 

@@ -1,4 +1,4 @@
-"""What each kind of request does. A request that fails gives an error result or a `Failure`."""
+"""Carries out each kind of request. A request that fails gives an error result or a `Failure`."""
 
 import concurrent.futures
 import contextlib
@@ -7,6 +7,7 @@ import json
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, assert_never
 
 import httpx
@@ -23,9 +24,9 @@ from fumehood.sandbox.guest import wire
 from fumehood.sandbox.guest.messages import Bash, FileTool, Program, Transfer
 from fumehood.sandbox.worker import result_text
 from fumehood.sandbox.worker.attempt import Attempt
-from fumehood.sandbox.worker.caller_stream import Output
+from fumehood.sandbox.worker.caller_stream import ProgramOutput
 from fumehood.sandbox.worker.handlers import checkpoint_reads, receive_upload
-from fumehood.sandbox.worker.handlers.json_tasks import Answer, ask
+from fumehood.sandbox.worker.handlers.json_tasks import TaskAnswer, run_json_task
 from fumehood.sandbox.worker.lanes.workspace import Workspace
 from fumehood.sandbox.worker.result_text import Executed
 from fumehood.tools.decorator import TransientError
@@ -33,56 +34,60 @@ from fumehood.tools.result import Failure, InvalidInput, Json, Result
 from fumehood.tools.retry import with_retries
 from fumehood.tools.spec import MAX_OUTPUT, WEB_TOOLS
 from fumehood.tools.text import one_line
-from fumehood.tools.validate import check_input, problems, users_specs
-from fumehood.tools.web import fetch, search
+from fumehood.tools.validate import check_input, parse_user_tools, problems
+from fumehood.tools.web import fetch, web_search
 
-_WEB_SECONDS = 30
+_MAX_WEB_SECONDS = 30
+# A web tool waits this long for any one step of an HTTP request.
+_HTTP_STEP_SECONDS = 10
+# A file tool's text must stay this many characters below the result's limit.
+_FILE_TOOL_MARGIN = 2000
+# A survey passes on this many texts of instructions for the model, each of this length at most.
+_MAX_INSTRUCTION_TEXTS = 2
+_MAX_INSTRUCTION_CHARACTERS = 50_000
 
 
 def execute(attempt: Attempt) -> Executed:
-    """Do what the request asks. Raises `Broken` if the container is lost."""
-    if getattr(attempt.request, "user", None) is not None and not attempt.policy.root:
-        raise InvalidInput("only a sandbox with root can act as another user")
-    match request := attempt.request:
+    """Do what the attempt's request asks, and return the result with its notes.
+
+    A request that fails gives an error result, or raises `Failure`. Raises `Broken` if the
+    container is lost.
+    """
+    request = attempt.request
+    attempt.policy.check_may_act_as(getattr(request, "user", None))
+    match request:
         case UseTool():
             return _use_tool(attempt, request)
         case protocol.Exec():
             return _exec(attempt, request)
         case protocol.Check():
-            argv = ["-c", f"exec 2>&1\n{request.command}"]
-            return _command(attempt, Program(op="program", needs="bash", argv=argv), MAX_OUTPUT)
+            task = Program(op="program", needs="bash", argv=["-c", f"exec 2>&1\n{request.command}"])
+            return _run_command(attempt, task, MAX_OUTPUT)
         case protocol.DescribeTools():
-            return _describe(attempt, request.source)
+            return _describe_users_tools(attempt, request.source)
         case protocol.DescribeServer():
-            return Executed(_mcp_client().describe(attempt, request.server))
+            return Executed(_import_mcp_client().describe_server(attempt, request.server))
         case protocol.Survey():
-            answer = ask(attempt, Transfer(op="transfer", name="survey", arguments={})).checked()
-            programs = one_line(str(answer.get("text")), 500)
-            policy = attempt.policy.to_json() | {"workdir": answer.get("workdir")}
-            found = answer.get("instructions")
-            notes = [str(part)[:50_000] for part in found[:2]] if isinstance(found, list) else []
-            return Executed(Result(programs, {"policy": policy, "instructions": notes}))
+            return Executed(_survey(attempt))
         case protocol.FindImage():
-            image, _ = images.prepare(attempt.services.engine, attempt.policy, attempt.sandbox.note)
-            workdir = contents.default_workdir(image, is_root=True)
-            return Executed(Result("Done.", {"id": image["Id"], "workdir": workdir}))
+            return Executed(_find_image(attempt))
         case protocol.WriteFile():
             return _write_file(attempt, request)
         case protocol.ReadFile() | protocol.ReadTree():
-            return _read(attempt, request)
+            return _read_from_container(attempt, request)
         case protocol.LayInput() | protocol.Save() | protocol.Rebase() | protocol.Rewind():
             _change_history(attempt, request)
             return Executed(Result("Done."))
         case protocol.FillWorkspace():
-            receive_upload.fill(attempt, request)
+            receive_upload.fill_workspace(attempt, request)
             return Executed(Result("Done."))
         case protocol.SyncInput():
-            return Executed(Result("Done.", _sync(attempt, request)))
+            return Executed(Result("Done.", _sync_input(attempt, request).model_dump()))
         case protocol.PutFiles():
             return Executed(_put_files(attempt, request))
         case protocol.Park():
-            attempt.sandbox.settle()
-            return Executed(Result("Parked.", attempt.sandbox.volatile()))
+            attempt.sandbox.commit_background_writes()
+            return Executed(Result("Parked.", attempt.sandbox.volatile_losses()))
         case (
             protocol.StoreInput()
             | protocol.ListChanges()
@@ -96,27 +101,29 @@ def execute(attempt: Attempt) -> Executed:
 
 
 def _use_tool(attempt: Attempt, request: UseTool) -> Executed:
-    given = request.input
-    check_input(request.tool, given)
+    """Check a tool's input against its schema, and run the tool: built in, the user's or MCP's."""
+    tool_input = request.input
+    check_input(request.tool, tool_input)
     if request.tool.server:
-        return Executed(_mcp_client().use(attempt, request))
+        return Executed(_import_mcp_client().use_tool(attempt, request))
     if request.spec:
-        return _users_tool(attempt, request)
+        return _use_users_tool(attempt, request)
     if request.name == "bash":
-        task = Bash(
-            op="bash", command=given.get("command", ""), restart=given.get("restart", False)
-        )
-        return _command(attempt, task, request.limit)
+        command = tool_input.get("command", "")
+        task = Bash(op="bash", command=command, restart=tool_input.get("restart", False))
+        return _run_command(attempt, task, request.limit)
     if request.name == "think":
         return Executed(Result("Noted."))
     if request.name in WEB_TOOLS:
-        return Executed(_web(attempt, request))
-    arguments = {**given, "limit": request.limit - 2000}
-    answer = ask(attempt, FileTool(op="file_tool", name=request.name, arguments=arguments))
-    return answer.executed(lambda fields: result_text.file_result(fields, request.limit))
+        return Executed(_use_web_tool(attempt, request))
+    arguments = {**tool_input, "limit": request.limit - _FILE_TOOL_MARGIN}
+    file_task = FileTool(op="file_tool", name=request.name, arguments=arguments)
+    answer = run_json_task(attempt, file_task)
+    return answer.to_executed(lambda fields: result_text.file_tool_result(fields, request.limit))
 
 
-def _mcp_client() -> Any:
+def _import_mcp_client() -> Any:
+    """Import and return the module `mcp_client`. Raises `Failure` if the `mcp` extra is missing."""
     try:
         from fumehood.sandbox.worker.mcp import mcp_client
     except ModuleNotFoundError:
@@ -126,181 +133,282 @@ def _mcp_client() -> Any:
     return mcp_client
 
 
-def _command(attempt: Attempt, task: Bash | Program, limit: int) -> Executed:
-    task["limit"], task["live"] = limit, attempt.request.live
-    end = attempt.run(task, {wire.STDOUT: attempt.live_output(wire.STDOUT)})
+def _survey(attempt: Attempt) -> Result:
+    """Answer a `Survey` request, with a text that says which programs the image has.
+
+    The data has the granted "policy", and the "instructions" for a model that the guest found.
+    """
+    task = Transfer(op="transfer", name="survey", arguments={})
+    fields = run_json_task(attempt, task).fields_or_raise()
+    programs = one_line(str(fields.get("text")), 500)
+    policy = attempt.policy.model_dump() | {"workdir": fields.get("workdir")}
+    found = fields.get("instructions")
+    texts = found[:_MAX_INSTRUCTION_TEXTS] if isinstance(found, list) else []
+    instructions = [str(text)[:_MAX_INSTRUCTION_CHARACTERS] for text in texts]
+    return Result(programs, {"policy": policy, "instructions": instructions})
+
+
+def _find_image(attempt: Attempt) -> Result:
+    """Prepare the policy's image, and answer with its "id" and the "workdir" it has with root."""
+    image, _ = images.prepare(attempt.services.engine, attempt.policy, attempt.sandbox.report)
+    workdir = contents.default_workdir(image, is_root=True)
+    return Result("Done.", {"id": image["Id"], "workdir": workdir})
+
+
+def _run_command(attempt: Attempt, task: Bash | Program, limit: int) -> Executed:
+    """Run a shell command in the guest, and return its output as text within `limit` characters."""
+    task["limit"] = limit
+    task["live"] = attempt.request.live
+    end = attempt.run(task, {wire.STDOUT: attempt.live_output_sink(wire.STDOUT)})
     result = result_text.command_result(end, attempt.request.timeout, attempt.policy, limit)
-    return Executed(result, result_text.notes_on(end, attempt.policy))
+    return Executed(result, result_text.task_notes(end, attempt.policy))
 
 
 def _exec(attempt: Attempt, request: protocol.Exec) -> Executed:
-    output = Output(attempt.caller, request.live, request.limit)
+    """Run a program apart from the shell, and give the caller its exit code and exact output."""
+    output = ProgramOutput(attempt.caller, request.live, request.limit)
     task = Program(
         op="program", argv=request.argv, env=request.env, cwd=request.cwd, user=request.user
     )
     sinks = {kind: output.sink(kind) for kind in (wire.STDOUT, wire.STDERR)}
     end = attempt.run(task, sinks, attempt.caller.input(request.stdin))
-    error = result_text.error_of(end, request.timeout, attempt.policy)
+    error = result_text.task_error(end, request.timeout, attempt.policy)
     data = {"exit_code": end["exit_code"], **output.finish()}
     result = Result(error.message if error else "Done.", data, error)
-    return Executed(result, result_text.notes_on(end, attempt.policy))
+    return Executed(result, result_text.task_notes(end, attempt.policy))
 
 
 def _write_file(attempt: Attempt, request: protocol.WriteFile) -> Executed:
+    """Write the caller's bytes to a file in the container.
+
+    If the writing process was killed halfway, this ends the container's session and raises
+    `Failure`, so that the call is rolled back.
+    """
     arguments = {"path": request.path, "size": request.size}
     task = Transfer(op="transfer", name="write_bytes", arguments=arguments, user=request.user)
-    answer = ask(attempt, task, attempt.caller.input(request.stdin))
-    if answer.failure and not answer.fields and attempt.container:  # it was killed halfway
+    answer = run_json_task(attempt, task, attempt.caller.input(request.stdin))
+    if answer.failure and not answer.fields and attempt.container:
         attempt.container.session.end(Broken("a file was left half-written"))
         raise answer.failure
-    return answer.executed(lambda _: Result("Done."))
+    return answer.to_executed(lambda _: Result("Done."))
 
 
-def _read(attempt: Attempt, request: protocol.ReadFile | protocol.ReadTree) -> Executed:
-    room, is_tree = attempt.policy.room, isinstance(request, protocol.ReadTree)
-    arguments = {"path": request.path, "limit": room}
-    task = Transfer(
-        op="transfer", name="read_tree" if is_tree else "read_bytes", arguments=arguments
-    )
-    if isinstance(request, protocol.ReadFile):
-        task["user"] = request.user
-        arguments["limit"] = room if request.limit is None else min(request.limit, room)
-    output = Output(attempt.caller, request.live, 2 * room)
-    answer = ask(attempt, task, None, output.sink(wire.STDOUT))
-    return answer.executed(lambda _: Result("Done.", output.finish()))
+def _read_from_container(
+    attempt: Attempt, request: protocol.ReadFile | protocol.ReadTree
+) -> Executed:
+    """Send the caller a file's bytes, or a whole tree as a `filestream`, from the container."""
+    room = attempt.policy.room
+    if isinstance(request, protocol.ReadTree):
+        arguments = {"path": request.path, "limit": room}
+        task = Transfer(op="transfer", name="read_tree", arguments=arguments)
+    else:
+        limit = room if request.limit is None else min(request.limit, room)
+        arguments = {"path": request.path, "limit": limit}
+        task = Transfer(op="transfer", name="read_bytes", arguments=arguments, user=request.user)
+    output = ProgramOutput(attempt.caller, request.live, 2 * room)
+    answer = run_json_task(attempt, task, stdout=output.sink(wire.STDOUT))
+    return answer.to_executed(lambda _: Result("Done.", output.finish()))
 
 
 def _change_history(
     attempt: Attempt, request: protocol.LayInput | protocol.Save | protocol.Rebase | protocol.Rewind
 ) -> None:
+    """Rewind, rebase or save the attempt's workspace, or lay an input over it, as requested."""
     workspace = attempt.sandbox
     assert isinstance(workspace, Workspace)
     if isinstance(request, protocol.Rewind):
         workspace.rewind(request.checkpoint)
     elif isinstance(request, protocol.Rebase):
-        workspace.rebase(attempt.id, request)
+        workspace.rebase(attempt.call_id, request)
     elif isinstance(request, protocol.Save):
-        workspace.history.current()  # converts what 0.1.0 stored
-        workspace.settle()
+        # Loading the state converts the checkpoints that release 0.1.0 stored.
+        workspace.history.current_state()
+        workspace.commit_background_writes()
     else:
-        workspace.lay(functools.partial(_with_input, attempt, request))
+        workspace.change_files(functools.partial(_state_with_input, attempt, request))
 
 
-def _merged(trees: Trees, state: str, tree: str, paths: list[str]) -> dict[bytes, syncing.Merged]:
-    """What the caller made of each path, beside what it saw there in `state`."""
-    seen, ref = State.load(trees.blocks, state).workspace, bytes.fromhex(tree)
-    return {
-        path: syncing.Merged(
-            trees.find(ref, b"v%d" % n), trees.find(ref, b"b%d" % n), trees.find(seen, path)
+def _load_merges(
+    trees: Trees, seen_state: str, merge_tree: str, paths: list[str]
+) -> dict[bytes, syncing.Merged]:
+    """Return the caller's merge of each of `paths`, with the entry that it saw when it merged.
+
+    `seen_state` names the state that the caller saw. `merge_tree` is the hex ref of the tree that
+    it uploaded, in which the Nth path's new version is named vN, and its new base bN.
+    """
+    seen_workspace = State.load(trees.blocks, seen_state).workspace
+    merge_ref = bytes.fromhex(merge_tree)
+    merges = {}
+    for number, path in enumerate(map(os.fsencode, paths)):
+        merges[path] = syncing.Merged(
+            workspace=trees.find(merge_ref, b"v%d" % number),
+            base=trees.find(merge_ref, b"b%d" % number),
+            seen=trees.find(seen_workspace, path),
         )
-        for n, path in enumerate(map(os.fsencode, paths))
-    }
+    return merges
 
 
-def _sync(attempt: Attempt, request: protocol.SyncInput) -> Json:
-    workspace, outcome = attempt.sandbox, []
+def _apply_merge(
+    workspace: Workspace, merge: Callable[[State, Trees], syncing.Synced]
+) -> syncing.Synced:
+    """Give a workspace the state that `merge` makes of its own, and return the merge's outcome.
+
+    If the merge leaves any path contested, the workspace stays as it is.
+    """
+    outcomes = []
+
+    def merged_state(state: State, trees: Trees) -> State:
+        """Run the merge, and return its new state, or the old `state` if a path is contested."""
+        outcome = merge(state, trees)
+        outcomes.append(outcome)
+        return state if outcome.contested else outcome.state
+
+    workspace.change_files(merged_state)
+    return outcomes[0]
+
+
+def _sync_input(attempt: Attempt, request: protocol.SyncInput) -> protocol.SyncAnswer:
+    """Bring the user's edits of an input into the workspace, and tell the model if asked to.
+
+    Returns what changed, or else the contested paths, which the caller must merge first.
+    """
+    workspace = attempt.sandbox
     assert isinstance(workspace, Workspace)
 
-    def with_edits(state: State, trees: Trees) -> State:
-        if syncing.earlier(state, request.source) is None:
+    def merge_edits(state: State, trees: Trees) -> syncing.Synced:
+        """Merge the input's new tree into `state`. Raises `InvalidInput` if it lacks that input."""
+        if syncing.earlier_input_index(state, request.source) is None:
             raise InvalidInput("the sandbox was rewound to before that input went in")
-        merged = _merged(trees, request.state, request.merged, request.paths)
-        new, spared = bytes.fromhex(request.tree), set(map(os.fsencode, request.spared))
-        outcome.append(syncing.sync(trees, state, request.source, new, merged, spared))
-        return state if outcome[0].contested else outcome[0].state
+        merges = _load_merges(trees, request.state, request.merged, request.paths)
+        new_tree = bytes.fromhex(request.tree)
+        spared = set(map(os.fsencode, request.spared))
+        return syncing.sync(trees, state, request.source, new_tree, merges, spared)
 
-    workspace.lay(with_edits)
-    if contested := outcome[0].contested:
-        return {"contested": list(map(os.fsdecode, contested))}
-    changes = [(verb, os.fsdecode(path)) for verb, path in outcome[0].changes]
-    news = result_text.synced(changes)
+    outcome = _apply_merge(workspace, merge_edits)
+    if outcome.contested:
+        return protocol.SyncAnswer(contested=list(map(os.fsdecode, outcome.contested)))
+    changes = [(verb, os.fsdecode(path)) for verb, path in outcome.changes]
+    news = result_text.sync_note(changes)
     if news and request.tells:
         workspace.tell_model(news)
-    return {"contested": [], "changes": changes, "news": news}
+    return protocol.SyncAnswer(changes=changes, news=news)
 
 
 def _put_files(attempt: Attempt, request: protocol.PutFiles) -> Result:
-    workspace, outcome = attempt.sandbox, []
+    """Replace or delete files in the workspace, unless one has changed since the caller saw it."""
+    workspace = attempt.sandbox
     assert isinstance(workspace, Workspace)
 
-    def with_files(state: State, trees: Trees) -> State:
-        files = _merged(trees, request.state, request.tree, request.paths)
-        outcome.append(syncing.put(trees, state, files))
-        return state if outcome[0].contested else outcome[0].state
+    def merge_files(state: State, trees: Trees) -> syncing.Synced:
+        """Merge the caller's versions of the files into the workspace of `state`."""
+        merges = _load_merges(trees, request.state, request.tree, request.paths)
+        return syncing.put(trees, state, merges)
 
-    workspace.lay(with_files)
-    changes = [(verb, os.fsdecode(path)) for verb, path in outcome[0].changes]
-    return result_text.taken(changes, request.marked, list(map(os.fsdecode, outcome[0].contested)))
+    outcome = _apply_merge(workspace, merge_files)
+    changes = [(verb, os.fsdecode(path)) for verb, path in outcome.changes]
+    contested = list(map(os.fsdecode, outcome.contested))
+    return result_text.put_files_result(changes, request.marked, contested)
 
 
-def _with_input(attempt: Attempt, request: protocol.LayInput, state: State, trees: Trees) -> State:
+def _state_with_input(
+    attempt: Attempt, request: protocol.LayInput, state: State, trees: Trees
+) -> State:
+    """Return `state` with the input of a `LayInput` request laid over its workspace.
+
+    The input is a list of trees that replace earlier inputs, or one stored tree, or a tar that
+    release 0.1.0 left in Redis.
+    """
     if request.fresh:
-        return state.refreshed(
-            trees, [(i["source"], bytes.fromhex(i["tree"])) for i in request.fresh]
-        )
+        fresh = [(stored["source"], bytes.fromhex(stored["tree"])) for stored in request.fresh]
+        return state.refreshed(trees, fresh)
     if request.source:
         return state.with_input(trees, request.source, bytes.fromhex(request.tree))
     ledger = attempt.services.ledger
-    chunks = (ledger.archive_v1(attempt.id, chunk=n) or b"" for n in range(request.archive))
-    record = ledger.inputs_v1(attempt.sandbox.name)[attempt.id]
-    return state.with_input(trees, *version1.queued_input(trees, chunks, record))
+    chunks = (
+        ledger.archive_v1(attempt.call_id, chunk=number) or b"" for number in range(request.archive)
+    )
+    record = ledger.inputs_v1(attempt.sandbox.name)[attempt.call_id]
+    source, tree = version1.queued_input(trees, chunks, record)
+    return state.with_input(trees, source, tree)
 
 
-def _ask_users_file(attempt: Attempt, source: str, tool: str | None, arguments: Any) -> Answer:
+def _run_tool_file(attempt: Attempt, source: str, tool: str | None, arguments: Any) -> TaskAnswer:
+    """Load a user's tool file in the container, call one of its tools, and return the answer.
+
+    `source` is the file's Python text. If `tool` is None, the answer describes all of its tools.
+    """
     question = json.dumps({"source": source, "tool": tool, "input": arguments}).encode()
     message = bundle.users_tool_program() + question
     chunks = (message[at : at + wire.CHUNK] for at in range(0, len(message), wire.CHUNK))
     task = Program(op="program", needs="python", argv=["-c", bundle.BOOT], answers=True)
-    return ask(attempt, task, chunks)
+    return run_json_task(attempt, task, chunks)
 
 
-def _users_tool(attempt: Attempt, request: UseTool) -> Executed:
+def _use_users_tool(attempt: Attempt, request: UseTool) -> Executed:
+    """Run one of the user's own tools. A repeatable one is retried after a transient error."""
     spec = request.tool
 
-    def once() -> Answer:
-        answer = _ask_users_file(attempt, spec.source or "", spec.name, request.input)
+    def try_once() -> TaskAnswer:
+        """Run the tool and return its answer. Raises `TransientError` if the tool raised that."""
+        answer = _run_tool_file(attempt, spec.source or "", spec.name, request.input)
         if answer.fields.get("transient") is True:
             raise TransientError(str(answer.failure))
         return answer
 
-    def result(fields: Json) -> Result:
+    def checked_result(fields: Json) -> Result:
+        """Return the tool's value as a result. Raises `Failure` if it breaks the output schema."""
         value = fields.get("value")
-        if spec.output_schema and (wrong := problems(spec.output_schema, value)):
+        wrong = problems(spec.output_schema, value) if spec.output_schema else None
+        if wrong:
             raise Failure(f"{spec.name} broke its declared return shape: {wrong}.", "tool_failed")
         return Result("", value)
 
-    return with_retries(once, spec.repeatable, attempt.deadline, attempt.cancel).executed(result)
+    answer = with_retries(try_once, spec.repeatable, attempt.deadline, attempt.cancel)
+    return answer.to_executed(checked_result)
 
 
-def _describe(attempt: Attempt, source: str) -> Executed:
-    answer = _ask_users_file(attempt, source, None, None)
+def _describe_users_tools(attempt: Attempt, source: str) -> Executed:
+    """Load a user's tool file, whose text is `source`, and answer with the spec of each tool.
+
+    Raises `InvalidInput` if the file cannot be loaded.
+    """
+    answer = _run_tool_file(attempt, source, None, None)
     if answer.failure:
         raise InvalidInput(str(answer.failure))
-    specs = users_specs(answer.fields.get("value"), "")
+    specs = parse_user_tools(answer.fields.get("value"), "")
     return Executed(Result("Done.", [vars(spec) for spec in specs]))
 
 
-def _web(attempt: Attempt, request: UseTool) -> Result:
-    seconds = min(request.timeout, _WEB_SECONDS)
-    deadline, transport = time.monotonic() + seconds, GuardedTransport(attempt.network.gate)
-    client = httpx.Client(transport=transport, timeout=10, trust_env=False)
+def _use_web_tool(attempt: Attempt, request: UseTool) -> Result:
+    """Search the web or fetch a page from the worker itself, under the sandbox's network rules.
+
+    Raises `Failure` if the tool fails, times out or is cancelled.
+    """
+    seconds = min(request.timeout, _MAX_WEB_SECONDS)
+    deadline = time.monotonic() + seconds
+    transport = GuardedTransport(attempt.network.gate)
+    client = httpx.Client(transport=transport, timeout=_HTTP_STEP_SECONDS, trust_env=False)
     if request.name == "web_search":
-        once = functools.partial(search.search, client, deadline, request.search, **request.input)
+        try_once = functools.partial(
+            web_search.search, client, deadline, request.search, **request.input
+        )
     else:
         room = request.limit - result_text.NOTES_ROOM
-        once = functools.partial(fetch.fetch, client, deadline, room, **request.input)
+        try_once = functools.partial(fetch.fetch, client, deadline, room, **request.input)
     outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
 
-    def work() -> None:
+    def run_tool() -> None:
+        """Run the web tool with retries, and put its result or its error in `outcome`."""
         try:
-            outcome.set_result(with_retries(once, True, deadline, attempt.cancel))
+            outcome.set_result(with_retries(try_once, True, deadline, attempt.cancel))
         except Exception as error:
             outcome.set_exception(error)
 
-    # In a thread, because neither DNS nor a server that drips its headers heeds a deadline.
-    threading.Thread(target=work, daemon=True).start()
+    # The tool runs in a thread, because neither DNS nor a server that sends its headers very
+    # slowly heeds a deadline.
+    threading.Thread(target=run_tool, daemon=True).start()
     with contextlib.closing(client):
-        while not concurrent.futures.wait([outcome], 0.1).done:
+        while not concurrent.futures.wait([outcome], timeout=0.1).done:
             if attempt.cancel.is_set():
                 raise Failure("The call was cancelled.", "cancelled")
             if time.monotonic() > deadline:

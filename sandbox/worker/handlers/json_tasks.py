@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.container.session import Sink
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.guest.messages import ChildTask, TaskEnd
@@ -15,48 +15,64 @@ from fumehood.sandbox.worker.result_text import Executed
 from fumehood.tools.result import Failure, Json, Result
 from fumehood.tools.text import clip, readable
 
-_MAX_ANSWER = 8 * MIB
+_MAX_ANSWER_BYTES = 8 * MIB
 _MAX_DEPTH = 64
+_MAX_ERROR_CHARACTERS = 4000
+# If a process gives no answer, the error quotes this many of the last bytes that it printed.
+_QUOTED_OUTPUT_BYTES = 1000
 _ERRNO_NAMES = list(errno.errorcode.values())
 
 
-class Answer(NamedTuple):
-    """What the process said, or why it did not succeed."""
+class TaskAnswer(NamedTuple):
+    """The JSON that a task's process answered with, or why the task did not succeed."""
 
+    # This is empty if the process gave no valid answer.
     fields: Json
     failure: Failure | None
+    # These tell of the limits that the task hit.
     notes: list[str]
 
-    def checked(self) -> Json:
-        """The fields, or the failure raised."""
+    def fields_or_raise(self) -> Json:
+        """Return the answer's JSON fields, or raise its `Failure` if the task failed."""
         if self.failure:
             raise self.failure
         return self.fields
 
-    def executed(self, result_of: Callable[[Json], Result]) -> Executed:
-        """The call's result: what `result_of` makes of the fields, or the failure."""
+    def to_executed(self, make_result: Callable[[Json], Result]) -> Executed:
+        """Return the result that `make_result` makes of the answer's fields, with the task's notes.
+
+        If the task failed or `make_result` raises `Failure`, the result is an error. Its data then
+        has the name of the "errno", if the process gave one.
+        """
         try:
-            return Executed(result_of(self.checked()), self.notes)
+            return Executed(make_result(self.fields_or_raise()), self.notes)
         except Failure as failure:
-            name = self.fields.get("errno")
-            data = {"errno": name} if name in _ERRNO_NAMES else None
+            errno_name = self.fields.get("errno")
+            data = {"errno": errno_name} if errno_name in _ERRNO_NAMES else None
             return Executed(Result.failed(failure.code, str(failure), data), self.notes)
 
 
-def ask(
+def run_json_task(
     attempt: Attempt,
     task: ChildTask,
     stdin: Iterable[bytes] | None = None,
     stdout: Sink | None = None,
-) -> Answer:
-    """Run the task, and read its answer as hostile input. Raises `Broken`."""
-    answer, printed = bytearray(), bytearray()
+) -> TaskAnswer:
+    """Run a task in the guest, and return its JSON answer, which is read as hostile input.
+
+    `stdout`, if given, takes what the process prints there. A task that fails gives an answer with
+    a `failure`. Raises `Broken` if the container is lost.
+    """
+    answer = bytearray()
+    printed = bytearray()
 
     def keep_answer(data: bytes) -> None:
-        answer.extend(data[: _MAX_ANSWER + 1 - len(answer)])
+        """Add a chunk to the answer, up to one byte over the limit, which shows it is too large."""
+        answer.extend(data[: _MAX_ANSWER_BYTES + 1 - len(answer)])
 
     def keep_printed(data: bytes) -> None:
-        printed[:] = (printed + data)[-1000:]
+        """Remember the end of what the process has printed, to quote it after a crash."""
+        printed[:] = (printed + data)[-_QUOTED_OUTPUT_BYTES:]
 
     sinks = {
         wire.ANSWER: keep_answer,
@@ -64,41 +80,58 @@ def ask(
         wire.STDERR: keep_printed,
     }
     end = attempt.run(task, sinks, stdin)
-    notes = result_text.notes_on(end, attempt.policy)
+    notes = result_text.task_notes(end, attempt.policy)
     try:
-        fields = None if end["exit_code"] else parse(answer)
+        fields = None if end["exit_code"] else parse_untrusted_object(answer)
     except Failure as failure:
-        return Answer({}, failure, notes)
+        return TaskAnswer({}, failure, notes)
     if fields is None:
-        return Answer({}, _crash(attempt, end, printed.decode(errors="replace")), notes)
+        crash = _crash_failure(attempt, end, printed.decode(errors="replace"))
+        return TaskAnswer({}, crash, notes)
     if "error" not in fields:
-        return Answer(fields, None, notes)
-    message = clip(str(fields["error"]), 4000)
+        return TaskAnswer(fields, None, notes)
+    message = clip(str(fields["error"]), _MAX_ERROR_CHARACTERS)
     refusal = Failure(message, "invalid_input" if fields.get("invalid") else "tool_failed")
-    return Answer(fields, refusal, notes)
+    return TaskAnswer(fields, refusal, notes)
 
 
-def parse(answer: bytes | bytearray) -> Json | None:
-    """None unless it is a JSON object. Raises `Failure` if it is too large or too deep."""
-    if len(answer) > _MAX_ANSWER:
+def parse_untrusted_object(answer: bytes | bytearray) -> Json | None:
+    """Return the JSON object in a tool's `answer`, or None if the answer is anything else.
+
+    Raises `Failure` if the answer is too large, or nested too deep.
+    """
+    if len(answer) > _MAX_ANSWER_BYTES:
         raise Failure("The tool's answer is over the limit of 8 MiB.", "tool_failed")
     try:
-        parsed = json.loads(answer, parse_constant=int)  # refuses NaN, which is not JSON
+        # `int` raises `ValueError` for NaN and Infinity, which are not JSON.
+        parsed = json.loads(answer, parse_constant=int)
     except (ValueError, RecursionError):
         return None
-    level = [parsed]
-    for _ in range(_MAX_DEPTH):
-        nested = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        level = [item for items in nested for item in items]
-    if level:
+    if _is_nested_too_deep(parsed):
         raise Failure(f"The tool's answer is nested more than {_MAX_DEPTH} deep.", "tool_failed")
     return parsed if isinstance(parsed, dict) else None
 
 
-def _crash(attempt: Attempt, end: TaskEnd, printed: str) -> Failure:
-    error = result_text.error_of(end, attempt.request.timeout, attempt.policy)
+def _is_nested_too_deep(parsed: object) -> bool:
+    """Return whether parsed JSON has a value inside `_MAX_DEPTH` or more lists and objects."""
+    level = [parsed]
+    for _ in range(_MAX_DEPTH):
+        next_level: list[object] = []
+        for value in level:
+            if isinstance(value, dict):
+                next_level.extend(value.values())
+            elif isinstance(value, list):
+                next_level.extend(value)
+        level = next_level
+    return bool(level)
+
+
+def _crash_failure(attempt: Attempt, end: TaskEnd, printed: str) -> Failure:
+    """Return the `Failure` for a task that ended without an answer.
+
+    It says if the task was stopped or ran out of memory, and otherwise quotes what it `printed`.
+    """
+    error = result_text.task_error(end, attempt.request.timeout, attempt.policy)
     if error and error.code != "exit_status":
         return Failure(error.message, error.code)
     message = f"The tool ended with status {end['exit_code']} and no answer. {readable(printed)}"

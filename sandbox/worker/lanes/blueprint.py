@@ -1,8 +1,7 @@
 """Works out what container a sandbox needs, from its policy and its checkpoint."""
 
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from fumehood.sandbox.checkpoints import archives
@@ -13,65 +12,94 @@ from fumehood.sandbox.container import contents, images
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.records import Pin
 from fumehood.sandbox.worker.lanes.mirror import Mirror
 from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Failure, Json
 
 
-class Opener(Protocol):
-    """The sandbox that is being opened."""
+class OpeningSandbox(Protocol):
+    """What this module needs of the sandbox that is being opened."""
 
     services: Services
 
     @property
-    def policy(self) -> Policy: ...
+    def policy(self) -> Policy:
+        """Return the policy that the worker granted to the sandbox."""
 
-    def note(self, text: str) -> None: ...
+    def report(self, text: str) -> None:
+        """Tell waiting callers what the sandbox is busy with."""
 
-    def progress(self, doing: str) -> Callable[[], None]: ...
+    def progress_reporter(self, doing: str) -> Callable[[], None]:
+        """Return a function to call at each step of the long work that `doing` describes."""
 
 
 class Blueprint(NamedTuple):
-    """What to start, and the state to give it."""
+    """The plan for a container: what to start, and the state to give it."""
 
     policy: Policy
+    # This is Docker's description of the image.
     image: Json
     state: State
+    # These notes about the image go with the next result.
     notes: tuple[str, ...] = ()
 
     @property
     def layout(self) -> Layout:
+        """Return where the container has its workspace and its other saved folders."""
         return self.state.layout
 
 
-def for_new(sandbox: Opener, trees: Callable[[], Trees]) -> Blueprint:
-    """Its first content is what the image has in its folders. Raises `Failure`."""
-    policy, engine = sandbox.policy, sandbox.services.engine
-    image, pin = images.prepare(engine, policy, sandbox.note)
+def for_new(
+    sandbox: OpeningSandbox, first_image: Pin | None, trees: Callable[[], Trees]
+) -> Blueprint:
+    """Return the plan for a sandbox without a checkpoint, which starts with its image's files.
+
+    `first_image` is the image that the sandbox has started from before, if any. `trees` opens the
+    store. Raises `Failure` if the image cannot be prepared, or its files do not fit.
+    """
+    policy = sandbox.policy
+    engine = sandbox.services.engine
+    image, pin = images.prepare(engine, policy, sandbox.report, first_image)
     survey = contents.survey(engine, image, policy)
     state = State.empty(survey.layout)._replace(image=pin)
-    if (
-        filled := survey.layout.saved if policy.root else survey.filled
-    ):  # even an empty one has an owner
-        builder = Builder(trees(), state.roots, Allowance(policy), {})
-        tick = sandbox.progress("copying the image's files")
-        try:
-            with contents.opened(engine, image) as files:
-                for path in filled:
-                    with files.archive(path) as archive:
-                        if archive:
-                            below = os.fsencode(path).rpartition(b"/")[0]
-                            archives.add(builder, archive, below, tick, keeps_owners=policy.root)
-            state = state._replace(roots=builder.finish())
-        except ValueError as error:
-            raise Failure(f"The image's files cannot be copied: {error}. Raise --disk.") from None
+    # With root, empty folders are copied too, since even they have an owner.
+    folders = survey.layout.saved if policy.root else survey.filled
+    if folders:
+        state = _with_image_files(sandbox, image, folders, state, trees())
     return Blueprint(policy, image, state._replace(base=state.workspace), survey.notes)
 
 
+def _with_image_files(
+    sandbox: OpeningSandbox, image: Json, folders: Iterable[str], state: State, trees: Trees
+) -> State:
+    """Store what `image` has in `folders`, and return `state` with those files added.
+
+    Raises `Failure` if they do not fit the sandbox's disk.
+    """
+    policy = sandbox.policy
+    builder = Builder(trees, state.roots, Allowance(policy), {})
+    tick = sandbox.progress_reporter("copying the image's files")
+    try:
+        with contents.opened(sandbox.services.engine, image) as files:
+            for folder in folders:
+                with files.archive(folder) as archive:
+                    if archive:
+                        parent = os.fsencode(folder).rpartition(b"/")[0]
+                        archives.add(builder, archive, parent, tick, keeps_owners=policy.root)
+        return state._replace(roots=builder.finish())
+    except ValueError as error:
+        raise Failure(f"The image's files cannot be copied: {error}. Raise --disk.") from None
+
+
 def for_stored(
-    sandbox: Opener, policy: Policy, state: State, trees: Callable[[], Trees]
+    sandbox: OpeningSandbox, policy: Policy, state: State, trees: Callable[[], Trees]
 ) -> Blueprint:
-    """Raises `Failure`, also if the policy does not suit what is stored."""
+    """Return the plan for a container with `policy` that continues from a stored `state`.
+
+    `trees` opens the store. Raises `Failure` if the image cannot be prepared, or if the policy
+    does not suit what is stored.
+    """
     if policy.workdir not in (None, state.layout.workdir):
         raise Failure(
             f"The workspace is {state.layout.workdir}, and cannot move to {policy.workdir}.",
@@ -79,38 +107,43 @@ def for_stored(
         )
     has_system = SYSTEM in state.roots
     image, pin = images.prepare(
-        sandbox.services.engine, policy, sandbox.note, state.image, has_system
+        sandbox.services.engine, policy, sandbox.report, state.image, has_system
     )
     if has_system and not policy.root:
-        image = _baked(sandbox, policy, image, state, trees)
+        image = _image_with_system(sandbox, policy, image, state, trees)
     return Blueprint(policy, image, state._replace(image=pin))
 
 
-def _baked(
-    sandbox: Opener, policy: Policy, image: Json, state: State, trees: Callable[[], Trees]
+def _image_with_system(
+    sandbox: OpeningSandbox, policy: Policy, image: Json, state: State, trees: Callable[[], Trees]
 ) -> Json:
-    """Without root a system cannot be restored, so it becomes an image, once for each engine."""
-    engine, config = sandbox.services.engine, sandbox.services.config
+    """Return Docker's description of an image that is `image` plus the system files of `state`.
 
-    def make(tag: str) -> None:
-        config.ceiling.grant({"root": True}, config.unlimited)
-        as_root, tick = (
-            replace(policy, root=True, env=()),
-            sandbox.progress("making an image of the system"),
-        )
+    A container without root cannot restore system files, so they become an image. It is made once
+    for each engine. Raises `Failure` if that fails, or if the worker does not allow root.
+    """
+    engine = sandbox.services.engine
+    config = sandbox.services.config
+
+    def make_image(tag: str) -> None:
+        """Restore the system files in a container with root, and commit it as the image `tag`."""
+        # This raises `Failure` if the worker does not allow root.
+        config.options.grant(Policy(root=True), config.unlimited)
+        as_root = policy.replace(root=True, env=())
+        tick = sandbox.progress_reporter("making an image of the system")
         container = engine.start(as_root, image, state.layout)
         try:
             mirror = Mirror(container.session, as_root, trees, State.empty(state.layout))
-            mirror.take_in_system(tick)
+            mirror.index_system(tick)
             wanted = mirror.state._replace(roots=mirror.state.roots | {SYSTEM: state.roots[SYSTEM]})
             if problem := mirror.push(wanted, tick):
                 raise Failure(f"The sandbox's system could not be restored: {problem}.")
-            sandbox.note("making an image of the system; this happens once")
+            sandbox.report("making an image of the system; this happens once")
             engine.commit(container, tag)
         except Broken as error:
-            cause = engine.post_mortem(container, error)
+            cause = engine.post_mortem(container, error).cause
             raise Failure(f"The sandbox's system could not be restored, because {cause}.") from None
         finally:
             engine.destroy(container)
 
-    return images.with_system(engine, image, state.roots[SYSTEM].hex(), make)
+    return images.with_system(engine, image, state.roots[SYSTEM].hex(), make_image)

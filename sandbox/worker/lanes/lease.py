@@ -6,14 +6,15 @@ import threading
 import time
 from collections.abc import Callable
 
+from redis import RedisError
+
 from fumehood.sandbox import jobs
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.contract import protocol
-from fumehood.sandbox.contract.attachments import MAX_VISITS
+from fumehood.sandbox.contract.attachments import MAX_ATTACHMENTS
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.ledger import LeaseLost
-from fumehood.sandbox.queue.link import RedisError
-from fumehood.sandbox.queue.replies import Began, Claim, Taken
+from fumehood.sandbox.queue.ledger_replies import Began, Claim, Taken
 from fumehood.sandbox.telemetry import tracing
 from fumehood.sandbox.worker import run_call
 from fumehood.sandbox.worker.lanes import serve_attachment
@@ -24,129 +25,189 @@ from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Failure, Json, Result
 from fumehood.tools.spec import BUILTIN
 
-_CONTAINERLESS_IDLE_SECONDS = 5  # such a lane has nothing that is worth keeping warm
+# A containerless lane has nothing that is worth keeping warm, so its lease is soon given up.
+_CONTAINERLESS_IDLE_SECONDS = 5
+# A request to park that spares attachments waits this long for them to end.
+_ATTACHMENT_GRACE_SECONDS = 1
 log = logging.getLogger("fumehood")
 
 
 class Lease:
-    """`serve` runs in a thread of its own. The other methods are for the worker's threads."""
+    """A worker's lease on one lane, with the calls and attachments that are running under it.
+
+    `serve` runs in a thread of its own. The other public methods are for the worker's threads.
+    """
 
     def __init__(self, services: Services, claim: Claim, token: str) -> None:
+        """Take charge of the lane in `claim`, under the lease with `token`."""
+        # The ledger calls a stateless lane "side", and a containerless one "bare".
         kind = claim.record.kind
-        lane = Stateless if kind in ("side", "bare") else Workspace
-        self.sandbox: LiveSandbox = lane(services, claim, token)
-        self.token, self.takes_slot = token, kind != "bare"
-        self.calls: dict[str, threading.Event] = {}  # those that run; setting one cancels it
-        self.visits: dict[str, threading.Event] = {}  # the same, of those beside the calls
-        self.idle_since = self._synced = time.monotonic()
-        self.evicted = False  # asked to park, to make room
-        self._services, self._ledger = services, services.ledger
-        self._idle_limit = services.config.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
-        self._room = threading.Semaphore(self.sandbox.parallel)
-        self._parking: set[str] = set()  # those of the calls that ask for that
-        self._over = False
+        lane_class = Stateless if kind in ("side", "bare") else Workspace
+        self.sandbox: LiveSandbox = lane_class(services, claim, token)
+        self.token = token
+        self.takes_slot = kind != "bare"
+        # These map the id of each call, and the name of each attachment, to the event that
+        # cancels it.
+        self.running_calls: dict[str, threading.Event] = {}
+        self.attachments: dict[str, threading.Event] = {}
+        self.idle_since = time.monotonic()
+        self._resynced_at = self.idle_since
+        # If this is true, the lane has been asked to park, to make room for another.
+        self.is_evicted = False
+        self._services = services
+        self._ledger = services.ledger
+        self._max_idle_seconds = (
+            services.config.options.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
+        )
+        # Each running call takes one permit.
+        self._call_permits = threading.Semaphore(self.sandbox.max_parallel_calls)
+        # These are the ids of the calls that ask to park the lane.
+        self._park_calls: set[str] = set()
+        # Once this is true, no more calls are taken and no last checkpoint is made.
+        self._is_over = False
 
     def serve(self) -> None:
-        """Answer calls until it is time to park or the lease is lost, then give it up."""
+        """Answer calls until it is time to park or the lease is lost, then give the lease up."""
         try:
-            while not self._over and not self._should_park():
-                self._take_job()
-                self._save_visitors_work()
-            for _ in range(self.sandbox.parallel):
-                self._room.acquire()
-            if not self._over and self.sandbox.has_container:
+            while not self._is_over and not self._should_park():
+                self._take_and_start_call()
+                self._commit_attachment_writes_if_due()
+            # Taking every permit waits for the calls that still run.
+            for _ in range(self.sandbox.max_parallel_calls):
+                self._call_permits.acquire()
+            if not self._is_over and self.sandbox.has_container:
                 self._park()
         finally:
             self.sandbox.close()
-            self.sandbox.is_given_up = True
+            self.sandbox.is_lease_over = True
             self._ledger.release(self.sandbox.name, token=self.token)
 
     def cancel_calls(self) -> None:
-        for cancel in list(self.calls.values()):
+        """Cancel every call that is running in the lane."""
+        for cancel in list(self.running_calls.values()):
             cancel.set()
 
     def revoke(self) -> None:
-        """Drop the sandbox at once, since the ledger has ended this lease."""
-        self._over = True
+        """Cancel the calls and drop the container at once, since the ledger has ended the lease."""
+        self._is_over = True
         self.cancel_calls()
         self.sandbox.close()
 
-    def idle_for(self, despite_holds: bool = False) -> float:
-        """A hold must not keep out work that waits, such as its own run's children."""
-        holds = self.sandbox.holds if despite_holds and isinstance(self.sandbox, Workspace) else ()
-        is_visited = bool(self.visits.copy().keys() - holds)
-        return 0 if self.calls or is_visited else time.monotonic() - self.idle_since
+    def idle_seconds(self, ignore_keep_open: bool = False) -> float:
+        """Return how long the lane has had no call and no attachment, or 0 if it has one now.
 
-    def take_visit(self, name: str) -> None:
-        """Serve it in a thread of its own."""
-        sandbox, is_crowded = self.sandbox, len(self.visits) >= MAX_VISITS
+        With `ignore_keep_open`, attachments that only keep the sandbox open do not count. They must
+        not keep out work that waits for a slot, such as their own run's children.
+        """
+        # Other threads change the dict, so it is copied in one step.
+        attachments = set(self.attachments.copy())
+        if ignore_keep_open and isinstance(self.sandbox, Workspace):
+            attachments -= self.sandbox.keep_open_attachments
+        if self.running_calls or attachments:
+            return 0
+        return time.monotonic() - self.idle_since
+
+    def start_attachment(self, name: str) -> None:
+        """Serve the attachment whose stream is called `name` in a new thread, unless one does."""
+        sandbox = self.sandbox
         assert isinstance(sandbox, Workspace)
+        is_over_limit = len(self.attachments) >= MAX_ATTACHMENTS
 
-        def serve() -> None:
+        def serve_and_forget() -> None:
+            """Serve the attachment until it ends, and then take it off the lease's lists."""
             try:
-                serve_attachment.serve(sandbox, name, self.visits[name], is_crowded)
+                serve_attachment.serve(sandbox, name, self.attachments[name], is_over_limit)
             finally:
                 self.idle_since = time.monotonic()
-                del self.visits[name]
-                sandbox.holds.discard(name)
+                del self.attachments[name]
+                sandbox.keep_open_attachments.discard(name)
 
-        if name not in self.visits:  # its knock may have been sent twice
-            self.visits[name] = threading.Event()
-            threading.Thread(target=serve, name="visit", daemon=True).start()
+        # The request to attach may have been sent twice.
+        if name not in self.attachments:
+            self.attachments[name] = threading.Event()
+            threading.Thread(target=serve_and_forget, name="attachment", daemon=True).start()
 
-    def _save_visitors_work(self) -> None:
-        if isinstance(self.sandbox, Workspace) and self.sandbox.needs_a_look and not self._over:
-            self._save(self.sandbox.look)
+    def _commit_attachment_writes_if_due(self) -> None:
+        """Commit what attachments' processes have written in a workspace, if it is time to."""
+        sandbox = self.sandbox
+        if isinstance(sandbox, Workspace) and sandbox.is_attachment_save_due and not self._is_over:
+            self._commit_or_roll_back(sandbox.commit_attachment_writes)
 
     def _should_park(self) -> bool:
+        """Return whether the lane is evicted or long idle, or its worker is leaving or unfit."""
         services = self._services
         if services.retiring.is_set() and not self.sandbox.has_processes:
             return True
-        leaving = self.evicted or services.draining.is_set() or bool(services.redis_problem)
-        return leaving or self.idle_for() > self._idle_limit
+        if self.is_evicted or services.draining.is_set() or services.redis_problem:
+            return True
+        return self.idle_seconds() > self._max_idle_seconds
 
-    def _take_job(self) -> None:
-        sandbox, in_order = self.sandbox, self.sandbox.parallel == 1
-        if self._services.db.lost_at > self._synced:  # as when Redis restarted during a call
+    def _take_and_start_call(self) -> None:
+        """Wait a moment for the lane's next call, and run it if one comes.
+
+        A workspace's call runs in this thread, and any other in a new one. After an outage of
+        Redis, this only resyncs the lease.
+        """
+        sandbox = self.sandbox
+        runs_in_order = sandbox.max_parallel_calls == 1
+        if self._services.db.lost_at > self._resynced_at:
+            # The connection was lost since the last resync, as when Redis restarts during a call.
             self._resync()
             return
         # A call that begins as it is taken counts as tried, even if this worker is frozen by then.
         # With a network that would make its outcome unknown, so there it begins in a second step.
-        begin = in_order and sandbox.is_open and not sandbox.policy.allow
-        with self._room:  # a job stays in its queue until it can start
-            try:
-                taken = self._ledger.take(sandbox.name, token=self.token, begin=begin)
-            except LeaseLost:
-                taken = None
-                self._resync()
-            except RedisError:
-                taken = None
-                time.sleep(0.1)
-                self._resync()
-        if not taken or taken.id in self.calls:
+        taken = self._take_job(begin=runs_in_order and sandbox.is_open and not sandbox.policy.allow)
+        if not taken or taken.id in self.running_calls:
             return
         self.idle_since = time.monotonic()
-        if not taken.began and (self._over or self._should_park()):
-            self.evicted = True  # releasing the lease queues the job again
+        if not taken.began and (self._is_over or self._should_park()):
+            # Releasing the lease queues the job again.
+            self.is_evicted = True
             return
-        self._room.acquire()
-        self.calls[taken.id] = threading.Event()
-        if in_order:
-            self._perform(taken)
+        self._call_permits.acquire()
+        self.running_calls[taken.id] = threading.Event()
+        if runs_in_order:
+            self._perform_job(taken)
         else:
-            threading.Thread(target=self._perform, args=(taken,), daemon=True).start()
+            threading.Thread(target=self._perform_job, args=(taken,), daemon=True).start()
+
+    def _take_job(self, begin: bool) -> Taken | None:
+        """Return the lane's next RQ job once there is room to run it, or None if none comes soon.
+
+        With `begin`, its attempt is counted in the same step. If Redis fails or denies the lease,
+        this resyncs and returns None.
+        """
+        # Waiting for a permit leaves the job in its queue until it can start.
+        with self._call_permits:
+            try:
+                return self._ledger.take(self.sandbox.name, token=self.token, begin=begin)
+            except LeaseLost:
+                self._resync()
+            except RedisError:
+                time.sleep(0.1)
+                self._resync()
+        return None
 
     def _resync(self) -> None:
-        """Redis may have restarted, and even gone back to a backup."""
-        self._synced = time.monotonic()
-        self._over = self._over or not self._ledger.resync(
-            self.sandbox.record, running=list(self.calls)
-        )
-        if not self._over and self.sandbox.parallel == 1 and self.sandbox.answered:
-            self.sandbox.commit(None, Result(""), None)  # finds out whether it is behind
+        """Confirm the lease with a Redis that may have restarted, or even gone back to a backup.
 
-    def _perform(self, taken: Taken) -> None:
-        handler = functools.partial(self._answer, taken.id, taken.began)
+        Calls that were taken but never arrived are queued again. A lost lease is marked as over.
+        """
+        self._resynced_at = time.monotonic()
+        if self._is_over:
+            return
+        sandbox = self.sandbox
+        self._is_over = not self._ledger.resync(sandbox.record, running=list(self.running_calls))
+        if not self._is_over and sandbox.max_parallel_calls == 1 and sandbox.answered_calls:
+            # An empty commit finds out whether Redis has forgotten checkpoints, and repairs that.
+            sandbox.commit(None, Result(""), None)
+
+    def _perform_job(self, taken: Taken) -> None:
+        """Answer the call in an RQ job, or discard a job that is not genuine, and free its permit.
+
+        An unexpected error is logged, and ends the lease.
+        """
+        handler = functools.partial(self._answer_call, taken.id, taken.began)
         try:
             job = jobs.OwnJob(taken.id, taken.data, jobs.run_call, handler)
             if job.is_genuine():
@@ -155,14 +216,20 @@ class Lease:
                 log.warning("job refused", extra={"call": taken.id})
                 self._ledger.discard_job(taken.id, queue=keys.CALL_QUEUE + self.sandbox.name)
         except Exception:
-            self._over = True  # the lease goes back, and the next one counts the attempt
+            # The lease is given up, and the next one counts the attempt.
+            self._is_over = True
             log.exception("call abandoned", extra={"sandbox": self.sandbox.name, "call": taken.id})
         finally:
             self.idle_since = time.monotonic()
-            del self.calls[taken.id]
-            self._room.release()
+            del self.running_calls[taken.id]
+            self._call_permits.release()
 
-    def _answer(self, call: str, began: Began | None, fields: Json) -> None:
+    def _answer_call(self, call: str, began: Began | None, fields: Json) -> None:
+        """Decode the request in `fields`, answer its call, and log, measure and trace the outcome.
+
+        `began` is given if the attempt was counted as its job was taken. A request that cannot be
+        decoded is answered with an error.
+        """
         sandbox = self.sandbox
         try:
             request = protocol.decode(fields)
@@ -170,49 +237,70 @@ class Lease:
             if began or self._ledger.begin(sandbox.name, token=self.token, call=call):
                 sandbox.commit(call, failure.result(), None)
             return
-        if isinstance(request, protocol.Park) and request.spares_visits and self._stays_visited():
-            request = protocol.Save()
         if isinstance(request, protocol.Park):
-            self._over = True
-            self._parking.add(call)
-            while not self._parking.issuperset(list(self.calls)):  # they still use the container
-                time.sleep(0.02)
-        with tracing.span(f"call {protocol.name_of(request)}", request.trace) as facts:
-            if outcome := run_call.answer(sandbox, call, request, self.calls[call], began):
-                self._report(call, request, outcome)
-                facts["fumehood.sandbox"], facts["fumehood.call"] = sandbox.name, call
-                facts["fumehood.waited"] = outcome.waited
-                facts["error.type"] = outcome.result.error and outcome.result.error.code
+            if request.spares_attachments and self._has_lasting_attachments():
+                request = protocol.Save()
+            else:
+                self._stop_for_parking(call)
+        with tracing.span(f"call {protocol.name_of(request)}", request.trace) as span_facts:
+            outcome = run_call.answer(sandbox, call, request, self.running_calls[call], began)
+            if outcome:
+                self._log_and_measure(call, request, outcome)
+                error = outcome.result.error
+                span_facts["fumehood.sandbox"] = sandbox.name
+                span_facts["fumehood.call"] = call
+                span_facts["fumehood.waited"] = outcome.waited
+                span_facts["error.type"] = error.code if error else None
         if outcome:
-            sandbox.tidy()
-        self._over |= sandbox.record.opens > run_call.MAX_OPENS
+            sandbox.free_dropped_checkpoints()
+        if sandbox.record.opens > run_call.MAX_OPENS:
+            self._is_over = True
 
-    def _stays_visited(self) -> bool:
-        """Word that a caller has ended its visit may come just after that caller's request."""
-        deadline = time.monotonic() + 1
-        while self.visits and time.monotonic() < deadline:
+    def _stop_for_parking(self, park_call: str) -> None:
+        """Take no more calls, and wait until only calls that ask to park, like `park_call`, run.
+
+        The other calls still use the container.
+        """
+        self._is_over = True
+        self._park_calls.add(park_call)
+        while not self._park_calls.issuperset(list(self.running_calls)):
+            time.sleep(0.02)
+
+    def _has_lasting_attachments(self) -> bool:
+        """Wait up to a second for the lane's attachments to end, and return whether any remain.
+
+        The news that a caller has ended its attachment may come just after that caller's request.
+        """
+        deadline = time.monotonic() + _ATTACHMENT_GRACE_SECONDS
+        while self.attachments and time.monotonic() < deadline:
             time.sleep(0.01)
-        return bool(self.visits)
+        return bool(self.attachments)
 
-    def _save(self, save: Callable[[], None]) -> None:
+    def _commit_or_roll_back(self, commit: Callable[[], None]) -> None:
+        """Call `commit`, which saves writes between calls. If it fails, log that and roll back."""
         try:
-            save()
+            commit()
         except (Failure, Broken, LeaseLost) as error:
             log.warning("not saved", extra={"sandbox": self.sandbox.name, "error": str(error)})
             self.sandbox.roll_back()
 
     def _park(self) -> None:
-        """Save what background jobs have written."""
-        self._save(self.sandbox.settle)
+        """Commit background jobs' writes, end the container, and tell the ledger what was lost."""
+        self._commit_or_roll_back(self.sandbox.commit_background_writes)
         self.sandbox.close()
         self.sandbox.commit(None, Result(""), None)
 
-    def _report(self, call: str, request: protocol.Request, outcome: run_call.Outcome) -> None:
-        result, name = outcome.result, protocol.name_of(request)
+    def _log_and_measure(
+        self, call: str, request: protocol.Request, outcome: run_call.AttemptOutcome
+    ) -> None:
+        """Write a finished call to the log, and count it in the worker's metrics."""
+        result = outcome.result
+        name = protocol.name_of(request)
         code = result.error.code if result.error else "ok"
+        # Users' tools share one label, since their names would make the set of labels endless.
         is_custom = isinstance(request, protocol.UseTool) and name not in BUILTIN
-        tool = "custom" if is_custom else name  # users' names would make the labels endless
-        self._services.metrics.call(tool, code, outcome.waited, result.seconds)
+        metric_label = "custom" if is_custom else name
+        self._services.metrics.record_call(metric_label, code, outcome.waited, result.seconds)
         ids = {"run": request.run or None, "sandbox": self.sandbox.name, "call": call}
         facts = {"tool": name, "code": code, "seconds": result.seconds, "waited": outcome.waited}
         event = "call" if outcome.committed else "call dropped"

@@ -6,173 +6,223 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import ClassVar, Literal, NamedTuple
 
-from fumehood.sandbox.config import settings
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import Serve
-from fumehood.sandbox.container.engine import Container
-from fumehood.sandbox.contract import records
+from fumehood.sandbox.container.engine import Container, Death
 from fumehood.sandbox.contract.policy import Policy
-from fumehood.sandbox.egress.gate import Gate
-from fumehood.sandbox.queue.replies import Claim
+from fumehood.sandbox.egress.gate import Egress, Gate
+from fumehood.sandbox.queue.ledger_replies import Claim
 from fumehood.sandbox.worker.lanes.blueprint import Blueprint
 from fumehood.sandbox.worker.lanes.history import Step
 from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Result
 
-Reader = Literal["tool", "exec"]  # the model and a program may share a sandbox, so both are told
+# The model reads the results of tools, and a program those of `exec`. They may share a sandbox,
+# so each is told separately of what the sandbox has lost.
+Reader = Literal["tool", "exec"]
+
+_REMEMBERED_CALLS = 200
+_FIRST_REPORT_SECONDS = 3
+_MAX_SECONDS_BETWEEN_REPORTS = 20
 
 
 class Network(NamedTuple):
-    """A call's way out. With `own_port`, its programs get a proxy port that no other call has."""
+    """A call's access to the network."""
 
     gate: Gate
-    own_port: Serve | None = None
+    # If this is given, the call's programs get a proxy port that no other call has, and this
+    # function serves its connections.
+    serve_own_port: Serve | None = None
 
 
 class Saved(NamedTuple):
     """A checkpoint that is in the store, and counts once it is committed."""
 
     step: Step
+    # Each change is a pair of "added", "changed" or "deleted", and a path in the workspace.
     changes: list[list[str]]
 
 
 class LiveSandbox(abc.ABC):
     """One lane of a sandbox. `Workspace` keeps files, and `Stateless` keeps nothing."""
 
-    parallel: ClassVar[int]  # calls at once
+    max_parallel_calls: ClassVar[int]
 
     def __init__(self, services: Services, claim: Claim, token: str) -> None:
-        self.services, self.record, self.token = services, claim.record, token
+        """Set up the lane in `claim`, under the lease with `token`. No container is started yet."""
+        self.services = services
+        self.record = claim.record
+        self.token = token
         self.name = claim.record.name
         self._container: Container | None = None
-        self.is_given_up = False  # its lease is over
-        self._opening = threading.Lock()
-        self.answered: collections.deque[tuple[str, bytes]] = collections.deque(maxlen=200)
+        self.is_lease_over = False
+        self._open_lock = threading.Lock()
+        # This has the id and the `Began.sent` of each recently committed call. A Redis that was
+        # restored from a backup may hand such a call out again.
+        self.answered_calls: collections.deque[tuple[str, bytes]] = collections.deque(
+            maxlen=_REMEMBERED_CALLS
+        )
 
     @functools.cached_property
     def policy(self) -> Policy:
-        """Worked out on first use, so that a refusal becomes the result of the call."""
-        records.check_version(self.record.version, records.VERSION, f"The sandbox {self.name}")
+        """Return the policy that this worker grants the sandbox. Raises `Failure` if it refuses.
+
+        It is worked out on first use, so that a refusal becomes the result of a call.
+        """
+        asked = self.record.policy
         config = self.services.config
-        policy = config.ceiling.grant(self.record.policy, config.unlimited)
-        image = policy.image or settings.get("FUMEHOOD_IMAGE")
-        return self.services.engine.fit(replace(policy, image=image))
+        granted = config.options.grant(asked, config.unlimited).with_default_image()
+        return self.services.engine.fit(granted, is_memory_default="memory" not in asked.given())
+
+    @functools.cached_property
+    def egress(self) -> Egress:
+        """Return the worker's network settings, as far as this sandbox may use them."""
+        egress = self.services.egress
+        return egress.for_public_hosts_only() if self.policy.public_hosts_only else egress
 
     @property
     def has_container(self) -> bool:
-        """Also one that has broken."""
+        """Return whether the lane has a container, even one that has broken."""
         return self._container is not None
 
     @property
     def is_open(self) -> bool:
-        """Whether it has a container that works."""
-        return (container := self._container) is not None and not container.session.broken
+        """Return whether the lane has a container that works."""
+        container = self._container
+        return container is not None and not container.session.broken
 
     @property
     def has_processes(self) -> bool:
-        """Whether any were left running by the last task."""
-        return (container := self._container) is not None and container.session.latest["background"]
+        """Return whether processes were still running in the container when its last task ended."""
+        container = self._container
+        return container is not None and container.session.last_task_end["background"]
 
     @property
-    def memory(self) -> int:
-        """Its use as of the last task. A guest can claim no more than its limit."""
-        container = self._container
-        return (
-            min(container.session.latest["memory"], self.policy.memory + 2 * self.policy.room)
-            if container
-            else 0
-        )
+    def memory_in_use(self) -> int:
+        """Return the container's bytes of memory as of its last task, or 0 without a container.
 
-    def note(self, text: str) -> None:
-        """Tell those who wait what the sandbox is busy with. A new note is a sign of life."""
+        The guest reports the figure, and is not believed beyond what its limits allow.
+        """
+        container = self._container
+        if not container:
+            return 0
+        most_possible = self.policy.memory + 2 * self.policy.room
+        return min(container.session.last_task_end["memory"], most_possible)
+
+    def report(self, text: str) -> None:
+        """Tell waiting callers what the sandbox is busy with. A new text is a sign of life."""
         self.services.ledger.note(self.name, token=self.token, text=text)
 
-    def progress(self, doing: str) -> Callable[[], None]:
-        """A function to call at each step of long work. It notes that, less and less often."""
+    def progress_reporter(self, doing: str) -> Callable[[], None]:
+        """Return a function to call at each step of long work, which `doing` describes.
+
+        The function tells waiting callers of the work and its time so far, less and less often.
+        """
         began = time.monotonic()
-        due = began + 3
+        due = began + _FIRST_REPORT_SECONDS
 
         def tick() -> None:
+            """Tell waiting callers how long the work has taken, if the next report is due."""
             nonlocal due
-            if (now := time.monotonic()) > due:
-                due = now + min(now - began, 20)
-                self.note(f"{doing} ({now - began:.0f} s)")
+            now = time.monotonic()
+            if now > due:
+                elapsed = now - began
+                due = now + min(elapsed, _MAX_SECONDS_BETWEEN_REPORTS)
+                self.report(f"{doing} ({elapsed:.0f} s)")
 
         return tick
 
     def open(self) -> Container:
-        """The container, which is a new one if the old one is gone. Raises `Failure`."""
-        with self._opening:
-            if (container := self._container) and container.session.broken:
-                self.lose(container, container.session.broken)
+        """Return the lane's container, after starting a new one if it has none that works.
+
+        Raises `Failure` if the new container cannot be started, or given the sandbox's files.
+        """
+        with self._open_lock:
+            container = self._container
+            if container and container.session.broken:
+                self.drop_broken_container(container, container.session.broken)
             elif container:
                 return container
-            services, plan = self.services, self._blueprint()
-            container = services.pool.take(plan.policy, plan.image, plan.layout)
+            plan = self._blueprint()
+            container = self.services.pool.take(plan.policy, plan.image, plan.layout)
             try:
-                self._fill(container, plan)
-            except BaseException:  # a half-filled container must never be taken for the sandbox
-                services.engine.destroy(container)
+                self._set_up_container(container, plan)
+            except BaseException:
+                # A half-filled container must never be taken for the sandbox.
+                self.services.engine.destroy(container)
                 raise
             self._container = container
             return container
 
-    def lose(self, container: Container, error: Broken) -> str:
-        """Drop a container that broke, and say why it did."""
-        cause = self.services.engine.post_mortem(container, error)
+    def drop_broken_container(self, container: Container, error: Broken) -> Death:
+        """Return why a container broke with `error`, and drop it if it is still the lane's."""
+        death = self.services.engine.post_mortem(container, error)
         if self._container is container:
             self.close()
-        return cause
+        return death
 
     def close(self) -> None:
-        """Drop the container, and with it all that no checkpoint holds."""
-        container, self._container = self._container, None
+        """Destroy the container, if there is one, and with it all that no checkpoint has."""
+        container = self._container
+        self._container = None
         if container:
             self.services.engine.destroy(container)
 
     @abc.abstractmethod
     def _blueprint(self) -> Blueprint:
-        """What its next container must be."""
+        """Return the policy, the image and the state that the lane's next container must have."""
 
     @abc.abstractmethod
-    def _fill(self, container: Container, plan: Blueprint) -> None:
-        """Make a new container this sandbox's."""
+    def _set_up_container(self, container: Container, plan: Blueprint) -> None:
+        """Give a new container this lane's proxy, and whatever it needs of the state in `plan`."""
 
     @abc.abstractmethod
     def network(self) -> Network:
-        """For one call."""
+        """Return the access to the network that one call is to use."""
 
     @abc.abstractmethod
     def save(self, call: str, label: str) -> Saved | None:
-        """Store what has changed, if anything has. Raises `Failure` or `Broken`."""
+        """Store what `call` changed as a checkpoint named `label`, which is not yet committed.
+
+        Returns None if nothing has changed. Raises `Failure` or `Broken` if it cannot be stored.
+        """
 
     @abc.abstractmethod
     def checkpoint_after(self, saved: Saved | None) -> int | None:
-        """The number that a result carries."""
+        """Return the number of the checkpoint that is current once `saved`, if any, is committed.
+
+        A call's result carries this number. It is None in a lane that has no checkpoints.
+        """
 
     @abc.abstractmethod
     def commit(self, call: str | None, result: Result, saved: Saved | None) -> bool:
-        """Make a result and its checkpoint count, or else undo what the call did."""
+        """Write a call's result and its checkpoint to the ledger together, and return True.
+
+        If the ledger refuses, undo what the call did and return False. If `call` is None, no call
+        is answered and `result` is unused.
+        """
 
     @abc.abstractmethod
-    def settle(self) -> None:
+    def commit_background_writes(self) -> None:
         """Commit what background jobs have written. Raises `Failure`, `Broken` or `LeaseLost`."""
 
     @abc.abstractmethod
-    def tidy(self) -> None:
-        """Do what can wait until a result is out."""
+    def free_dropped_checkpoints(self) -> None:
+        """Free the storage of checkpoints no longer kept. This can wait until a result is out."""
 
     @abc.abstractmethod
     def roll_back(self) -> None:
         """Undo all that is not committed."""
 
     @abc.abstractmethod
-    def volatile(self) -> list[str]:
-        """What a new container would lack, if this one were lost now."""
+    def volatile_losses(self) -> list[str]:
+        """Return a clause for each thing that would be lost if the container were replaced now."""
 
     @abc.abstractmethod
-    def take_news(self, reader: Reader, knows_of_processes: bool) -> list[str]:
-        """What a reader has yet to hear of such losses. Each is told once."""
+    def take_news(self, reader: Reader, knows_of_lost_processes: bool) -> list[str]:
+        """Return the notes that `reader` has yet to get, such as what a lost container took along.
+
+        Each is returned only once. With `knows_of_lost_processes`, that loss is left out.
+        """

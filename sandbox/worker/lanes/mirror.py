@@ -13,7 +13,7 @@ from fumehood.sandbox.container.session import Session
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK, BLOCK_SIZE, FILE, Record
 from fumehood.sandbox.contract.policy import Policy
-from fumehood.sandbox.guest.messages import Restore, Save
+from fumehood.sandbox.guest.messages import Restore, SaveTask
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
 
@@ -45,14 +45,14 @@ class Mirror:
         # The guest may name these blocks without sending their data. Each digest maps to a length.
         self._known_blocks: dict[bytes, int] = {}
 
-    def take_in_system(self, tick: Tick) -> None:
+    def index_system(self, tick: Tick) -> None:
         """Add to `state` a listing of a new root container's system files, without their content.
 
         Later changes to the system are saved against that listing. `tick` reports progress.
         """
         empty_system = {SYSTEM: filestream.meta(filestream.FOLDER)}
         self.state = self.state._replace(roots=self.state.roots | empty_system)
-        self._run_save(Save(op="save", kill=False, again=[], skeleton=True), tick)
+        self._run_save(SaveTask(op="save", kill=False, again=[], skeleton=True), tick)
 
     def pull(self, tick: Tick, kill: bool = False) -> None:
         """Update `state` with what has changed in the container. New blocks are not yet flushed.
@@ -62,7 +62,9 @@ class Mirror:
         """
         paths_to_resend: set[bytes] = set()
         for _ in range(_MAX_SAVE_TRIES):
-            task = Save(op="save", kill=kill, again=[os.fsdecode(path) for path in paths_to_resend])
+            task = SaveTask(
+                op="save", kill=kill, again=[os.fsdecode(path) for path in paths_to_resend]
+            )
             paths_by_digest = self._run_save(task, tick)
             if not paths_by_digest:
                 return
@@ -74,7 +76,7 @@ class Mirror:
                 return
         raise Broken("it keeps naming blocks that are not stored")
 
-    def _run_save(self, task: Save, tick: Tick) -> dict[bytes, set[bytes]]:
+    def _run_save(self, task: SaveTask, tick: Tick) -> dict[bytes, set[bytes]]:
         """Run one save in the guest, and apply the changes that it sends to `state`.
 
         Returns the digest of each block that the guest named without its data, with the paths of
@@ -107,7 +109,7 @@ class Mirror:
             self.state = self.state._replace(roots=roots | builder.finish(), shell=shell)
         except ValueError as error:
             raise Broken(f"it sent a checkpoint that is not valid ({error})") from None
-        return builder.named
+        return builder.blocks_without_data
 
     def _new_allowance(self) -> Allowance:
         """Return the limit on the bytes and files of one set of changes.
@@ -130,10 +132,12 @@ class Mirror:
             return False
         if not self._policy.root and state.roots.get(SYSTEM) != current.roots.get(SYSTEM):
             return False
-        differences = reading.between(self._trees(), current, state, self._new_allowance())
+        differences = reading.state_differences(
+            self._trees(), current, state, self._new_allowance()
+        )
         # A file whose content is the image's also has a link id, `filestream.FROM_IMAGE`.
         has_links = any(new and filestream.fields(new).link for _, _, new in differences)
-        return not has_links and not self._session.latest["too_long"]
+        return not has_links and not self._session.last_task_end["too_long"]
 
     def push(self, state: State, tick: Tick, afresh: bool = False) -> str:
         """Bring the container's files and shell to `state`, by rewriting only what differs.
@@ -147,7 +151,7 @@ class Mirror:
 
         def changed_records() -> Iterator[Record]:
             """Yield the records that change the container's files and shell to those of `state`."""
-            yield from reading.restoring(trees, self.state, state, allowance)
+            yield from reading.restore_records(trees, self.state, state, allowance)
             if afresh or state.shell != self.state.shell:
                 yield reading.shell_of(trees, state)
 
@@ -165,7 +169,7 @@ class Mirror:
         task = Restore(op="restore", afresh=afresh)
         try:
             encoded = filestream.encoded(self._noting_known_blocks(records))
-            with contextlib.closing(reading.ahead(encoded)) as chunks:
+            with contextlib.closing(reading.read_ahead(encoded)) as chunks:
                 problem = self._session.save_or_restore(task, tick, input_chunks=chunks)["error"]
         except ValueError as error:
             problem = str(error)

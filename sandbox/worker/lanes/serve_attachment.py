@@ -1,4 +1,4 @@
-"""The worker's end of a visit: it carries bytes between a stream and the guest."""
+"""The worker's end of an attachment: it carries bytes between a caller's stream and the guest."""
 
 import contextlib
 import functools
@@ -7,150 +7,224 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 
-from fumehood.sandbox.config.options import MIB
+from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.connections import Connection
+from fumehood.sandbox.container.connections import ChannelConnection
 from fumehood.sandbox.container.session import FOR_EVER, Session
 from fumehood.sandbox.contract import attachments
-from fumehood.sandbox.contract.attachments import Ended, Visit, Welcome
+from fumehood.sandbox.contract.attachments import (
+    DialPort,
+    Ended,
+    KeepOpen,
+    Opening,
+    SpawnProgram,
+    Welcome,
+)
 from fumehood.sandbox.guest import messages, wire
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
 from fumehood.sandbox.worker.lanes.workspace import Workspace
+from fumehood.tools.result import NeedsRoot
 
-_GONE = (StreamBroken, Broken, OSError)
+# Each of these means that the caller or the container has gone away.
+_DISCONNECTED = (StreamBroken, Broken, OSError)
+# After a program has ended, at most this much more of its output is passed on. Each read counts as
+# at least the second size, so that a child which writes a trickle cannot keep the attachment open.
+_MAX_LEFTOVER_BYTES = 2 * MIB
+_MIN_COUNTED_READ_BYTES = 4096
+_OUTPUT_POLL_SECONDS = 0.2
+# A shell gives this exit status to a process that SIGKILL ended.
+_KILLED_STATUS = 137
+_MAX_ERROR_CHARACTERS = 300
 
 
-def serve(sandbox: Workspace, name: str, cancel: threading.Event, is_crowded: bool) -> None:
-    """Until the visit ends. Setting `cancel` ends it, and kills what it started."""
+def serve(sandbox: Workspace, name: str, cancel: threading.Event, is_over_limit: bool) -> None:
+    """Serve the attachment whose stream is called `name`, and return when it ends.
 
-    def check() -> None:
-        if sandbox.is_given_up:
+    Setting `cancel` ends it, and kills what it started. With `is_over_limit`, it is refused because
+    the sandbox has too many attachments.
+    """
+
+    def check_lease() -> None:
+        """Raise `StreamBroken` if the worker no longer holds the sandbox's lease."""
+        if sandbox.is_lease_over:
             raise StreamBroken("The lease is over.")
 
     with (
-        contextlib.suppress(*_GONE),
-        Stream(sandbox.services.db, name, "worker", check, is_first=False) as stream,
+        contextlib.suppress(*_DISCONNECTED),
+        Stream(sandbox.services.db, name, "worker", check_lease, is_first=False) as stream,
     ):
-        visit: Visit = json.loads(stream.receive() or b"")
+        request = Opening.parse(json.loads(stream.receive() or b"")).request
         session = sandbox.session
-        if is_crowded:
-            _welcome(
-                stream, f"the sandbox has {attachments.MAX_VISITS} processes and connections open"
+        if is_over_limit:
+            _send_welcome(
+                stream,
+                f"the sandbox has {attachments.MAX_ATTACHMENTS} processes and connections open",
             )
-        elif visit["op"] == "hold":
-            sandbox.holds.add(name)
-            _welcome(stream)
+        elif isinstance(request, KeepOpen):
+            sandbox.keep_open_attachments.add(name)
+            _send_welcome(stream)
+            # This waits until the caller ends the stream.
             stream.receive()
         elif not session:
-            stream.send(json.dumps(Welcome(is_open=False, refusal="")).encode())
-        elif visit["op"] == "dial":
-            _dial(session, stream, visit["port"])
-        elif visit["user"] is not None and not sandbox.policy.root:
-            _welcome(stream, "only a sandbox with root can act as another user")
+            stream.send(json.dumps(Welcome(is_open=False).model_dump()).encode())
+        elif isinstance(request, DialPort):
+            _forward_connection(session, stream, request.port)
+        elif refusal := _refusal_of(sandbox, request):
+            _send_welcome(stream, refusal)
         else:
-            with sandbox.visited():
-                ended = _spawn(session, stream, visit, cancel)
-            stream.send(attachments.ENDED + json.dumps(ended).encode())
+            with sandbox.tracking_attached_process():
+                ended = _run_program(session, stream, request, cancel)
+            stream.send(attachments.ENDED + json.dumps(ended.model_dump()).encode())
         stream.end()
 
 
-def _welcome(stream: Stream, refusal: str = "") -> None:
-    stream.send(json.dumps(Welcome(is_open=True, refusal=refusal)).encode())
+def _refusal_of(sandbox: Workspace, program: SpawnProgram) -> str:
+    """Return why a sandbox's policy does not allow a program, or "" if it does."""
+    try:
+        sandbox.policy.check_may_act_as(program.user)
+    except NeedsRoot as error:
+        return str(error)
+    return ""
 
 
-def _in_thread(*steps: Callable[[], object]) -> threading.Thread:
-    def run() -> None:
-        with contextlib.suppress(*_GONE):
+def _send_welcome(stream: Stream, refusal: str = "") -> None:
+    """Tell the caller that its attachment has begun, or give the `refusal` that says why not."""
+    stream.send(json.dumps(Welcome(is_open=True, refusal=refusal).model_dump()).encode())
+
+
+def _start_thread(*steps: Callable[[], object]) -> threading.Thread:
+    """Start and return a thread that calls `steps` in order, and ends quietly on a disconnect."""
+
+    def run_steps() -> None:
+        """Call each step in turn, and stop if the caller or the container has gone away."""
+        with contextlib.suppress(*_DISCONNECTED):
             for step in steps:
                 step()
 
-    (thread := threading.Thread(target=run, name="visit", daemon=True)).start()
+    thread = threading.Thread(target=run_steps, name="attachment", daemon=True)
+    thread.start()
     return thread
 
 
-def _pass_in(stream: Stream, connection: Connection, sizes: queue.SimpleQueue[bytes]) -> None:
+def _forward_input(
+    stream: Stream, connection: ChannelConnection, terminal_sizes: queue.SimpleQueue[bytes]
+) -> None:
+    """Copy the caller's input from `stream` to the guest's `connection`, and close it at the end.
+
+    A message that resizes the terminal goes to `terminal_sizes` instead, as rows and columns.
+    """
+    size_bytes = attachments.ROWS_AND_COLUMNS.size
     for message in stream:
+        payload = message[1:]
         if message.startswith(attachments.SIZE):
-            sizes.put(message[1:5].ljust(4, b"\0"))
+            terminal_sizes.put(payload[:size_bytes].ljust(size_bytes, b"\0"))
         else:
-            with contextlib.suppress(ConnectionError):  # it wants no more, and may still answer
-                connection.write(message[1:])
+            # A program that wants no more input may still answer.
+            with contextlib.suppress(ConnectionError):
+                connection.write(payload)
     connection.close()
 
 
-def _pass_out(stream: Stream, connection: Connection, kind: int, over: threading.Event) -> None:
-    """Once the program is `over`, only what is left in its pipe: a child may hold that for ever."""
-    left = 2 * MIB
-    while left > 0:
-        was_over = over.is_set()
+def _forward_output(
+    stream: Stream, connection: ChannelConnection, kind: int, program_ended: threading.Event
+) -> None:
+    """Copy output from the guest's `connection` to the caller, as the `kind` STDOUT or STDERR.
+
+    Once `program_ended` is set, only what is left in the pipe is copied, since a child of the
+    program may keep the pipe open for ever.
+    """
+    leftover_room = _MAX_LEFTOVER_BYTES
+    while leftover_room > 0:
+        had_ended = program_ended.is_set()
         try:
-            if not (data := connection.read(0.2)):
-                return
+            data = connection.read(_OUTPUT_POLL_SECONDS)
         except TimeoutError:
-            if was_over:
+            if had_ended:
                 return
             continue
+        if not data:
+            return
         stream.send(bytes([kind]) + data)
-        left -= max(len(data), 4096) * was_over
+        if had_ended:
+            leftover_room -= max(len(data), _MIN_COUNTED_READ_BYTES)
 
 
 @contextlib.contextmanager
-def _connections(session: Session, stream: Stream, count: int) -> Iterator[list[Connection]]:
-    made = [session.connections.inward() for _ in range(count)]
+def _guest_connections(
+    session: Session, stream: Stream, count: int
+) -> Iterator[list[ChannelConnection]]:
+    """Yield `count` new connections to the guest, which end with the block or with `stream`."""
+    connections = [session.connections.open_inward() for _ in range(count)]
 
     def hang_up() -> None:
-        for connection in made:
+        """End all of the attachment's connections to the guest."""
+        for connection in connections:
             session.connections.forget(connection)
 
-    _in_thread(stream.wait_closed, hang_up)
+    _start_thread(stream.wait_closed, hang_up)
     try:
-        yield made
+        yield connections
     finally:
         hang_up()
 
 
-def _dial(session: Session, stream: Stream, port: int) -> None:
-    with _connections(session, stream, 2) as (way_in, way_out):
-        task = messages.Dial(op="dial", port=port, connections=[way_in.number, way_out.number])
+def _forward_connection(session: Session, stream: Stream, port: int) -> None:
+    """Connect to a port in the sandbox, and carry bytes between it and the caller until it closes.
+
+    If nothing listens on the port, the caller gets a refusal.
+    """
+    with _guest_connections(session, stream, 2) as (to_port, from_port):
+        numbers = [to_port.number, from_port.number]
+        task = messages.DialTask(op="dial", port=port, connections=numbers)
         if session.run(task, FOR_EVER)["error"]:
-            _welcome(stream, f"nothing in the sandbox listens on port {port}")
+            _send_welcome(stream, f"nothing in the sandbox listens on port {port}")
             return
-        _welcome(stream)
-        _in_thread(lambda: _pass_in(stream, way_in, queue.SimpleQueue()))
-        _pass_out(stream, way_out, wire.STDOUT, threading.Event())
+        _send_welcome(stream)
+        _start_thread(lambda: _forward_input(stream, to_port, queue.SimpleQueue()))
+        _forward_output(stream, from_port, wire.STDOUT, threading.Event())
 
 
-def _spawn(
-    session: Session, stream: Stream, visit: attachments.Spawn, cancel: threading.Event
+def _run_program(
+    session: Session, stream: Stream, program: SpawnProgram, cancel: threading.Event
 ) -> Ended:
-    sizes: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    over, started = threading.Event(), threading.Event()
-    with _connections(session, stream, 2 if visit["terminal"] else 3) as (way_in, *ways_out):
-        task = messages.Spawn(
+    """Run a program in the sandbox with its input and output on `stream`, and return how it ended.
+
+    The program is killed if `cancel` is set, or if the caller hangs up.
+    """
+    terminal_sizes: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    program_started = threading.Event()
+    program_ended = threading.Event()
+    # A terminal carries stdout and stderr together.
+    output_kinds = [wire.STDOUT] if program.terminal else [wire.STDOUT, wire.STDERR]
+    with _guest_connections(session, stream, 1 + len(output_kinds)) as connections:
+        stdin, *outputs = connections
+        task = messages.SpawnTask(
             op="spawn",
-            argv=visit["argv"],
-            env=visit["env"],
-            cwd=visit["cwd"],
-            user=visit["user"],
-            terminal=visit["terminal"],
-            connections=[connection.number for connection in (way_in, *ways_out)],
+            argv=program.argv,
+            env=program.env,
+            cwd=program.cwd,
+            user=program.user,
+            terminal=program.terminal,
+            connections=[connection.number for connection in connections],
         )
-        _welcome(stream)
-        _in_thread(stream.wait_closed, cancel.set)
-        _in_thread(started.wait, lambda: _pass_in(stream, way_in, sizes))
-        pumps = [
-            _in_thread(functools.partial(_pass_out, stream, connection, kind, over))
-            for connection, kind in zip(ways_out, (wire.STDOUT, wire.STDERR), strict=False)
+        _send_welcome(stream)
+        _start_thread(stream.wait_closed, cancel.set)
+        _start_thread(program_started.wait, lambda: _forward_input(stream, stdin, terminal_sizes))
+        output_threads = [
+            _start_thread(functools.partial(_forward_output, stream, output, kind, program_ended))
+            for output, kind in zip(outputs, output_kinds, strict=True)
         ]
+        # The task's own input carries the terminal's new sizes, until b"" ends it.
+        resizes = iter(terminal_sizes.get, b"")
         try:
-            end = session.run(task, FOR_EVER, None, iter(sizes.get, b""), cancel, started=started)
-            ended = Ended(exit_code=end["exit_code"], lost=end["error"][:300])
+            end = session.run(task, FOR_EVER, stdin=resizes, cancel=cancel, started=program_started)
+            ended = Ended(exit_code=end["exit_code"], lost=end["error"][:_MAX_ERROR_CHARACTERS])
         except Broken as error:
-            ended = Ended(exit_code=137, lost=f"its container ended, because {error}")
+            ended = Ended(exit_code=_KILLED_STATUS, lost=f"its container ended, because {error}")
         finally:
-            sizes.put(b"")
-            over.set()
-            started.set()
-        for pump in pumps:
-            pump.join()
+            terminal_sizes.put(b"")
+            program_ended.set()
+            program_started.set()
+        for thread in output_threads:
+            thread.join()
     return ended

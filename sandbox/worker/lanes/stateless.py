@@ -1,7 +1,6 @@
 """Calls that need no workspace. They run side by side, and leave nothing behind."""
 
 import functools
-from dataclasses import replace
 
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.container.engine import Container
@@ -14,55 +13,69 @@ from fumehood.tools.result import Result
 
 
 class Stateless(LiveSandbox):
-    """Users' stateless tools share one container. `think` and the web tools never open it."""
+    """A lane without files or checkpoints, whose calls run side by side.
 
-    parallel = 16
+    Users' stateless tools share one container. `think` and the web tools never open it.
+    """
+
+    max_parallel_calls = 16
 
     def _blueprint(self) -> Blueprint:
-        """It has the workspace's image, and what a set-up made of the system, but never root."""
-        services, policy = self.services, replace(self.policy, root=False, workdir=None)
-        name, state = self.name.partition("/")[0], State()
-        record = services.ledger.record(name)
-        trees = functools.cache(
-            lambda: services.trees(self.name, self.token, record.store if record else None)
-        )
-        if (
-            record
-            and not self.policy.root
-            and (found := services.ledger.checkpoint(name, number=record.head))
-        ):
-            state = State.load(trees().blocks, found.state) if found.state else state
+        """Return the plan for a container with the workspace's image, but never with root.
+
+        The container also has the changes that a set-up made to the workspace's system.
+        """
+        services = self.services
+        policy = self.policy.replace(root=False, workdir=None)
+        sandbox_name = self.name.partition("/")[0]
+        record = services.ledger.record(sandbox_name)
+        store_id = record.store if record else None
+        trees = functools.cache(lambda: services.trees(self.name, self.token, store_id))
+        state = State()
+        if record and not self.policy.root:
+            head = services.ledger.checkpoint(sandbox_name, number=record.head)
+            if head and head.state:
+                state = State.load(trees().blocks, head.state)
+        if record and not state.image:
+            state = state._replace(image=record.first_image)
         return blueprint.for_stored(self, policy, state, trees)
 
-    def _fill(self, container: Container, plan: Blueprint) -> None:
-        # A connection to the shared port belongs to no call, so no call's limits could hold it.
-        container.session.serve = functools.partial(proxy.serve, Gate([], self.services.egress))
+    def _set_up_container(self, container: Container, plan: Blueprint) -> None:
+        """Make a new container's shared proxy port refuse every host.
+
+        A connection to that port belongs to no call, so no call's limits could apply to it.
+        """
+        container.session.serve = functools.partial(proxy.serve, Gate([], self.egress))
 
     def network(self) -> Network:
-        gate = Gate(self.policy.rules, self.services.egress)
+        """Return a new gate and a proxy port of its own for one call."""
+        gate = Gate(self.policy.rules, self.egress)
         return Network(gate, functools.partial(proxy.serve, gate))
 
     def save(self, call: str, label: str) -> None:
-        return None
+        """Store nothing, since this lane keeps no files."""
 
     def checkpoint_after(self, saved: Saved | None) -> None:
-        return None
+        """Return None, since this lane has no checkpoints."""
 
     def commit(self, call: str | None, result: Result, saved: Saved | None) -> bool:
+        """Write a call's result to the ledger, and return whether the ledger accepted it."""
         ledger = self.services.ledger
         return ledger.commit(self.name, token=self.token, call=call, result=result) == "committed"
 
-    def settle(self) -> None:
-        """There is never a checkpoint."""
+    def commit_background_writes(self) -> None:
+        """Do nothing, since this lane keeps no files."""
 
-    def tidy(self) -> None:
-        """Nor anything to free."""
+    def free_dropped_checkpoints(self) -> None:
+        """Do nothing, since this lane has no checkpoints."""
 
     def roll_back(self) -> None:
-        """There is nothing to undo, and other calls may be using the container."""
+        """Do nothing. There is nothing to undo, and other calls may be using the container."""
 
-    def volatile(self) -> list[str]:
+    def volatile_losses(self) -> list[str]:
+        """Return no losses, since no call relies on what this lane's container has."""
         return []
 
-    def take_news(self, reader: Reader, knows_of_processes: bool) -> list[str]:
+    def take_news(self, reader: Reader, knows_of_lost_processes: bool) -> list[str]:
+        """Return no notes, since this lane has nothing to lose between calls."""
         return []

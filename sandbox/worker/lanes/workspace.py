@@ -21,7 +21,7 @@ from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.guest.messages import Look
 from fumehood.sandbox.queue.ledger import LeaseLost
-from fumehood.sandbox.queue.replies import Claim
+from fumehood.sandbox.queue.ledger_replies import Claim
 from fumehood.sandbox.telemetry import faultpoints
 from fumehood.sandbox.worker import result_text
 from fumehood.sandbox.worker.lanes import blueprint
@@ -35,117 +35,177 @@ from fumehood.tools.text import encodable
 
 _READERS: tuple[Reader, ...] = ("tool", "exec")
 _COPYING = "copying the input in"
-_LISTED = 200  # changes in a result
+_SAVING = "saving the changes"
+# A result lists at most this many changed files, which are taken from the first differences.
+_MAX_LISTED_CHANGES = 200
+_MAX_EXAMINED_DIFFERENCES = 10 * _MAX_LISTED_CHANGES
+_MAX_LISTED_PATH_CHARACTERS = 500
+_ATTACHMENT_SAVE_SECONDS = 2
 log = logging.getLogger("fumehood")
 
 
 class _Closable(Protocol):
-    def close(self) -> None: ...
+    """Something that must be closed with the container, such as a session with an MCP server."""
+
+    def close(self) -> None:
+        """Stop the object's work, and release its connections."""
+
+
+def _without_repeats(texts: Iterable[str]) -> list[str]:
+    """Return `texts` in their order, with only the first of any that are equal."""
+    return list(dict.fromkeys(texts))
 
 
 class Workspace(LiveSandbox):
-    """Its calls run one at a time, and a checkpoint follows each that changes something."""
+    """The lane that has a sandbox's files and shell.
 
-    parallel = 1
+    Its calls run one at a time, and a checkpoint follows each that changes something.
+    """
+
+    max_parallel_calls = 1
 
     def __init__(self, services: Services, claim: Claim, token: str) -> None:
+        """Continue from the checkpoint and the untold news in `claim`, under the lease `token`."""
         super().__init__(services, claim, token)
-        self.history = History(services, claim, self.progress)
+        record = claim.record
+        self.history = History(services, claim, self.progress_reporter)
         self._mirror: Mirror | None = None
-        self._step: Step | None = None  # that a request has made ready for the next commit
-        by_default = [result_text.RESTART] * claim.record.had_processes
-        self._losses = {r: claim.record.news.get(r, by_default) for r in _READERS}  # not yet told
-        self._warned: list[str] = []  # of paths that are too long
-        self._notes: list[str] = []  # for the next reader
-        self._for_model = claim.record.news.get("model", [])
-        self._visitors: set[object] = set()  # processes beside the calls
-        self._was_visited, self._looked = False, 0.0
-        self.servers: dict[str, _Closable] = {}  # of MCP, which end with the container
-        self.holds: set[str] = set()  # the visits that only keep it from parking when idle
+        # A sandbox with no checkpoint keeps to this image. The next commit stores a new one.
+        self._first_image = record.first_image
+        self._is_first_image_stored = True
+        # A rewind or a rebase leaves its step here, for the commit of its call.
+        self._prepared_step: Step | None = None
+        # For each reader, these clauses name what was lost with earlier containers.
+        default_losses = [result_text.PROCESSES_LOST] if record.had_processes else []
+        self._untold_losses: dict[str, list[str]] = {
+            reader: record.news.get(reader, default_losses) for reader in _READERS
+        }
+        # A reader has been told that these paths are too long for a checkpoint.
+        self._reported_long_paths: list[str] = []
+        self._notes_for_next_reader: list[str] = []
+        self._notes_for_model = record.news.get("model", [])
+        # This has a marker for each process that an attachment is running beside the calls.
+        self._attached_processes: set[object] = set()
+        # If this is true, such a process has ended, and what it wrote has not been saved since.
+        self._has_attached_process_ended = False
+        self._attachments_saved_at = 0.0
+        # The key of each session is its server's settings. They all end with the container.
+        self.mcp_sessions: dict[str, _Closable] = {}
+        # These name the attachments that only keep the sandbox from parking when it is idle.
+        self.keep_open_attachments: set[str] = set()
 
     @property
     def session(self) -> Session | None:
-        """With the guest, if there is a container that works."""
+        """Return the session with the guest, or None if there is no container that works."""
         container = self._container
         return container.session if container and not container.session.broken else None
 
     @contextlib.contextmanager
-    def visited(self) -> Iterator[None]:
-        """For as long as a process runs that no call has started."""
-        self._visitors.add(visitor := object())
+    def tracking_attached_process(self) -> Iterator[None]:
+        """Record that an attachment runs a process during the block, so that its work is saved."""
+        marker = object()
+        self._attached_processes.add(marker)
         try:
             yield
         finally:
-            self._was_visited = True
-            self._visitors.remove(visitor)
+            self._has_attached_process_ended = True
+            self._attached_processes.remove(marker)
 
     @property
     def has_processes(self) -> bool:
-        return super().has_processes or (
-            self.has_container and bool(self._visitors or self._was_visited)
+        """Return whether the container may have processes, of a call or of an attachment."""
+        if super().has_processes:
+            return True
+        return self.has_container and bool(
+            self._attached_processes or self._has_attached_process_ended
         )
 
     @property
-    def needs_a_look(self) -> bool:
-        """No call may follow what a visitor does, so it is saved every two seconds."""
-        return self._was_visited or (bool(self._visitors) and time.monotonic() - self._looked > 2)
+    def is_attachment_save_due(self) -> bool:
+        """Return whether it is time to save what attachments' processes have written.
 
-    def look(self) -> None:
-        """Commit what visitors have changed. Raises as `settle` does."""
-        self._was_visited, self._looked = False, time.monotonic()
+        No call may follow to save that, so it is saved every two seconds, and when a process ends.
+        """
+        if self._has_attached_process_ended:
+            return True
+        if not self._attached_processes:
+            return False
+        return time.monotonic() - self._attachments_saved_at > _ATTACHMENT_SAVE_SECONDS
+
+    def commit_attachment_writes(self) -> None:
+        """Commit what attachments have written. Raises `Failure`, `Broken` or `LeaseLost`."""
+        self._has_attached_process_ended = False
+        self._attachments_saved_at = time.monotonic()
         if session := self.session:
             session.run(Look(op="look"), STALL_SECONDS)
-            self._commit_unasked(lambda: self.save("", "a visit"))
+            self._commit_without_call(lambda: self.save("", "an attachment"))
 
     @functools.cached_property
     def _gate(self) -> Gate:
-        return Gate(self.policy.rules, self.services.egress)
+        """Return the gate that applies the sandbox's network rules to all of its connections."""
+        return Gate(self.policy.rules, self.egress)
 
     def network(self) -> Network:
-        return Network(self._gate)  # one for all calls, since a server outlives its call
+        """Return the one gate that all calls share, since a server may outlive its call."""
+        return Network(self._gate)
 
     def _blueprint(self) -> Blueprint:
+        """Return the plan for a container with the current checkpoint, or a new sandbox's files.
+
+        For a new sandbox, this also remembers the image, and keeps the notes about it for a reader.
+        """
         history = self.history
         with self._discarding_on_failure():
-            state = history.current()
+            state = history.current_state()
             if not history.is_new:
                 return blueprint.for_stored(self, self.policy, state, history.trees)
-            plan = blueprint.for_new(self, history.trees)
-        self._notes += plan.notes
+            plan = blueprint.for_new(self, self._first_image, history.trees)
+        if plan.state.image != self._first_image:
+            self._is_first_image_stored = False
+        self._first_image = plan.state.image
+        self._notes_for_next_reader += plan.notes
         if plan.state.roots == State.empty(plan.layout).roots:
-            history.assume(plan.state)
+            history.assume_empty_state(plan.state)
         return plan
 
     @contextlib.contextmanager
     def _discarding_on_failure(self) -> Iterator[None]:
+        """Discard the history's uncommitted blocks if the block raises `Failure`, and re-raise."""
         try:
             yield
         except Failure:
             self.history.discard()
             raise
 
-    def _fill(self, container: Container, plan: Blueprint) -> None:
+    def _set_up_container(self, container: Container, plan: Blueprint) -> None:
+        """Connect a new container to the sandbox's gate, and restore the state of `plan` in it."""
         container.session.serve = functools.partial(proxy.serve, self._gate)
-        empty, started = State.empty(plan.layout)._replace(image=plan.state.image), time.monotonic()
-        if SYSTEM in plan.state.roots:  # without root, it is in the image
-            empty = empty._replace(roots=empty.roots | {SYSTEM: plan.state.roots[SYSTEM]})
-        mirror = Mirror(container.session, self.policy, self.history.trees, empty)
-        if plan.state != empty or self.policy.root:
+        initial = State.empty(plan.layout)._replace(image=plan.state.image)
+        started = time.monotonic()
+        if SYSTEM in plan.state.roots:
+            # Without root, the stored system is already in the container's image.
+            initial = initial._replace(roots=initial.roots | {SYSTEM: plan.state.roots[SYSTEM]})
+        mirror = Mirror(container.session, self.policy, self.history.trees, initial)
+        if plan.state != initial or self.policy.root:
             with self._discarding_on_failure():
                 self._restore(container, mirror, plan.state)
             seconds = round(time.monotonic() - started, 3)
-            self.services.metrics.restore(seconds)
+            self.services.metrics.record_restore(seconds)
             log.info("restored", extra={"sandbox": self.name, "seconds": seconds})
         self._mirror = mirror
 
     def _restore(self, container: Container, mirror: Mirror, state: State) -> None:
-        tick = self.progress("restoring the files")
+        """Write the files and shell of `state` into a new container, through its `mirror`.
+
+        Raises `Failure` if they do not fit, or if the container ends meanwhile.
+        """
+        tick = self.progress_reporter("restoring the files")
         try:
             if self.policy.root:
-                mirror.take_in_system(tick)
+                mirror.index_system(tick)
             problem = mirror.push(state._replace(roots=mirror.state.roots | state.roots), tick)
         except Broken as error:
-            cause = self.services.engine.post_mortem(container, error)
+            cause = self.services.engine.post_mortem(container, error).cause
             problem = f"the container ended because {cause}"
         if problem:
             raise Failure(
@@ -154,174 +214,274 @@ class Workspace(LiveSandbox):
             )
 
     def save(self, call: str, label: str) -> Saved | None:
-        if step := self._step:
-            self._step = None
+        """Store what `call` changed as a checkpoint named `label`, which is not yet committed.
+
+        After a rewind or a rebase, this returns the step that it prepared. Returns None if nothing
+        has changed. Raises `Failure` or `Broken` if the changes cannot be stored.
+        """
+        if step := self._prepared_step:
+            self._prepared_step = None
             return Saved(step, [])
-        container, mirror = self._container, self._mirror
+        container = self._container
+        mirror = self._mirror
         if not container or not mirror:
             return None
-        if which := container.session.latest["overflowed"]:
-            raise result_text.overflow(which, self.policy)
-        if container.session.latest["unsaved"]:
-            mirror.pull(self.progress("saving the changes"))
-        if mirror.state == (before := self.history.current()):
+        if overflowed := container.session.last_task_end["overflowed"]:
+            raise result_text.overflow_failure(overflowed, self.policy)
+        if container.session.last_task_end["unsaved"]:
+            mirror.pull(self.progress_reporter(_SAVING))
+        before = self.history.current_state()
+        if mirror.state == before:
             return None
         faultpoints.reach("worker.before_store", f"{call} {label}")
-        step = self.history.step_to(mirror.state, call, label)
-        return Saved(step, self._changes(before, mirror.state))
+        step = self.history.store_checkpoint(mirror.state, call, label)
+        return Saved(step, self._changed_files(before, mirror.state))
 
-    def _changes(self, old: State, new: State) -> list[list[str]]:
-        found = self.history.trees().differences(
-            b"",
-            new.base if self.history.is_new and not new.inputs else old.workspace,
-            new.workspace,
-            lambda found: not found[0].endswith(b"/.git"),
+    def _changed_files(self, old: State, new: State) -> list[list[str]]:
+        """Return up to 200 files that differ between two states' workspaces, sorted by path.
+
+        Each is a pair of "added", "changed" or "deleted", and a path. Nothing in .git is listed.
+        """
+        # The files that a new sandbox got from its image are not changes.
+        old_tree = new.base if self.history.is_new and not new.inputs else old.workspace
+        differences = self.history.trees().differences(
+            b"", old_tree, new.workspace, lambda found: not found[0].endswith(b"/.git")
         )
-        listed = []
-        for path, *entries in itertools.islice(found, 10 * _LISTED):
-            was, now = (bool(entry and entry[0] != FOLDER) for entry in entries)
-            if was or now:
-                verb = "changed" if was and now else "deleted" if was else "added"
-                listed.append([verb, encodable(os.fsdecode(path[1:]))[:500]])
-        return sorted(listed, key=lambda change: change[1])[:_LISTED]
+        changes = []
+        for path, old_entry, new_entry in itertools.islice(differences, _MAX_EXAMINED_DIFFERENCES):
+            was_file = old_entry and old_entry[0] != FOLDER
+            is_file = new_entry and new_entry[0] != FOLDER
+            if was_file and is_file:
+                verb = "changed"
+            elif was_file:
+                verb = "deleted"
+            elif is_file:
+                verb = "added"
+            else:
+                continue
+            shown_path = encodable(os.fsdecode(path[1:]))[:_MAX_LISTED_PATH_CHARACTERS]
+            changes.append([verb, shown_path])
+        return sorted(changes, key=lambda change: change[1])[:_MAX_LISTED_CHANGES]
 
-    def settle(self, kill: bool = False) -> None:
-        """Commit what background jobs have written. With `kill`, they end first."""
+    def commit_background_writes(self, kill: bool = False) -> None:
+        """Commit what background jobs have written. With `kill`, the jobs are ended first.
+
+        A container that has broken is just dropped. Raises `Failure`, `Broken` or `LeaseLost`.
+        """
         if not self.is_open:
             self.close()
-        elif (mirror := self._mirror) and (kill or self.has_processes):
-            if kill:
-                self._note_losses()
+            return
+        mirror = self._mirror
+        if not mirror or not (kill or self.has_processes):
+            return
+        if kill:
+            self._record_losses()
 
-            def save() -> Saved | None:
-                mirror.pull(self.progress("saving the changes"), kill)
-                return self.save("", protocol.Save.label)
+        def pull_and_save() -> Saved | None:
+            """Store the container's changes as a checkpoint. Returns None if there are none."""
+            mirror.pull(self.progress_reporter(_SAVING), kill)
+            return self.save("", protocol.BACKGROUND_LABEL)
 
-            self._was_visited = False
-            self._commit_unasked(save)
+        self._has_attached_process_ended = False
+        self._commit_without_call(pull_and_save)
 
-    def _commit_unasked(self, save: Callable[[], Saved | None]) -> None:
+    def _commit_without_call(self, save: Callable[[], Saved | None]) -> None:
+        """Commit the checkpoint that `save` stores, if it stores one, without answering a call.
+
+        If `save` raises `Failure` or `Broken`, readers will be told that the writes were lost, and
+        the error is passed on. Raises `LeaseLost` if the ledger refuses the commit.
+        """
         try:
             saved = save()
         except (Failure, Broken):
-            self._note_losses(result_text.LATE_WRITES)
+            self._record_losses(result_text.LATE_WRITES_LOST)
             raise
         if saved and not self.commit(None, Result(""), saved):
             raise LeaseLost
 
     def rebase(self, call: str, request: protocol.Rebase) -> None:
-        """Make the workspace what `diff` compares with."""
-        self.settle()
+        """End the container, and make the current files the base that `diff` compares with.
+
+        The change counts once `call` is committed.
+        """
+        self.commit_background_writes()
         self.close()
-        old = self.history.current()
+        old = self.history.current_state()
         new = old._replace(base=old.workspace, shell=b"" if request.forgets_shell else old.shell)
         if new != old:
-            self._step = self.history.step_to(new, call, request.label)
+            self._prepared_step = self.history.store_checkpoint(new, call, request.label)
 
-    def lay(self, with_input: Callable[[State, Trees], State]) -> None:
-        """Put stored inputs into the open container."""
-        self.settle()
+    def change_files(self, change: Callable[[State, Trees], State]) -> None:
+        """Bring the open container to the state that `change` makes of its current one.
+
+        This is how stored inputs go in. What background jobs have written is committed first.
+        Raises `Failure` if the files do not fit.
+        """
+        self.commit_background_writes()
         assert self._mirror
-        state = with_input(self._mirror.state, self.history.trees())
-        self._check_fit(self._mirror.push(state, self.progress(_COPYING)))
+        state = change(self._mirror.state, self.history.trees())
+        self._check_input_fitted(self._mirror.push(state, self.progress_reporter(_COPYING)))
 
     @property
     def is_untouched(self) -> bool:
-        """Whether the open container has no file in its workspace, and no process to lose."""
+        """Return whether the container is open, with an empty workspace and no process to lose."""
         return bool(self._mirror and not self._mirror.state.workspace and not self.has_processes)
 
-    def fill(self, source: Source, records: Iterable[Record], tree: Callable[[], bytes]) -> None:
-        """`lay`, while it `is_untouched`, of records whose tree is known only at their end."""
+    def fill_from_records(
+        self, source: Source, records: Iterable[Record], finish_tree: Callable[[], bytes]
+    ) -> None:
+        """Write an upload's `records` as they arrive into a workspace that `is_untouched`.
+
+        Afterwards `finish_tree` returns the ref of their tree, which becomes the input from
+        `source`. Raises `Failure` if the files do not fit.
+        """
         mirror = self._mirror
         assert mirror
-        workdir, skip = mirror.state.workdir, len(WORKSPACE)
-        root = (mirror.state.roots[workdir], workdir, b"")
-        moved = ((m, p if m[0] == BLOCK else workdir + p[skip:], data) for m, p, data in records)
-        self._check_fit(mirror.send(itertools.chain([root], moved), self.progress(_COPYING)))
-        mirror.state = mirror.state.with_input(self.history.trees(), source, tree())
+        workdir = mirror.state.workdir
 
-    def _check_fit(self, problem: str) -> None:
+        def records_in_workdir() -> Iterator[Record]:
+            """Yield the workspace's own folder, then the upload's records with paths below it."""
+            yield mirror.state.roots[workdir], workdir, b""
+            prefix_length = len(WORKSPACE)
+            for meta, path, data in records:
+                # A block's record has a hash in place of a path.
+                if meta[0] != BLOCK:
+                    path = workdir + path[prefix_length:]
+                yield meta, path, data
+
+        problem = mirror.send(records_in_workdir(), self.progress_reporter(_COPYING))
+        self._check_input_fitted(problem)
+        mirror.state = mirror.state.with_input(self.history.trees(), source, finish_tree())
+
+    def _check_input_fitted(self, problem: str) -> None:
+        """Raise a `Failure` that the input does not fit, if copying it in gave a `problem`."""
         if problem:
             disk = self.policy.show("disk")
             raise Failure(f"The input does not fit, with disk {disk}: {problem}.", "tool_failed")
 
     def rewind(self, number: int) -> None:
-        """Make a checkpoint the current one. In an open container, rewrite what differs."""
-        self.settle(kill=True)
-        step = self.history.step_back(number)
+        """Go back to checkpoint `number`, which becomes current once the call is committed.
+
+        Background jobs are killed first, and their writes committed. An open container has what
+        differs rewritten, or is dropped if that cannot be done. Raises `InvalidInput` if that
+        checkpoint is not kept.
+        """
+        self.commit_background_writes(kill=True)
+        step = self.history.step_back_to(number)
         if mirror := self._mirror:
-            step = step._replace(state=(state := self.history.load(step.name)))
-            tick = self.progress("rewinding the files")
-            if (
-                not number
-                or not mirror.can_rewind_to(state)
-                or mirror.push(state, tick, afresh=True)
-            ):
+            state = self.history.load_state(step.state_name)
+            step = step._replace(state=state)
+            tick = self.progress_reporter("rewinding the files")
+            if number and mirror.can_rewind_to(state):
+                problem = mirror.push(state, tick, afresh=True)
+                if problem:
+                    self.close()
+            else:
                 self.close()
-        self._step = step
+        self._prepared_step = step
 
     def checkpoint_after(self, saved: Saved | None) -> int:
+        """Return the number of the checkpoint in `saved`, or of the current one if that is None."""
         return saved.step.move.head if saved else self.history.head
 
     def commit(self, call: str | None, result: Result, saved: Saved | None) -> bool:
-        history, step = self.history, saved.step if saved else None
-        lost = self.volatile()
-        commit = functools.partial(
+        """Write a call's result and its checkpoint to the ledger together, and return True.
+
+        If the ledger refuses, roll back and return False. If `call` is None, no call is answered.
+        A Redis that was restored from a backup is brought up to date.
+        """
+        history = self.history
+        step = saved.step if saved else None
+        # If this worker is lost, so is the container, and the next worker must tell the readers.
+        news = {**self._untold_losses_with(self.volatile_losses()), "model": self._notes_for_model}
+        commit_to_ledger = functools.partial(
             self.services.ledger.commit,
             self.name,
             token=self.token,
             call=call,
             result=result,
             had_processes=self.has_processes,
-            news={r: list(dict.fromkeys([*told, *lost])) for r, told in self._losses.items()}
-            | {"model": self._for_model},
+            news=news,
+            first_image=None if self._is_first_image_stored else self._first_image,
         )
-        outcome = commit(after=(history.head, history.last), move=step.move if step else None)
+        move = step.move if step else None
+        outcome = commit_to_ledger(after=(history.head, history.last), move=move)
         if outcome == "behind":
             log.warning("Redis went back", extra={"sandbox": self.name})
-            step = history.for_older_redis(step)
-            self._notes.append(result_text.REDIS_WENT_BACK)
-            outcome = commit(move=step.move)
+            step = history.repair_after_redis_restore(step)
+            self._notes_for_next_reader.append(result_text.REDIS_WENT_BACK)
+            outcome = commit_to_ledger(move=step.move)
         if outcome != "committed":
             self.roll_back()
-        elif step:
+            return False
+        self._is_first_image_stored = True
+        if step:
             history.advance(step)
-        return outcome == "committed"
+        return True
 
-    def tidy(self) -> None:
-        self.history.tidy()
+    def free_dropped_checkpoints(self) -> None:
+        """Free the storage of checkpoints that are no longer kept, once enough have built up."""
+        self.history.free_dropped_checkpoints()
 
     def roll_back(self) -> None:
-        self._step = None
+        """Go back to the last checkpoint, by dropping the container and all that is uncommitted."""
+        self._prepared_step = None
         self.close()
         self.history.discard()
 
     def close(self) -> None:
-        self._note_losses()
+        """Destroy the container, end the MCP sessions, and record for readers what that loses."""
+        self._record_losses()
         self._mirror = None
-        while self.servers:
-            self.servers.popitem()[1].close()
+        while self.mcp_sessions:
+            _, mcp_session = self.mcp_sessions.popitem()
+            mcp_session.close()
         super().close()
 
-    def volatile(self) -> list[str]:
+    def volatile_losses(self) -> list[str]:
+        """Return a clause for each thing that would be lost if the container were replaced now."""
         container = self._container
-        return result_text.losses(container.session.latest) if container else []
+        return result_text.volatile_losses(container.session.last_task_end) if container else []
 
-    def _note_losses(self, *more: str) -> None:
-        lost = [*self.volatile(), *more]
-        self._losses = {r: list(dict.fromkeys([*told, *lost])) for r, told in self._losses.items()}
+    def _untold_losses_with(self, losses: list[str]) -> dict[str, list[str]]:
+        """Return, for each reader, the losses that it has not been told of, and then `losses`."""
+        return {
+            reader: _without_repeats([*untold, *losses])
+            for reader, untold in self._untold_losses.items()
+        }
 
-    def tell_model(self, news: str) -> None:
-        """With the next result of a tool, on whichever worker."""
-        self._for_model = [*self._for_model[-1:], news]
+    def _record_losses(self, *other_losses: str) -> None:
+        """Note for every reader the loss of all that only the container has, and `other_losses`."""
+        self._untold_losses = self._untold_losses_with([*self.volatile_losses(), *other_losses])
 
-    def take_news(self, reader: Reader, knows_of_processes: bool) -> list[str]:
-        lost, self._losses[reader] = self._losses[reader], []
-        lost = [loss for loss in lost if loss != result_text.RESTART or not knows_of_processes]
-        news = [result_text.rebuilt(lost)] * bool(lost) + list(dict.fromkeys(self._notes))
-        too_long = self._container.session.latest["too_long"][:3] if self._container else []
-        news += (result_text.not_saved(path) for path in too_long if path not in self._warned)
-        self._warned, self._notes = too_long, []
+    def tell_model(self, note: str) -> None:
+        """Queue a note for the next tool's result, on whichever worker. The last two are kept."""
+        self._notes_for_model = [*self._notes_for_model[-1:], note]
+
+    def take_news(self, reader: Reader, knows_of_lost_processes: bool) -> list[str]:
+        """Return the notes that `reader` has yet to get, and count them as told.
+
+        They tell of losses, of paths too long to save, and of other events between calls. With
+        `knows_of_lost_processes`, the loss of background processes is left out.
+        """
+        losses = self._untold_losses[reader]
+        self._untold_losses[reader] = []
+        if knows_of_lost_processes:
+            losses = [loss for loss in losses if loss != result_text.PROCESSES_LOST]
+        news = [result_text.restore_note(losses)] if losses else []
+        news += _without_repeats(self._notes_for_next_reader)
+        self._notes_for_next_reader = []
+        news += self._take_long_path_notes()
         if reader == "tool":
-            news, self._for_model = news + self._for_model, []
+            news += self._notes_for_model
+            self._notes_for_model = []
         return news
+
+    def _take_long_path_notes(self) -> list[str]:
+        """Return notes on the paths that are too long to save, except those reported last time."""
+        container = self._container
+        long_paths = container.session.last_task_end["too_long"] if container else []
+        named = long_paths[: result_text.MAX_LONG_PATHS_NAMED]
+        new_paths = [path for path in named if path not in self._reported_long_paths]
+        self._reported_long_paths = named
+        return [result_text.long_path_note(path) for path in new_paths]

@@ -1,0 +1,199 @@
+"""What the service answers. Rows that programs get as plain dicts are typed dicts."""
+
+import dataclasses
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple, NotRequired
+
+from typing_extensions import TypedDict
+
+from fumehood.orchestrator.api.events import CheckResult, End, EndStatus, Usage
+from fumehood.sandbox.config.models import Model
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.records import Kind, WorkerState
+from fumehood.tools.result import Error, NetworkAttempt
+
+RunStatus = Literal["queued", "running", "waiting", "crashed"] | EndStatus
+ACTIVE: tuple[RunStatus, ...] = ("queued", "running", "waiting")
+
+
+class SandboxInfo(Model):
+    """A sandbox, whether or not it has a container."""
+
+    name: str
+    kind: Kind
+    # This tells the sandbox from an earlier one of the same name.
+    identity: str
+    # Who made the sandbox. Releases before 0.3.0 did not record that.
+    creator: str | None
+    # The worker that holds the sandbox, or None if it is parked.
+    worker: str | None
+    checkpoint: int
+    policy: Policy
+    # This is the Unix time at which the sandbox was last used.
+    used: float
+    # What the checkpoints use in the store, shared blocks included.
+    bytes: int
+
+
+class OpenedSandbox(NamedTuple):
+    """The sandbox that `SandboxApi.open` made or found."""
+
+    name: str
+    is_new: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Completed:
+    """How a program of `Sandbox.exec` ended."""
+
+    # Signal n gives 128 + n, a missing program 127, and one that cannot run 126.
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool
+    error: Error | None
+    network: list[NetworkAttempt]
+    # What the caller should know beside the output, such as what a new container lacks.
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+class FileChange(TypedDict):
+    """One file that a diff, an apply, a sync or a take has found or made."""
+
+    path: str
+    # This is "added", "changed" or "deleted", or "conflict" for a file with conflict markers.
+    status: str
+
+
+class RunPlace(Model):
+    """Where on the user's machine a run belongs. `last` prefers the runs of the current project."""
+
+    # The user's current folder when the run was started.
+    started_in: str
+    # The folders that went in, or that single files went in from.
+    folders: list[str]
+
+    def is_project_of(self, current_folder: str) -> bool:
+        """Return whether a user who stands in a folder is in this run's project.
+
+        That is so inside any folder that went in. It is also so where the run was started, if all
+        that went in lies below there.
+        """
+        here = PurePath(current_folder)
+        if any(here.is_relative_to(folder) for folder in self.folders):
+            return True
+        are_below = all(PurePath(folder).is_relative_to(here) for folder in self.folders)
+        return are_below and current_folder == self.started_in
+
+
+class Totals(TypedDict):
+    """What a run has used."""
+
+    turns: int
+    calls: int
+    tokens: int
+    # In dollars, if the model's price is known.
+    cost: float | None
+
+
+class RunInfo(Totals):
+    """A run, as `fumehood ps` lists it."""
+
+    id: str
+    status: RunStatus
+    # The start of the task.
+    task: str
+    # Who started the run. Releases before 0.3.0 did not record that.
+    creator: str | None
+    created: float
+    # When the run last had an event, or its sandbox a call.
+    used: float
+    # What its checkpoints use in the store, shared blocks included.
+    bytes: int
+    # Some process drives the run now.
+    owned: bool
+    # That process is, or will be, an orchestrator.
+    detached: bool
+    # How many events the journal has.
+    events: int
+    # The id of the call that waits for approval, if one does.
+    awaiting: str | None
+
+
+class OpenCall(NamedTuple):
+    """A call of the model's last turn that has no result yet."""
+
+    tool: str
+    input: Any
+
+
+class RunDetails(Model):
+    """What a run's journal adds up to."""
+
+    task: str
+    place: RunPlace | None
+    # The model's last words, and whether they are its answer.
+    answer: str
+    is_finished: bool
+    # The run's sandbox has opened, and the model could be asked.
+    has_started: bool
+    end: End | None
+    check: CheckResult | None
+    totals: Totals
+    usage: Usage
+    open_calls: list[OpenCall]
+    # The user's last message that can be taken back.
+    last_message: str | None
+    # The ids of the run's own children, oldest first.
+    children: list[str]
+    # The sandbox's checkpoint that goes with the conversation.
+    checkpoint: int
+
+
+class Started(NamedTuple):
+    """A run that has been started, forked or taken up."""
+
+    id: str
+    # The index of the first event that came of this request.
+    first_new_event: int
+
+
+class DecidedCall(TypedDict):
+    """The call that was approved or denied."""
+
+    run: str
+    call: str
+    tool: str
+    input: Any
+    approved: bool
+
+
+class Removed(NamedTuple):
+    """The names that a filter has deleted, and those that it left because they are in use."""
+
+    names: list[str]
+    in_use: list[str]
+
+
+class MemoryNote(TypedDict):
+    """What one run left in a memory."""
+
+    version: int
+    run: str
+    at: float
+    date: str
+    task: str
+    summary: str
+
+
+class Status(TypedDict):
+    """What `fumehood status` shows."""
+
+    redis: str | None
+    workers: list[WorkerState]
+    orchestrators: list[str]
+    waiting_sandboxes: int
+    queue_age: float
+    submitted_runs: int
+    # Why Redis cannot keep the promises, or empty. It is there only if Redis was examined.
+    redis_problem: NotRequired[str]

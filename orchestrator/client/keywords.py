@@ -1,0 +1,102 @@
+"""The keywords of the client's methods, for type checkers. `make docs` writes this."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from fumehood.tools.result import Json
+
+Text = str | os.PathLike[str]
+Strings = Text | Sequence[Text]
+
+
+class SandboxKeywords(TypedDict, total=False):
+    """The keywords of `Client.sandbox`. None stands for the default."""
+
+    inputs: Strings | None
+    in_secrets: bool | None
+    let_in: Strings | None
+    start_from: str | None
+    search: str | None
+    approve: Strings | None
+    timeout: float | str | None
+    max_output: int | str | None
+    tools: Strings | None
+    mcp: Strings | Json | Sequence[Json] | None
+    web: bool | None
+    image: str | None
+    memory: int | str | None
+    disk: int | str | None
+    cpus: float | str | None
+    pids: int | str | None
+    allow: Strings | None
+    runtime: str | None
+    packages: Strings | None
+    root: bool | None
+    workdir: str | None
+    env: Strings | Mapping[str, str] | None
+    setup: str | None
+    setup_allow: Strings | None
+
+
+class RunKeywords(TypedDict, total=False):
+    """The keywords of `Client.start` and `Client.submit`. None stands for the default."""
+
+    inputs: Strings | None
+    in_secrets: bool | None
+    let_in: Strings | None
+    start_from: str | None
+    id: str | None
+    agent: Text | None
+    model: str | None
+    effort: str | None
+    max_reply: int | str | None
+    context_window: int | str | None
+    system: str | None
+    remember: str | None
+    check: str | None
+    review: bool | None
+    reviewer: Text | None
+    review_rounds: int | str | None
+    subagents: Strings | None
+    handoffs: Strings | None
+    description: str | None
+    no_instructions: bool | None
+    max_turns: int | str | None
+    max_tokens: int | str | None
+    max_time: float | str | None
+    max_cost: float | str | None
+    search: str | None
+    approve: Strings | None
+    timeout: float | str | None
+    max_output: int | str | None
+    tools: Strings | None
+    mcp: Strings | Json | Sequence[Json] | None
+    web: bool | None
+    image: str | None
+    memory: int | str | None
+    disk: int | str | None
+    cpus: float | str | None
+    pids: int | str | None
+    allow: Strings | None
+    runtime: str | None
+    packages: Strings | None
+    root: bool | None
+    workdir: str | None
+    env: Strings | Mapping[str, str] | None
+    setup: str | None
+    setup_allow: Strings | None
+    check_in: Strings | None
+
+
+class ChangeKeywords(TypedDict, total=False):
+    """The keywords of `Run.resume` and `Run.fork`. None stands for the default."""
+
+    model: str | None
+    effort: str | None
+    max_reply: int | str | None
+    max_turns: int | str | None
+    max_tokens: int | str | None
+    max_time: float | str | None
+    max_cost: float | str | None
+    allow: Strings | None

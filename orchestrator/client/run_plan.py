@@ -1,0 +1,70 @@
+"""A run that is ready to be started: its task, its agent with all files read, and its inputs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.replies import RunPlace
+from fumehood.orchestrator.client.keyword_options import RunOptions
+from fumehood.orchestrator.project import user_folders
+from fumehood.orchestrator.project.copy_in.input_plan import Inputs
+from fumehood.sandbox.contract.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class RunPlan:
+    """All that a new run is made from, with the agent's files read. See `Client.launch`."""
+
+    task: str
+    agent: Agent
+    inputs: Inputs = dataclasses.field(default_factory=Inputs)
+    # These go in after the model ends, before the check.
+    check_inputs: tuple[str, ...] = ()
+    start_from: str | None = None
+    id: str | None = None
+    # A program made `id` up, so users may shorten it as they may one that the service made.
+    is_id_generated: bool = False
+    driving: requests.Driving = dataclasses.field(default_factory=requests.Driving)
+
+    def to_request(self) -> requests.NewRun:
+        """Return the request that starts the run, which does not yet name its set-up's cache.
+
+        Raises `InvalidInput` if the task or the id is not allowed.
+        """
+        place = RunPlace(
+            started_in=user_folders.current_folder(),
+            folders=user_folders.folders_of(self.inputs.paths),
+        )
+        return requests.NewRun.parse(
+            {
+                "task": self.task,
+                "agent": self.agent,
+                "driving": self.driving,
+                "id": self.id,
+                "is_id_generated": self.is_id_generated,
+                "place": place,
+                "first_content": requests.FirstContent(start_from=self.start_from),
+                "has_check_inputs": bool(self.check_inputs),
+            }
+        )
+
+
+def plan_run(
+    task: str, keywords: Mapping[str, Any], defaults: Policy | None = None, **driving: bool
+) -> RunPlan:
+    """Make a run's plan from its options, and read the agent's files. Raises `InvalidInput`.
+
+    The options win over `defaults`. `driving` has the switches `warm` and `detach`.
+    """
+    options = RunOptions.load(keywords)
+    return RunPlan(
+        task=task,
+        agent=options.read_agent(defaults),
+        inputs=options.chosen_inputs(),
+        check_inputs=options.check_in,
+        start_from=options.start_from,
+        id=options.id,
+        driving=requests.Driving.parse(driving),
+    )

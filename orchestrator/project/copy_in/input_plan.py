@@ -1,0 +1,120 @@
+"""Describes what the user asks to copy in, and which files of each input are to go in."""
+
+import collections
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from fumehood.orchestrator.project.copy_in.secret_files import Secrets
+from fumehood.orchestrator.project.git import repository
+from fumehood.orchestrator.project.git.command import git
+from fumehood.sandbox.contract.records import Source
+
+# A tmpfs gives out room in pages of this many bytes.
+_PAGE = 4096
+
+
+class Inputs(NamedTuple):
+    """The folders and files that a user asks to copy into a sandbox."""
+
+    paths: tuple[str, ...] = ()
+    secrets: Secrets = False
+    # If true, each input's files are counted in a report. What is left out is always reported.
+    is_announced: bool = True
+
+
+@dataclass
+class Plan:
+    """Which files of one input are to go into a sandbox, and which stay out."""
+
+    # This is the input if it is a folder, and else the folder that it is in. Names start here.
+    root: Path
+    is_folder: bool
+    secrets: Secrets
+    # These files, links and folders are to go in.
+    entries: dict[str, os.stat_result] = field(default_factory=dict)
+    # These names stay out, by reason. Each inner dict is an ordered set, so that a name counts once
+    # even if the upload starts over.
+    left_out: dict[str, dict[str, None]] = field(
+        default_factory=lambda: collections.defaultdict(dict)
+    )
+    # These names stay out because they look like secrets.
+    withheld: dict[str, None] = field(default_factory=dict)
+    # These are the prefixes of the input's git work trees. Each ends in "/", or is "" for the root.
+    repositories: list[str] = field(default_factory=list)
+    # These repositories get a made-up .git, since their own cannot go in.
+    stand_ins: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """Return how many bytes the entries need on a tmpfs.
+
+        Each counts as at least one page, since a tmpfs also allows only one file for each page.
+        """
+        pages = sum(max(math.ceil(info.st_size / _PAGE), 1) for info in self.entries.values())
+        return pages * _PAGE
+
+    def leave_out(self, name: str, reason: str) -> None:
+        """Take a name out of the entries, and record the reason to show the user."""
+        self.left_out[reason][name] = None
+        self.entries.pop(name, None)
+
+    def is_let_in(self, name: str) -> bool:
+        """Return whether the user has let a path in, though it may be a secret."""
+        if isinstance(self.secrets, bool):
+            return self.secrets
+        return any(f"{name}/".startswith(f"{path}/") for path in self.secrets)
+
+    def withhold(self, name: str, reason: str | None) -> bool:
+        """Leave a name out as a secret, unless the user has let it in. Return whether it is out.
+
+        `reason` says why it looks like a secret. If that is None, nothing is done.
+        """
+        if not reason or self.is_let_in(name):
+            return False
+        self.leave_out(name, reason)
+        self.withheld[name] = None
+        return True
+
+    def covers(self, path: str) -> bool:
+        """Return whether the copy shows what the user has at a path, even if that is nothing.
+
+        It does not if the path or a folder above it was left out, or if the input is another file.
+        """
+        if not self.is_folder:
+            return path in self.entries
+        for name in (path, *map(str, Path(path).parents[:-1])):
+            if any(name in names or f"{name}/" in names for names in self.left_out.values()):
+                return False
+        return True
+
+    def source(self) -> Source:
+        """Return the record of where the input comes from, with its place in a git repository."""
+        folder = self.root
+        source = Source(folder=str(folder), is_whole=self.is_folder, prefix="", rules={})
+        if self.secrets:
+            source["secrets"] = True if self.secrets is True else list(self.secrets)
+        if not repository.is_in_repository(folder):
+            return source
+        prefix = _rev_parse(folder, "--show-prefix")
+        rules = _outer_ignore_rules(folder, prefix)
+        return {**source, "prefix": prefix, "rules": rules, "head": repository.head_commit(folder)}
+
+
+def _rev_parse(folder: Path, *arguments: str) -> str:
+    """Run `git rev-parse` in a folder, and return the line that it prints."""
+    return os.fsdecode(git(folder, "rev-parse", *arguments).removesuffix(b"\n"))
+
+
+def _outer_ignore_rules(folder: Path, prefix: str) -> dict[str, str]:
+    """Return the text of each ignore file that applies to a folder from outside it.
+
+    `prefix` is the folder's path in its repository. A .gitignore above the folder is keyed by its
+    own path in the repository, and the repository's info/exclude by "exclude".
+    """
+    above = zip(Path(prefix).parents, folder.parents, strict=False)
+    files = {str(name / ".gitignore"): place / ".gitignore" for name, place in above}
+    files["exclude"] = folder / _rev_parse(folder, "--git-path", "info/exclude")
+    return {name: os.fsdecode(file.read_bytes()) for name, file in files.items() if file.is_file()}

@@ -1,0 +1,40 @@
+"""Makes a sandbox that is empty, or a copy of another sandbox or of a set-up's cached result."""
+
+from fumehood.orchestrator.api.requests import FirstContent
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.sandbox.contract import protocol
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.records import Kind, SandboxRecord
+from fumehood.tools.result import InvalidInput
+
+# Only the user's own word loosens a sandbox, so a copy does not get these from its source.
+_NOT_INHERITED = ("allow", "root", "setup_allow")
+
+
+def create(
+    backend: Backend, name: str, kind: Kind, user: str, asked: Policy, content: FirstContent
+) -> SandboxRecord:
+    """Make a sandbox with the `asked` policy and its first `content`, and return its record.
+
+    Nothing is left if that fails.
+    """
+    if content.start_from and asked.setup:
+        raise InvalidInput("--from and --setup each say how the sandbox starts; give only one")
+    if bool(asked.setup) != bool(content.setup_cache):
+        raise InvalidInput("a policy with a set-up, and no other, starts from that set-up's cache")
+    source_name = content.start_from or content.setup_cache
+    if not source_name:
+        return backend.sandboxes.create(name, kind, asked.with_default_image(), user)
+    source = backend.sandboxes.find(source_name)
+    if not source:
+        raise InvalidInput(f"there is no sandbox {source_name!r}; `fumehood ps -s` lists them")
+    if content.setup_cache:
+        # The cache's variables are the user's and then the set-up's. Its limits are not ours.
+        policy = asked.with_default_image().replace(env=source.policy.env)
+    else:
+        policy = source.policy.without(*_NOT_INHERITED).layered_with(asked)
+    backend.sandboxes.fork(source_name, name, kind, user, policy=policy)
+    with backend.sandboxes.removed_on_failure(name):
+        rebase = protocol.Rebase(forgets_shell=bool(content.setup_cache))
+        backend.calls.call(name, protocol.Call(rebase)).checked()
+        return backend.sandboxes.get(name)

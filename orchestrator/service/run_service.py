@@ -1,0 +1,348 @@
+"""Implements `RunApi`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.events import Event, LiveEvent
+from fumehood.orchestrator.api.replies import (
+    ACTIVE,
+    DecidedCall,
+    OpenCall,
+    RunDetails,
+    RunInfo,
+    Started,
+)
+from fumehood.orchestrator.model import prices
+from fumehood.orchestrator.runs import ending, lifecycle
+from fumehood.orchestrator.runs.driver import Drivers
+from fumehood.orchestrator.runs.owned_run import OwnedRun
+from fumehood.orchestrator.runs.run_state import RunState
+from fumehood.orchestrator.service import first_content
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.journal import RunOrigin, RunSetup, Verdict
+from fumehood.orchestrator.service.file_service import FileService
+from fumehood.orchestrator.service.following import Follower
+from fumehood.orchestrator.service.leftovers import Leftovers
+from fumehood.sandbox.config.settings import NO_KEY, has_model_key
+from fumehood.sandbox.telemetry import tracing
+from fumehood.tools.result import Failure, InvalidInput
+
+
+class RunService:
+    """Starts, reads, steers and removes runs for one user, as `RunApi` describes.
+
+    `drivers` has the loops that run in this process.
+    """
+
+    def __init__(self, backend: Backend, user: str, leftovers: Leftovers, drivers: Drivers) -> None:
+        self._backend = backend
+        self._journal = backend.runs
+        self._user = user
+        self._leftovers = leftovers
+        self._drivers = drivers
+        self._reserved: dict[str, requests.NewRun] = {}
+
+    def check(self, request: requests.NewRun) -> bool:
+        """Raise if a run could not start. Return whether an orchestrator would drive it."""
+        if request.has_check_inputs and not request.agent.check:
+            raise InvalidInput("--check-in needs --check")
+        request.agent.check_consistent()
+        _check_priced(prices.with_own_prices(request.agent), request.driving)
+        return self._needs_orchestrator(request.driving)
+
+    def reserve(self, request: requests.NewRun) -> str | None:
+        """Make a new run's sandbox, so that inputs can be uploaded to it before `start`.
+
+        Return the run's id, or None if a run with the chosen id exists.
+        """
+        driving = request.driving.replace(detach=self.check(request))
+        backend = self._backend
+        backend.ensure_ready_for_work()
+        run = request.id or lifecycle.new_run_id()
+        with contextlib.ExitStack() as lock:
+            if request.id:
+                lock.enter_context(self._lock_id(run))
+                if self._journal.exists(run):
+                    return None
+                self._clear_way_for(run)
+            policy = request.agent.policy
+            first_content.create(backend, run, "run", self._user, policy, request.first_content)
+            self._reserved[run] = request.replace(driving=driving)
+            lock.callback(self._reserved.pop, run)
+            self._leftovers.add(run, lock.pop_all())
+        return run
+
+    def _lock_id(self, run: str) -> contextlib.AbstractContextManager[object]:
+        """Return the lock under which only one client at a time starts or takes up a chosen id."""
+        return self._backend.lock(f"run-{run}", f"waiting for {run}")
+
+    def _clear_way_for(self, run: str) -> None:
+        """Remove the sandbox that a crash may have left under the id of a run that never started.
+
+        Raises `InvalidInput` if a sandbox that is not a run's has that name.
+        """
+        record = self._backend.sandboxes.find(run)
+        if record and record.kind != "run":
+            raise InvalidInput(f"a sandbox is called {run}; choose another id")
+        if record:
+            self._backend.ledger.remove(run)
+
+    def start(self, run: str, request: requests.RunInputs) -> Started:
+        """Begin a run that `reserve` has prepared, with the inputs that were uploaded for it."""
+        new = self._reserved.get(run)
+        if not new:
+            raise InvalidInput(f"the run {run} was not reserved")
+        files = FileService(self._backend, self._user)
+        setup = RunSetup(
+            task=new.task,
+            agent=prices.with_own_prices(new.agent),
+            inputs=files.input_calls(run, request.inputs, bool(new.first_content.setup_cache)),
+            check_inputs=files.input_calls(run, request.check_inputs),
+            warm=new.driving.warm,
+            shared_budget=new.driving.shared_budget,
+            trace=tracing.current_traceparent(),
+        )
+        is_id_chosen = bool(new.id) and not new.is_id_generated
+        owned = lifecycle.create(
+            self._backend, run, setup, RunOrigin(self._user, new.place, is_id_chosen)
+        )
+        started = self._launch(owned, new.driving.detach)
+        self._leftovers.forget(run)
+        return started
+
+    def resume(self, run: str, request: requests.ResumeRun) -> Started:
+        """Go on with a run. One that is going on gets the message, and refuses any other change."""
+        setup = self._journal.setup(run)
+        if request.expected_task not in (None, setup.task):
+            raise InvalidInput(f"the run {run} has another task; remove it, or choose another id")
+        agent = _changed_agent(setup.agent, request)
+        self._journal.mark_used(run, self._user)
+        if not request.only_if_cut_short:
+            return self._resume(run, request, agent)
+        with self._lock_id(run):
+            info = lifecycle.require(self._backend, run)
+            if self._is_cut_short(info):
+                return self._resume(run, request, agent)
+            return Started(run, info["events"])
+
+    def _is_cut_short(self, info: RunInfo) -> bool:
+        """Return whether a crash, Ctrl-C or an outage has stopped a run before its own end."""
+        run = info["id"]
+        if end := self._state(run).end:
+            return end["status"] == "interrupted" or end["exit_code"] == ending.INFRASTRUCTURE
+        if info["detached"] or self._journal.has_live_owner(run):
+            return False
+        return not self._state(run).end  # It may have ended while its owner was waited for.
+
+    def _resume(self, run: str, request: requests.ResumeRun, agent: Agent | None) -> Started:
+        """Take a run up, unless it needs nothing but to be followed or to be sent the message.
+
+        `agent` is the run's agent with the request's changes, or None if there are none.
+        """
+        backend = self._backend
+        info = lifecycle.require(backend, run)
+        as_it_is = Started(run, info["events"])
+        goes_on_by_itself = info["owned"] and info["detached"]
+        if not agent and not request.message and (info["status"] == "done" or goes_on_by_itself):
+            return as_it_is
+        is_only_a_message = not agent and info["status"] in ACTIVE
+        if request.message and is_only_a_message and self._post_if_driven(run, request.message):
+            backend.report("the run is going on, and gets the message with its next results")
+            return as_it_is
+        detach = self._needs_orchestrator(request.driving)
+        if agent and not info["owned"]:  # With an owner, the claim below refuses.
+            backend.ensure_worker()
+            lifecycle.allow_hosts(backend, run, agent)
+        lease = lifecycle.claim(backend, run)
+        lifecycle.set_driving(backend, lease, request.driving)
+        fresh = False if request.keeps_budgets else None
+        owned = lifecycle.reopen(backend, lease, request.message, agent, fresh)
+        return self._launch(owned, detach)
+
+    def _post_if_driven(self, run: str, message: str) -> bool:
+        """Leave a message for a run's loop, and return whether a loop was there to accept it.
+
+        If the loop is ending, wait to see whether it goes on.
+        """
+        if self.send(run, requests.NewMessage(message=message)):
+            return True
+        while self._journal.has_live_owner(run):
+            if self._journal.post(run, message):
+                return True
+        return False
+
+    def fork(self, run: str, request: requests.ForkRun) -> Started:
+        """Start a new run from the conversation and the files after one of a run's turns."""
+        backend = self._backend
+        agent = _changed_agent(self._journal.setup(run).agent, request)
+        state = lifecycle.state_at(backend, run, request.turn)
+        detach = self._needs_orchestrator(request.driving)
+        origin = RunOrigin(self._user, self._journal.origin(run).place)
+        lease = lifecycle.fork(backend, run, state, agent, origin)
+        lifecycle.set_driving(backend, lease, request.driving)
+        owned = lifecycle.reopen(backend, lease, request.message, agent, fresh=True)
+        return self._launch(owned, detach)
+
+    def _needs_orchestrator(self, driving: requests.Driving) -> bool:
+        """Return whether an orchestrator is to drive a run. Raises `Failure` if nobody could.
+
+        An orchestrator must drive it if this process cannot ask the model.
+        """
+        if self._drivers.sdk_client and not driving.detach:
+            return False
+        if has_model_key():
+            if driving.detach:
+                self._backend.ensure_orchestrator()
+            return driving.detach
+        if self._journal.orchestrators() or (driving.detach and not self._backend.is_local):
+            return True
+        raise Failure(NO_KEY)
+
+    def _launch(self, owned: OwnedRun, detach: bool) -> Started:
+        """Drive a run that this process owns, or with `detach` queue it for an orchestrator."""
+        started = Started(owned.id, owned.state.count)
+        if detach:
+            owned.lease.hand_over()
+            owned.let_go()
+        else:
+            self._drivers.start(owned)
+        return started
+
+    def find(self, run: str) -> RunInfo | None:
+        """Return a run's row in `fumehood ps`, or None if there is no run of that id."""
+        return self._journal.info(run)
+
+    def query(self, request: requests.RunQuery) -> list[RunInfo]:
+        """Return the rows of runs, the newest first."""
+        if request.below is None:
+            runs = self._journal.ids(request.limit)
+        else:
+            below = [run for run in self._journal.ids() if run.startswith(f"{request.below}.")]
+            runs = below[: request.limit or None]
+        return [info for run in runs if (info := self._journal.info(run))]
+
+    def describe(self, run: str, turn: int | None = None) -> RunDetails:
+        """Return what a run's journal adds up to, now or after one of its turns."""
+        setup = self._journal.setup(run)
+        state = self._state(run) if turn is None else lifecycle.state_at(self._backend, run, turn)
+        return RunDetails(
+            task=setup.task,
+            place=self._journal.origin(run).place,
+            answer=state.answer,
+            is_finished=state.finished,
+            has_started=state.system is not None,
+            end=state.end,
+            check=state.check,
+            totals=state.totals(),
+            usage=dict(state.usage),
+            open_calls=[OpenCall(use.name, use.input) for use in state.open_uses],
+            last_message=state.marks[-1].text if state.marks else None,
+            children=list(filter(self._journal.exists, _own_children(run, state.children))),
+            checkpoint=state.checkpoint,
+        )
+
+    def _state(self, run: str) -> RunState:
+        """Return a run's state after all of its events."""
+        self._journal.check_version(run)
+        return RunState(self._journal.events(run))
+
+    def events(
+        self, run: str, follow: bool, stop: Callable[[], bool] = lambda: False
+    ) -> Iterator[Event | LiveEvent]:
+        """Yield a run's events. With `follow`, go on until the run rests or `stop` returns true."""
+        self._journal.check_version(run)
+        if follow:
+            yield from Follower(self._backend, run, lambda: run in self._drivers).events(stop)
+        else:
+            yield from self._journal.events(run)
+
+    def send(self, run: str, request: requests.NewMessage) -> bool:
+        """Leave a message for a run. Return False, and leave none, if the run is not going on."""
+        info = lifecycle.require(self._backend, run)
+        if not (run in self._drivers or info["detached"] or self._journal.has_live_owner(run)):
+            return False
+        self._journal.mark_used(run, self._user)
+        return self._journal.post(run, request.message)
+
+    def undo(self, run: str) -> str:
+        """Take back the last message, with all that followed it. Return that message."""
+        self._journal.check_version(run)
+        self._journal.mark_used(run, self._user)
+        return lifecycle.undo(self._backend, run)
+
+    def decide(self, run: str, request: requests.Decide) -> DecidedCall:
+        """Approve or deny the call that waits. The first answer counts."""
+        use = self._state(run).awaiting
+        if not use or request.call not in (None, use.call):
+            which = f"call {request.call}" if request.call else "call"
+            raise InvalidInput(f"the run {run} has no {which} that waits for approval")
+        verdict = Verdict(approved=request.approved, reason=request.reason, by=self._user)
+        if self._journal.decide(run, use.call, verdict)["approved"] != request.approved:
+            other = "denied" if request.approved else "approved"
+            raise InvalidInput(f"the call {use.call} was already {other}")
+        if lifecycle.require(self._backend, run)["status"] == "queued":
+            lifecycle.wake_orchestrator(self._backend)
+        return DecidedCall(
+            run=run, call=use.call, tool=use.name, input=use.input, approved=request.approved
+        )
+
+    def stop(self, run: str, how: Literal["interrupt", "cancel"]) -> None:
+        """End a run and its calls, and wait for that. Only a run driven here can be interrupted."""
+        if how == "interrupt":
+            self._drivers.stop([run], "interrupted")
+        else:
+            lifecycle.require(self._backend, run)
+            ending.cancel(self._backend, run)
+
+    def remove(self, run: str) -> None:
+        """Delete a run, its sandbox and its children. One that is active is cancelled first."""
+        lifecycle.require(self._backend, run)
+        ending.cancel(self._backend, run)
+        # A child goes before its parent, so that a crash here leaves none without one.
+        for member in reversed(self.family(run)):
+            ending.cancel(self._backend, member)
+            self._backend.ledger.remove(member)
+        self._backend.wake_worker_to_free_files()
+
+    def family(self, run: str) -> list[str]:
+        """Return a run's id, and then the ids of its descendants. Some may have only a sandbox."""
+        members = [run]
+        for child in _own_children(run, self._journal.children_named(run)):
+            members += self.family(child)
+        return members
+
+
+def _own_children(run: str, named: list[str]) -> list[str]:
+    """Return a run's own children, once each, out of those that its journal has `named`.
+
+    A fork's journal also names the children of its source.
+    """
+    return [child for child in dict.fromkeys(named) if child.startswith(f"{run}.")]
+
+
+def _changed_agent(agent: Agent, request: requests.ResumeRun | requests.ForkRun) -> Agent | None:
+    """Return a run's agent with a request's changes, or None if the request has none.
+
+    Raises `InvalidInput` if a cap on its cost could not be kept.
+    """
+    changed = agent.with_changes(request.changes) if request.changes.given() else None
+    # The prices that the run began with stay, unless there are new ones or the model is another.
+    if changed and (prices.from_settings() or changed.model != agent.model):
+        changed = prices.with_own_prices(changed)
+    _check_priced(changed or agent, request.driving)
+    return changed
+
+
+def _check_priced(agent: Agent, driving: requests.Driving) -> None:
+    """Raise `InvalidInput` if a run has a cap on its cost, and uses a model of unknown price."""
+    if not agent.budgets.max_cost and not driving.shared_budget:
+        return
+    for member in (agent, *agent.team.values()):
+        if member.model and prices.cost(member.model, {}, agent.prices) is None:
+            raise InvalidInput(
+                f"the price of {member.model} is not known, so --max-cost cannot be kept; set "
+                "FUMEHOOD_PRICES to its dollars per million tokens, as input,output"
+            )

@@ -1,0 +1,265 @@
+"""Implements `SandboxApi`."""
+
+import contextlib
+import errno
+import io
+import threading
+from collections.abc import Iterable
+from typing import IO
+
+from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
+from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.interface import Attachment, OnOutput
+from fumehood.orchestrator.api.replies import Completed, OpenedSandbox, SandboxInfo
+from fumehood.orchestrator.runs import tool_loading
+from fumehood.orchestrator.service import first_content, setups
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.sandbox_records import (
+    NameTaken,
+    check_is_not_a_lane,
+    temporary_name,
+)
+from fumehood.orchestrator.service.backend.transfers import Piece
+from fumehood.orchestrator.service.leftovers import Leftovers
+from fumehood.sandbox.config.values import MIB
+from fumehood.sandbox.contract import attachments, protocol
+from fumehood.sandbox.contract.protocol import Call
+from fumehood.sandbox.contract.records import Checkpoint, Kind
+from fumehood.tools.result import Failure, InvalidInput, Result
+
+# `exec` captures this much of stdout, and of stderr.
+_MAX_CAPTURED = 256 * MIB
+
+
+class SandboxService:
+    """Opens, uses and removes sandboxes for one user, as `SandboxApi` describes.
+
+    `leftovers` has the sandboxes that end when the service is closed.
+    """
+
+    def __init__(self, backend: Backend, user: str, leftovers: Leftovers) -> None:
+        self._backend = backend
+        self._sandboxes = backend.sandboxes
+        self._user = user
+        self._leftovers = leftovers
+
+    def open(self, request: requests.OpenSandbox) -> OpenedSandbox:
+        """Make a sandbox, or give an existing one the request's options."""
+        self._backend.ensure_ready_for_work()
+        existing = self._sandboxes.find(request.name) if request.name else None
+        if existing:
+            if request.first_content.start_from:
+                raise NameTaken(existing.name)
+            self._sandboxes.change_policy(existing, request.policy)
+            return OpenedSandbox(existing.name, is_new=False)
+        name, kind = self._name_and_kind(request.name)
+        record = first_content.create(
+            self._backend, name, kind, self._user, request.policy, request.first_content
+        )
+        # Another client may just have made a sandbox of this name, with other options.
+        if kind == "named" and request.first_content == requests.FirstContent():
+            self._sandboxes.change_policy(record, request.policy)
+        return OpenedSandbox(name, is_new=True)
+
+    def _name_and_kind(self, chosen: str | None) -> tuple[str, Kind]:
+        """Return the name and the kind of a new sandbox. One with no chosen name is temporary."""
+        if chosen:
+            return chosen, "named"
+        name = temporary_name()
+        self._leftovers.add(name)
+        return name, "temporary"
+
+    def set_up(self, request: requests.SetUp) -> SandboxInfo | None:
+        """Return the sandbox that caches a set-up's result, or None if there is none.
+
+        With `request.run`, a missing one is made by running the set-up.
+        """
+        record = setups.find_or_run(self._backend, self._user, request)
+        return self._sandboxes.info(record) if record else None
+
+    def find(self, name: str) -> SandboxInfo | None:
+        """Return a sandbox of any kind, or None if there is none of that name."""
+        record = self._sandboxes.find(name)
+        return self._sandboxes.info(record) if record else None
+
+    def list_named(self) -> list[SandboxInfo]:
+        """Return the sandboxes that users have named, sorted by name."""
+        records = self._sandboxes.all()
+        return [self._sandboxes.info(record) for record in records if record.kind == "named"]
+
+    def fork(self, name: str, request: requests.ForkSandbox) -> str:
+        """Make a copy that shares the sandbox's stored data, and return its name."""
+        source = self._usable(name)
+        copy, kind = self._name_and_kind(request.name)
+        self._sandboxes.fork(source, copy, kind, self._user, request.checkpoint)
+        return copy
+
+    def checkpoints(self, name: str) -> list[Checkpoint]:
+        """Return the checkpoints that a sandbox keeps, oldest first."""
+        return list(self._backend.ledger.checkpoints(check_is_not_a_lane(name)).values())
+
+    def rewind(self, name: str, request: requests.RewindSandbox) -> None:
+        """Take a sandbox back to a checkpoint. A run's is refused, as its model would not know."""
+        if self._backend.runs.exists(name):
+            raise InvalidInput(f"{name} is a run, whose model would not know; use `fumehood fork`")
+        self._sandboxes.rewind(self._usable(name), request.checkpoint)
+
+    def park(
+        self, name: str, unless_attached: bool = False, stop: threading.Event | None = None
+    ) -> list[str]:
+        """Take a last checkpoint and end the container. Return notes on what the next will lack."""
+        result = self._sandboxes.park(self._usable(name), stop, unless_attached)
+        if stop and stop.is_set():
+            return []
+        return list(result.checked().data or ())
+
+    def remove(self, name: str) -> None:
+        """Delete a sandbox and its files. A missing one is fine, and a run's is refused."""
+        is_temporary = name in self._leftovers
+        if self._backend.runs.exists(check_is_not_a_lane(name)):
+            self._leftovers.forget(name)
+            raise InvalidInput(f"{name} is the sandbox of a run, and goes when that run is removed")
+        self._backend.ledger.remove(name)
+        self._leftovers.forget(name)
+        if not is_temporary:
+            self._backend.wake_worker_to_free_files()
+
+    def load_tools(self, name: str, choice: ToolChoice) -> Toolbox:
+        """Have a sandbox describe the tools in a user's files and MCP servers."""
+        return tool_loading.load(self._backend, self._usable(name), choice, self._backend.report)
+
+    def call_tool(
+        self,
+        name: str,
+        request: requests.ToolCall,
+        on_output: OnOutput | None = None,
+        stop: threading.Event | None = None,
+    ) -> Result:
+        """Run a tool. Every outcome is a result, never an exception. Setting `stop` kills it."""
+        try:
+            use = request.toolbox.request(request.tool, request.input, request.timeout)
+            if use.once and not request.approved:
+                raise Failure(
+                    f"{request.tool} needs approval, and none was given. It did not run.", "denied"
+                )
+            return self._backend.calls.call(self._usable(name), Call(use), on_output, stop)
+        except Failure as failure:
+            return failure.result()
+
+    def exec(
+        self,
+        name: str,
+        request: requests.RunProgram,
+        stdin: bytes | IO[bytes] = b"",
+        on_output: OnOutput | None = None,
+        stop: threading.Event | None = None,
+    ) -> Completed:
+        """Run a program to its end, with exact bytes in and out. Setting `stop` kills it."""
+        self._check_may_act_as(name, request.user)
+        program = protocol.Exec(
+            argv=list(request.argv),
+            env=request.env,
+            cwd=request.cwd,
+            timeout=request.timeout,
+            user=request.user,
+            live=bool(on_output),
+            limit=_MAX_CAPTURED if request.capture else None,
+            label=f"exec {' '.join(request.argv)[:60]}",
+        )
+
+        def read_output(pieces: Iterable[Piece]) -> tuple[bytes, bytes]:
+            """Pass the output on to the caller, and return the captured stdout and stderr."""
+            captured = {protocol.STDOUT: io.BytesIO(), protocol.STDERR: io.BytesIO()}
+            offsets = dict.fromkeys(captured, 0)
+            for kind, data in pieces:
+                if on_output:
+                    on_output(kind, offsets[kind], data)
+                offsets[kind] += len(data)
+                if request.capture:
+                    captured[kind].write(data)
+            return captured[protocol.STDOUT].getvalue(), captured[protocol.STDERR].getvalue()
+
+        transfers = self._backend.transfers
+        result, output = transfers.pipe(self._usable(name), program, read_output, stdin, stop)
+        if output is None:  # The program never ran, and the result says why.
+            result.checked()
+        stdout, stderr = output or (b"", b"")
+        timed_out = bool(result.error and result.error.code == "timeout")
+        if result.data["cut"] and not timed_out:
+            raise Failure(
+                "The output is over exec's limit of 256 MiB. Write it to a file.", "tool_failed"
+            )
+        return Completed(
+            exit_code=result.data["exit_code"],
+            stdout=stdout,
+            stderr=stderr,
+            timed_out=timed_out,
+            error=result.error,
+            network=result.network,
+            notes=result.notes,
+        )
+
+    def write_file(self, name: str, file: requests.SandboxFile, data: bytes | IO[bytes]) -> None:
+        """Write a file in a sandbox, and make its folders. A file object must be seekable.
+
+        Raises `OSError` if the write fails in the sandbox.
+        """
+        self._check_may_act_as(name, file.user)
+        result = self._backend.transfers.write_file(self._usable(name), file.path, data, file.user)
+        _raise_file_error(result)
+
+    def read_file(self, name: str, file: requests.SandboxFile) -> bytes:
+        """Return the content of a sandbox's regular file. Raises `OSError` if it is unreadable."""
+
+        def join(pieces: Iterable[Piece]) -> bytes:
+            """Return the pieces' bytes joined. Unlike `bytes.join`, this needs no second copy."""
+            content = io.BytesIO()
+            content.writelines(data for _, data in pieces)
+            return content.getvalue()
+
+        self._check_may_act_as(name, file.user)
+        request = protocol.ReadFile(path=file.path, user=file.user, limit=file.limit)
+        result, content = self._backend.transfers.pipe(self._usable(name), request, join)
+        _raise_file_error(result)
+        if result.data["cut"]:
+            raise Failure("The sandbox sent more bytes than it can hold.", "tool_failed")
+        return content or b""
+
+    def attach(
+        self, name: str, request: requests.StartProgram | requests.ConnectToPort
+    ) -> Attachment:
+        """Start a program or connect to a port beside a sandbox's calls. Return the attachment."""
+        sandbox = self._usable(name)
+        if isinstance(request, requests.ConnectToPort):
+            return self._backend.attachments.open(sandbox, attachments.DialPort(port=request.port))
+        self._check_may_act_as(name, request.user)
+        terminal = request.terminal
+        program = attachments.SpawnProgram(
+            argv=list(request.argv or ()),
+            env=request.env,
+            cwd=request.cwd,
+            user=request.user,
+            terminal=(terminal.rows, terminal.columns) if terminal else None,
+        )
+        return self._backend.attachments.open(sandbox, program)
+
+    def keep_open(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Mark a sandbox as in use for a block, and keep it from being parked when it is idle."""
+        return self._backend.attachments.keep_open(check_is_not_a_lane(name))
+
+    def _usable(self, name: str) -> str:
+        """Start the local worker if need be, and return `name`, after refusing a lane's name."""
+        self._backend.ensure_worker()
+        return check_is_not_a_lane(name)
+
+    def _check_may_act_as(self, name: str, user: str | None) -> None:
+        """Raise `NeedsRoot` if a request names a user, and the sandbox has no root."""
+        if user is not None:  # Most requests name none, and are spared the round trip.
+            self._sandboxes.get(name).policy.check_may_act_as(user)
+
+
+def _raise_file_error(result: Result) -> None:
+    """Raise the `OSError` that a file met in the sandbox, or a `Failure` for any other error."""
+    if result.error and result.data:
+        raise OSError(getattr(errno, result.data["errno"], errno.EIO), result.error.message)
+    result.checked()

@@ -1,0 +1,131 @@
+"""Defines `Service`, which answers the `Api` for one user in this process."""
+
+import getpass
+import os
+import socket
+import time
+from typing import Any, get_args
+
+from fumehood.orchestrator.agents import team
+from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.events import EndStatus
+from fumehood.orchestrator.api.interface import Report
+from fumehood.orchestrator.api.replies import MemoryNote, Removed, Status
+from fumehood.orchestrator.runs.driver import Drivers
+from fumehood.orchestrator.service import names
+from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.file_service import FileService
+from fumehood.orchestrator.service.leftovers import Leftovers
+from fumehood.orchestrator.service.run_service import RunService
+from fumehood.orchestrator.service.sandbox_service import SandboxService
+from fumehood.sandbox.config import settings
+from fumehood.sandbox.contract import protocol
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.tools.result import Json
+from fumehood.tools.text import one_line
+
+_GC_SECONDS = 3600
+
+
+class Service:
+    """Answers the `Api` for `user`, who is recorded as the creator of all that it makes.
+
+    `sdk_client` is a ready client of Anthropic's SDK, for the runs that it drives itself.
+    """
+
+    def __init__(self, backend: Backend, user: str, sdk_client: Any = None) -> None:
+        self.backend = backend
+        self._user = user
+        self._leftovers = Leftovers()
+        self._drivers = Drivers(sdk_client)
+        self.sandboxes = SandboxService(backend, user, self._leftovers)
+        self.files = FileService(backend, user)
+        self.runs = RunService(backend, user, self._leftovers, self._drivers)
+
+    def resolve(self, request: requests.Lookup) -> str:
+        """Return the exact name of the run or the sandbox that a user means."""
+        return names.resolve(self.backend, self._user, request)
+
+    def remove_unused(self, request: requests.RemovalFilter) -> Removed:
+        """Delete the runs or the named sandboxes that match a filter and are not in use."""
+        outcome = Removed(names=[], in_use=[])
+        for name in self._matching(request):
+            family = self.runs.family(name) if request.of == "runs" else [name]
+            is_unused = self.backend.ledger.remove_unused(family, request.dry_run)
+            if is_unused:
+                outcome.names.append(name)
+            else:
+                outcome.in_use.append(name)
+        if outcome.names and not request.dry_run:
+            self.backend.wake_worker_to_free_files()
+        return outcome
+
+    def _matching(self, request: requests.RemovalFilter) -> list[str]:
+        """Return the runs or sandboxes that match a filter, less children that go with a parent."""
+        if request.of == "sandboxes":
+            last_used = {box.name: box.used for box in self.sandboxes.list_named()}
+        else:
+            runs = self.runs.query(requests.RunQuery())
+            all_ids = {run["id"] for run in runs}
+            statuses = request.statuses or get_args(EndStatus)
+            last_used = {
+                run["id"]: run["used"]
+                for run in runs
+                if run["status"] in statuses and team.parent_of(run["id"]) not in all_ids
+            }
+        if request.older_than is None:
+            return list(last_used)
+        cutoff = time.time() - request.older_than
+        return [name for name, used in last_used.items() if used < cutoff]
+
+    def memory_names(self) -> list[str]:
+        """Return the names of the memories that hold something."""
+        return self.backend.memories.names()
+
+    def memory_notes(self, name: str) -> list[MemoryNote]:
+        """Return a memory's notes, oldest first."""
+        return self.backend.memories.notes(name)
+
+    def clear_memory(self, name: str) -> None:
+        """Forget all that a memory holds."""
+        self.backend.memories.clear(name)
+
+    def status(self, examine_redis: bool = False) -> Status:
+        """Return the workers, the orchestrators, the queue and, if asked, any fault of Redis."""
+        status = self.backend.status()
+        if examine_redis:
+            status["redis_problem"] = self.backend.redis_problem()
+        return status
+
+    def collect_garbage(self) -> Json:
+        """Have a worker delete the stored blocks that nothing needs, and return its counts."""
+        self.backend.ensure_worker()
+        with self.backend.sandboxes.temporary(Policy(), self._user) as sandbox:
+            call = protocol.Call(protocol.CollectGarbage(timeout=_GC_SECONDS))
+            return dict(self.backend.calls.call(sandbox, call).checked().data)
+
+    def close(self) -> None:
+        """Interrupt the runs that are driven here, and delete temporary sandboxes. Never raises."""
+        self._drivers.stop_all("interrupted")
+        self.backend.set_retry_timeout(1)
+        self._leftovers.remove_all(self.backend)
+        self.backend.close()
+
+
+def connect(url: str | None, report: Report, sdk_client: Any) -> Service:
+    """Return a service for this process's user, on the Redis at `url` or the configured one."""
+    backend = Backend(url, report)
+    return Service(backend, _current_user(backend.is_local), sdk_client)
+
+
+def _current_user(is_local: bool) -> str:
+    """Return FUMEHOOD_USER, or else the login name, followed on a fleet by this machine's name."""
+    user = settings.get("FUMEHOOD_USER")
+    if not user:
+        try:
+            user = getpass.getuser()
+        except (KeyError, OSError):  # As in a container, the user has only a number.
+            user = f"uid{os.getuid()}"
+        if not is_local:
+            user += "@" + socket.gethostname().partition(".")[0]
+    return one_line(user, 200)

@@ -1,0 +1,221 @@
+"""The callers' side of the ledger: making sandboxes, submitting calls, and reading results."""
+
+import json
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Literal, cast
+
+from fumehood.sandbox.contract import protocol, records
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.protocol import Call
+from fumehood.sandbox.contract.records import Kind, SandboxRecord
+from fumehood.sandbox.contract.traits import traits_of
+from fumehood.sandbox.queue import keys, ledger_replies
+from fumehood.sandbox.queue.connection import Command
+from fumehood.sandbox.queue.ledger import LANE_SUFFIXES, Ledger, ending_arguments
+from fumehood.sandbox.queue.ledger_replies import CallStatus, Progress
+from fumehood.tools.result import Json, Result
+
+# This is the outcome of `CallerLedger.fork`, which says what each word means.
+Forked = Literal["forked", "taken", "removed", "unknown"]
+
+
+class CallerLedger(Ledger):
+    """Runs the callers' steps, which are in `ledger_callers.lua`. Threads may share it."""
+
+    def create(self, sandbox: str, *, kind: Kind, policy: Policy, creator: str) -> SandboxRecord:
+        """Make a sandbox and return its record. One that exists is left as it is."""
+        fields = self._op(
+            "create",
+            sandbox=sandbox,
+            version=records.VERSION,
+            kind=kind,
+            policy=json.dumps(policy.model_dump()),
+            creator=creator,
+            nonce=secrets.token_hex(8),
+        )
+        return ledger_replies.record(sandbox, fields)
+
+    def set_policy(self, sandbox: str, *, policy: Policy) -> None:
+        """Change the policy of every lane of a sandbox, and end their leases."""
+        self._op("set_policy", sandbox=sandbox, policy=json.dumps(policy.model_dump()))
+
+    def set_head(self, sandbox: str, *, checkpoint: int) -> bool:
+        """Make a checkpoint a sandbox's current one.
+
+        Returns False and changes nothing if a worker holds the sandbox, or a call waits.
+        """
+        return bool(self._op("set_head", sandbox=sandbox, checkpoint=checkpoint))
+
+    def fork(
+        self,
+        sandbox: str,
+        *,
+        source: str,
+        kind: Kind,
+        checkpoint: int | None,
+        creator: str,
+        policy: Policy | None = None,
+    ) -> Forked:
+        """Make a sandbox that shares the checkpoints of `source`, and return "forked".
+
+        A `checkpoint` or `policy` of None means the source's current one. Nothing is made if the
+        name is "taken", the source is "removed" or the checkpoint is "unknown".
+        """
+        outcome = self._op(
+            "fork",
+            sandbox=sandbox,
+            source=source,
+            kind=kind,
+            checkpoint=checkpoint,
+            policy=None if policy is None else json.dumps(policy.model_dump()),
+            creator=creator,
+            nonce=secrets.token_hex(8),
+        )
+        return cast(Forked, outcome.decode())
+
+    def applied(self, sandbox: str, *, target: str) -> Json | None:
+        """Return the record of what a target has been given from a sandbox, or None if none."""
+        stored = self._db("HGET", keys.INPUTS + sandbox, _applied_field(target))
+        return cast(Json, json.loads(stored)) if stored else None
+
+    def set_applied(self, sandbox: str, *, target: str, record: Json) -> None:
+        """Keep a record of what a target has been given from a sandbox, while that exists."""
+        self._op(
+            "set_applied", sandbox=sandbox, field=_applied_field(target), record=json.dumps(record)
+        )
+
+    def is_busy(self, sandbox: str) -> bool:
+        """Return whether a lane has a call that waits or runs."""
+        return bool(self._db("EXISTS", keys.PENDING + sandbox))
+
+    def activity(self) -> int | None:
+        """Return a count that rises with each lease, or None while any sandbox is held or waits."""
+        held = [keys.HELD + worker for worker in self.worker_ids()]
+        if self._db("EXISTS", keys.WAITING, *held):
+            return None
+        return int(self._db("HGET", keys.STACK, "opens") or 0)
+
+    def submit(
+        self,
+        sandbox: str,
+        calls: Sequence[Call],
+        *,
+        owner: str | None = None,
+        durable: bool = False,
+        read: Iterable[tuple[str, str]] = (),
+        wait: float = 0,
+    ) -> tuple[Literal["queued", "lease_lost", "removed"], Progress]:
+        """Record calls and enqueue their RQ jobs, in one step. A known id is left as it is.
+
+        With `owner`, that must be the token of the sandbox's run. A `durable` call's result stays
+        until the run journals it. The results in `read`, each named by its sandbox and its call,
+        are forgotten first. With `wait`, the same round trip waits so many seconds for the first
+        call's progress.
+
+        Returns the outcome and that progress. The outcome is "lease_lost" if `owner` is wrong, and
+        "removed" if the sandbox is gone. An `Outage` has the code `outcome_unknown` if the calls
+        may have been sent.
+        """
+        headers = [
+            {
+                "id": call.id,
+                "suffix": LANE_SUFFIXES[call.lane or traits_of(call.request).lane],
+                "run": call.request.run,
+                "description": protocol.name_of(call.request),
+                "timeout": call.request.timeout,
+            }
+            for call in calls
+        ]
+        requests = {
+            f"request{index}": json.dumps(protocol.encode(call.request))
+            for index, call in enumerate(calls, 1)
+        }
+        submit = self._op.command(
+            "submit",
+            sandbox=sandbox,
+            owner=owner,
+            durable=durable,
+            read=_join_pairs(read),
+            calls=json.dumps(headers),
+            **requests,
+        )
+        commands = [submit]
+        if wait:
+            commands.append(_read_command(calls[0].id, b"0", wait))
+        outcome, *read_replies = self._db.retry(
+            lambda: self._db.send_once(*commands, track_doubt=True)
+        )
+        streams = read_replies[0] if wait else None
+        return outcome.decode(), ledger_replies.progress(streams, b"0")
+
+    def progress(self, call: str, *, cursor: bytes = b"0", wait: float) -> Progress:
+        """Return a call's live output and result after `cursor`, waiting up to `wait` seconds."""
+        (streams,) = self._db.retry(lambda: self._db.send_once(_read_command(call, cursor, wait)))
+        return ledger_replies.progress(streams, cursor)
+
+    def poll(self, call: str) -> CallStatus:
+        """Return how a call stands. If its worker is dead, offer its sandbox to the others."""
+        return CallStatus(**json.loads(self._op("poll", call=call)))
+
+    def answer(self, call: str, *, result: Result, force: bool) -> None:
+        """Give a call a result in its worker's place.
+
+        Without `force`, a running call is only told to stop. Forcing a call that runs in the
+        workspace also ends the lease, so its changes never count.
+        """
+        self._op("answer", call=call, force=force, **ending_arguments(result))
+
+    def notify_attachment(
+        self, sandbox: str, *, what: Literal["attach", "cancel"], attachment: str, writes: bool
+    ) -> bool:
+        """Ask a sandbox's worker to serve or to cancel an attachment, past any call that runs.
+
+        Returns False if no worker holds the sandbox. After an attachment that `writes`, the
+        sandbox counts as having had processes.
+        """
+        told = self._op(
+            "notify_attachment", sandbox=sandbox, what=what, attachment=attachment, writes=writes
+        )
+        return bool(told)
+
+    def knows(self, call: str) -> bool:
+        """Return whether a call is unanswered, or has a result that is not yet forgotten."""
+        return bool(self._db("EXISTS", keys.CALL + call, keys.RESULT + call))
+
+    def unanswered(self, run: str) -> list[str]:
+        """Return the ids of a run's calls that have no result, in every lane."""
+        return [call.decode() for call in self._op("unanswered", run=run)]
+
+    def forget(self, read: Iterable[tuple[str, str]]) -> None:
+        """Delete results that were read. Each is named by its sandbox and its call."""
+        if pairs := _join_pairs(read):
+            self._op("forget", read=pairs)
+
+    def has_uploaded(self, sandbox: str, *, tree: str) -> bool:
+        """Return whether a tree was uploaded for a sandbox, or for the one that it is a fork of."""
+        return bool(self._db("HEXISTS", keys.INPUTS + sandbox, f"tree:{tree}"))
+
+    def keep_open(self, sandbox: str, *, token: str, release: bool = False) -> float:
+        """Mark a sandbox as in use by a client, or with `release` take the mark away.
+
+        Returns the seconds after which the mark lapses, unless this is called again.
+        """
+        return int(self._op("keep_open", sandbox=sandbox, token=token, release=release)) / 1000
+
+
+def _applied_field(target: str) -> str:
+    """Return the field of a sandbox's `INPUTS` hash that records what a target was given."""
+    return f"applied:{json.dumps(target)}"
+
+
+def _join_pairs(read: Iterable[tuple[str, str]]) -> str | None:
+    """Join pairs of a sandbox and a call with spaces, for Lua. Return None if there are none."""
+    return " ".join(f"{sandbox} {call}" for sandbox, call in read) or None
+
+
+def _read_command(call: str, cursor: bytes, seconds: float) -> Command:
+    """Return the Redis command that waits so long for a call's progress after `cursor`."""
+    # Redis takes a wait of 0 to mean for ever.
+    milliseconds = max(int(seconds * 1000), 1)
+    return ("XREAD", "BLOCK", milliseconds, "STREAMS", keys.RESULT + call, cursor)

@@ -1,0 +1,184 @@
+-- These are the callers' steps of the ledger. ledger.lua has its states and invariants.
+
+-- Make a sandbox unless it exists, and return the fields of its record.
+function ops.create(a)
+  if call('EXISTS', SANDBOX .. a.sandbox) == 0 then
+    create_lane(a.sandbox, a.version, a.kind, a.policy, a.nonce)
+    call('HSET', SANDBOX .. a.sandbox, 'creator', a.creator)
+  end
+  return call('HGETALL', SANDBOX .. a.sandbox)
+end
+
+-- Change the policy of each of a sandbox's lanes, and revoke their leases.
+function ops.set_policy(a)
+  for _, suffix in ipairs(LANES) do
+    local lane = a.sandbox .. suffix
+    if call('EXISTS', SANDBOX .. lane) == 1 then
+      call('HSET', SANDBOX .. lane, 'policy', a.policy)
+      revoke(lane)
+    end
+  end
+end
+
+-- Store the record of what a target has been given from a sandbox, unless the sandbox is gone.
+function ops.set_applied(a)
+  if call('EXISTS', SANDBOX .. a.sandbox) == 1 then call('HSET', INPUTS .. a.sandbox, a.field, a.record) end
+end
+
+-- Make a checkpoint the current one and return 1, or return 0 if the sandbox is held or a call waits.
+function ops.set_head(a)
+  if is_held(a.sandbox) or has_pending_calls(a.sandbox) then return 0 end
+  if call('EXISTS', SANDBOX .. a.sandbox) == 1 then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
+  return 1
+end
+
+-- Make a sandbox that shares the checkpoints of `source`, and return 'forked'. Otherwise return
+-- 'taken' if the name is, 'removed' if the source is, or 'unknown' if the checkpoint is.
+function ops.fork(a)
+  -- The nonce tells a repeat of this very fork from another sandbox of that name.
+  if call('HGET', SANDBOX .. a.sandbox, 'nonce') == a.nonce then return 'forked' end
+  if call('EXISTS', SANDBOX .. a.sandbox, RUN .. a.sandbox) > 0 then return 'taken' end
+  if call('EXISTS', SANDBOX .. a.source) == 0 then return 'removed' end
+  -- Checkpoint 0 is the empty sandbox, which is not stored.
+  local must_be_stored = a.checkpoint and a.checkpoint ~= '0'
+  if must_be_stored and call('HEXISTS', CHECKPOINTS .. a.source, a.checkpoint) == 0 then return 'unknown' end
+  call('HSET', SANDBOX .. a.source, 'shared', 1)
+  for _, prefix in ipairs({SANDBOX, CHECKPOINTS, INPUTS}) do call('COPY', prefix .. a.source, prefix .. a.sandbox) end
+  call('HDEL', SANDBOX .. a.sandbox, 'token', 'worker', 'note', 'opens', 'committed', 'saving', 'bytes')
+  for _, pack in ipairs(call('HKEYS', USES .. a.source)) do pin(a.sandbox, pack, share_of(a.source, pack)) end
+  call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce, 'creator', a.creator)
+  if a.checkpoint then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
+  if a.policy then call('HSET', SANDBOX .. a.sandbox, 'policy', a.policy) end
+  call('SADD', SANDBOXES, a.sandbox)
+  call('HINCRBY', STACK, 'forks', 1)
+  return 'forked'
+end
+
+-- Delete the results that a caller has read.
+function ops.forget(a) forget_results(a.read) end
+
+-- Record calls and enqueue their RQ jobs, leaving a known id as it is, and return 'queued'. Return
+-- 'removed' if the sandbox is gone, and 'lease_lost' if `owner` is not the token of its run: an
+-- orchestrator that has lost the run's lease must not send an old call again.
+function ops.submit(a)
+  if a.owner and call('HGET', RUN .. a.sandbox, 'token') ~= a.owner then return 'lease_lost' end
+  local version, policy = unpack(call('HMGET', SANDBOX .. a.sandbox, 'version', 'policy'))
+  forget_results(a.read)
+  if not version then return 'removed' end
+  for index, header in ipairs(cjson.decode(a.calls)) do
+    local lane = a.sandbox .. header.suffix
+    if header.suffix ~= '' then
+      local kind = header.suffix:sub(2)
+      create_lane(lane, version, kind, policy, header.id)
+    end
+    if call('EXISTS', CALL .. header.id, RESULT .. header.id) == 0 then
+      call('HSET', CALL .. header.id, 'box', lane, 'run', header.run, 'durable', a.durable or 0,
+        'sent', now(), 'timeout', header.timeout)
+      call('RPUSH', PENDING .. lane, header.id)
+      local request = a['request' .. index]
+      rq.enqueue(queue_of(lane), header.id, 'run_call', request, header.description, header.timeout)
+      if not is_held(lane) then sync_open_job(lane) end
+    end
+  end
+  return 'queued'
+end
+
+-- Return the ids of a run's calls that have no result, in every lane of its sandbox.
+function ops.unanswered(a)
+  local ids = {}
+  for _, suffix in ipairs(LANES) do
+    for _, id in ipairs(call('LRANGE', PENDING .. a.run .. suffix, 0, -1)) do
+      local run, durable = unpack(call('HMGET', CALL .. id, 'run', 'durable'))
+      if run == a.run or durable == '1' then ids[#ids + 1] = id end
+    end
+  end
+  return ids
+end
+
+-- Fill in a call's status from the workers' heartbeats: how many are fit to take a sandbox, whether
+-- one is draining, and the problem of one that is unfit.
+local function describe_workers(status)
+  status.workers = 0
+  for _, worker in ipairs(call('SMEMBERS', WORKERS)) do
+    local state = cjson.decode(call('GET', WORKER .. worker) or '{}')
+    if (state.problem or '') ~= '' then
+      status.problem = state.problem
+    elseif state.draining then
+      status.draining = true
+    elseif state.id then
+      status.workers = status.workers + 1
+    end
+  end
+end
+
+-- Return how a call stands, as the JSON of a `CallStatus`. If the worker of its lane is dead, first
+-- end that lease.
+function ops.poll(a)
+  local lane, attempt_token, attempts = unpack(call('HMGET', CALL .. a.call, 'box', 'token', 'attempts'))
+  if not lane then
+    if call('EXISTS', RESULT .. a.call) == 1 then return cjson.encode({state = 'answered'}) end
+    return cjson.encode({state = 'gone'})
+  end
+  local worker = call('HGET', SANDBOX .. lane, 'worker')
+  if not worker or is_dead(worker) then end_lease(lane) end
+  if call('EXISTS', CALL .. a.call) == 0 or finish_if_withdrawn(lane, a.call) then
+    return cjson.encode({state = 'answered'})
+  end
+  local token, note, policy = unpack(call('HMGET', SANDBOX .. lane, 'token', 'note', 'policy'))
+  local status = {state = 'unowned', note = note or '', may_have_acted = false}
+  if token then status.state = 'opening' end
+  if attempts then
+    local allowed_hosts = cjson.decode(policy).allow or {}
+    status.may_have_acted = next(allowed_hosts) ~= nil
+  end
+  -- A call that is not running depends on the first in line.
+  local is_running = token and attempt_token == token
+  local current = a.call
+  if not is_running then current = call('LINDEX', PENDING .. lane, 0) end
+  local current_token, timeout = unpack(call('HMGET', CALL .. current, 'token', 'timeout'))
+  if token and current_token == token then
+    status.state = 'running'
+    status.current = current
+    status.token = token
+    status.timeout = tonumber(timeout)
+  end
+  describe_workers(status)
+  return cjson.encode(status)
+end
+
+-- Ask a sandbox's worker to serve or to cancel an attachment. Return 1, or 0 if no worker holds it.
+function ops.notify_attachment(a)
+  local token, worker = unpack(call('HMGET', SANDBOX .. a.sandbox, 'token', 'worker'))
+  if not token then return 0 end
+  if a.writes then call('HSET', SANDBOX .. a.sandbox, 'background', 1) end
+  notify_worker(worker, a.what, token, a.attachment)
+  return 1
+end
+
+-- Give a call a result in its worker's place. A running call is told to stop, and gets the result
+-- only with `force`.
+function ops.answer(a)
+  local lane, attempt_token = unpack(call('HMGET', CALL .. a.call, 'box', 'token'))
+  if not lane then return end
+  local is_running = attempt_token and owns(lane, attempt_token)
+  if is_running then
+    notify_worker(call('HGET', SANDBOX .. lane, 'worker'), 'cancel', attempt_token, a.call)
+    if not a.force then return end
+  end
+  finish(lane, a.call, a.result, a.failure)
+  -- What the call did must not reach a checkpoint, and its worker may be stuck.
+  local is_workspace = not lane:find('/')
+  if is_running and is_workspace then revoke(lane) end
+end
+
+-- Take, renew or give up a client's mark that it has a sandbox open. Return the lease's length.
+function ops.keep_open(a)
+  local key = KEPT_OPEN .. a.sandbox
+  if a.release then
+    call('SREM', key, a.token)
+  elseif call('EXISTS', SANDBOX .. a.sandbox) == 1 then
+    call('SADD', key, a.token)
+    call('PEXPIRE', key, lease_length())
+  end
+  return lease_length()
+end
