@@ -14,3 +14,13 @@ need() {
     can_install || { echo "setup: $1 is missing. Install the package $2." >&2; exit 1; }
     apt_install "$2"
 }
+
+# from_conda FOLDER PACKAGE: install a package of conda-forge in .dev/FOLDER, unless it is there.
+from_conda() {
+    [ -d ".dev/$1/bin" ] && return
+    command -v micromamba >/dev/null ||
+        { echo "setup: $2 comes from conda-forge. Install micromamba." >&2; exit 1; }
+    echo "setup: installing $2 from conda-forge"
+    micromamba create -q -y -p "$PWD/.dev/$1" -c conda-forge "$2" >.dev/conda.log 2>&1 ||
+        { tail -n 20 .dev/conda.log >&2; exit 1; }
+}
