@@ -1,6 +1,6 @@
 """A tool's description, and the built-in tools."""
 
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 from typing_extensions import TypedDict
@@ -11,6 +11,10 @@ DEFAULT_TIMEOUT = 120.0
 MAX_TIMEOUT = 24 * 3600.0
 MAX_OUTPUT = 30_000
 MAX_COMMAND = 1_000_000
+
+# The kinds of tool that a run's loop answers itself: a sub-agent, taking its changes, a handoff,
+# and a search of the memory. An empty string stands for any tool that a worker runs.
+LoopKind = Literal["", "agent", "take", "handoff", "recall"]
 
 
 class McpServer(TypedDict, total=False):
@@ -52,7 +56,7 @@ class Spec:
     # This MCP server has the tool, if the tool comes from one.
     server: McpServer | None = None
     # If a run's loop answers the tool itself, and no worker does, this names the kind of tool.
-    loop: str = ""
+    loop: LoopKind = ""
 
     def for_model(self) -> Json:
         """Return the tool as the Messages API takes it."""
@@ -73,9 +77,9 @@ def object_of(required: list[str], **properties: Json) -> Json:
     }
 
 
-def _field(kind: str, description: str, **keywords: Any) -> Json:
-    """Return the JSON Schema of a field of type `kind`. `keywords` are such as `maxLength`."""
-    return {"type": kind, "description": description, **keywords}
+def _field(json_type: str, description: str, **keywords: Any) -> Json:
+    """Return the JSON Schema of a field of a type. `keywords` are such as `maxLength`."""
+    return {"type": json_type, "description": description, **keywords}
 
 
 def text_field(description: str, max_length: int = 4096) -> Json:

@@ -90,21 +90,21 @@ class AgentFile(Policy, ToolOptions, Budgets, AgentSettings):
 
     @classmethod
     def load_from(cls, folder: Path, keys: Json) -> Self:
-        """Make the options from the keys of a file in `folder`, whose paths start there."""
+        """Make the options from the keys of a file in `folder`, joining relative paths onto it."""
         loaded = cls.load(policy.with_paths_from(folder, keys))
-        return loaded.replace(**loaded._paths_moved_to(folder))
+        return loaded.replace(**loaded._paths_joined_to(folder))
 
-    def _paths_moved_to(self, folder: Path) -> Json:
-        """Return the given options that name files, with their paths made to start at `folder`."""
+    def _paths_joined_to(self, folder: Path) -> Json:
+        """Return the given options that name files, with relative paths joined onto `folder`."""
         tools = [_path_from(folder, word) if _is_python_file(word) else word for word in self.tools]
-        moved = {
+        joined = {
             "tools": tuple(tools),
             "mcp": tuple(_path_from(folder, source) for source in self.mcp),
             "subagents": tuple(_path_from(folder, name) for name in self.subagents),
             "handoffs": tuple(_path_from(folder, name) for name in self.handoffs),
             "reviewer": self.reviewer and _path_from(folder, self.reviewer),
         }
-        return {name: value for name, value in moved.items() if value}
+        return {name: value for name, value in joined.items() if value}
 
 
 class _AgentChoice(Options):
@@ -118,12 +118,12 @@ class _AgentChoice(Options):
 class AgentOptions(AgentFile, _AgentChoice):
     """All that a user can say of an agent. The other options win over the file in `agent`."""
 
-    def _paths_moved_to(self, folder: Path) -> Json:
-        """Return the options that name files, `agent` among them, made to start at `folder`."""
-        moved = super()._paths_moved_to(folder)
+    def _paths_joined_to(self, folder: Path) -> Json:
+        """Return the options that name files, `agent` too, with paths joined onto `folder`."""
+        joined = super()._paths_joined_to(folder)
         if self.agent and self.agent.lower().endswith(".toml"):
-            moved["agent"] = _path_from(folder, self.agent)
-        return moved
+            joined["agent"] = _path_from(folder, self.agent)
+        return joined
 
     def read_agent(self, defaults: Policy | None = None) -> Agent:
         """Return the agent with its team, and with all of their files read.
@@ -201,7 +201,7 @@ def _shipped_agents() -> dict[str, Path]:
 
 
 def _path_from(folder: Path, file: Any) -> Any:
-    """Make a path start at `folder`. A shipped agent's name and an MCP file's content stay."""
+    """Join a relative path onto `folder`. A shipped agent's name or an MCP file's content stays."""
     if isinstance(file, dict) or file.lower() in _shipped_agents():
         return file
     return str(folder / os.path.expanduser(file))

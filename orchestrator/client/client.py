@@ -241,7 +241,7 @@ class Client:
     def remove(self, names: Iterable[str] | str, dry_run: bool = False) -> list[str]:
         """Delete runs and named sandboxes, even ones at work, and return their full names.
 
-        If a name is unknown, or with `dry_run`, nothing is deleted.
+        If a name is unknown, this raises `InvalidInput` and deletes nothing.
         """
         if isinstance(names, str):
             names = [names]

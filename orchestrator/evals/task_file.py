@@ -81,7 +81,7 @@ def _keys_of(line: str) -> Json:
 def _parse_task(
     keys: Json, default_id: str, folder: Path, shared: BatchOptions, defaults: Policy
 ) -> BatchTask:
-    """Make a task from a line's keys, whose paths start at `folder`. Raises `InvalidInput`."""
+    """Make a task from a line's keys, joining its paths onto `folder`. Raises `InvalidInput`."""
     task_id = str(keys.pop("id", default_id))
     if not re.fullmatch(r"(?a)\w[\w.-]{0,99}", task_id) or task_id.endswith((".json", ".jsonl")):
         raise InvalidInput(
@@ -104,7 +104,7 @@ def _parse_task(
 
 
 def _existing_paths(folder: Path, own: tuple[str, ...], shared: tuple[str, ...]) -> tuple[str, ...]:
-    """Return a line's paths, made to start at `folder`, and then those of the whole batch.
+    """Return a line's paths, joined onto `folder`, and then those of the whole batch.
 
     Raises `InvalidInput` if one does not exist.
     """

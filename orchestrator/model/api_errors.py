@@ -96,14 +96,14 @@ def _error_detail(error: anthropic.APIStatusError) -> Json:
     return detail if isinstance(detail, dict) else {}
 
 
-def _may_retry(error: anthropic.APIStatusError, kind: str, is_spent: bool) -> bool:
-    """Return whether another try may help, by the API's advice or the error's status and `kind`.
+def _may_retry(error: anthropic.APIStatusError, error_type: str, is_spent: bool) -> bool:
+    """Return whether another try may help, by the API's advice, the status or the error's type.
 
     `is_spent` says that the account has reached its spending limit, which no wait mends.
     """
     status = error.status_code
     if status == 200:  # The stream had begun, so its headers say nothing of the error.
-        return kind.lower() in _TRANSIENT and not is_spent
+        return error_type.lower() in _TRANSIENT and not is_spent
     advice = error.response.headers.get("x-should-retry")
     if advice in ("true", "false"):
         return advice == "true"

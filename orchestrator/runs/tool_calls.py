@@ -18,6 +18,7 @@ from fumehood.orchestrator.runs.run_state import Use
 from fumehood.sandbox.contract.protocol import Call, UseTool
 from fumehood.sandbox.telemetry import faultpoints
 from fumehood.tools.result import Failure, InvalidInput, Result
+from fumehood.tools.spec import LoopKind
 from fumehood.tools.validate import check_input
 
 # A stop for one of these reasons cancels no call, because the next owner collects the results.
@@ -56,10 +57,11 @@ class TurnCalls:
             results += self._answer_batch(kind, self._next_batch(kind, uses))
         return results
 
-    def _next_batch(self, kind: str, uses: list[Use]) -> list[Use]:
-        """Return the leading `uses` that can go together: all of `kind`, and none to be approved.
+    def _next_batch(self, kind: LoopKind, uses: list[Use]) -> list[Use]:
+        """Return the first of the model's tool uses that can be run together, which may be none.
 
-        Only the calls for a worker and those of sub-agents go several at a time.
+        They are all of one `kind`, and none waits for approval. Only a worker's tools and
+        sub-agents go several at a time.
         """
         batch = []
         for use in uses:
@@ -68,7 +70,7 @@ class TurnCalls:
             batch.append(use)
         return batch if kind in ("", "agent") else batch[:1]
 
-    def _answer_batch(self, kind: str, uses: list[Use]) -> list[Result]:
+    def _answer_batch(self, kind: LoopKind, uses: list[Use]) -> list[Result]:
         """Run uses that are all of one `kind` of tool. Journal and return the results in order."""
         run = self._run
         plans = {use.call: self._plan(use) for use in uses}
@@ -88,15 +90,12 @@ class TurnCalls:
             results.append(result)
         return results
 
-    def _loop_kind(self, use: Use) -> str:
-        """Return which kind of the loop's own tools is used, or "" for any other tool.
-
-        The kinds are "agent", "take", "handoff" and "recall".
-        """
+    def _loop_kind(self, use: Use) -> LoopKind:
+        """Return which kind of the loop's own tools is used, or "" for any other tool."""
         spec = self._run.state.specs.get(use.name)
         return spec.loop if spec else ""
 
-    def _answer_in_loop(self, kind: str, uses: list[Use]) -> Mapping[str, Call | Result]:
+    def _answer_in_loop(self, kind: LoopKind, uses: list[Use]) -> Mapping[str, Call | Result]:
         """Answer uses of one `kind` of the loop's own tools.
 
         Returns, by call id, each use's result, or the call that a worker must still run for it.

@@ -249,12 +249,12 @@ class Ceiling(Grants):
 
 
 def with_paths_from(folder: Path, keys: Json) -> Json:
-    """Return a TOML file's keys, with the paths of requirements files made to start at `folder`."""
-    moved = dict(keys)
+    """Return a TOML file's keys, with the paths of requirements files joined onto `folder`."""
+    joined = dict(keys)
     for key in ("packages", "with"):
         if keys.get(key):
-            moved[key] = [
+            joined[key] = [
                 str(folder / os.path.expanduser(word)) if requirements.is_file(word) else word
                 for word in requirements.split(keys[key], "with")
             ]
-    return moved
+    return joined

@@ -170,7 +170,7 @@ def load(path: Path | None, flags: Json, unlimited: bool = False) -> WorkerConfi
 def _read_secret(binding: dict[str, str], folder: Path) -> Secret:
     """Read the secret that a [[secrets]] table names, from a variable or from a file.
 
-    A file's relative path starts at `folder`. Raises `InvalidInput`.
+    A file's relative path is joined onto `folder`. Raises `InvalidInput`.
     """
     if "env" in binding:
         source = binding["env"]

@@ -40,9 +40,9 @@ def _argument_or_stdin(argument: str, what: str) -> str:
 
 
 def watch_to_end(run: Run, detach: bool = False, out: Path | None = None) -> int:
-    """Show a run until it ends, export its workspace to `out`, and return its exit code.
+    """Show a run until it ends, and return its exit code. With `detach`, only print its id.
 
-    With `detach`, only print its id.
+    Its workspace is exported to `out`, unless the user stopped the run or it never began.
     """
     if detach:
         terminal.print_result({"id": run.id}, run.id)

@@ -148,7 +148,7 @@ class Display:
             self._has_shown_thinking = True
 
     def _stream_text(self, offset: int, text: str) -> None:
-        """Print a piece of the model's reply, which follows `offset` characters of it."""
+        """Print a piece of the model's reply, if the `offset` characters before it were printed."""
         if offset != len(self._streamed_text):
             return  # A piece was missed, so the rest is printed with the whole turn.
         has_begun = bool(self._streamed_text.strip())

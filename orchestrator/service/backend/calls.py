@@ -200,7 +200,8 @@ class Calls:
         """Run `talk` on the stream of the call's attempt that runs under the lease of `token`.
 
         A broken stream raises nothing, since a result or another attempt will follow. If `stop` is
-        set, or `talk` raises anything else but an `Outage`, the call is cancelled.
+        set, or `talk` raises anything else but an `Outage`, the call is cancelled. An error of
+        `talk` is then raised again.
         """
         last_traffic = 0
         is_cancelled = False

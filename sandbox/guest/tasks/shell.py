@@ -245,7 +245,7 @@ class Command(RunningTask):
         os.mkfifo(self._fifo)
 
     def end(self, exit_code: int) -> None:
-        """Mark the command as done, free the shell for the next one, and remove the FIFO."""
+        """Mark the command as done, free the shell and remove the FIFO, unless that was done."""
         if not self.done:
             super().end(exit_code)
             self._shell.command = None

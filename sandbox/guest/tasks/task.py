@@ -95,7 +95,7 @@ class RunningTask:
         self.done = True
 
     def stop(self, reason: str) -> None:
-        """Kill the task's processes and end it, for the `reason` "timeout" or "cancelled"."""
+        """Kill the task's processes if it still runs, for the `reason` "timeout" or "cancelled"."""
         if not self.done:
             self.ending["stopped"] = reason
             procs.kill_task(self.number, self._started_at)
