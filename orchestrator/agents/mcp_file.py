@@ -99,6 +99,9 @@ def _servers_in(content: Any) -> dict[str, McpServer]:
     off_everywhere = _names_off(whole, _TOOLS_OFF)
     if isinstance(whole.get("tools"), dict):
         off_everywhere += _names_off(_with_plain_keys(whole["tools"]), ("exclude",))
+    if isinstance(whole.get("permissions"), dict):
+        off_everywhere += _names_off(_with_plain_keys(whole["permissions"]), ("deny",))
+    on_everywhere = _names_on(whole, ("includetools", "enabledtools"))
     servers = {}
     for name, given in entries.items():
         with userfiles.naming(f"the server {quoted(name)}"):
@@ -106,11 +109,16 @@ def _servers_in(content: Any) -> dict[str, McpServer]:
                 raise InvalidInput('write it as an object, with "command" or "url"')
             entry = _with_plain_keys(given)
             is_listed = name not in servers_off and (servers_on is None or name in servers_on)
-            if is_listed and not entry.get("disabled") and entry.get("enabled") is not False:
+            if is_listed and not entry.get("disabled") and _is_enabled(entry):
                 server = _parse_server(entry)
-                _add_tool_limits(server, entry, off_everywhere)
+                _add_tool_limits(server, entry, off_everywhere, on_everywhere)
                 servers[_server_name(name)] = server
     return servers
+
+
+def _is_enabled(entry: Json) -> bool:
+    """Return whether a server's entry lacks the key "enabled", or has it set to true."""
+    return entry.get("enabled") in (None, True, "true")
 
 
 def _with_plain_keys(table: dict[Any, Any]) -> Json:
@@ -135,20 +143,29 @@ def _names_on(table: Json, keys: tuple[str, ...]) -> list[str] | None:
     return sorted(set.intersection(*limits)) if limits else None
 
 
-def _add_tool_limits(server: McpServer, entry: Json, off_everywhere: list[str]) -> None:
+def _add_tool_limits(
+    server: McpServer, entry: Json, off_everywhere: list[str], on_everywhere: list[str] | None
+) -> None:
     """Note which of a server's tools its entry turns off, or are the only ones that it turns on.
 
     Raises `InvalidInput` for an unknown key that seems to limit them, rather than ignore it.
     """
     for key, value in entry.items():
         is_known = key in (*_TOOLS_OFF, *_TOOLS_ON, *_NOT_LIMITS)
-        if value and not is_known and _SOUNDS_LIKE_A_LIMIT.search(key):
+        is_set = value is not None and value is not False
+        if is_set and not is_known and _SOUNDS_LIKE_A_LIMIT.search(key):
             raise InvalidInput(
                 f"its key {quoted(key)} seems to limit it in a way that fumehood does not know. "
                 'Write that with "includeTools" or "excludeTools", or take the key out'
             )
     server["off"] = [*_names_off(entry, _TOOLS_OFF), *off_everywhere]
     only = _names_on(entry, _TOOLS_ON)
+    if on_everywhere is not None:
+        if only is not None:
+            raise InvalidInput(
+                "both it and the whole file list the tools to include; keep one list"
+            )
+        only = on_everywhere
     if only is not None:
         server["only"] = only
 

@@ -22,6 +22,8 @@ TOKEN_KINDS = (
 EndStatus = Literal["done", "failed", "stopped", "interrupted", "cancelled"]
 # A run stops at one of its own budgets, or at the one that it shares with other runs.
 BudgetKind = Literal["own", "shared"]
+# The exit code of a run that failed through no fault of its own, as in an outage.
+INFRASTRUCTURE = 125
 
 
 @pydantic.with_config(extra="allow")
@@ -214,6 +216,11 @@ class End(_Journaled):
     exit_code: int
     # Which budget ran out, if the status is "stopped". Releases before 0.3.0 did not record that.
     budget: NotRequired[BudgetKind]
+
+
+def was_cut_short(end: End) -> bool:
+    """Return whether Ctrl-C or an outage ended a run, so that it should be taken up again."""
+    return end["status"] == "interrupted" or end["exit_code"] == INFRASTRUCTURE
 
 
 class _Live(TypedDict):

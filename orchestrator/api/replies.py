@@ -72,14 +72,20 @@ class RunPlace(Model):
     started_in: str
     # The folders that went in, or that single files went in from.
     folders: list[str]
+    # The top of the git repository in which the run was started, if there is one.
+    repository: str | None = None
 
     def is_project_of(self, current_folder: str) -> bool:
         """Return whether a user who stands in a folder is in this run's project.
 
-        That is so inside any folder that went in. It is also so where the run was started, if all
+        That is so inside any folder that went in, or the repository that holds them all.
+        It is also so where the run was started, if all
         that went in lies below there.
         """
         here = PurePath(current_folder)
+        top = self.repository
+        if top and all(path.is_relative_to(top) for path in (here, *map(PurePath, self.folders))):
+            return True
         if any(here.is_relative_to(folder) for folder in self.folders):
             return True
         are_below = all(PurePath(folder).is_relative_to(here) for folder in self.folders)

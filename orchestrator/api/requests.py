@@ -104,7 +104,7 @@ class RemovalFilter(ApiRequest):
 
     of: Literal["runs", "sandboxes"] = "runs"
     # Only what was last used at least so many seconds ago matches.
-    older_than: float | None = None
+    older_than: pydantic.NonNegativeFloat | None = None
     # Only runs with one of these statuses match. By default, any run that has ended does.
     statuses: tuple[EndStatus | Literal["crashed"], ...] = ()
     dry_run: bool = False
@@ -224,7 +224,7 @@ class SandboxFile(ApiRequest):
     path: _Path
     user: _User = None
     # A file of more bytes than this is not read.
-    limit: int | None = None
+    limit: pydantic.NonNegativeInt | None = None
 
 
 class FileView(ApiRequest):
@@ -286,7 +286,7 @@ class SharedBudget(ApiRequest):
     id: str
     max_cost: Annotated[float, parsed_by(parse_dollars)]
     # What was spent before any run was given this budget.
-    spent_before: float = 0
+    spent_before: pydantic.NonNegativeFloat = 0
 
 
 class Driving(ApiRequest):
@@ -364,5 +364,5 @@ class Decide(ApiRequest):
 class RunQuery(ApiRequest):
     """Which runs to list: the newest ones, or all that are below one."""
 
-    limit: int | None = None
+    limit: pydantic.NonNegativeInt | None = None
     below: str | None = None

@@ -9,15 +9,13 @@ from typing import Any, Unpack
 
 from fumehood.orchestrator.agents.agent import AgentChanges
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import End, Event, LiveEvent
+from fumehood.orchestrator.api.events import INFRASTRUCTURE, End, Event, LiveEvent
 from fumehood.orchestrator.api.interface import Api, Report
 from fumehood.orchestrator.api.replies import ACTIVE, DecidedCall, RunDetails, RunInfo
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.keywords import ChangeKeywords
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.tools.result import InvalidInput
-
-_INFRASTRUCTURE_EXIT_CODE = 125
 
 
 @dataclasses.dataclass(frozen=True)
@@ -225,4 +223,4 @@ def _ending_of(end: End | None) -> tuple[str, str, int]:
     """Return a run's status, reason and exit code. One that rests with no end has crashed."""
     if end:
         return end["status"], end["reason"], end["exit_code"]
-    return "crashed", "The process that drove the run died.", _INFRASTRUCTURE_EXIT_CODE
+    return "crashed", "The process that drove the run died.", INFRASTRUCTURE

@@ -36,6 +36,7 @@ class RunPlan:
         place = RunPlace(
             started_in=user_folders.current_folder(),
             folders=user_folders.folders_of(self.inputs.paths),
+            repository=user_folders.current_repository(),
         )
         return requests.NewRun.parse(
             {

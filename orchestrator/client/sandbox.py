@@ -312,7 +312,7 @@ class Sandbox:
         if not self._was_last:
             return
         recorded = self._api.runs.describe(self.name).place
-        target = RunPlace(started_in=recorded.started_in if recorded else "", folders=[str(folder)])
+        target = (recorded or RunPlace(started_in="", folders=[])).replace(folders=[str(folder)])
         if not target.is_project_of(user_folders.current_folder()):
             raise InvalidInput(
                 f"this folder has no run of yours, and your last one, {self.name}, "

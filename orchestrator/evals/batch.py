@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api.events import INFRASTRUCTURE, was_cut_short
 from fumehood.orchestrator.client.run_plan import RunPlan
 from fumehood.orchestrator.evals.results_folder import ResultsFolder
 from fumehood.orchestrator.evals.task_file import BatchTask
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from fumehood.orchestrator.client.run import Outcome, Run
 
 _BAD_USAGE_EXIT_CODE = 2
-_INFRASTRUCTURE_EXIT_CODE = 125
 # When the infrastructure fails so many tasks in a row, it is not the fault of any one of them.
 _MAX_OUTAGES_IN_A_ROW = 3
 
@@ -155,7 +155,7 @@ class Batch:
 
     def _count_outage(self, task: BatchTask, outcome: Outcome) -> None:
         """Record whether the infrastructure failed a task. Raises `Failure` if it keeps failing."""
-        if outcome.exit_code != _INFRASTRUCTURE_EXIT_CODE:
+        if outcome.exit_code != INFRASTRUCTURE:
             self._outages_in_a_row = 0
             return
         self._outages_in_a_row += 1
@@ -190,7 +190,7 @@ class Batch:
 def _has_reached_own_end(run: Run) -> bool:
     """Return whether a run ended by itself, and not by Ctrl-C, an outage or the batch's cap."""
     end = run.details().end
-    if not end or end["status"] == "interrupted" or end["exit_code"] == _INFRASTRUCTURE_EXIT_CODE:
+    if not end or was_cut_short(end):
         return False
     # A stop from before 0.3.0 does not name its budget. Resuming that run finds out which it was.
     return end["status"] != "stopped" or end.get("budget") == "own"

@@ -4,7 +4,7 @@ import threading
 import time
 
 from fumehood.orchestrator.agents import loop_tools, team
-from fumehood.orchestrator.api.events import BudgetKind, End, EndStatus
+from fumehood.orchestrator.api.events import INFRASTRUCTURE, BudgetKind, End, EndStatus
 from fumehood.orchestrator.api.replies import ACTIVE, Totals
 from fumehood.orchestrator.project.diff import merge_sandboxes
 from fumehood.orchestrator.runs.owned_run import OwnedRun
@@ -19,8 +19,6 @@ FAILED = 1
 BAD_USAGE = 2
 OUT_OF_BUDGET = 3
 CHECK_TIMED_OUT = 124
-# The run failed through no fault of its own, as in an outage.
-INFRASTRUCTURE = 125
 # The run was interrupted or cancelled.
 INTERRUPTED = 130
 

@@ -5,6 +5,7 @@ import logging
 
 from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.api import events
+from fumehood.orchestrator.api.events import INFRASTRUCTURE
 from fumehood.orchestrator.model.messages_api import ModelClient, Stopped
 from fumehood.orchestrator.runs import briefing, model_text
 from fumehood.orchestrator.runs.budget import Budget, SpentBudget, Veto
@@ -14,7 +15,6 @@ from fumehood.orchestrator.runs.ending import (
     BAD_USAGE,
     CHECK_TIMED_OUT,
     FAILED,
-    INFRASTRUCTURE,
     OUT_OF_BUDGET,
     Ending,
     end,

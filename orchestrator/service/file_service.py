@@ -59,6 +59,12 @@ class FileService:
             self.input_calls(sandbox, request.inputs, request.follow_setup)
         ):
             self._backend.calls.call(sandbox, call).checked()
+        self._tell_model_if_run(sandbox, "The user has copied more files into the workspace.")
+
+    def _tell_model_if_run(self, sandbox: str, note: str) -> None:
+        """If a sandbox is a run's, leave a note for the model of a change that it did not make."""
+        if self._backend.runs.exists(sandbox):
+            self._backend.runs.post(sandbox, note, is_note=True)
 
     def input_calls(
         self, sandbox: str, inputs: list[StoredInput], follow_setup: bool = False
@@ -95,7 +101,12 @@ class FileService:
     def take(self, sandbox: str, request: requests.TakeFiles) -> list[FileChange]:
         """Replace or delete files of the workspace: all of them, or none."""
         call = Call(self.take_request(sandbox, request, label="take"))
-        return list(self._backend.calls.call(sandbox, call).checked().data)
+        changes: list[FileChange] = self._backend.calls.call(sandbox, call).checked().data
+        if changes:
+            paths = one_line(", ".join(change["path"] for change in changes), 1000)
+            note = f"The user has merged other work into these files: {paths}."
+            self._tell_model_if_run(sandbox, note + _ask_to_resolve(request.marked))
+        return changes
 
     def take_request(
         self, sandbox: str, request: requests.TakeFiles, label: str

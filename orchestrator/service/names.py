@@ -23,7 +23,9 @@ def resolve(backend: Backend, user: str, lookup: Lookup) -> str:
     if backend.runs.exists(name) or (not lookup.runs_only and backend.sandboxes.find(name)):
         return name
     if name == "last":
-        return _last_run(backend.runs, user, lookup.folder)
+        # On a fleet, a run with no recorded creator may be a colleague's.
+        may_be_anyones = backend.is_local or not lookup.is_for_removal
+        return _last_run(backend.runs, user, lookup.folder, may_be_anyones)
     shortest = _SHORTEST_FOR_REMOVAL if lookup.is_for_removal else 1
     found = _runs_starting_with(backend.runs, name) if len(name) >= shortest else []
     if len(found) > 1:
@@ -34,10 +36,10 @@ def resolve(backend: Backend, user: str, lookup: Lookup) -> str:
     return found[0]
 
 
-def _last_run(journal: Journal, user: str, folder: str) -> str:
+def _last_run(journal: Journal, user: str, folder: str, may_be_anyones: bool) -> str:
     """Return the user's most recently used run, preferring the runs of the folder's project.
 
-    A user with no run at all gets the newest one from before creators were recorded.
+    If it `may_be_anyones`, a user with no run gets the newest from before creators were recorded.
     """
     latest = None
     # This is the latest run that was started in the folder, but on another folder's files.
@@ -52,7 +54,7 @@ def _last_run(journal: Journal, user: str, folder: str) -> str:
         latest = latest or run
     if latest:
         return started_here or latest
-    for run in journal.ids():
+    for run in journal.ids() if may_be_anyones else ():
         if not team.parent_of(run) and not journal.origin(run).creator:
             return run
     raise InvalidInput(

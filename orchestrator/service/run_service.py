@@ -6,7 +6,7 @@ from typing import Literal
 
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import Event, LiveEvent
+from fumehood.orchestrator.api.events import Event, LiveEvent, was_cut_short
 from fumehood.orchestrator.api.replies import (
     ACTIVE,
     DecidedCall,
@@ -132,7 +132,7 @@ class RunService:
         """Return whether a crash, Ctrl-C or an outage has stopped a run before its own end."""
         run = info["id"]
         if end := self._state(run).end:
-            return end["status"] == "interrupted" or end["exit_code"] == ending.INFRASTRUCTURE
+            return was_cut_short(end)
         if info["detached"] or self._journal.has_live_owner(run):
             return False
         return not self._state(run).end  # It may have ended while its owner was waited for.

@@ -9,7 +9,7 @@ from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.file_service import FileService
 from fumehood.sandbox.contract import protocol
-from fumehood.sandbox.contract.allowlist import Rule, as_address, is_public
+from fumehood.sandbox.contract.allowlist import Rule, as_address, endpoint, is_public
 from fumehood.sandbox.contract.policy import Ceiling, Policy
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.contract.records import SandboxRecord
@@ -165,8 +165,8 @@ def _failure_of(result: Result) -> Failure:
     """Return the failure for a set-up whose command failed, with what would let it succeed."""
     assert result.error
     message = f"The set-up failed, and was not cached. {result.error.message}"
-    if flags := [attempt["flag"] for attempt in result.network if attempt["flag"]]:
-        _allow, host = flags[0].split()
+    if blocked := [attempt for attempt in result.network if attempt["flag"]]:
+        host = endpoint(blocked[0]["host"], blocked[0]["port"])
         message += f" A host was blocked; to allow it, add --setup-allow {host}."
     output = readable(result.data["output"]).strip() if result.data else ""
     if last_line := output.rpartition("\n")[2][:300]:

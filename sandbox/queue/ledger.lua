@@ -224,8 +224,8 @@ end
 
 -- Delete a run's record, journal, lease, decisions and mail, if there is such a run.
 local function remove_run(run)
-  local creator = call('HGET', RUN .. run, 'creator') or ''
-  call('ZREM', RECENT .. creator, run)
+  local creator, adopter = unpack(call('HMGET', RUN .. run, 'creator', 'adopter'))
+  call('ZREM', RECENT .. (creator or adopter or ''), run)
   call('DEL', RUN .. run, JOURNAL .. run, OWNER .. run, DECISIONS .. run, MAIL .. run)
   call('ZREM', RUNS, run)
   call('ZREM', QUEUED, run)

@@ -11,6 +11,7 @@ ALL_OBJECTS = "for g in $(find . -name .git); do git -C $(dirname $g) cat-file -
 HIDE_A_SECRET = {
     "stashed": "echo KEY=hunter2 >.env; git stash -qu",
     "staged": "echo KEY=hunter2 >.env; git add -f .env",
+    "once stashed, and edited since": "echo KEY=hunter2 >.env; git stash -qu; git stash pop -q; echo B=1 >>.env",
     "staged, then deleted": "echo KEY=hunter2 >.env; git add -f .env; rm .env",
 }
 
@@ -45,6 +46,18 @@ def test_a_secret_in_the_git_of_a_submodule_stays_out(box, project, hide):
     assert b"hunter2" not in everything_inside(box) + box.exec(["bash", "-c", modules]).stdout
 
 
+def test_a_secret_in_a_git_folder_of_another_name_stays_out(box, project):
+    host(
+        f"""mkdir trees; cd trees; git clone -q --bare ../project .bare; echo 'gitdir: ./.bare' >.git
+        git remote set-url origin https://me:hunter2@example.com; git worktree add -q main; cd main
+        {HIDE_A_SECRET["staged"]}""",
+        project.parent,
+    )
+    box.copy_in(project.with_name("trees"))
+    assert sh(box, "cat main/in/f; test ! -e .bare") == "1\n"
+    assert b"hunter2" not in everything_inside(box)
+
+
 @pytest.mark.parametrize("below", [False, True])
 def test_a_repository_that_git_will_not_read_is_refused_in_gits_words(
     box, project, monkeypatch, below
@@ -77,6 +90,9 @@ def test_a_branch_from_a_sparse_checkout_holds_only_the_edit(box, project, is_li
     [
         ("git stash -qu", ["a", "mine"]),
         ("git checkout -q .", ["a"]),
+        ("git checkout -q .; sed -i 's/^2$/agent/' a", ["a"]),
+        ("git checkout -q .; sed -i 's/^1$/something else/' a", ["a"]),
+        ("git stash -qu; sed -i 's/^1$/my edits/' a; echo anew >mine", ["a", "mine"]),
         ("git clean -qf", ["mine"]),
         ("git reset -q --hard; sed -i 's/^30$/agent/' a", ["a"]),
     ],

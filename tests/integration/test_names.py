@@ -9,7 +9,7 @@ import pytest
 from fumehood.orchestrator import Client, InvalidInput
 from tests.support.fake_api import DONE, bash, results, turn_of, use
 from tests.support.fleet import until
-from tests.support.helpers import Terminal, derived, sh
+from tests.support.helpers import Terminal, derived, host, sh
 
 ANN = {"FUMEHOOD_USER": "ann"}
 BOB = {"FUMEHOOD_USER": "bob"}
@@ -23,7 +23,7 @@ def team(shared_fleet, model, monkeypatch):
         task = request["messages"][0]["content"][0]["text"]
         if turn_of(request):
             return DONE
-        return [use("helper", task="true")] if task == "delegate" else [bash(task)]
+        return [bash(task)]
 
     monkeypatch.setattr(shared_fleet, "env", shared_fleet.env | model(script).env)
     return shared_fleet
@@ -54,6 +54,26 @@ def test_last_is_this_projects_run_and_never_writes_to_another_project(team, pro
     assert (second / "sub/f").read_text() == "old\n"
     team.cli("apply", "last", "--to", second, cwd=without_runs, env=ANN)
     assert (second / "sub/f").read_text() == "two\n"
+
+
+def test_last_knows_a_repository_whose_subfolder_went_in(team, projects, monkeypatch):
+    first, second, _ = projects
+    host("git init -q; mkdir docs", first)
+    monkeypatch.chdir(first)
+    mine = finished_run(team, "ann", "true", inputs="sub")
+    monkeypatch.chdir(second)
+    finished_run(team, "ann", "true", inputs=".")
+    found = team.json("rm", "last", "--dry-run", cwd=first / "docs", env=ANN)
+    assert found == {"would_remove": [mine]}
+
+
+def test_the_model_is_told_of_work_that_is_merged_into_its_sandbox(team):
+    run = team.client.find_run(finished_run(team, "ann", "true"))
+    with team.client.sandbox() as other:
+        sh(other, "echo 1 >theirs")
+        run.sandbox.take(other)
+    run.resume("More.").wait()
+    assert ["theirs" in event["text"] for event in run.events() if event.get("mail")] == [True]
 
 
 def test_a_run_with_no_input_does_not_hide_a_later_one_from_the_same_folder(team, projects):
@@ -105,9 +125,11 @@ def test_a_filter_spares_the_finished_child_of_a_run_that_goes_on(team, model, t
     def script(request):
         if request["system"].startswith("HELPER"):
             return DONE if turn_of(request) else [bash("echo work >f")]
-        return [[use("helper", task="Work.")], [use("write", file_path="g", content="")], DONE][
-            turn_of(request)
-        ]
+        return [
+            [use("agent_helper", task="Work.")],
+            [use("write", file_path="g", content="")],
+            DONE,
+        ][turn_of(request)]
 
     api = model(script)
     run = team.client.start("Go.", subagents=helper, approve="write")
@@ -117,6 +139,7 @@ def test_a_filter_spares_the_finished_child_of_a_run_that_goes_on(team, model, t
     assert team.json("rm", "--status", "done") == {"removed": []}
     assert team.ledger.expire_runs(age=0) == []
     assert child.sandbox.read_bytes("f") == b"work\n"
+    child.sandbox.park()
     run.decide(True)
     assert run.wait().status == "done" and results(api.requests[-1])
     assert team.json("rm", "--status", "done") == {"removed": [run.id]}
@@ -137,7 +160,7 @@ def test_a_filter_and_expiry_spare_a_run_with_an_open_chat(team):
 def test_a_runs_sandbox_cannot_be_rewound_or_removed_behind_its_models_back(team):
     run = team.client.find_run(finished_run(team, "ann", "echo 1 >f"))
     for behind_its_back in (lambda: run.sandbox.rewind(0), run.sandbox.remove):
-        with pytest.raises(InvalidInput, match="is a run"):
+        with pytest.raises(InvalidInput, match="a run"):
             behind_its_back()
     assert run.sandbox.read_bytes("f") == b"1\n"
 

@@ -121,7 +121,11 @@ def test_a_run_of_0_2_goes_on_with_its_team_its_tools_and_what_was_applied(
     def script(request):
         if request["system"].startswith("HELPER"):
             return DONE
-        calls = [bash("cat f g; echo $A $B"), use("double", n=4), use("helper", task="Again.")]
+        calls = [
+            bash("cat f g; echo $A $B"),
+            use("double", n=4),
+            use("agent_helper", task="Again."),
+        ]
         return DONE if results(request) else calls
 
     api, run = model(script), fleet.client.find_run("team")
@@ -132,7 +136,9 @@ def test_a_run_of_0_2_goes_on_with_its_team_its_tools_and_what_was_applied(
     assert "Delegate." in fleet.cli("memory", "notes").stdout
     assert "is helper: Work." in fleet.cli("logs", "team").stdout
     fleet.cli("report", "team", "-o", tmp_path / "report.html")
+    assert "has started none" in fleet.cli("rm", "last", code=2).stderr
     assert run.undo() == "More."
+    assert fleet.json("rm", "last", "--dry-run") == {"would_remove": ["team"]}
     assert run.fork(1, "Go on.").wait().status == "done"
     assert run.resume("Go on.").wait().status == "done"
     shell, doubled, _ = (block["content"] for block in results(api.requests[-1]))

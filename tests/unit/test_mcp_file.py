@@ -113,3 +113,10 @@ def test_a_flood_of_openings_costs_no_more_than_its_length(tmp_path, flood):
     (tmp_path / "f").write_text(flood * 190_000)
     with pytest.raises(InvalidInput, match="not valid JSON"):
         mcp_file.read((str(tmp_path / "f"),))
+
+
+def test_limits_at_the_top_of_the_file_hold_for_each_server():
+    servers = {"s": {"command": "x"}, "off": {"command": "x", "enabled": "false"}}
+    content = {"mcpServers": servers, "includeTools": ["a"], "permissions": {"deny": ["mcp__s__b"]}}
+    (server,) = mcp_file.read((content,)).values()
+    assert (server["only"], server["off"]) == (["a"], ["mcp__s__b"])

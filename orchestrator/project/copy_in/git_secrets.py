@@ -7,7 +7,11 @@ from pathlib import Path
 from fumehood.orchestrator.project.copy_in import secret_files
 from fumehood.orchestrator.project.copy_in.input_plan import Plan
 from fumehood.orchestrator.project.git import repository
+from fumehood.orchestrator.project.git.command import git
 from fumehood.orchestrator.project.git.repository import GitFolder
+
+_MAX_SECRET_BYTES = 64 * 1024
+_SHORTEST_TELLING_LINE = 8
 
 
 def withhold_unsafe(plan: Plan) -> None:
@@ -18,6 +22,7 @@ def withhold_unsafe(plan: Plan) -> None:
     """
     if plan.secrets is True:
         return
+    _take_out_renamed_git_folders(plan)
     work_trees = _work_trees(plan)
     for name in _git_folders(plan):
         if name not in plan.entries:  # It lies in a folder that has just been taken out.
@@ -31,6 +36,22 @@ def withhold_unsafe(plan: Plan) -> None:
         elif _has_secret(plan, git_folder, prefix):
             _take_out(plan, name, work_trees, has_stand_in=True)
             plan.left_out["git has an uncommitted secret"][f"{name}, but for HEAD's history"] = None
+
+
+def _take_out_renamed_git_folders(plan: Plan) -> None:
+    """Take out of a plan each git folder, such as .bare, that a work tree uses under another name.
+
+    The links to such a folder do not go in, so it would be of no use, and could hold secrets.
+    """
+    for prefix in plan.git_links:
+        work_tree = plan.root / prefix
+        answer = git(work_tree, "rev-parse", "--git-common-dir", ok=(0, 128))
+        git_folder = (work_tree / os.fsdecode(answer.removesuffix(b"\n"))).resolve()
+        if answer and git_folder.is_relative_to(plan.root):
+            name = git_folder.relative_to(plan.root)
+            if ".git" not in name.parts and str(name) in plan.entries:
+                _take_out(plan, str(name), {}, has_stand_in=False)
+                plan.left_out["a git folder under another name"][f"{name}/"] = None
 
 
 def _git_folders(plan: Plan) -> list[str]:
@@ -74,7 +95,21 @@ def _has_secret(plan: Plan, git_folder: GitFolder, prefix: str | None) -> bool:
     if prefix is None:
         return False
     own = [name.removeprefix(prefix) for name in plan.withheld if name.startswith(prefix)]
-    return repository.stores_uncommitted_copy(git_folder.work_tree, own)
+    if repository.stores_uncommitted_copy(git_folder.work_tree, own):
+        return True
+    # A secret that was once staged or stashed may have been edited since.
+    lines = {line for name in own for line in _telling_lines(git_folder.work_tree / name)}
+    blobs = repository.small_unreachable_blobs(git_folder, _MAX_SECRET_BYTES) if lines else ()
+    return any(not lines.isdisjoint(blob.splitlines()) for blob in blobs)
+
+
+def _telling_lines(path: Path) -> list[bytes]:
+    """Return the lines of a secret file that are long enough to know it by. A folder has none."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return []
+    with open(path, "rb") as file:
+        lines = file.read(_MAX_SECRET_BYTES).splitlines()
+    return [line for line in lines if len(line.strip()) >= _SHORTEST_TELLING_LINE]
 
 
 def _take_out(plan: Plan, git_folder: str, work_trees: dict[str, str], has_stand_in: bool) -> None:

@@ -46,6 +46,8 @@ class Plan:
     repositories: list[str] = field(default_factory=list)
     # These repositories get a made-up .git, since their own cannot go in.
     stand_ins: list[str] = field(default_factory=list)
+    # These are the prefixes of the folders whose .git is not a folder, but points to one.
+    git_links: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:

@@ -78,6 +78,8 @@ def _walk(plan: Plan) -> None:
             is_folder = stat.S_ISDIR(info.st_mode)
             shown = f"{name}/" if is_folder else name
             secret = secret_files.secret_kind_by_name(f"{root_name}/{name}", is_folder)
+            if entry.name == ".git" and not is_folder:
+                plan.git_links.append(prefix)
             if name == ".git" and "" in plan.stand_ins:
                 continue
             if let_in and any(path.startswith(f"{name}/") for path in let_in):

@@ -1,5 +1,6 @@
 """Gives a folder a .git that works in a sandbox, where the user's settings and filters are not."""
 
+import io
 import os
 import re
 import shutil
@@ -28,6 +29,7 @@ _GIT_LINK_BYTES = 4096
 _PATHS_AT_ONCE = 200
 # git's mode of a regular file starts with these digits, whether or not the file is executable.
 _REGULAR_FILE = "100"
+_BLOBS_AT_ONCE = 500
 
 
 class GitFolder(NamedTuple):
@@ -276,3 +278,20 @@ def stores_uncommitted_copy(folder: Path, paths: list[str]) -> bool:
     rows = git(folder, "cat-file", "--batch-check", stdin=asked, env=_OFFLINE).split(b"\n")
     pairs = zip(rows[::2], rows[1::2], strict=False)
     return any(present != in_head and b" blob " in present for present, in_head in pairs)
+
+
+def small_unreachable_blobs(git_folder: GitFolder, max_size: int) -> Iterator[bytes]:
+    """Yield the content of each loose blob of up to `max_size` bytes that nothing refers to.
+
+    Such a blob is left when a file is unstaged, or a stash is dropped.
+    """
+    # Each row is "ID TYPE". With --dry-run, nothing is deleted.
+    rows = git_folder.run("prune", "--dry-run", "--expire=now")
+    ids = re.findall(rb"(?m)^(\w+) blob$", rows)
+    sizes = git_folder.run("cat-file", "--batch-check", stdin=b"".join(id + b"\n" for id in ids))
+    small = [id for id, size in re.findall(rb"(\w+) blob (\d+)", sizes) if int(size) <= max_size]
+    for start in range(0, len(small), _BLOBS_AT_ONCE):
+        asked = b"".join(id + b"\n" for id in small[start : start + _BLOBS_AT_ONCE])
+        contents = io.BytesIO(git_folder.run("cat-file", "--batch", stdin=asked))
+        while header := contents.readline():
+            yield contents.read(int(header.split()[2]) + 1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import unicodedata
 from collections.abc import Callable, Collection
@@ -29,7 +30,7 @@ from fumehood.orchestrator.project.versions import (
 from fumehood.orchestrator.project.write_back import branch as branches
 from fumehood.orchestrator.project.write_back import uncommitted
 from fumehood.orchestrator.project.writer import Writer
-from fumehood.sandbox.contract.protocol import EXECUTABLE, LINK
+from fumehood.sandbox.contract.protocol import EXECUTABLE, LINK, NOW
 from fumehood.tools.result import Failure, InvalidInput
 
 # A Git LFS pointer starts with these bytes, and is smaller than this size.
@@ -160,6 +161,7 @@ def _uncommitted_work_conflicts(
         {path: changes.change_from_base(path) for path in paths},
         set(changes.applied_paths(folder)),
         changes.spool,
+        _newest_stash(changes),
     )
     why = "this would take back work that you had not committed; if you want that, add --accept"
     return {path: Conflict(f"{why} {shlex.quote(path)}") for path in taken_back}
@@ -215,3 +217,13 @@ def _write(folder: Path, writes: list[Change]) -> None:
         with contextlib.suppress(OSError):
             for parent in Path(path).parents[:-1]:
                 (folder / parent).rmdir()
+
+
+def _newest_stash(changes: Comparison) -> str:
+    """Return the commit id of the newest stash in the sandbox's repository, or "" for none."""
+    found = changes.snapshot.fetch([(NOW, ".git/refs/stash")], changes.spool)
+    for version in found.values():
+        with open(version.file, "rb") as ref:
+            if commit := re.match(rb"[0-9a-f]{40,64}", ref.read(64)):
+                return commit[0].decode()
+    return ""

@@ -4,9 +4,12 @@ That happens when an agent runs `git stash` or `git checkout .` on a copy of the
 """
 
 import collections
+import difflib
+import itertools
 import os
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +20,8 @@ from fumehood.orchestrator.project.versions import Version
 
 # This many paths fit on one command line.
 _PATHS_AT_ONCE = 200
+_COMPARED_LINES = 100
+_COMPARED_BYTES = 200
 # Asking must not make git rewrite the user's index, or fetch anything.
 _ONLY_LOOK = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_LITERAL_PATHSPECS": "1"}
 
@@ -29,16 +34,23 @@ class _Repository(NamedTuple):
 
 
 def find_taken_back(
-    folder: Path, commit: str, changes: Mapping[str, Change], applied_before: set[str], spool: Path
+    folder: Path,
+    commit: str,
+    changes: Mapping[str, Change],
+    applied_before: set[str],
+    spool: Path,
+    sandbox_stash: str,
 ) -> list[str]:
     """Return the paths whose new version lacks uncommitted work that went in.
 
     `changes` has the files that are about to be written, each from the user's own version to the
     agent's. `commit` is the one that the folder had checked out then. The paths in `applied_before`
-    hold earlier work of the agent's, which the user may have staged.
+    hold earlier work of the agent's, which the user may have staged. `sandbox_stash` is the commit
+    of the newest stash in the sandbox, or empty.
     """
     # A file that the agent has only moved is not lost.
     moved = {change.new.digest for change in changes.values() if change.new and not change.old}
+    has_agent_stashed = bool(sandbox_stash) and not _has_object(folder, sandbox_stash)
     taken_back = []
     for repository, path, inner in _uncommitted_paths(folder, commit, list(changes)):
         change = changes[path]
@@ -51,7 +63,10 @@ def find_taken_back(
         )
         is_reverted = _lacks_edits(committed, users, agents, spool)
         if not is_reverted and agents is not None and path not in applied_before:
-            is_reverted = users != agents and agents == _stored_content(repository, "", inner)
+            is_staged_version = users != agents and agents == _stored_content(repository, "", inner)
+            # After a stash, a line of the user's that is gone was not edited, but put away.
+            lost_lines = (_lines(users) - _lines(committed)) - _lines(agents)
+            is_reverted = is_staged_version or (has_agent_stashed and bool(lost_lines))
         if is_reverted:
             taken_back.append(path)
     return taken_back
@@ -137,5 +152,40 @@ def _lacks_edits(
         for name, data in sides.items():
             Path(scratch, name).write_bytes(data)
         # git exits with 255, and prints nothing, if the files are not text.
-        merged = git(Path(scratch), "merge-file", "-p", "--ours", *sides, ok=(0, 255))
-    return bool(merged) and merged != agents
+        agent_wins, user_wins = (
+            git(Path(scratch), "merge-file", "-p", winner, *sides, ok=(0, 255))
+            for winner in ("--ours", "--theirs")
+        )
+    if agent_wins not in (b"", agents):
+        return True
+    # Where both changed the same place, git cannot tell an edit from a replacement.
+    agents_side = _lines(agent_wins) - _lines(user_wins)
+    users_side = _lines(user_wins) - _lines(agent_wins)
+    if agents_side & (_lines(committed) - _lines(users)):
+        return True  # A line that the user had removed is back.
+    written_by_user = users_side & (_lines(users) - _lines(committed))
+    return bool(written_by_user) and not _has_similar_line(written_by_user, agents_side)
+
+
+def _lines(text: bytes | None) -> collections.Counter[bytes]:
+    """Count each line of a file that has a letter or a digit, without the space around it."""
+    lines = (line.strip() for line in (text or b"").splitlines())
+    return collections.Counter(line for line in lines if re.search(rb"[\w\x80-\xff]", line))
+
+
+def _has_similar_line(lines: Iterable[bytes], candidates: Iterable[bytes]) -> bool:
+    """Return whether one of the candidates looks like an edit of one of the lines.
+
+    Only the start of the first few of each is compared, so a large rewrite costs little.
+    """
+    first_lines, first_candidates = (
+        [line[:_COMPARED_BYTES] for line in itertools.islice(side, _COMPARED_LINES)]
+        for side in (lines, candidates)
+    )
+    return any(difflib.get_close_matches(line, first_candidates, 1) for line in first_lines)
+
+
+def _has_object(folder: Path, name: str) -> bool:
+    """Return whether a folder is in a repository that has the object of this id."""
+    asked = ("cat-file", "-t", "--end-of-options", name)
+    return bool(git(folder, *asked, ok=(0, 128), env=_ONLY_LOOK))

@@ -4,9 +4,10 @@ import re
 
 from fumehood.orchestrator.agents.agent import Agent, Budgets
 from fumehood.orchestrator.api import events
+from fumehood.orchestrator.api.events import INFRASTRUCTURE
 from fumehood.orchestrator.project.diff import comparison
 from fumehood.orchestrator.runs.children.child_runs import Children
-from fumehood.orchestrator.runs.ending import INFRASTRUCTURE, Ending
+from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.tools.text import clip, printable
 

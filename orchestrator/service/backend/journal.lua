@@ -78,8 +78,14 @@ function ops.create(a)
   return lease_length()
 end
 
--- Make a run the one that a user has most recently used, if that user started it.
+-- Make a run the one that a user has most recently used, if that user started it. A run from
+-- before creators were recorded is adopted by the first user who goes on with it.
 function ops.mark_used(a)
+  local is_top_run = call('EXISTS', RUN .. a.run) == 1 and not string.find(a.run, '.', 1, true)
+  local is_unclaimed = is_top_run and call('HEXISTS', RUN .. a.run, 'creator') == 0
+  if is_unclaimed and call('HSETNX', RUN .. a.run, 'adopter', a.user) == 1 then
+    mark_used(a.run, a.user, 'NX')
+  end
   mark_used(a.run, a.user, 'XX')
 end
 

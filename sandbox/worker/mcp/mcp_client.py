@@ -177,7 +177,9 @@ def _start_session(attempt: Attempt, server: McpServer, is_legacy: bool) -> _Ser
 
 def _is_turned_on(server: McpServer, tool: str) -> bool:
     """Return whether the user's file lets the model have one of a server's tools."""
-    spellings = (tool, f"{server['name']}__{tool}")
+    prefix = server["name"]
+    # Claude Code writes a tool as mcp__SERVER__TOOL, and all of a server's as mcp__SERVER.
+    spellings = (tool, f"{prefix}__{tool}", f"mcp__{prefix}__{tool}", f"mcp__{prefix}")
 
     def is_among(patterns: list[str]) -> bool:
         """Return whether a list has the tool, by its name or by a pattern such as delete_*."""
