@@ -3,7 +3,7 @@ DEV := source .dev/env &&
 ENGINES := $(or $(ON),docker unconfined podman gvisor cgroup2)
 integration = $(patsubst %,tests/integration/test_%.py,$(1))
 QUEUE_TESTS := $(patsubst %,tests/unit/test_%.py,connection ledger clock streams) \
-	$(call integration,rq approvals names) tests/faults/test_outages.py
+	$(call integration,rq approvals) tests/faults/test_outages.py
 
 .PHONY: setup demo test unit lint faults engines queues projects bench docs stop
 

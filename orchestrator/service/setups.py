@@ -87,6 +87,8 @@ def _cache_name(request: requests.SetUp, asked: Policy, image_id: str, workdir: 
     given = asked.given()
     options = [given.get(name) for name in ("setup", "image", "packages", "env")]
     facts = [image_id, workdir, request.secrets, *options, *request.manifests]
+    if "setup_allow" in given:  # With other hosts and their secrets, the result may be another.
+        facts.append(asked.setup_allow)
     return f"setup-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]}"
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from fumehood.sandbox.contract import worker_config
 from tests.support.fake_api import DONE, bash, turn_of
-from tests.support.fleet import fumehood
+from tests.support.fleet import fumehood, path_with_preloaded_command
 from tests.support.helpers import ROOT, host
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -27,7 +27,7 @@ def blocks(page):
         *(f"docs/{name}.md" for name in ("usage", "tools", "python", "environments", "agents")),
     ],
 )
-def test_the_examples_run(page, model, tmp_path):
+def test_the_examples_run(page, engine, model, tmp_path):
     model(
         lambda request: (
             DONE
@@ -44,6 +44,8 @@ def test_the_examples_run(page, model, tmp_path):
         os.environ | {"FUMEHOOD_HOME": str(tmp_path / "home")},
         0,
     )
+    if page != "README.md":  # Its commands start just as a user's do.
+        env["PATH"] = path_with_preloaded_command(tmp_path / "bin")
     try:
         for language, code in blocks(page):
             if name := re.match(r"# (\w+\.\w+)\n", code):

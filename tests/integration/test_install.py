@@ -62,6 +62,7 @@ def test_the_wheel_is_whole_and_builds_its_image_on_first_use(repository, engine
         tmp_path / "venv/bin/python",
         "install",
         "-q",
+        "--no-compile",
         "-c",
         ROOT / "constraints.txt",
         wheel,

@@ -206,6 +206,6 @@ def test_tools_that_the_file_turns_off_are_not_offered(client, keys, offered):
 def test_an_old_server_that_exits_at_the_new_greeting_works_and_its_advice_arrives(client, model):
     api = model([[use("t__count")], DONE])
     entry = mcp_server.entry() | {"env": {"IS_OLD": "1", "ADVISES": "1"}}
-    client.start("Go.", mcp={"mcpServers": {"t": entry}}).wait()
+    assert client.start("Go.", mcp={"mcpServers": {"t": entry}}).wait().reason == ""
     assert results(api.requests[1])[0]["content"].startswith("1")
     assert 100 < api.requests[0]["system"].count("Count first.") < 1000

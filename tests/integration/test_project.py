@@ -6,7 +6,7 @@ import pytest
 from fumehood.orchestrator import InvalidInput
 from tests.support.helpers import host, sh, tree
 
-EDITS = r"""echo agent >>a.txt; git commit -qam committed; git rm -q gone; chmod +x run.sh; mkdir -p new/deep
+EDITS = r"""echo agent >>a.txt; git commit -qam committed; rm gone; git add -u; chmod +x run.sh; mkdir -p new/deep
 printf '\0\1\377' >new/deep/bin; echo x >$'odd "name"\n'$ODD_BYTE; ln -s a.txt link; : >empty; echo log >ignored.log
 rm swap; mkdir swap; echo in >swap/f; rm -r dir; echo file >dir; printf 'a\r\nB' >crlf; rm -rf .git"""
 

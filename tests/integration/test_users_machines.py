@@ -56,7 +56,9 @@ def test_a_default_image_that_the_engine_lacks_is_never_pulled(monkeypatch):
     pulled = []
     monkeypatch.setattr(registry, "pull", lambda _, name: pulled.append(name) or ())
     docker = Engine()
-    image = images.prepare(docker, Policy(image="fumehood-sandbox:000000000000"), lambda _: None)
+    image, *_ = images.prepare(
+        docker, Policy(image="fumehood-sandbox:000000000000"), lambda _: None
+    )
     assert (image["Id"], pulled) == (docker.api.inspect_image(images.default_tag())["Id"], [])
 
 

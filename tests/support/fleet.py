@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -85,6 +86,16 @@ def preloaded_commands():
             _preloaded_command[:] = [sys.executable, "-IS", program, "run", f"{folder}/s"]
             yield
             _preloaded_command.clear()
+
+
+def path_with_preloaded_command(folder):
+    """Return a PATH on which a shell's `fumehood` skips its imports."""
+    folder.mkdir()
+    (folder / "fumehood").write_text(
+        f'#!/bin/sh\nexec {shlex.join(map(str, _preloaded_command))} "$@"'
+    )
+    (folder / "fumehood").chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
 
 
 def can_be_preloaded(env):

@@ -79,7 +79,7 @@ class _ServerSession:
     @property
     def has_greeted(self) -> bool:
         """Return whether the server got through the greeting that starts a session."""
-        return self._client.done()
+        return self._client.done() and not self._client.cancelled()
 
     def ask(self, question: Callable[[Client], Awaitable[T]], attempt: Attempt) -> T:
         """Run `question` with the SDK's client, and return its answer within the call's deadline.
