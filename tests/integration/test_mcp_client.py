@@ -192,7 +192,7 @@ def test_public_servers_from_the_package_index(cli, model, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "offered"),
     [
-        ({"includeTools": ["count", "fail"], "excludeTools": ["fail"]}, {"t__count"}),
+        ({"includeTools": ["count", "fail"], "excludeTools": ["FAIL"]}, {"t__count"}),
         ({"tools": ["count", "fail"], "disallowedTools": ["mcp__t__fail"]}, {"t__count"}),
         ({"tools": ["c*"], "disabled_tools": ["t__crash", "cha*"]}, {"t__count"}),
     ],

@@ -63,7 +63,9 @@ def test_prices_that_are_set_later_count_when_a_run_gets_a_cap(client, model, mo
 def test_a_tree_that_was_uploaded_for_one_sandbox_cannot_be_named_for_another(api, client, box):
     upload = requests.Upload(folder="/example")
     tree = api.files.upload(
-        box.name, upload, lambda: [(filestream.meta(filestream.FOLDER, 0o755), b"workspace/d", b"")]
+        box.name,
+        upload,
+        lambda: [(filestream.meta(filestream.FOLDER, 0o755), b"/workspace/d", b"")],
     )
     with client.sandbox() as other, pytest.raises(InvalidInput, match="upload"):
         api.files.list_changes(other.name, requests.FileView(checkpoint=0, tree=tree))

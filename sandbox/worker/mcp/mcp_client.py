@@ -182,8 +182,12 @@ def _is_turned_on(server: McpServer, tool: str) -> bool:
     spellings = (tool, f"{prefix}__{tool}", f"mcp__{prefix}__{tool}", f"mcp__{prefix}")
 
     def is_among(patterns: list[str]) -> bool:
-        """Return whether a list has the tool, by its name or by a pattern such as delete_*."""
-        return any(fnmatch.fnmatchcase(name, each) for name in spellings for each in patterns)
+        """Return whether a list has the tool, in any letter case, or a pattern for it."""
+        return any(
+            fnmatch.fnmatchcase(name.lower(), each.lower())
+            for name in spellings
+            for each in patterns
+        )
 
     return not is_among(server["off"]) and is_among(server.get("only", ["*"]))
 
