@@ -110,6 +110,14 @@ def test_apply_does_not_take_back_uncommitted_work(box, project, command, taken_
         assert len(changes.apply(accept=taken_back)) == len(taken_back) + 1
 
 
+def test_apply_lets_the_agent_extend_a_short_uncommitted_line(box, project):
+    host("sed -i 's/^1$/# B1/' a", project)
+    box.copy_in(project)
+    sh(box, "sed -i 's/# B1/# B1, which now says much more/' a")
+    with box.changes() as changes:
+        assert changes.apply() == [{"path": "a", "status": "changed"}]
+
+
 def test_apply_lets_the_agent_build_on_uncommitted_work(box, project):
     host("sed -i 's/^1$/my edit/' a; echo untracked >mine; echo draft >notes", project)
     box.copy_in(project)

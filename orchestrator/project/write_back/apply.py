@@ -74,7 +74,7 @@ def apply(
     unaccepted = [change.path for change in writes if not guard.is_accepted(change.path)]
     obstacles |= _uncommitted_work_conflicts(changes, folder, unaccepted)
     if obstacles:
-        raise _conflict_failure(folder, obstacles)
+        raise _conflict_failure(changes.snapshot.sandbox, folder, obstacles)
     _write(folder, writes)
     if due:
         changes.mark_applied(folder)
@@ -105,12 +105,12 @@ def _merge_with_folder(
     return writes, obstacles
 
 
-def _conflict_failure(folder: Path, obstacles: dict[str, Conflict]) -> Failure:
+def _conflict_failure(sandbox: str, folder: Path, obstacles: dict[str, Conflict]) -> Failure:
     """Return the failure that tells the user which paths stopped an apply, and what to do."""
-    advice = "`fumehood diff --unapplied` gives a patch to read"
+    advice = f"`fumehood diff {sandbox} --unapplied` gives a patch to read"
     has_secret = any(secret_kind_by_name(path, is_folder=False) for path in obstacles)
     if can_be_marked(obstacles) and not has_secret:
-        advice += ", and `fumehood sync --markers` hands conflicts to the agent"
+        advice += f", and `fumehood sync {sandbox} --markers` hands conflicts to the agent"
     return Failure(
         f"Nothing was applied to {folder}, because of {describe_conflicts(obstacles)}. {advice}.",
         "tool_failed",

@@ -182,7 +182,11 @@ def _has_similar_line(lines: Iterable[bytes], candidates: Iterable[bytes]) -> bo
         [line[:_COMPARED_BYTES] for line in itertools.islice(side, _COMPARED_LINES)]
         for side in (lines, candidates)
     )
-    return any(difflib.get_close_matches(line, first_candidates, 1) for line in first_lines)
+    for line in first_lines:
+        is_extended = any(candidate.startswith(line) for candidate in first_candidates)
+        if is_extended or difflib.get_close_matches(line, first_candidates, 1):
+            return True
+    return False
 
 
 def _has_object(folder: Path, name: str) -> bool:
