@@ -107,6 +107,8 @@ class RemovalFilter(ApiRequest):
     older_than: pydantic.NonNegativeFloat | None = None
     # Only runs with one of these statuses match. By default, any run that has ended does.
     statuses: tuple[EndStatus | Literal["crashed"], ...] = ()
+    # If true, what other people made matches too.
+    all_users: bool = False
     dry_run: bool = False
 
 

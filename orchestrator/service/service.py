@@ -62,8 +62,14 @@ class Service:
 
     def _matching(self, request: requests.RemovalFilter) -> list[str]:
         """Return the runs or sandboxes that match a filter, less children that go with a parent."""
+        # On a local stack, what an earlier release made with no creator is this user's too.
+        own = {self._user, None} if self.backend.is_local else {self._user}
         if request.of == "sandboxes":
-            last_used = {box.name: box.used for box in self.sandboxes.list_named()}
+            last_used = {
+                box.name: box.used
+                for box in self.sandboxes.list_named()
+                if request.all_users or box.creator in own
+            }
         else:
             runs = self.runs.query(requests.RunQuery())
             all_ids = {run["id"] for run in runs}
@@ -72,6 +78,7 @@ class Service:
                 run["id"]: run["used"]
                 for run in runs
                 if run["status"] in statuses and team.parent_of(run["id"]) not in all_ids
+                if request.all_users or run["creator"] in own
             }
         if request.older_than is None:
             return list(last_used)

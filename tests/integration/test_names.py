@@ -92,6 +92,13 @@ def test_last_is_my_most_recently_used_run_and_never_a_colleagues(team):
     assert team.client.run_by_id(bobs)
 
 
+def test_a_filter_of_rm_takes_a_colleagues_runs_only_when_asked(team):
+    anns = finished_run(team, "ann", "true")
+    bobs = finished_run(team, "bob", "true")
+    assert team.json("rm", "--status", "done", env=ANN) == {"removed": [anns]}
+    assert team.json("rm", "--status", "done", "--all-users", env=ANN) == {"removed": [bobs]}
+
+
 def test_runs_sandboxes_and_approvals_record_who_made_them(team, monkeypatch):
     finished_run(team, "bob", "true")
     monkeypatch.setenv("FUMEHOOD_USER", "ann")
@@ -150,7 +157,7 @@ def test_a_filter_and_expiry_spare_a_run_with_an_open_chat(team):
     run = finished_run(team, "ann", "true")
     chat = Terminal("chat", run, env=team.env)
     chat.expect(b"turns so far")
-    assert "is in use" in team.cli("rm", "--status", "done").stderr
+    assert "is in use" in team.cli("rm", "--status", "done", env=ANN).stderr
     assert team.ledger.expire_runs(age=0) == []
     chat.type(b"/exit\r")
     assert chat.finish() == 0

@@ -110,17 +110,19 @@ def _table_without_sole_creator(
 @click.option(
     "-s", "--sandboxes", is_flag=True, help="Apply --older-than to named sandboxes instead."
 )
+@click.option("--all-users", is_flag=True, help="Let a filter match what other people made.")
 @click.option("--dry-run", is_flag=True, help="Only list what would go.")
 def rm(
     names: tuple[str, ...],
     older_than: str | None,
     status: tuple[str, ...],
     sandboxes: bool,
+    all_users: bool,
     dry_run: bool,
 ) -> None:
     """Delete runs or named sandboxes, with their files.
 
-    Name them, or choose them with filters, which never match what is in use.
+    Name them, or choose your own with filters, which never match what is in use.
     """
     has_filter = older_than is not None or bool(status)
     if bool(names) == has_filter:
@@ -134,6 +136,7 @@ def rm(
             "of": "sandboxes" if sandboxes else "runs",
             "older_than": None if older_than is None else duration(older_than, "--older-than"),
             "statuses": status,
+            "all_users": all_users,
             "dry_run": dry_run,
         }
         removed, in_use = connect().remove_unused(RemovalFilter.parse(fields))
