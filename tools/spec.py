@@ -11,6 +11,9 @@ DEFAULT_TIMEOUT = 120.0
 MAX_TIMEOUT = 24 * 3600.0
 MAX_OUTPUT = 30_000
 MAX_COMMAND = 1_000_000
+SERVICE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,39}"
+# By default a service is waited for this long.
+SERVICE_SECONDS = 60.0
 
 # The kinds of tool that a run's loop answers itself: a sub-agent, taking its changes, a handoff,
 # and a search of the memory. An empty string stands for any tool that a worker runs.
@@ -77,7 +80,7 @@ def object_of(required: list[str], **properties: Json) -> Json:
     }
 
 
-def _field(json_type: str, description: str, **keywords: Any) -> Json:
+def _field(json_type: str | list[str], description: str, **keywords: Any) -> Json:
     """Return the JSON Schema of a field of a type. `keywords` are such as `maxLength`."""
     return {"type": json_type, "description": description, **keywords}
 
@@ -112,8 +115,9 @@ _SPECS = [
     ),
     Spec(
         "read",
-        "Read a text file with line numbers, or look at a PNG, JPEG, GIF or WebP image. Use it "
-        "before editing a file. A long file comes in parts: ask for the next with view_range.",
+        "Read a text file with line numbers or a Jupyter notebook by cells, or look at a PNG, "
+        "JPEG, GIF or WebP image. Use it before editing a file. A long file comes in parts: ask "
+        "for the next with view_range.",
         object_of(
             ["file_path"],
             file_path=_FILE,
@@ -157,6 +161,24 @@ _SPECS = [
         object_of(["pattern"], pattern=text_field("A regular expression."), path=_FOLDER),
     ),
     Spec(
+        "service",
+        "Start, stop or list long-running programs such as a database or a dev server, or show "
+        "one's last output. Prefer it to & in bash: a service is waited for until it is ready, and "
+        "is started again whenever it has crashed or the sandbox was restored. It gets the shell's "
+        "directory and exported variables. To restart one, start it again.",
+        object_of(
+            ["action"],
+            action=_field("string", "What to do.", enum=["start", "stop", "list", "logs"]),
+            name=text_field("A short name, such as db. Required unless action is list.", 40),
+            command=text_field("For start: a shell command. Omit it to restart.", 10_000),
+            ready=_field(
+                ["integer", "string"],
+                "For start: a port that will listen, or a command that succeeds once it is ready.",
+            ),
+            cwd=text_field("For start. Default: the shell's current directory."),
+        ),
+    ),
+    Spec(
         "think",
         "Write down notes for your plan: the steps ahead, and what is still open. It changes "
         "nothing.",
@@ -191,5 +213,5 @@ _SPECS = [
 ]
 
 BUILTIN = {spec.name: spec for spec in _SPECS}
-WORKSPACE_TOOLS = ("bash", "read", "write", "edit", "glob", "grep")
+WORKSPACE_TOOLS = ("bash", "read", "write", "edit", "glob", "grep", "service")
 WEB_TOOLS = ("web_fetch", "web_search")

@@ -99,13 +99,17 @@ class ToolChoice(ToolSettings):
         """
         specs = {name: BUILTIN[name] for name in self.builtin}
         for spec in others:
-            if spec.name in specs:
+            # Users' files had tools called "service" before there was a built-in one.
+            if spec.name in specs and specs[spec.name] is not BUILTIN["service"]:
                 raise InvalidInput(f"two tools are called {spec.name}")
             specs[spec.name] = spec
         for name in self.approve:
             if name not in specs:
                 raise InvalidInput(f"cannot approve {name!r}: the tools are {', '.join(specs)}")
-        for name in specs.keys() & {*self.approve, *self.guarded}:
+        need_approval = {*self.approve, *self.guarded}
+        if "bash" in need_approval and specs.get("service") is BUILTIN["service"]:
+            need_approval.add("service")  # It can run any command too.
+        for name in specs.keys() & need_approval:
             specs[name] = dataclasses.replace(specs[name], irreversible=True)
         return specs
 

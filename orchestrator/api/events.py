@@ -59,6 +59,9 @@ class Start(_Journaled):
     checkpoint: int
     # The name of the project's file that is part of `system`.
     instructions: NotRequired[str]
+    # The instructions of folders below the top, by their file's path. Each is given to the model
+    # when it first works in that folder.
+    folder_instructions: NotRequired[dict[str, str]]
 
 
 class Turn(_Journaled):
@@ -205,6 +208,16 @@ class Undo(_Journaled):
 
     type: Literal["undo"]
     checkpoint: int
+    # The files were at this checkpoint just before. Releases before 0.3.0 did not record that.
+    left: NotRequired[int]
+
+
+class Redo(_Journaled):
+    """The last undo is taken back. The files go to `checkpoint`, from the one that they `left`."""
+
+    type: Literal["redo"]
+    checkpoint: int
+    left: int
 
 
 class End(_Journaled):
@@ -282,6 +295,7 @@ Event = (
     | Handoff
     | Resumed
     | Undo
+    | Redo
     | End
 )
 LiveEvent = CallOutput | Text | Thinking | ProgressNote | Checking

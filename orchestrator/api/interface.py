@@ -19,7 +19,7 @@ from fumehood.orchestrator.api import replies, requests
 from fumehood.orchestrator.api.events import Event, LiveEvent
 from fumehood.sandbox.contract.filestream import Record
 from fumehood.sandbox.contract.protocol import Changed, SyncAnswer
-from fumehood.sandbox.contract.records import Checkpoint, Source
+from fumehood.sandbox.contract.records import Checkpoint, Source, Verified
 from fumehood.tools.result import Json, Result
 
 T = TypeVar("T")
@@ -66,10 +66,16 @@ class SandboxApi(Protocol):
         options keeps its old ones.
         """
 
-    def set_up(self, request: requests.SetUp) -> replies.SandboxInfo | None:
-        """Return the sandbox that caches a set-up's result, or None if there is none.
+    def set_up(self, request: requests.SetUp) -> str:
+        """Return the name of a temporary sandbox that has the inputs and the set-up's result.
 
-        With `request.run`, a missing cache is made first, once among all clients.
+        A step whose cache is missing or stale is run first, once among all clients.
+        """
+
+    def take_setup(self, name: str, source: str) -> list[str]:
+        """Give a sandbox the newer set-up of `source`, in place of what its own set-up made.
+
+        Returns the paths that stay as they are, because the sandbox has changed them itself.
         """
 
     def find(self, name: str) -> replies.SandboxInfo | None:
@@ -140,7 +146,7 @@ class FileApi(Protocol):
     """A sandbox's stored files. Reading them needs no container, and holds up no call."""
 
     def save(self, sandbox: str) -> replies.SandboxInfo:
-        """Take a checkpoint of what background jobs have written, unless a call is running.
+        """Take a checkpoint of what terminals and background jobs have written.
 
         Returns the sandbox's state afterwards.
         """
@@ -231,6 +237,15 @@ class RunApi(Protocol):
     def undo(self, run: str) -> str:
         """Take back the last message, with all that followed it. Return that message."""
 
+    def redo(self, run: str) -> str:
+        """Take back the last undo. Return the message that it had taken back."""
+
+    def add_note(self, run: str, request: requests.NewMessage) -> None:
+        """Leave text that the model gets with its next results or message. It prompts no turn."""
+
+    def allow(self, run: str, request: requests.AllowHosts) -> None:
+        """Let a run that is at rest reach more hosts, and leave its model a note of that."""
+
     def decide(self, run: str, request: requests.Decide) -> replies.DecidedCall:
         """Approve or deny the call that waits. The first answer counts."""
 
@@ -275,7 +290,13 @@ class Api(Protocol):
         """Return the workers, the orchestrators and the queue."""
 
     def collect_garbage(self) -> Json:
-        """Have a worker delete the stored blocks that nothing needs, and return its counts."""
+        """Have a worker delete the blocks and images that nothing needs, and return its counts."""
+
+    def verify(self) -> Verified:
+        """Have a worker read every block that a sandbox needs, and return what is damaged."""
+
+    def disk_usage(self) -> replies.DiskUsage:
+        """Return what takes room in the store, and on the engine of one worker."""
 
     def close(self) -> None:
         """Interrupt the runs that are driven here, and delete temporary sandboxes. Never raises."""

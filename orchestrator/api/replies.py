@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from fumehood.orchestrator.api.events import CheckResult, End, EndStatus, Usage
 from fumehood.sandbox.config.models import Model
 from fumehood.sandbox.contract.policy import Policy
-from fumehood.sandbox.contract.records import Kind, WorkerState
+from fumehood.sandbox.contract.records import EngineRoom, Kind, WorkerState
 from fumehood.tools.result import Error, NetworkAttempt
 
 RunStatus = Literal["queued", "running", "waiting", "crashed"] | EndStatus
@@ -154,6 +154,9 @@ class RunDetails(Model):
     children: list[str]
     # The sandbox's checkpoint that goes with the conversation.
     checkpoint: int
+    # An undo and a redo would take the files to these checkpoints. None means that there is none.
+    undo_checkpoint: int | None
+    redo_checkpoint: int | None
 
 
 class Started(NamedTuple):
@@ -192,6 +195,24 @@ class MemoryNote(TypedDict):
     summary: str
 
 
+class StoredItem(TypedDict):
+    """A run, a sandbox or a cached set-up, with what its checkpoints use in the store."""
+
+    name: str
+    # This is "run", "named", "temporary" or "set-up".
+    kind: str
+    # Blocks that several share count for each of them.
+    bytes: int
+    used: float
+
+
+class DiskUsage(EngineRoom):
+    """What `fumehood df` shows."""
+
+    # The largest comes first.
+    stored: list[StoredItem]
+
+
 class Status(TypedDict):
     """What `fumehood status` shows."""
 
@@ -203,3 +224,14 @@ class Status(TypedDict):
     submitted_runs: int
     # Why Redis cannot keep the promises, or empty. It is there only if Redis was examined.
     redis_problem: NotRequired[str]
+
+
+class Undone(NamedTuple):
+    """An apply that has been taken back."""
+
+    sandbox: str
+    folder: str
+    # This is "" unless the apply was to a branch.
+    branch: str
+    # These files of the folder have changed.
+    files: list[FileChange]

@@ -14,7 +14,7 @@ from fumehood.orchestrator.api.replies import RunPlace
 from fumehood.sandbox.config.models import Model, parsed_by
 from fumehood.sandbox.config.values import number, quoted, strings, switch, text
 from fumehood.sandbox.contract import records
-from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.policy import Hosts, Policy
 from fumehood.sandbox.contract.records import Source, StoredInput
 from fumehood.sandbox.contract.variables import parse_variables
 from fumehood.tools.result import InvalidInput
@@ -116,8 +116,8 @@ class FirstContent(ApiRequest):
     """The sandbox that a new one starts as a copy of. With neither field, it starts empty."""
 
     start_from: str | None = None
-    # The sandbox that holds the result of the policy's set-up. See `SandboxApi.set_up`.
-    setup_cache: str | None = None
+    # The sandbox that holds the result of the policy's set-up, with the inputs. See `set_up`.
+    set_up_in: str | None = None
 
 
 class OpenSandbox(ApiRequest):
@@ -143,26 +143,13 @@ class RewindSandbox(ApiRequest):
     checkpoint: Annotated[int, parsed_by(_parse_checkpoint)]
 
 
-class SetupRun(ApiRequest):
-    """What a set-up needs in order to run."""
+class SetUp(ApiRequest):
+    """A policy's set-up, and the inputs that it is to see."""
 
+    policy: Policy
     # A temporary sandbox that has never had a container, and the inputs that were uploaded for it.
     sandbox: str
     inputs: list[StoredInput]
-    # The `identity` of a cache that the client found out of date, and that is to be replaced.
-    replaces: str | None = None
-
-
-class SetUp(ApiRequest):
-    """A policy's set-up, with the facts about the inputs that its cache depends on."""
-
-    policy: Policy
-    # Which secrets were let in: all, none, or those at some paths.
-    secrets: bool | tuple[str, ...]
-    # Each input's folder, followed by the path and the hash of each file that the set-up may read.
-    manifests: list[str | tuple[str, str]]
-    # If this is None, the cache is only looked for, and a missing one is not made.
-    run: SetupRun | None = None
 
 
 class ToolCall(ApiRequest):
@@ -237,6 +224,8 @@ class FileView(ApiRequest):
     tree: str | None = None
     # In place of the workspace, read the last copy of this input that the checkpoint was given.
     input: Source | None = None
+    # In place of what went in, compare with the files of this view.
+    since: "FileView | None" = None
 
 
 class Upload(ApiRequest):
@@ -246,14 +235,14 @@ class Upload(ApiRequest):
     folder: str
     # If this is given and the sandbox is new, the files may go into its workspace at once.
     fill_as: Source | None = None
+    # If this is given, the records are changes to the files of this view.
+    onto: FileView | None = None
 
 
 class AddInputs(ApiRequest):
     """Uploaded inputs to lay over the workspace."""
 
     inputs: list[StoredInput]
-    # If this is set, `inputs` replace the inputs that the sandbox's cached set-up saw.
-    follow_setup: bool = False
 
 
 class SyncFiles(ApiRequest):
@@ -269,6 +258,8 @@ class SyncFiles(ApiRequest):
     marked: list[str]
     # These paths were left out of the copy, and so are not deleted.
     spared: list[str]
+    # If true, the copy has the user's new commits for the sandbox's git, in place of a new .git.
+    carries_history: bool = False
 
 
 class TakeFiles(ApiRequest):
@@ -352,6 +343,12 @@ class NewMessage(ApiRequest):
     """A message for a run that is going on."""
 
     message: _Message
+
+
+class AllowHosts(ApiRequest):
+    """More hosts for a run to reach."""
+
+    hosts: Hosts
 
 
 class Decide(ApiRequest):

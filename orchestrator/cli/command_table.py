@@ -31,7 +31,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Files": {
         "diff": ("file_commands", "Show what the sandbox has changed, as a patch."),
         "apply": ("file_commands", "Merge those changes into your folder: all of them, or none."),
-        "sync": ("file_commands", "Bring your later edits in, and keep the agent's."),
+        "sync": ("file_commands", "Bring your later edits and commits in, and keep the agent's."),
         "cp": ("file_commands", "Copy a file or a folder out: cp ID:PATH TARGET."),
     },
     "Sandboxes": {
@@ -55,7 +55,9 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "orchestrator": ("operator_commands", "Drive submitted runs."),
         "status": ("operator_commands", "Show workers, their load and memory, and the queue."),
         "doctor": ("doctor", "Prove each limit in a live sandbox."),
-        "gc": ("operator_commands", "Delete the stored blocks that no checkpoint needs."),
+        "df": ("room_commands", "Show what takes room."),
+        "gc": ("room_commands", "Delete the blocks, images and volumes that nothing needs."),
+        "verify": ("room_commands", "Read the whole store, and name what is damaged."),
         "down": ("operator_commands", "Stop the local stack."),
     },
 }

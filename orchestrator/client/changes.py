@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from fumehood.orchestrator.api.interface import Api
+from fumehood.orchestrator.api.interface import Api, Report
 from fumehood.orchestrator.api.replies import FileChange
 from fumehood.orchestrator.project.diff import comparison
 from fumehood.orchestrator.project.write_back import apply
@@ -15,12 +15,14 @@ class Changes:
     """How a workspace differs from what went in, from `Sandbox.changes`.
 
     `left_out` has a note on each path that could never be applied. `folder` is the one that went
-    in, if one did. Methods raise `Failure` if git is missing.
+    in, if one did. After `apply`, `lacking` has the paths at which the folder has lost work that an
+    earlier apply gave it. Methods raise `Failure` if git is missing.
     """
 
     def __init__(
         self,
         api: Api,
+        report: Report,
         found: comparison.Comparison,
         unapplied: bool,
         check_is_meant: Callable[[Path], None],
@@ -31,6 +33,8 @@ class Changes:
         unless the user names it.
         """
         self._api = api
+        self._report = report
+        self.lacking: list[str] = []
         self._check_is_meant = check_is_meant
         self._comparison = found
         self.left_out = found.left_out
@@ -52,20 +56,22 @@ class Changes:
         *,
         accept: Iterable[str] | str = (),
         squash: bool = False,
+        again: bool = False,
     ) -> list[FileChange]:
         """Give `folder`, or the one that went in, the changes that it lacks: all of them, or none.
 
         The user's own edits are merged in. With `branch` the changes are committed to that branch
         instead, with the agent's commits unless `squash` is set. `accept` names the files that
-        may be written though tools run them by themselves, or though that takes back uncommitted
-        work. Returns a `summary` of what was changed.
+        may be written though tools run them by themselves, or though that takes back the user's
+        own work. With `again`, the folder also gets the applied work that it has lost. Returns a
+        `summary` of what was changed.
         Raises `Failure` that names each file which conflicts or must not be written.
         """
         target = None if folder is None else Path(folder)
         if target is None and self.folder:
             self._check_is_meant(self.folder)
         accepted = strings(accept if isinstance(accept, str) else list(accept), "accept")
-        applied = apply.apply(
-            self._api.sandboxes, self._comparison, target, branch, accepted, squash
-        )
-        return comparison.summary(applied)
+        choices = apply.ApplyChoices(target, branch, squash, accepted, again)
+        applied = apply.apply(self._api, self._comparison, choices, self._report)
+        self.lacking = applied.lacking
+        return comparison.summary(applied.changes)

@@ -1,7 +1,9 @@
 """The entry point for programs: sandboxes and runs, on the local stack or a fleet."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 from typing_extensions import TypedDict
@@ -10,11 +12,13 @@ from fumehood.orchestrator.agents.toolbox import Toolbox
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import Api, Report
 from fumehood.orchestrator.api.replies import (
+    DiskUsage,
     MemoryNote,
     Removed,
     RunInfo,
     SandboxInfo,
     Status,
+    Undone,
 )
 from fumehood.orchestrator.client.keyword_options import SandboxOptions
 from fumehood.orchestrator.client.keywords import RunKeywords, SandboxKeywords
@@ -24,8 +28,11 @@ from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.project import user_folders
 from fumehood.orchestrator.project.copy_in import intake, setup_cache
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
+from fumehood.orchestrator.project.write_back import undo
 from fumehood.orchestrator.service import service
+from fumehood.sandbox.config.values import strings
 from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.records import Verified
 from fumehood.tools.result import InvalidInput, Json
 
 
@@ -91,16 +98,15 @@ class Client:
         inputs = options.chosen_inputs()
         request = requests.OpenSandbox.parse({"name": name, "policy": options.part(Policy)})
         content = requests.FirstContent(start_from=options.start_from)
-        if options.setup and not (name and self._api.sandboxes.find(name)):
-            content = self._with_setup_cache(content, request.policy, inputs)
-        opened = self._api.sandboxes.open(request.replace(first_content=content))
+        exists = bool(options.setup and name and self._api.sandboxes.find(name))
+        with self._with_setup(content, Policy() if exists else request.policy, inputs) as content:
+            opened = self._api.sandboxes.open(request.replace(first_content=content))
         # A sandbox that holds only half of its first content must not be taken for a whole one.
         is_a_new_copy = opened.is_new and content != requests.FirstContent()
         with self._removed_on_failure(opened.name, should_remove=is_a_new_copy or name is None):
-            if is_a_new_copy:
+            if is_a_new_copy and not content.set_up_in:
                 stored = intake.upload(self._api.files, opened.name, inputs, self._report)
-                addition = requests.AddInputs(inputs=stored, follow_setup=bool(content.setup_cache))
-                self._api.files.add_inputs(opened.name, addition)
+                self._api.files.add_inputs(opened.name, requests.AddInputs(inputs=stored))
         with self._removed_on_failure(opened.name, should_remove=name is None):
             if choice.needs_a_sandbox:
                 toolbox = self._api.sandboxes.load_tools(opened.name, choice)
@@ -111,18 +117,20 @@ class Client:
                 box.copy_in(*inputs.paths, secrets=inputs.secrets)
         return box
 
-    def _with_setup_cache(
+    @contextlib.contextmanager
+    def _with_setup(
         self, content: requests.FirstContent, policy: Policy, inputs: Inputs
-    ) -> requests.FirstContent:
-        """Return `content` with the name of the sandbox that caches the policy's set-up.
+    ) -> Iterator[requests.FirstContent]:
+        """Yield `content` with the name of a sandbox that has the inputs and the policy's set-up.
 
-        The set-up is run now if it has no cache. `content` is returned as it is if the policy has
-        no set-up, or if the new sandbox starts from another one.
+        That sandbox lasts for the block. `content` stays as it is if the policy has no set-up, or
+        if the new sandbox starts from another one.
         """
         if not policy.setup or content.start_from:  # The service refuses the two together.
-            return content
-        cache = setup_cache.ensure(self._api, policy, inputs, self._report)
-        return content.replace(setup_cache=cache)
+            yield content
+            return
+        with setup_cache.prepared(self._api, policy, [inputs], self._report) as ready:
+            yield content.replace(set_up_in=ready)
 
     @contextlib.contextmanager
     def _removed_on_failure(self, sandbox: str, should_remove: bool = True) -> Iterator[None]:
@@ -201,14 +209,15 @@ class Client:
         if plan.id and api.runs.find(plan.id):
             return self._resume_existing(plan.id, request)
         is_detached = api.runs.check(request)
-        content = self._with_setup_cache(request.first_content, plan.agent.policy, plan.inputs)
-        run = api.runs.reserve(request.replace(first_content=content))
+        with self._with_setup(request.first_content, plan.agent.policy, plan.inputs) as content:
+            run = api.runs.reserve(request.replace(first_content=content))
         if not run:  # Another client has started it meanwhile.
             return self._resume_existing(plan.id or "", request)
         with self._removed_on_failure(run):
             # Filling the workspace would make a detached run wait for its container.
             may_fill = not is_detached
-            inputs = intake.upload(api.files, run, plan.inputs, self._report, may_fill)
+            missing = Inputs() if content.set_up_in else plan.inputs
+            inputs = intake.upload(api.files, run, missing, self._report, may_fill)
             hidden_inputs = plan.inputs._replace(paths=plan.check_inputs)
             check_inputs = intake.upload(api.files, run, hidden_inputs, self._report)
             uploaded = requests.RunInputs(inputs=inputs, check_inputs=check_inputs)
@@ -259,6 +268,15 @@ class Client:
         """Delete the runs or the named sandboxes that match a filter and are not in use."""
         return self._api.remove_unused(which)
 
+    def undo_apply(
+        self, folder: str | os.PathLike[str] = ".", *, accept: Sequence[str] = ()
+    ) -> Undone:
+        """Take back the last apply to a folder, or to one above it, whichever sandbox made it.
+
+        That works even if the sandbox has been removed. It raises as `Sandbox.undo_apply` does.
+        """
+        return undo.undo_last(self._api, None, Path(folder).resolve(), strings(accept, "accept"))
+
     def memory_names(self) -> list[str]:
         """Return the names that were given to `remember`, and that hold something."""
         return self._api.memory_names()
@@ -279,11 +297,19 @@ class Client:
         return self._api.status(examine_redis)
 
     def gc(self) -> Json:
-        """Have a worker delete the stored blocks that nothing needs, and return what it freed.
+        """Have a worker delete the blocks, images and volumes that nothing needs. Return counts.
 
         It is safe beside running work. Raises `Failure` if no worker or no store answers.
         """
         return self._api.collect_garbage()
+
+    def verify(self) -> Verified:
+        """Have a worker read every stored block that is needed, and return what is damaged."""
+        return self._api.verify()
+
+    def disk_usage(self) -> DiskUsage:
+        """Return what takes room in the store, and on the engine of the worker that answers."""
+        return self._api.disk_usage()
 
 
 def _check_is_synchronous(sdk_client: Any) -> None:

@@ -35,8 +35,10 @@ class SandboxKeywords(TypedDict, total=False):
     root: bool | None
     workdir: str | None
     env: Strings | Mapping[str, str] | None
-    setup: str | None
+    setup: Strings | None
     setup_allow: Strings | None
+    services: Strings | Mapping[str, str | Mapping[str, object]] | None
+    entrypoint: bool | None
 
 
 class RunKeywords(TypedDict, total=False):
@@ -84,8 +86,10 @@ class RunKeywords(TypedDict, total=False):
     root: bool | None
     workdir: str | None
     env: Strings | Mapping[str, str] | None
-    setup: str | None
+    setup: Strings | None
     setup_allow: Strings | None
+    services: Strings | Mapping[str, str | Mapping[str, object]] | None
+    entrypoint: bool | None
     check_in: Strings | None
 
 

@@ -148,6 +148,21 @@ class Run:
         """
         return self._api.runs.undo(self.id)
 
+    def redo(self) -> str:
+        """Take back the last `undo`, and return the message that it had taken back.
+
+        Raises `InvalidInput` if there is none, or the run has gone on since.
+        """
+        return self._api.runs.redo(self.id)
+
+    def add_note(self, text: str) -> None:
+        """Leave text that the model gets with its next results or message. It prompts no turn."""
+        self._api.runs.add_note(self.id, requests.NewMessage.parse({"message": text}))
+
+    def allow(self, *hosts: str) -> None:
+        """Let a run that is at rest reach more hosts. Its sandbox gets a new container for that."""
+        self._api.runs.allow(self.id, requests.AllowHosts.parse({"hosts": hosts}))
+
     def resume(
         self,
         message: str | None = None,

@@ -11,17 +11,19 @@ from typing import IO, Any, Self
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import Api, OnOutput, Report
-from fumehood.orchestrator.api.replies import Completed, FileChange, RunPlace, SandboxInfo
+from fumehood.orchestrator.api.replies import Completed, FileChange, RunPlace, SandboxInfo, Undone
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.changes import Changes
 from fumehood.orchestrator.client.forward import Forward
 from fumehood.orchestrator.client.spawned_process import Process
 from fumehood.orchestrator.project import user_folders
-from fumehood.orchestrator.project.copy_in import sync
+from fumehood.orchestrator.project.copy_in import setup_cache, sync
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
+from fumehood.orchestrator.project.copy_in.sync_merge import SyncChoices
 from fumehood.orchestrator.project.diff import comparison, merge_sandboxes
+from fumehood.orchestrator.project.diff.merging import name_some
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
-from fumehood.orchestrator.project.write_back import export
+from fumehood.orchestrator.project.write_back import export, undo
 from fumehood.sandbox.config import values
 from fumehood.sandbox.contract.records import Checkpoint
 from fumehood.tools.result import Failure, InvalidInput, Result
@@ -225,7 +227,7 @@ class Sandbox:
         return self._api.sandboxes.read_file(self.name, file)
 
     def save(self) -> None:
-        """Take a checkpoint of what background jobs have written, unless a call is running."""
+        """Take a checkpoint of what terminals and background jobs have written."""
         self._api.files.save(self.name)
 
     def park(
@@ -268,15 +270,59 @@ class Sandbox:
         """
         let_in = secrets if isinstance(secrets, bool) else values.strings(secrets, "secrets")
         inputs = Inputs(values.strings(paths, "paths"), let_in)
-        sync.copy_in(self._api.files, self.name, inputs, self._report)
+        outcome = sync.copy_in(self._api.files, self.name, inputs, self._report, SyncChoices())
+        self._report_stale_setup(outcome.stale_setup)
 
-    def sync(self, *, markers: bool = False) -> list[FileChange]:
-        """Bring in the user's edits and deletions since the inputs went in, and tell the model.
+    def sync(
+        self, *, markers: bool = False, drop: bool = False, redo_setup: bool = False
+    ) -> list[FileChange]:
+        """Bring in the user's edits and commits since the inputs went in, and tell the model.
 
         Returns each file's `path` and `status`. A conflict raises `Failure` and changes nothing,
         unless it is in text and `markers` is set. Then the file gets git's conflict markers.
+        Applied work that the folder has lost stays in the sandbox, unless `drop` is set. With
+        `redo_setup`, the sandbox then gets the set-up's result for the inputs as they are now.
         """
-        return sync.sync(self._api.files, self.name, markers, self._report)
+        if redo_setup and not self.info().policy.setup:
+            raise InvalidInput(f"{self.name} has no set-up to redo")
+        outcome = sync.sync(self._api.files, self.name, SyncChoices(markers, drop), self._report)
+        if redo_setup:
+            self._redo_setup()
+        else:
+            self._report_stale_setup(outcome.stale_setup)
+        return outcome.changes
+
+    def _report_stale_setup(self, why: str) -> None:
+        """Tell the user that the set-up is stale and how to redo it, if a clause says `why`."""
+        if why:
+            redo = f"`fumehood sync {self.name} --redo-setup`"
+            self._report(f"the set-up is stale, because {why}; {redo} renews it and keeps the work")
+
+    def _redo_setup(self) -> None:
+        """Run the stale steps of the set-up over the inputs, and give this sandbox the result."""
+        inputs = sync.inputs_of(Snapshot(self._api.files, self.name, self._report))
+        quiet = [each._replace(is_announced=False) for each in inputs]
+        with setup_cache.prepared(self._api, self.info().policy, quiet, self._report) as ready:
+            kept = self._api.sandboxes.take_setup(self.name, ready)
+        if kept:
+            self._report(
+                f"the sandbox has changed these itself, so they stay: {name_some(kept)}; "
+                "to renew one, delete it there and redo the set-up"
+            )
+
+    def changed_since(self, checkpoint: int) -> list[FileChange]:
+        """Return the paths that differ from those of a checkpoint. A new folder counts once."""
+        rows = Snapshot(self._api.files, self.name).since_checkpoint(checkpoint).changed()
+        return comparison.summary_of_rows(rows)
+
+    def undo_apply(self, folder: StrPath | None = None, *, accept: Sequence[str] = ()) -> Undone:
+        """Take back this sandbox's last apply on this machine, or its last one to `folder`.
+
+        Edits that were made since are kept. One that is in the way raises `Failure`, unless
+        `accept` names its file.
+        """
+        place = None if folder is None else Path(folder).resolve()
+        return undo.undo_last(self._api, self.name, place, values.strings(accept, "accept"))
 
     def take(self, other: "Sandbox", *, markers: bool = False) -> list[FileChange]:
         """Merge another sandbox's `changes` into this one: all of them, or none.
@@ -305,7 +351,7 @@ class Sandbox:
         The `Changes` can be used only within the `with` block.
         """
         with comparison.compare(self._api.files, self.name, self._report) as found:
-            yield Changes(self._api, found, unapplied, self._check_is_meant)
+            yield Changes(self._api, self._report, found, unapplied, self._check_is_meant)
 
     def _check_is_meant(self, folder: Path) -> None:
         """Raise `InvalidInput` if "last" has led to a folder of another project than the user's."""

@@ -41,11 +41,16 @@ class Writer:
     relative to `root`. Methods raise `Failure` if a path must not or cannot be written.
     """
 
-    def __init__(self, root: Path, refuses_case_clashes: bool = True) -> None:
+    def __init__(
+        self, root: Path, refuses_case_clashes: bool = True, is_users_own: bool = False
+    ) -> None:
         """Prepare to write under `root`, which need not exist yet.
 
         With `refuses_case_clashes`, it is a failure to write two paths that the disk takes for one.
+        What `is_users_own` comes from their own disk, and keeps its links and permissions.
         """
+        self._is_users_own = is_users_own
+        self.stage = root / f".fumehood-{secrets.token_hex(4)}"
         self._root = root
         self._refuses_case_clashes = refuses_case_clashes
         # The spellings of the paths that have been written and of their folders, by `without_case`.
@@ -57,8 +62,7 @@ class Writer:
         self._made_root = not self._root.exists()
         with self._explaining_os_errors(self._root):
             self._root.mkdir(parents=True, exist_ok=True)
-            self._stage = self._root / f".fumehood-{secrets.token_hex(4)}"
-            self._stage.mkdir(0o700)
+            self.stage.mkdir(0o700)
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
@@ -72,7 +76,7 @@ class Writer:
             for action in reversed(undo):
                 # If this fails, the old files stay in the staging folder.
                 action()
-            shutil.rmtree(self._stage)
+            shutil.rmtree(self.stage)
             if self._made_root and (failure or undo):
                 self._root.rmdir()
 
@@ -132,6 +136,8 @@ class Writer:
             fd = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777 | 0o600)
             with open(fd, "wb") as file:
                 shutil.copyfileobj(source, file)
+                if self._is_users_own:
+                    os.fchmod(fd, mode)
 
     def move(self, path: str, source: Path) -> None:
         """Stage a file by renaming `source`, which must be on the same file system as the root."""
@@ -156,11 +162,11 @@ class Writer:
 
         `link` is the target of a new link. Raises `Failure` if the path must never be written.
         """
-        if reason := objection(path, link):
+        if reason := objection(path, None if self._is_users_own else link):
             raise Failure(f"Refused to write {path}: {reason}. Nothing was changed.", "denied")
         staged_name = str(len(self._changes))
         self._changes.append(_StagedChange(action, path, staged_name))
-        return self._stage / staged_name
+        return self.stage / staged_name
 
     @contextlib.contextmanager
     def _explaining_os_errors(self, path: Path) -> Iterator[None]:
@@ -205,13 +211,13 @@ class Writer:
                 return
             name = parts[-1]
             target = self._root / change.path
-            staged = self._stage / change.staged_name
-            backup = self._stage / f"{change.staged_name}.old"
+            staged = self.stage / change.staged_name
+            backup = self.stage / f"{change.staged_name}.old"
             with contextlib.suppress(FileNotFoundError):
                 old = os.stat(name, dir_fd=folder, follow_symlinks=False)
                 if stat.S_ISDIR(old.st_mode) and _holds_more_than_folders(target):
                     raise IsADirectoryError(errno.EISDIR, "a folder is in the way")
-                if change.action == "file" and stat.S_ISREG(old.st_mode):
+                if change.action == "file" and stat.S_ISREG(old.st_mode) and not self._is_users_own:
                     _keep_permissions(staged, old.st_mode)
                 os.rename(name, backup, src_dir_fd=folder)
                 undo.append(lambda: os.rename(backup, target))

@@ -24,6 +24,8 @@ class _Briefing(NamedTuple):
     tools: list[Json]
     # This names the project's file of instructions that is part of `system`, or is empty.
     instructions: str
+    # This has the text of each such file in a folder below the top, by its path.
+    folder_instructions: dict[str, str]
     checkpoint: int
 
 
@@ -58,6 +60,8 @@ def prepare(run: OwnedRun) -> None:
     )
     if briefing.instructions:
         start["instructions"] = briefing.instructions
+    if briefing.folder_instructions:
+        start["folder_instructions"] = briefing.folder_instructions
     run.write(start, answered=[call.id for call in first_calls])
 
 
@@ -108,11 +112,13 @@ def _make_briefing(run: OwnedRun, agent: Agent) -> _Briefing:
     own = agent.loop_tools(team.may_have_children(run.id), embeddings.is_installed())
     tools = tool_loading.load(run.backend, run.id, agent.tools, run.report, run.id, run.stop, own)
     system = model_text.system_prompt(agent, policy, survey.text)
-    name_and_text = survey.data.get("instructions", [])
+    found = {} if agent.no_instructions else survey.data["instructions"]
+    in_folders = {path: text for path, text in found.items() if "/" in path}
     name = ""
-    if not agent.no_instructions and len(name_and_text) == 2:
-        name, instructions = model_text.project_instructions(*name_and_text)
+    for path in found.keys() - in_folders.keys():
+        name, instructions = model_text.project_instructions(path, found[path])
         system += instructions
+    system += model_text.folders_with_instructions(list(in_folders))
     system += model_text.server_instructions(tools.instructions)
     specs = [vars(spec) for spec in tools.specs.values()]
-    return _Briefing(policy, system, specs, name, survey.checkpoint or 0)
+    return _Briefing(policy, system, specs, name, in_folders, survey.checkpoint or 0)

@@ -1,7 +1,9 @@
 """Begins, resumes, forks and undoes runs. Most steps give a run that the caller then owns."""
 
+import contextlib
 import secrets
 import time
+from collections.abc import Iterator
 
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api import events
@@ -131,21 +133,59 @@ def undo(backend: Backend, run_id: str) -> str:
     state = RunState(backend.runs.events(run_id))
     if not state.marks or state.system is None:
         raise InvalidInput("there is no message to take back")
+    with _moving_in_history(backend, run_id) as (run, left):
+        # A waiting note about synced files is journaled first, so that it is undone with them.
+        run.read_mail(wakes=True)
+        mark = run.state.marks[-1]
+        run.write(events.Undo(type="undo", checkpoint=mark.attributes["checkpoint"], left=left))
+    return mark.text
+
+
+def redo(backend: Backend, run_id: str) -> str:
+    """Take back the last undo, of the conversation and of the files. Return the message it undid.
+
+    Raises `InvalidInput` if the run has gone on since, or is running.
+    """
+    if not RunState(backend.runs.events(run_id)).undos:
+        raise InvalidInput("there is no undo to take back")
+    with _moving_in_history(backend, run_id) as (run, left):
+        run.read_mail(wakes=True)
+        if not run.state.undos:
+            raise InvalidInput("the run has gone on since its last undo")
+        point = run.state.undos[-1]
+        run.write(events.Redo(type="redo", checkpoint=point.attributes["checkpoint"], left=left))
+    return point.undone.text
+
+
+@contextlib.contextmanager
+def _moving_in_history(backend: Backend, run_id: str) -> Iterator[tuple[OwnedRun, int]]:
+    """Own a run for a block that journals an undo or a redo, and then have its files follow.
+
+    The block gets the run, and a checkpoint with all that has been written up to now.
+    """
     run = OwnedRun(backend, claim(backend, run_id))
     run.keep_alive()
     try:
         # A driver that died may have left calls behind.
         if open_calls := backend.calls.unanswered(run_id):
             backend.calls.cancel(open_calls)
-        # A waiting note about synced files is journaled first, so that it is undone with them.
-        run.read_mail(wakes=True)
-        mark = run.state.marks[-1]
-        run.write(events.Undo(type="undo", checkpoint=mark.attributes["checkpoint"]))
+        run.finish_undo()
+        yield run, backend.sandboxes.save(run_id).head
         run.finish_undo()
         run.write(events.End(type="end", status="done", reason="", exit_code=0))
     finally:
         run.let_go()
-    return mark.text
+
+
+def allow_while_resting(backend: Backend, run: str, agent: Agent) -> None:
+    """Give a run that nobody drives the hosts of its changed agent, and leave its model a note."""
+    owned = OwnedRun(backend, claim(backend, run))
+    owned.keep_alive()
+    try:
+        if new_hosts := _change_agent(backend, owned.lease, agent):
+            backend.runs.post(run, model_text.new_hosts_notice(new_hosts), is_note=True)
+    finally:
+        owned.let_go()
 
 
 def allow_hosts(backend: Backend, run: str, agent: Agent) -> None:
@@ -165,7 +205,9 @@ def state_at(backend: Backend, run: str, turn: int | None) -> RunState:
     finished_turns = RunState(journal).finished_turns
     fewest_events = 0
     if turn is None:
-        undos = (count for count, event in enumerate(journal, 1) if event["type"] == "undo")
+        undos = (
+            count for count, event in enumerate(journal, 1) if event["type"] in ("undo", "redo")
+        )
         fewest_events = max(undos, default=0)
     wanted = finished_turns if turn is None else turn
     state = RunState()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, assert_never
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.events import TOKEN_KINDS, Event
 from fumehood.orchestrator.api.replies import Totals
+from fumehood.orchestrator.runs import folder_instructions
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Json
 from fumehood.tools.spec import Spec
@@ -36,7 +37,7 @@ _RESTORED_BY_UNDO = (
         "_continues_reply",
         "_deferred_texts",
     ),
-    *("agent", "system", "specs", "handoff", "review", "reviews"),
+    *("agent", "system", "specs", "handoff", "review", "reviews", "_given_instructions"),
 )
 
 # After a call has given the same result so many times, the model is warned. After as many more, the
@@ -65,6 +66,15 @@ class UndoPoint(NamedTuple):
     message_count: int
     request_count: int
     # This has the checkpoint, and the attributes that `_RESTORED_BY_UNDO` names.
+    attributes: Json
+
+
+class RedoPoint(NamedTuple):
+    """The state of a run just before an undo, to which a redo goes back."""
+
+    # The undo went back to this point.
+    undone: UndoPoint
+    # This has the checkpoint, the conversation, and the attributes that the undo has changed.
     attributes: Json
 
 
@@ -155,7 +165,13 @@ class RunState:
         self._seen_successes: set[int] = set()
         # There is one mark for each message that can be taken back.
         self.marks: list[UndoPoint] = []
-        # An undo has been journaled, and the files may not have gone back yet.
+        # There is one of these for each undo that can be taken back, until the run goes on.
+        self.undos: list[RedoPoint] = []
+        # These are the instructions of the project's folders, and the paths of those that the
+        # conversation has.
+        self._folder_instructions: dict[str, str] = {}
+        self._given_instructions: set[str] = set()
+        # An undo or a redo has been journaled, and the files may not have followed yet.
         self.owes_rewind = False
         # The next turn carries on a reply that was cut off or empty.
         self._continues_reply = False
@@ -194,7 +210,7 @@ class RunState:
         self.end = None
         self.count += 1
         if event["type"] != "resumed":
-            self.owes_rewind = event["type"] == "undo"
+            self.owes_rewind = event["type"] in ("undo", "redo")
         match event["type"]:
             case "start":
                 self._on_start(event)
@@ -228,7 +244,9 @@ class RunState:
             case "resumed":
                 self._on_resumed(event)
             case "undo":
-                self._on_undo()
+                self._on_undo(event)
+            case "redo":
+                self._on_redo(event)
             case "end":
                 self.end = event
                 self._last_event_at = None
@@ -241,6 +259,7 @@ class RunState:
         self.checkpoint = event["checkpoint"]
         self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
         self.policy = Policy.parse(event["policy"])
+        self._folder_instructions = event.get("folder_instructions", {})
         # The task is journaled before the start, and an undo of the task must keep the start.
         for mark in self.marks:
             mark.attributes.update(checkpoint=self.checkpoint, system=self.system, specs=self.specs)
@@ -262,6 +281,7 @@ class RunState:
     def _restart_conversation(self, text: str, window: int | None) -> None:
         """Replace the conversation with one message of `text`, and set the context window."""
         self.messages = []
+        self._given_instructions = set()
         self.window = window
         self.context = self._briefing_tokens()
         self._add_user_text(text)
@@ -310,6 +330,7 @@ class RunState:
         if "mail" not in event:
             self.marks.append(self._undo_point_before(event))
         if event.get("mail") != "note":
+            self.undos = []
             self.requests.append(event["text"])
             self.finished = False
             self.check = None
@@ -326,13 +347,25 @@ class RunState:
             event["text"], self.messages, len(self.messages), len(self.requests), attributes
         )
 
-    def _on_undo(self) -> None:
+    def _on_undo(self, event: events.Undo) -> None:
         """Go back to just before the user's last message. What was spent stays counted."""
         mark = self.marks.pop()
-        vars(self).update(mark.attributes)
+        names = (*_RESTORED_BY_UNDO, "messages", "requests", "finished")
+        left = {name: getattr(self, name) for name in names}
+        left["checkpoint"] = event.get("left", self.checkpoint)
+        self.undos.append(RedoPoint(mark, left))
+        vars(self).update({name: copy.copy(value) for name, value in mark.attributes.items()})
         self.messages = mark.messages[: mark.message_count]
         self.requests = self.requests[: mark.request_count]
         self.finished = not self.uses
+
+    def _on_redo(self, event: events.Redo) -> None:
+        """Go back to just before the last undo. Another undo returns to the files as they are."""
+        undone, attributes = self.undos.pop()
+        self.marks.append(
+            undone._replace(attributes=undone.attributes | {"checkpoint": event["left"]})
+        )
+        vars(self).update(attributes)
 
     def _add_user_text(self, text: str, joins: bool = False) -> None:
         """Add text to the conversation in the user's role, once no use lacks a result.
@@ -371,6 +404,7 @@ class RunState:
     def _on_turn(self, event: events.Turn) -> None:
         """Add the model's reply to the conversation, and note its answer and its tool uses."""
         self._on_spent(event)
+        self.undos = []
         content = event["content"]
         reason = event["stop_reason"]
         text = "".join(block["text"] for block in content if block["type"] == "text")
@@ -408,12 +442,28 @@ class RunState:
     def _close_turn(self) -> None:
         """Add the last turn's results to the conversation, and then the texts that had to wait."""
         self._add_message("user", [_result_block(use, self.results[use.call]) for use in self.uses])
+        instructions = self._due_instructions()
         deferred = self._deferred_texts
         self.uses = []
         self.results = {}
         self._deferred_texts = []
+        for text in instructions:
+            self._add_user_text(text, joins=True)
         for text in deferred:
             self._add_user_text(text)
+
+    def _due_instructions(self) -> list[str]:
+        """Return the instructions of the folders that the last turn was the first to work in."""
+        all_files = self._folder_instructions
+        waiting = {
+            path: all_files[path] for path in all_files if path not in self._given_instructions
+        }
+        if not waiting:
+            return []
+        changed = (path for result in self.results.values() for _, path in result["changes"])
+        found = folder_instructions.due(waiting, (use.input for use in self.uses), changed)
+        self._given_instructions |= found.keys()
+        return list(found.values())
 
     def _on_compact(self, event: events.Compact) -> None:
         """Replace the conversation with its summary."""

@@ -51,13 +51,12 @@ class FileService:
         is_new = not record.head and not record.had_processes
         if request.fill_as and is_new and transfers.fill(sandbox, request.fill_as, records):
             return None
-        return transfers.store_input(sandbox, request.folder, records)
+        onto = self._state_name(sandbox, request.onto) if request.onto else ""
+        return transfers.store_input(sandbox, request.folder, records, onto)
 
     def add_inputs(self, sandbox: str, request: requests.AddInputs) -> None:
         """Lay uploaded inputs over the workspace, as what `diff` compares with."""
-        for call in lay_input_calls(
-            self.input_calls(sandbox, request.inputs, request.follow_setup)
-        ):
+        for call in lay_input_calls(self.input_calls(sandbox, request.inputs)):
             self._backend.calls.call(sandbox, call).checked()
         self._tell_model_if_run(sandbox, "The user has copied more files into the workspace.")
 
@@ -66,22 +65,15 @@ class FileService:
         if self._backend.runs.exists(sandbox):
             self._backend.runs.post(sandbox, note, is_note=True)
 
-    def input_calls(
-        self, sandbox: str, inputs: list[StoredInput], follow_setup: bool = False
-    ) -> InputCalls:
-        """Return the calls that would lay a sandbox's uploaded inputs over its workspace.
-
-        If they `follow_setup`, one call replaces all the inputs that the cached set-up saw.
-        """
-        self._check_uploaded(sandbox, *(stored["tree"] for stored in inputs))
-        if follow_setup and inputs:
-            return {protocol.new_call_id(): InputCall(fresh=inputs)}
+    def input_calls(self, sandbox: str, inputs: list[StoredInput]) -> InputCalls:
+        """Return the calls that would lay a sandbox's uploaded inputs over its workspace."""
+        self.check_uploaded(sandbox, *(stored["tree"] for stored in inputs))
         return {protocol.new_call_id(): cast(InputCall, stored) for stored in inputs}
 
     def sync(self, sandbox: str, request: requests.SyncFiles) -> SyncAnswer:
         """Bring in the user's later edits to an input, and tell the model of them."""
         backend = self._backend
-        self._check_uploaded(sandbox, request.input["tree"], request.merged)
+        self.check_uploaded(sandbox, request.input["tree"], request.merged)
         is_run = backend.runs.exists(sandbox)
         sync = protocol.SyncInput(
             tree=request.input["tree"],
@@ -91,6 +83,7 @@ class FileService:
             merged=request.merged,
             spared=request.spared,
             tells=not is_run,
+            carries_history=request.carries_history,
         )
         answer = SyncAnswer.parse(backend.calls.call(sandbox, Call(sync)).checked().data)
         if is_run and answer.news:
@@ -112,7 +105,7 @@ class FileService:
         self, sandbox: str, request: requests.TakeFiles, label: str
     ) -> protocol.PutFiles:
         """Return a worker's request to replace or delete files. Its checkpoint gets `label`."""
-        self._check_uploaded(sandbox, request.tree)
+        self.check_uploaded(sandbox, request.tree)
         return protocol.PutFiles(
             state=self._backend.sandboxes.state_of(sandbox, request.checkpoint),
             paths=request.paths,
@@ -196,13 +189,16 @@ class FileService:
         Raises `InvalidInput` if the view's checkpoint or uploaded tree is not the sandbox's.
         """
         check_is_not_a_lane(sandbox)
+        if view.since:
+            views = (view.since, view.replace(since=None))
+            return protocol.PAIR + json.dumps([self._state_name(sandbox, each) for each in views])
         if view.tree is not None:
-            self._check_uploaded(sandbox, view.tree)
+            self.check_uploaded(sandbox, view.tree)
             return protocol.TREE + view.tree
         state = self._backend.sandboxes.state_of(sandbox, view.checkpoint)
         return protocol.INPUT + json.dumps([state, view.input]) if view.input else state
 
-    def _check_uploaded(self, sandbox: str, *trees: str) -> None:
+    def check_uploaded(self, sandbox: str, *trees: str) -> None:
         """Raise `InvalidInput` unless each tree is the empty one, or was uploaded for a sandbox."""
         check_is_not_a_lane(sandbox)
         for tree in trees:

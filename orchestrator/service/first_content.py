@@ -20,21 +20,20 @@ def create(
     """
     if content.start_from and asked.setup:
         raise InvalidInput("--from and --setup each say how the sandbox starts; give only one")
-    if bool(asked.setup) != bool(content.setup_cache):
-        raise InvalidInput("a policy with a set-up, and no other, starts from that set-up's cache")
-    source_name = content.start_from or content.setup_cache
+    if bool(asked.setup) != bool(content.set_up_in):
+        raise InvalidInput("a policy with a set-up, and no other, starts from that set-up's result")
+    source_name = content.start_from or content.set_up_in
     if not source_name:
         return backend.sandboxes.create(name, kind, asked.with_default_image(), user)
     source = backend.sandboxes.find(source_name)
     if not source:
         raise InvalidInput(f"there is no sandbox {source_name!r}; `fumehood ps -s` lists them")
-    if content.setup_cache:
-        # The cache's variables are the user's and then the set-up's. Its limits are not ours.
-        policy = asked.with_default_image().replace(env=source.policy.env)
-    else:
-        policy = source.policy.without(*_NOT_INHERITED).layered_with(asked)
+    if content.set_up_in:
+        policy = asked.with_default_image()
+        backend.sandboxes.fork(source_name, name, kind, user, policy=policy, head_only=True)
+        return backend.sandboxes.get(name)
+    policy = source.policy.without(*_NOT_INHERITED).layered_with(asked)
     backend.sandboxes.fork(source_name, name, kind, user, policy=policy)
     with backend.sandboxes.removed_on_failure(name):
-        rebase = protocol.Rebase(forgets_shell=bool(content.setup_cache))
-        backend.calls.call(name, protocol.Call(rebase)).checked()
+        backend.calls.call(name, protocol.Call(protocol.Rebase())).checked()
         return backend.sandboxes.get(name)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.agents.agent import Agent, AgentChanges
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.events import Event, LiveEvent, was_cut_short
 from fumehood.orchestrator.api.replies import (
@@ -99,7 +99,7 @@ class RunService:
         setup = RunSetup(
             task=new.task,
             agent=prices.with_own_prices(new.agent),
-            inputs=files.input_calls(run, request.inputs, bool(new.first_content.setup_cache)),
+            inputs=files.input_calls(run, request.inputs),
             check_inputs=files.input_calls(run, request.check_inputs),
             warm=new.driving.warm,
             shared_budget=new.driving.shared_budget,
@@ -242,6 +242,8 @@ class RunService:
             last_message=state.marks[-1].text if state.marks else None,
             children=list(filter(self._journal.exists, _own_children(run, state.children))),
             checkpoint=state.checkpoint,
+            undo_checkpoint=state.marks[-1].attributes["checkpoint"] if state.marks else None,
+            redo_checkpoint=state.undos[-1].attributes["checkpoint"] if state.undos else None,
         )
 
     def _state(self, run: str) -> RunState:
@@ -272,6 +274,23 @@ class RunService:
         self._journal.check_version(run)
         self._journal.mark_used(run, self._user)
         return lifecycle.undo(self._backend, run)
+
+    def redo(self, run: str) -> str:
+        """Take back the last undo. Return the message that it had taken back."""
+        self._journal.check_version(run)
+        self._journal.mark_used(run, self._user)
+        return lifecycle.redo(self._backend, run)
+
+    def add_note(self, run: str, request: requests.NewMessage) -> None:
+        """Leave text that the model gets with its next results or message. It prompts no turn."""
+        lifecycle.require(self._backend, run)
+        self._journal.post(run, request.message, is_note=True)
+
+    def allow(self, run: str, request: requests.AllowHosts) -> None:
+        """Let a run that is at rest reach more hosts, and leave its model a note of that."""
+        changes = AgentChanges.parse({"allow": request.hosts})
+        agent = self._journal.setup(run).agent.with_changes(changes)
+        lifecycle.allow_while_resting(self._backend, run, agent)
 
     def decide(self, run: str, request: requests.Decide) -> DecidedCall:
         """Approve or deny the call that waits. The first answer counts."""

@@ -69,13 +69,21 @@ class SandboxService:
         self._leftovers.add(name)
         return name, "temporary"
 
-    def set_up(self, request: requests.SetUp) -> SandboxInfo | None:
-        """Return the sandbox that caches a set-up's result, or None if there is none.
+    def set_up(self, request: requests.SetUp) -> str:
+        """Return a temporary sandbox with a set-up's result. Only the stale steps are run."""
+        return setups.SetupRunner(self._backend, self._user, self._leftovers, request).run()
 
-        With `request.run`, a missing one is made by running the set-up.
-        """
-        record = setups.find_or_run(self._backend, self._user, request)
-        return self._sandboxes.info(record) if record else None
+    def take_setup(self, name: str, source: str) -> list[str]:
+        """Give a sandbox the newer set-up of `source`. Return the paths that keep its own work."""
+        record = self._sandboxes.get(self._usable(source))
+        request = protocol.TakeSetup(state=self._sandboxes.state_of(source, record.head))
+        kept: list[str] = self._sandboxes.call_with_blocks_of(
+            source, self._usable(name), request
+        ).data
+        if self._backend.runs.exists(name):
+            note = "The set-up was run again. Your work was kept, but background processes ended."
+            self._backend.runs.post(name, note, is_note=True)
+        return kept
 
     def find(self, name: str) -> SandboxInfo | None:
         """Return a sandbox of any kind, or None if there is none of that name."""
@@ -167,10 +175,15 @@ class SandboxService:
             label=f"exec {' '.join(request.argv)[:60]}",
         )
 
+        offsets = {protocol.STDOUT: 0, protocol.STDERR: 0}
+
         def read_output(pieces: Iterable[Piece]) -> tuple[bytes, bytes]:
-            """Pass the output on to the caller, and return the captured stdout and stderr."""
-            captured = {protocol.STDOUT: io.BytesIO(), protocol.STDERR: io.BytesIO()}
-            offsets = dict.fromkeys(captured, 0)
+            """Pass one attempt's output to the caller. Return the captured stdout and stderr."""
+            captured = {kind: io.BytesIO() for kind in offsets}
+            for kind, earlier_bytes in offsets.items():
+                offsets[kind] = 0
+                if earlier_bytes and on_output:  # This attempt may print nothing at all.
+                    on_output(kind, 0, b"")
             for kind, data in pieces:
                 if on_output:
                     on_output(kind, offsets[kind], data)

@@ -10,7 +10,7 @@ from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.events import EndStatus
 from fumehood.orchestrator.api.interface import Report
-from fumehood.orchestrator.api.replies import MemoryNote, Removed, Status
+from fumehood.orchestrator.api.replies import DiskUsage, MemoryNote, Removed, Status, StoredItem
 from fumehood.orchestrator.runs.driver import Drivers
 from fumehood.orchestrator.service import names
 from fumehood.orchestrator.service.backend.backend import Backend
@@ -19,8 +19,10 @@ from fumehood.orchestrator.service.leftovers import Leftovers
 from fumehood.orchestrator.service.run_service import RunService
 from fumehood.orchestrator.service.sandbox_service import SandboxService
 from fumehood.sandbox.config import settings
+from fumehood.sandbox.config.models import validate
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.records import EngineRoom, Verified, is_setup_cache
 from fumehood.tools.result import Json
 from fumehood.tools.text import one_line
 
@@ -105,11 +107,28 @@ class Service:
         return status
 
     def collect_garbage(self) -> Json:
-        """Have a worker delete the stored blocks that nothing needs, and return its counts."""
+        """Have a worker delete the blocks and images that nothing needs, and return its counts."""
+        return dict(self._ask_any_worker(protocol.CollectGarbage(timeout=_GC_SECONDS)))
+
+    def verify(self) -> Verified:
+        """Have a worker read every block that a sandbox needs, and return what is damaged."""
+        return validate(Verified, self._ask_any_worker(protocol.VerifyStore()))
+
+    def disk_usage(self) -> DiskUsage:
+        """Return what takes room in the store, and on the engine of one worker."""
+        engine = validate(EngineRoom, self._ask_any_worker(protocol.MeasureRoom()))
+        stored = []
+        for record in self.backend.sandboxes.all():
+            kind = "set-up" if is_setup_cache(record) else record.kind
+            size = self.backend.sandboxes.info(record).bytes
+            stored.append(StoredItem(name=record.name, kind=kind, bytes=size, used=record.used))
+        return DiskUsage(**engine, stored=sorted(stored, key=lambda item: -item["bytes"]))
+
+    def _ask_any_worker(self, request: protocol.OnStore) -> Any:
+        """Send a request that is about no sandbox in particular, and return its result's data."""
         self.backend.ensure_worker()
         with self.backend.sandboxes.temporary(Policy(), self._user) as sandbox:
-            call = protocol.Call(protocol.CollectGarbage(timeout=_GC_SECONDS))
-            return dict(self.backend.calls.call(sandbox, call).checked().data)
+            return self.backend.calls.call(sandbox, protocol.Call(request)).checked().data
 
     def close(self) -> None:
         """Interrupt the runs that are driven here, and delete temporary sandboxes. Never raises."""

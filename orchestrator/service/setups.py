@@ -1,59 +1,143 @@
-"""Runs a policy's set-up once, and caches the result as a named sandbox."""
+"""Runs the steps of a policy's set-up, and caches the result of each as a named sandbox.
 
+A cache's name is a hash of all that its steps were given, other than the content of the inputs. The
+cache itself records which inputs they read. It is used only by way of a copy that has been given
+today's inputs, and that copy then takes its place, so no cache keeps a file that has since gone.
+"""
+
+import contextlib
 import hashlib
 import json
-import os
-import shlex
+from collections.abc import Iterator
 
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.sandbox_records import temporary_name
 from fumehood.orchestrator.service.file_service import FileService
+from fumehood.orchestrator.service.leftovers import Leftovers
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.allowlist import Rule, as_address, endpoint, is_public
 from fumehood.sandbox.contract.policy import Ceiling, Policy
 from fumehood.sandbox.contract.protocol import Call
-from fumehood.sandbox.contract.records import SandboxRecord
 from fumehood.tools.result import Failure, InvalidInput, Result
-from fumehood.tools.text import readable
+from fumehood.tools.text import one_line, readable
 
-_SETUP_SECONDS = 2 * 3600
-# The shell lists its exported variables in this file, each ended by a NUL.
-_EXPORTS = "/run/fumehood/exports"
-_LIST_EXPORTS = (
-    '( for v in $(compgen -e); do printf \'%s=%s\\0\' "$v" "${!v}"; done ) >|' + _EXPORTS
-)
-# The shell sets these variables by itself, so they are not the set-up's.
-_NOT_EXPORTS = ("PWD=", "OLDPWD=", "SHLVL=", "_=")
+# A set-up runs with none of these options of the sandbox that it is for.
+_NOT_FOR_SETUPS = ("setup", "setup_allow", "public_hosts_only", "services", "entrypoint")
 
 
-def find_or_run(backend: Backend, user: str, request: requests.SetUp) -> SandboxRecord | None:
-    """Return the sandbox that caches a set-up's result, or None if there is none.
+class SetupRunner:
+    """Carries out one `SetUp` request. Its methods raise `Failure` if a step fails."""
 
-    With `request.run`, a missing one is made by running the set-up.
-    """
-    asked = request.policy.with_default_image()
-    if not asked.setup:
-        raise InvalidInput("the policy has no set-up")
-    backend.ensure_ready_for_work()
-    policy = _policy_while_setting_up(backend, asked)
-    with backend.sandboxes.temporary(policy, user) as probe:
-        image = backend.calls.call(probe, Call(protocol.FindImage())).checked().data
-    default_workdir = image["workdir"] if asked.root else protocol.WORKSPACE
-    workdir = asked.workdir or default_workdir
-    cache = _cache_name(request, asked, image["id"], workdir)
-    if not request.run:
-        return backend.sandboxes.find(cache)
-    with backend.lock(cache, "waiting for the same set-up, which is running elsewhere"):
-        found = backend.sandboxes.find(cache)
-        if found and found.identity != request.run.replaces:
-            return found
-        backend.ledger.remove(cache)
-        policy = policy.replace(workdir=workdir)
-        exports = _run_setup(backend, user, request.run, policy, asked.setup)
+    def __init__(
+        self, backend: Backend, user: str, leftovers: Leftovers, request: requests.SetUp
+    ) -> None:
+        """Check the request. Temporary sandboxes are listed in `leftovers` while they exist."""
+        self._backend = backend
+        self._sandboxes = backend.sandboxes
+        self._user = user
+        self._leftovers = leftovers
+        self._request = request
+        self._asked = request.policy.with_default_image()
+        self._files = FileService(backend, user)
+        if not self._asked.setup:
+            raise InvalidInput("the policy has no set-up")
+        holder = self._sandboxes.get(request.sandbox)
+        if holder.kind != "temporary" or holder.head or holder.token:
+            raise InvalidInput("a set-up needs a new temporary sandbox")
+        self._files.check_uploaded(holder.name, *(stored["tree"] for stored in request.inputs))
+
+    def run(self) -> str:
+        """Return the name of a temporary sandbox in which every step has been done."""
+        self._backend.ensure_ready_for_work()
+        holder = self._request.sandbox
+        policy = _policy_while_setting_up(self._backend, self._asked)
+        self._sandboxes.set_policy(holder, policy)
+        image = self._backend.calls.call(holder, Call(protocol.FindImage())).checked().data
+        default_workdir = image["workdir"] if self._asked.root else protocol.WORKSPACE
+        policy = policy.replace(workdir=self._asked.workdir or default_workdir)
+        caches = list(self._cache_names(image["id"], policy))
+        ready = holder
+        try:
+            for number, cache in enumerate(caches):
+                with self._backend.lock(cache, "waiting for the same set-up, which runs elsewhere"):
+                    if copy := self._copy_of_cache(number, cache, policy):
+                        self._remove_temporary(ready)
+                        ready = copy
+                        continue
+                    for outdated in caches[number:]:
+                        self._backend.ledger.remove(outdated)
+                    self._run_step(number, ready, policy)
+                    self._store_cache(ready, cache, policy)
+        except BaseException:
+            self._remove_temporary(ready)
+            raise
+        return ready
+
+    def _cache_names(self, image_id: str, policy: Policy) -> Iterator[str]:
+        """Yield the name of each step's cache, which also stands for all the steps before it."""
+        asked = self._asked
+        sources = (stored["source"] for stored in self._request.inputs)
+        folders = [(source["folder"], source["is_whole"]) for source in sources]
+        hosts = asked.given().get("setup_allow")
+        facts = [image_id, asked.image, asked.packages, asked.env, policy.workdir, hosts, folders]
+        for command in asked.setup:
+            facts.append(command)
+            yield f"setup-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]}"
+
+    def _name_of_step(self, number: int) -> str:
+        """Return the words by which the user knows a step, which is counted from 0."""
+        count = len(self._asked.setup)
+        return "the set-up" if count == 1 else f"step {number + 1} of {count} of the set-up"
+
+    def _copy_of_cache(self, number: int, cache: str, policy: Policy) -> str | None:
+        """Return a temporary copy of a step's cache with today's inputs, or None if it is stale."""
+        if not self._sandboxes.find(cache):
+            return None
+        copy = temporary_name()
+        self._leftovers.add(copy)
+        with contextlib.ExitStack() as unless_fresh:
+            unless_fresh.callback(self._remove_temporary, copy)
+            self._sandboxes.fork(cache, copy, "temporary", self._user, None, policy, head_only=True)
+            refresh = protocol.RefreshSetup(inputs=self._request.inputs)
+            result = self._sandboxes.call_with_blocks_of(self._request.sandbox, copy, refresh)
+            step = self._name_of_step(number)
+            if result.data:
+                self._backend.report(f"{step} runs again, because {result.data}")
+                return None
+            if result.checkpoint != 1:
+                self._store_cache(copy, cache, policy)
+            self._backend.report(f"{step} is cached; `fumehood rm {cache}` makes it run again")
+            unless_fresh.pop_all()
+        return copy
+
+    def _run_step(self, number: int, sandbox: str, policy: Policy) -> None:
+        """Run a step in a sandbox that has had the steps before it, and show its output."""
+        if number == 0:
+            self._sandboxes.set_policy(sandbox, policy)
+            self._files.add_inputs(sandbox, requests.AddInputs(inputs=self._request.inputs))
+        command = self._asked.setup[number]
+        hosts = ("every public host" if host == "*" else host for host in policy.allow)
+        access = ", ".join(hosts) or "no host"
+        self._backend.report(f"setting up as root, with access to {access}: {command}")
+        output = _OutputLines(self._backend)
+        call = Call(protocol.RunSetupStep(command=command))
+        result = self._backend.calls.call(sandbox, call, lambda _, __, data: output.show(data))
+        output.finish(result)
+        if result.error:
+            raise _failure_of(self._name_of_step(number), result)
+
+    def _store_cache(self, sandbox: str, cache: str, policy: Policy) -> None:
+        """Make a step's cache a copy of a sandbox's current checkpoint, with no network."""
         kept = policy.without("public_hosts_only").replace(allow=())
-        kept = kept.layered_with(Policy.parse({"env": exports}))
-        backend.sandboxes.fork(request.run.sandbox, cache, "named", user, policy=kept)
-    return backend.sandboxes.get(cache)
+        self._backend.ledger.remove(cache)
+        self._sandboxes.fork(sandbox, cache, "named", self._user, None, kept, head_only=True)
+
+    def _remove_temporary(self, sandbox: str) -> None:
+        """Remove a copy that this runner has made. The caller's own sandbox stays."""
+        if sandbox != self._request.sandbox:
+            self._backend.ledger.remove(sandbox)
+            self._leftovers.forget(sandbox)
 
 
 def _policy_while_setting_up(backend: Backend, asked: Policy) -> Policy:
@@ -61,7 +145,7 @@ def _policy_while_setting_up(backend: Backend, asked: Policy) -> Policy:
 
     Unless the user has named those hosts, they are public ones only, and get no bound secret.
     """
-    policy = asked.without("setup", "setup_allow", "public_hosts_only").replace(root=True)
+    policy = asked.without(*_NOT_FOR_SETUPS).replace(root=True)
     if "setup_allow" in asked.given():
         return policy.replace(allow=asked.setup_allow)
     return policy.replace(allow=_widest_public_hosts(backend), public_hosts_only=True)
@@ -82,79 +166,15 @@ def _widest_public_hosts(backend: Backend) -> tuple[str, ...]:
     return max(choices, key=lambda hosts: ("*" in hosts, len(hosts)), default=("*",))
 
 
-def _cache_name(request: requests.SetUp, asked: Policy, image_id: str, workdir: str) -> str:
-    """Return the name of a set-up's cache, from a hash of all that it is taken to depend on."""
-    given = asked.given()
-    options = [given.get(name) for name in ("setup", "image", "packages", "env")]
-    facts = [image_id, workdir, request.secrets, *options, *request.manifests]
-    if "setup_allow" in given:  # With other hosts and their secrets, the result may be another.
-        facts.append(asked.setup_allow)
-    return f"setup-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]}"
+class _OutputLines:
+    """Reports a step's output line by line."""
 
-
-def _run_setup(
-    backend: Backend, user: str, run: requests.SetupRun, policy: Policy, command: str
-) -> list[str]:
-    """Run a set-up over its inputs, and park its sandbox. Return its exports, as NAME=VALUE."""
-    record = backend.sandboxes.get(run.sandbox)
-    if record.kind != "temporary" or record.head or record.token:
-        raise InvalidInput("a set-up needs a new temporary sandbox")
-    backend.sandboxes.set_policy(run.sandbox, policy)
-    FileService(backend, user).add_inputs(run.sandbox, requests.AddInputs(inputs=run.inputs))
-    hosts = ("every public host" if host == "*" else host for host in policy.allow)
-    backend.report(f"setting up as root, with access to {', '.join(hosts) or 'no host'}: {command}")
-    shell = _SetupShell(backend, run.sandbox, policy.workdir or protocol.WORKSPACE)
-    before = shell.exports()
-    result = shell.run_shown(command)
-    if result.error:
-        raise _failure_of(result)
-    exported = [pair for pair in shell.exports() if pair not in before]
-    backend.sandboxes.park(run.sandbox).checked()
-    return exported
-
-
-class _SetupShell:
-    """Runs a set-up's commands in a sandbox's shell, and reports their output line by line."""
-
-    def __init__(self, backend: Backend, sandbox: str, workdir: str) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._sandbox = sandbox
-        self._workdir = workdir
         self._unfinished_line = ""
         self._has_shown = False
 
-    def exports(self) -> list[str]:
-        """Return the shell's exported variables, as NAME=VALUE strings."""
-        listing = self._bash_call(f"cd {shlex.quote(self._workdir)}; {_LIST_EXPORTS}")
-        self._backend.calls.call(self._sandbox, listing).checked()
-        result, data = self._backend.transfers.pipe(
-            self._sandbox,
-            protocol.ReadFile(path=_EXPORTS),
-            lambda pieces: b"".join(data for _, data in pieces),
-        )
-        result.checked()
-        pairs = os.fsdecode(data or b"").split("\0")
-        return [pair for pair in pairs if pair and not pair.startswith(_NOT_EXPORTS)]
-
-    def run_shown(self, command: str) -> Result:
-        """Run a command, report its output as it comes, and return its result."""
-        result = self._backend.calls.call(
-            self._sandbox, self._bash_call(command), lambda _, __, data: self._show(data)
-        )
-        if not self._has_shown and result.data:  # It ended before any output was sampled.
-            self._show(result.data["output"].encode())
-        if self._unfinished_line:
-            self._show(b"\n")
-        return result
-
-    def _bash_call(self, command: str) -> Call:
-        """Return the call that runs a command in the shell."""
-        request = protocol.UseTool(
-            name="bash", input={"command": command}, timeout=_SETUP_SECONDS, label="set-up"
-        )
-        return Call(request)
-
-    def _show(self, output: bytes) -> None:
+    def show(self, output: bytes) -> None:
         """Report each line that this output completes, and keep the unfinished rest."""
         text = self._unfinished_line[-2000:] + output.decode(errors="replace")
         *lines, self._unfinished_line = text.split("\n")
@@ -162,16 +182,23 @@ class _SetupShell:
             self._backend.report(f"  │ {readable(line)[:300]}")
         self._has_shown = True
 
+    def finish(self, result: Result) -> None:
+        """Report what is left of the output, once the step has ended with `result`."""
+        if not self._has_shown and result.data:  # It ended before any output was sampled.
+            self.show(result.data["output"].encode())
+        if self._unfinished_line:
+            self.show(b"\n")
 
-def _failure_of(result: Result) -> Failure:
-    """Return the failure for a set-up whose command failed, with what would let it succeed."""
+
+def _failure_of(step: str, result: Result) -> Failure:
+    """Return the failure for a step whose command failed, with what would let it succeed."""
     assert result.error
-    message = f"The set-up failed, and was not cached. {result.error.message}"
+    message = f"{step.capitalize()} failed, and was not cached. {result.error.message}"
     if blocked := [attempt for attempt in result.network if attempt["flag"]]:
         host = endpoint(blocked[0]["host"], blocked[0]["port"])
         message += f" A host was blocked; to allow it, add --setup-allow {host}."
     output = readable(result.data["output"]).strip() if result.data else ""
-    if last_line := output.rpartition("\n")[2][:300]:
+    if last_line := one_line(output.rpartition("\n")[2], 300):
         message += f" Its last line: {last_line}"
     code = result.error.code
     return Failure(message, "tool_failed" if code == "exit_status" else code)

@@ -8,7 +8,7 @@ import collections
 import concurrent.futures
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fumehood.sandbox.checkpoints import packs
@@ -50,8 +50,13 @@ class Damaged(Failure):
         """Build the message for the user around `why`, a clause such as "a block is missing"."""
         super().__init__(
             f"The checkpoint store failed while restoring: {why}. Nothing was opened in part. "
-            "Check FUMEHOOD_STORE, or rewind to an earlier checkpoint."
+            "Check FUMEHOOD_STORE, or rewind to an earlier checkpoint. `fumehood verify` names "
+            "what is damaged."
         )
+
+
+class Corrupt(Damaged):
+    """A block is in the store, but its content does not match its hash."""
 
 
 class Blocks:
@@ -159,9 +164,12 @@ class Blocks:
     def _write_pack(self, batch: _Batch) -> None:
         """Write the blocks of `batch` that the store lacks as one pack, and list it in the catalog.
 
-        The blocks that the store has already are only claimed for this sandbox.
+        The blocks that the store has already are read back, and if they are sound, only claimed
+        for this sandbox.
         """
         missing = self._claim_in_catalog(list(batch))
+        if len(missing) < len(batch):
+            missing += self.find_bad(batch.keys() - missing)
         if not missing:
             return
         try:
@@ -228,13 +236,50 @@ class Blocks:
             else:
                 to_fetch.append(digest)
         frames |= self.read_frames(to_fetch)
-        for digest, block in zip(
-            frames, compression.decompress_frames(frames.values()), strict=True
-        ):
-            if hashlib.sha256(block).digest() != digest:
-                raise Damaged(f"the block {digest.hex()[:12]} is damaged")
-            blocks[digest] = block
+        blocks |= _sound_blocks(frames)
+        if corrupt := frames.keys() - blocks.keys():
+            self._catalog.mark_damaged(self.account.store, corrupt)
+            raise Corrupt(f"the block {min(corrupt).hex()[:12]} is damaged")
         return blocks
+
+    def known_damage(self) -> set[bytes]:
+        """Return the hashes of the store's blocks that were found corrupt, and not stored anew."""
+        return self._catalog.damaged(self.account.store)
+
+    def find_bad(
+        self, digests: Collection[bytes], progress: Callable[[], None] = lambda: None
+    ) -> set[bytes]:
+        """Read stored blocks, and return the hashes of those that are missing or corrupt.
+
+        The corrupt ones are marked in the catalog, so that nobody comes to rely on them.
+        """
+        corrupt, not_found = self._check_stored(digests, progress)
+        if not_found:  # gc may have moved them, or Redis may have forgotten them.
+            repair_catalog(self._store, self._catalog, self.account.store)
+            also_corrupt, not_found = self._check_stored(not_found, progress)
+            corrupt |= also_corrupt
+        if corrupt:
+            self._catalog.mark_damaged(self.account.store, corrupt)
+        return corrupt | not_found
+
+    def _check_stored(
+        self, digests: Collection[bytes], progress: Callable[[], None]
+    ) -> tuple[set[bytes], set[bytes]]:
+        """Read blocks pack by pack. Return the hashes of the corrupt, and of those not found."""
+        corrupt: set[bytes] = set()
+        not_found = set(digests)
+        places = self._catalog.locate(self.account.store, list(digests))
+        for pack, wanted in _by_pack(places).items():
+            progress()
+            try:
+                frames = dict(self._fetch_from_pack(pack, wanted))
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise store_failure("reading", error) from None
+            not_found -= frames.keys()
+            corrupt |= frames.keys() - _sound_blocks(frames).keys()
+        return corrupt, not_found
 
     def read_frames(self, digests: Sequence[bytes]) -> dict[bytes, bytes]:
         """Return stored blocks, still compressed and unchecked, keyed by hash.
@@ -263,10 +308,7 @@ class Blocks:
 
         `places` is keyed by hash. Many packs are read in parallel. Raises `OSError`.
         """
-        by_pack = collections.defaultdict(list)
-        for digest, place in places.items():
-            by_pack[place.pack].append((place.offset, place.length, digest))
-
+        by_pack = _by_pack(places)
         if len(by_pack) < _MIN_PACKS_FOR_THREADS:
             for pack, wanted in by_pack.items():
                 yield from self._fetch_from_pack(pack, wanted)
@@ -297,6 +339,20 @@ class Blocks:
             slices.append((digest, len(ranges) - 1, offset - range_start, range_end - range_start))
         data = self._store.read(pack, ranges)
         return [(digest, data[index][start:end]) for digest, index, start, end in slices]
+
+
+def _by_pack(places: dict[bytes, Place]) -> dict[str, list[tuple[int, int, bytes]]]:
+    """Return the offset, the length and the hash of each block of `places`, grouped by pack."""
+    by_pack = collections.defaultdict(list)
+    for digest, place in places.items():
+        by_pack[place.pack].append((place.offset, place.length, digest))
+    return by_pack
+
+
+def _sound_blocks(frames: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Decompress frames, and return by hash the blocks whose content matches that hash."""
+    blocks = zip(frames, compression.decompress_frames(frames.values()), strict=True)
+    return {digest: block for digest, block in blocks if hashlib.sha256(block).digest() == digest}
 
 
 def _compressed(batch: _Batch, digests: list[bytes]) -> Iterator[tuple[bytes, bytes]]:

@@ -71,8 +71,8 @@ class Builder:
         self._last_block_end = 0
         self._is_first_name = True
 
-        # The hash of the shell's new state. It is b"" for an empty state, and None if none came.
-        self.shell: bytes | None = None
+        # This has the hash of a SHELL or a SESSION record's data by its kind, or b"" for no data.
+        self.states: dict[int, bytes] = {}
         # For each block that came as a hash without data, the paths of the files that use it.
         self.blocks_without_data: dict[bytes, set[bytes]] = {}
 
@@ -103,8 +103,8 @@ class Builder:
             self._editor.put(path, None)
         elif kind == filestream.GRAFT:
             self._editor.graft(path, data)
-        elif kind == filestream.SHELL:
-            self.shell = self._trees.blocks.put(data) if data else b""
+        elif kind in (filestream.SHELL, filestream.SESSION):
+            self.states[kind] = self._trees.blocks.put(data) if data else b""
         else:
             raise ValueError("a record is of no known kind")
 

@@ -54,12 +54,19 @@ class NeededBlocks:
         self._walked: set[bytes] = set()
 
     def add_state(self, state: State) -> None:
-        """Mark as needed all that a state refers to: its shell, roots, base and inputs."""
-        if state.shell:
-            self.blocks.add(state.shell)
+        """Mark as needed all that a state refers to, such as its shell, roots and inputs."""
+        self.blocks.update(filter(None, (state.shell, state.session)))
         root_refs = [folder_ref(entry) for entry in state.roots.values()]
         input_refs = [ref for _, ref in state.inputs]
         self.add_trees([*root_refs, state.base, *input_refs])
+        if setup := state.setup:
+            self._add_file(setup.reads)
+            self.add_trees(map(folder_ref, [*setup.before.values(), *setup.after.values()]))
+
+    def _add_file(self, ref: bytes) -> None:
+        """Mark as needed the blocks and the block lists of the file with this ref."""
+        self.blocks.update(block_list_hashes(ref))
+        self.blocks.update(digest for _, digest in self._trees.content(ref))
 
     def add_checkpoint(self, name: str) -> None:
         """Mark as needed the state whose hash in hex is `name`, and all that it refers to.
@@ -90,10 +97,8 @@ class NeededBlocks:
                     if entry[0] == FOLDER:
                         waiting.append(ref)
                     elif ref not in self._walked:
-                        list_hashes = block_list_hashes(ref)
-                        self.blocks.update(list_hashes)
-                        self.blocks.update(digest for _, digest in self._trees.content(ref))
-                        if list_hashes:
+                        self._add_file(ref)
+                        if block_list_hashes(ref):
                             visited.add(ref)
         # Refs count as walked only once the whole walk has succeeded. Otherwise the next tree that
         # shares a damaged part with this one would skip that part, and seem whole.
@@ -125,7 +130,8 @@ class Collector:
         """Remove abandoned sandboxes, free all that no sandbox needs, and return a report.
 
         The report has the `objects` and `bytes` that were freed, the `kept_bytes`, the number of
-        `abandoned_sandboxes`, and the names of the `damaged_sandboxes`, whose packs are left alone.
+        `abandoned_sandboxes`, the names of the `damaged_sandboxes`, whose packs are left alone, and
+        the number of needed `damaged_blocks` that are known to be corrupt.
         """
         abandoned = self._remove_abandoned()
         sizes = repair_catalog(self._store, self._catalog, self._store_id)
@@ -139,7 +145,7 @@ class Collector:
             may_be_mid_save = ANYONE in use.users and packs.writer_of(pack) in live_tokens
             if not may_be_mid_save:
                 uses[pack] = use
-        needed, deltas, damaged = self._walk_all_sandboxes()
+        needed, deltas, damaged = self.walk_all_sandboxes()
         if damaged:
             # Nobody knows what a damaged sandbox needs, so every pack that it may use is kept.
             uses = _not_used_by({*damaged, ANYONE}, uses)
@@ -157,6 +163,7 @@ class Collector:
             "kept_bytes": kept_bytes,
             "abandoned_sandboxes": abandoned,
             "damaged_sandboxes": damaged,
+            "damaged_blocks": len(self._catalog.damaged(self._store_id) & needed.blocks),
         }
 
     def trim(self, sandbox: str) -> int:
@@ -214,7 +221,7 @@ class Collector:
             return False
         return True
 
-    def _walk_all_sandboxes(self) -> tuple[NeededBlocks, set[str], list[str]]:
+    def walk_all_sandboxes(self) -> tuple[NeededBlocks, set[str], list[str]]:
         """Walk the checkpoints of every sandbox in this store, to find what must be kept.
 
         Returns the needed blocks, the names of the objects that sandboxes in the format of 0.1.0

@@ -20,7 +20,6 @@ from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FILE, FOLDER, META, SYMLINK, Record
 
 _REMOVE_META = filestream.meta(filestream.REMOVE)
-_SHELL_META = filestream.meta(filestream.SHELL)
 # A restore sorts this many files at a time into the order in which they are stored.
 _FILES_PER_SORT = 50_000
 # One read from the store serves about this many bytes of content, or this many records.
@@ -79,10 +78,10 @@ def restore_records(trees: Trees, old: State, new: State, allowance: Allowance) 
     yield from file_records(trees, files, allowance, sent_link_ids)
 
 
-def shell_of(trees: Trees, state: State) -> Record:
-    """Return the SHELL record that restores a state's shell. With none saved, its data is empty."""
-    data = trees.blocks.read([state.shell])[state.shell] if state.shell else b""
-    return _SHELL_META, b"", data
+def state_record(trees: Trees, kind: int, digest: bytes) -> Record:
+    """Return the SHELL or SESSION record whose data has this hash, or with b"" an empty one."""
+    data = trees.blocks.read([digest])[digest] if digest else b""
+    return filestream.meta(kind), b"", data
 
 
 def file_records(

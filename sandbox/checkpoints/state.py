@@ -7,6 +7,7 @@ entry and a ref are.
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
@@ -22,7 +23,8 @@ from fumehood.sandbox.guest.confinement import system
 from fumehood.tools.result import InvalidInput
 from fumehood.tools.text import one_line
 
-VERSION = 2
+# Version 2 has no session and no record of a set-up.
+VERSION = 3
 # The default path of the workspace. Any workspace's tree is edited under this path, wherever the
 # sandbox mounts it.
 WORKSPACE = os.fsencode(wire.WORKSPACE)
@@ -41,6 +43,27 @@ def _empty_roots(layout: Layout) -> Roots:
     return roots
 
 
+class SetupRecord(NamedTuple):
+    """What a sandbox's set-up used, and what it did."""
+
+    # This is the ref of a file, whose JSON says what the set-up's steps read.
+    reads: bytes
+    # These are the saved folders before the first step, where the workspace has only the inputs.
+    before: Roots
+    # These are the saved folders after the last step.
+    after: Roots
+
+
+def _roots_to_json(roots: Roots) -> dict[str, str]:
+    """Return saved folders as they are stored: each entry in hex, by its path."""
+    return {os.fsdecode(path): entry.hex() for path, entry in roots.items()}
+
+
+def _roots_from_json(stored: dict[str, str]) -> Roots:
+    """Return the saved folders that `_roots_to_json` has stored."""
+    return {os.fsencode(path): bytes.fromhex(entry) for path, entry in stored.items()}
+
+
 class State(NamedTuple):
     """A sandbox's files, shell and inputs at one moment. The defaults make an empty sandbox."""
 
@@ -54,6 +77,9 @@ class State(NamedTuple):
     inputs: tuple[tuple[Source, bytes], ...] = ()
     layout: Layout = Layout()
     image: Pin | None = None
+    # The hash of a SESSION record's data, which has the services and the image's variables.
+    session: bytes = b""
+    setup: SetupRecord | None = None
 
     @classmethod
     def empty(cls, layout: Layout) -> Self:
@@ -80,14 +106,20 @@ class State(NamedTuple):
 
         The state is durable only once `blocks` is flushed.
         """
+        setup = None
+        if self.setup:
+            reads, before, after = self.setup
+            setup = [reads.hex(), _roots_to_json(before), _roots_to_json(after)]
         fields = {
             "version": VERSION,
-            "roots": {os.fsdecode(path): entry.hex() for path, entry in self.roots.items()},
+            "roots": _roots_to_json(self.roots),
             "shell": self.shell.hex(),
             "base": self.base.hex(),
             "inputs": [[source, ref.hex()] for source, ref in self.inputs],
             "layout": self.layout,
             "image": self.image,
+            "session": self.session.hex(),
+            "setup": setup,
         }
         return blocks.put(json.dumps(fields).encode()).hex()
 
@@ -102,19 +134,24 @@ class State(NamedTuple):
         (data,) = blocks.read([bytes.fromhex(name)]).values()
         fields = json.loads(data)
         records.check_version(fields["version"], VERSION, "The checkpoint")
-        roots = {os.fsencode(path): bytes.fromhex(entry) for path, entry in fields["roots"].items()}
+        setup = None
+        if fields.get("setup"):
+            reads, *folders = fields["setup"]
+            setup = SetupRecord(bytes.fromhex(reads), *map(_roots_from_json, folders))
         workdir, home, others = fields["layout"]
         image = None
         if fields["image"]:
             image_name, packages, *image_ids = fields["image"]
             image = Pin(image_name, tuple(packages), *image_ids)
         return cls(
-            roots=roots,
+            roots=_roots_from_json(fields["roots"]),
+            setup=setup,
             shell=bytes.fromhex(fields["shell"]),
             base=bytes.fromhex(fields["base"]),
             inputs=tuple((source, bytes.fromhex(ref)) for source, ref in fields["inputs"]),
             layout=Layout(workdir, home, tuple(others)),
             image=image,
+            session=bytes.fromhex(fields.get("session", "")),
         )
 
     def with_input(self, trees: Trees, source: Source, ref: bytes) -> Self:
@@ -122,7 +159,7 @@ class State(NamedTuple):
 
         Raises `InvalidInput` if a file of the input would replace a folder that is not empty.
         """
-        workspace = overlay(trees, self.workspace, ref, protect_folders=True)
+        workspace = overlay(trees, self.workspace, ref, is_workspace=True)
         return self.with_workspace(workspace).with_input_recorded(trees, source, ref)
 
     def refreshed(self, trees: Trees, inputs: list[tuple[Source, bytes]]) -> Self:
@@ -131,10 +168,11 @@ class State(NamedTuple):
         What differs between the two sets is applied to the workspace and the base. Other files,
         such as those that the sandbox made from the earlier inputs, stay.
         """
-        old = _overlay_inputs(trees, self.inputs)
-        new = _overlay_inputs(trees, inputs)
+        old = overlay_inputs(trees, self.inputs)
+        new = overlay_inputs(trees, inputs)
         workspace = _apply_changes(trees, self.workspace, old, new)
-        base = _apply_changes(trees, self.base, old, new)
+        is_unchanged = self.base == self.workspace
+        base = workspace if is_unchanged else _apply_changes(trees, self.base, old, new)
         return self.with_workspace(workspace)._replace(base=base, inputs=tuple(inputs))
 
     def with_input_recorded(self, trees: Trees, source: Source, ref: bytes) -> Self:
@@ -162,11 +200,18 @@ def rooted(ref: bytes) -> Roots:
     return {WORKSPACE: filestream.meta(FOLDER, 0o755) + ref}
 
 
-def overlay(trees: Trees, under: bytes, over: bytes, protect_folders: bool = False) -> bytes:
+def with_new_time(entry: bytes) -> bytes:
+    """Return an entry that was last changed just now, so that `make` does not overlook it."""
+    meta = filestream.fields(entry)._replace(mtime=time.time_ns())
+    return META.pack(*meta) + ref_of(entry)
+
+
+def overlay(trees: Trees, under: bytes, over: bytes, is_workspace: bool = False) -> bytes:
     """Return the ref of the tree `under` with the tree `over` copied onto it.
 
-    Folders that both have are merged, and otherwise `over` wins. With `protect_folders`, raises
-    `InvalidInput` if a file or a symlink would replace a folder that is not empty.
+    Folders that both have are merged, and otherwise `over` wins. If `under` `is_workspace`, a file
+    whose content changes gets a new time, and `InvalidInput` is raised if a file or a symlink
+    would replace a folder that is not empty.
     """
     if not under:
         return over
@@ -176,9 +221,11 @@ def overlay(trees: Trees, under: bytes, over: bytes, protect_folders: bool = Fal
             continue
         if new[0] == FOLDER:
             editor.put_folder(path, new[: META.size])
-        elif protect_folders and folder_ref(old) and new[0] in (FILE, SYMLINK):
+        elif is_workspace and folder_ref(old) and new[0] in (FILE, SYMLINK):
             shown = one_line(os.fsdecode(path), _MAX_SHOWN_PATH)
             raise InvalidInput(f"{shown} is a folder in the sandbox, and a file in the input")
+        elif is_workspace and old and ref_of(old) != ref_of(new):
+            editor.put(path, with_new_time(new))
         else:
             editor.put(path, new)
     return folder_ref(editor.finish()[WORKSPACE])
@@ -190,7 +237,7 @@ def _has_new_entry(difference: Difference) -> bool:
     return bool(new)
 
 
-def _overlay_inputs(trees: Trees, inputs: Iterable[tuple[Source, bytes]]) -> bytes:
+def overlay_inputs(trees: Trees, inputs: Iterable[tuple[Source, bytes]]) -> bytes:
     """Return the ref of one tree with the files of all the inputs. A later input wins."""
     combined = b""
     for _, ref in inputs:
@@ -201,8 +248,8 @@ def _overlay_inputs(trees: Trees, inputs: Iterable[tuple[Source, bytes]]) -> byt
 def _apply_changes(trees: Trees, ref: bytes, old: bytes, new: bytes) -> bytes:
     """Apply the changes from the tree `old` to the tree `new` to the tree `ref`. Return its ref.
 
-    A file whose kind, mode and content did not change keeps its time. A folder that `new` dropped
-    stays if `ref` has other content in it than `old` had.
+    A file whose kind, mode or content changes gets a new time, and any other keeps its time. A
+    folder that `new` dropped stays if `ref` has other content in it than `old` had.
     """
     editor = Editor(trees, rooted(ref))
     for path, before, after in trees.differences(WORKSPACE, old, new, lambda _: True):
@@ -214,7 +261,7 @@ def _apply_changes(trees: Trees, ref: bytes, old: bytes, new: bytes) -> bytes:
             elif after[0] == FOLDER:
                 editor.put_folder(path, after[: META.size])
             elif not before or not _is_same_file(before, after):
-                editor.put(path, after)
+                editor.put(path, with_new_time(after))
     return folder_ref(editor.finish()[WORKSPACE])
 
 

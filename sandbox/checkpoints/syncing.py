@@ -13,11 +13,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fumehood.sandbox.checkpoints.editor import Editor
-from fumehood.sandbox.checkpoints.state import WORKSPACE, State, overlay, rooted
+from fumehood.sandbox.checkpoints.state import WORKSPACE, State, overlay, rooted, with_new_time
 from fumehood.sandbox.checkpoints.tree import Difference, Trees, folder_ref, is_folder, ref_of
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import FILE, FOLDER, META
 from fumehood.sandbox.contract.records import Source
+from fumehood.sandbox.guest.wire import INCOMING_COMMITS
 
 # This matches a path inside a .git folder. Its groups are that folder, and the rest of the path.
 _IN_GIT_FOLDER = re.compile(rb"((?:.*?/)?\.git)/(.*)", re.DOTALL)
@@ -65,12 +66,15 @@ def sync(
     ref: bytes,
     merged: Mapping[bytes, Merged],
     spared: set[bytes],
+    carries_history: bool = False,
 ) -> Synced:
     """Apply to the workspace and the base what has changed in an input, whose new tree is `ref`.
 
     `state` must have an earlier input from `source`. `merged` has the caller's merges of paths
     that were contested before. The paths in `spared` were left out of `ref` on purpose, so nothing
-    at or below them is deleted. Returns the new state, what changed, and the contested paths.
+    at or below them is deleted. If the input `carries_history`, its own .git changes only by the
+    commits that come for the sandbox's git. Returns the new state, what changed, and the contested
+    paths.
     """
     index = earlier_input_index(state, source)
     assert index is not None
@@ -81,9 +85,11 @@ def sync(
     outdated = _outdated_merges(merge.workspace, merged)
     for absolute, before, after in trees.differences(b"", old, new, lambda _: True):
         path = absolute.removeprefix(b"/")
-        if path in merged or _is_same_to_git(before, after):
+        if path in merged or is_same_to_git(before, after):
             continue
-        if in_git := _IN_GIT_FOLDER.fullmatch(path):
+        if carries_history and _is_in_own_repository(path):
+            merge.queue_commits(path, after)
+        elif in_git := _IN_GIT_FOLDER.fullmatch(path):
             merge.apply_git_change(in_git[1], in_git[2], after)
         elif after or not _is_at_or_below(path, spared):
             merge.apply_change(path, before, after)
@@ -105,7 +111,7 @@ def put(trees: Trees, state: State, merged: Mapping[bytes, Merged]) -> Synced:
     Returns the new state, what changed, and the contested paths: those that have changed since the
     caller saw them, and those where a file and a folder stand in each other's way.
     """
-    edits = _TreeEdits(trees, state.workspace)
+    edits = _TreeEdits(trees, state.workspace, renews_times=True)
     outdated = _outdated_merges(edits, merged)
     for path, resolution in merged.items():
         edits.set(path, resolution.workspace)
@@ -120,7 +126,7 @@ class _InputMerge:
         """Start from the trees of `state`. `old_input` is the ref of the input's earlier copy."""
         self._trees = trees
         self._old_input = old_input
-        self.workspace = _TreeEdits(trees, state.workspace)
+        self.workspace = _TreeEdits(trees, state.workspace, renews_times=True)
         self.base = _TreeEdits(trees, state.base)
         # The input and the sandbox have changed these paths in different ways.
         self.contested: list[bytes] = []
@@ -133,13 +139,19 @@ class _InputMerge:
         The path is contested if the sandbox has changed it too, in another way.
         """
         in_workspace = self.workspace.original(path)
-        if _is_same_to_git(in_workspace, after):
+        if is_same_to_git(in_workspace, after):
             self.base.set(path, after)
-        elif _is_same_to_git(in_workspace, before) or (is_folder(after) and not in_workspace):
+        elif is_same_to_git(in_workspace, before) or (is_folder(after) and not in_workspace):
             self.workspace.set(path, after)
             self.base.set(path, after)
         else:
             self.contested.append(path)
+
+    def queue_commits(self, path: bytes, after: bytes | None) -> None:
+        """Give the workspace a new file of incoming commits, if it still has its repository."""
+        is_incoming = path.startswith(INCOMING_COMMITS.encode() + b"/")
+        if after and is_incoming and is_folder(self.workspace.original(b".git")):
+            self.workspace.set(path, after)
 
     def apply_git_change(self, git_folder: bytes, inner_path: bytes, after: bytes | None) -> None:
         """Give the workspace the input's new entry for a path in a .git folder, if that is safe.
@@ -159,7 +171,7 @@ class _InputMerge:
     def apply_resolution(self, path: bytes, resolution: Merged) -> None:
         """Give the workspace and the base the entries that the caller's merge chose for `path`."""
         self.base.set(path, resolution.base)
-        if not _is_same_to_git(self.workspace.original(path), resolution.workspace):
+        if not is_same_to_git(self.workspace.original(path), resolution.workspace):
             self.workspace.set(path, resolution.workspace)
 
     def _sandbox_changed_repository(self, git_folder: bytes) -> bool:
@@ -178,8 +190,9 @@ class _InputMerge:
 class _TreeEdits:
     """Planned changes to one tree, by relative path. A folder is removed only once it is empty."""
 
-    def __init__(self, trees: Trees, ref: bytes) -> None:
-        """Start from the tree `ref`, with no changes planned."""
+    def __init__(self, trees: Trees, ref: bytes, renews_times: bool = False) -> None:
+        """Start from the tree `ref`. With `renews_times`, each file that is set gets a new time."""
+        self._renews_times = renews_times
         self._trees = trees
         self._ref = ref
         self._planned: dict[bytes, bytes | None] = {}
@@ -195,6 +208,8 @@ class _TreeEdits:
         """
         if entry and entry[0] == FOLDER:
             entry = entry[: META.size]
+        elif entry and self._renews_times:
+            entry = with_new_time(entry)
         self._planned[path] = entry
 
     def changes(self) -> list[tuple[str, bytes]]:
@@ -267,8 +282,13 @@ def _outdated_merges(workspace: _TreeEdits, merged: Mapping[bytes, Merged]) -> l
     return [
         path
         for path, resolution in merged.items()
-        if not _is_same_to_git(workspace.original(path), resolution.seen)
+        if not is_same_to_git(workspace.original(path), resolution.seen)
     ]
+
+
+def _is_in_own_repository(path: bytes) -> bool:
+    """Return whether a path is the workspace's .git or in it, and belongs to no submodule."""
+    return _is_at_or_below(path, {b".git"}) and not _is_at_or_below(path, {b".git/modules"})
 
 
 def _is_at_or_below(path: bytes, others: set[bytes]) -> bool:
@@ -286,10 +306,10 @@ def _is_in_refs_folder(difference: Difference) -> bool:
 def _changes_git_ref(difference: Difference) -> bool:
     """Return whether a difference between two .git folders changes a branch, a tag or HEAD."""
     path, before, after = difference
-    return path.startswith(_GIT_REF_PATHS) and not _is_same_to_git(before, after)
+    return path.startswith(_GIT_REF_PATHS) and not is_same_to_git(before, after)
 
 
-def _is_same_to_git(one: bytes | None, other: bytes | None) -> bool:
+def is_same_to_git(one: bytes | None, other: bytes | None) -> bool:
     """Return whether two entries are equal as git sees them. None stands for an absent path.
 
     Only the kind, the executable bit and the content count. Any two folders are equal.

@@ -23,7 +23,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from fumehood.sandbox.checkpoints.blocks import Blocks
-from fumehood.sandbox.contract.filestream import FOLDER, META
+from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FOLDER, META
 
 # A parsed node is either a leaf's entries, keyed by name, or the refs of a large folder's shards.
 Node = dict[bytes, bytes] | list[bytes]
@@ -265,6 +265,12 @@ class Trees:
         self._cache.add(ref, node)
         return ref
 
+    def store_cached_nodes(self, refs: Iterable[bytes]) -> None:
+        """Put once more those of the nodes with these refs that are in the cache."""
+        for ref in refs:
+            if node := self._cache.get(ref):
+                self._put_node(node)
+
     def put_content(self, content: Content) -> bytes:
         """Return the ref of a file with these blocks, and put its block lists if it needs any."""
         if not content:
@@ -278,6 +284,19 @@ class Trees:
             block_list = b"".join(_BLOCK_LIST_ROW.pack(offset, digest) for offset, digest in rows)
             list_hashes.append(self.blocks.put(block_list))
         return _BLOCK_LISTS_TAG + b"".join(list_hashes)
+
+    def put_bytes(self, data: bytes) -> bytes:
+        """Put `data` as the content of a file, and return that file's ref."""
+        offsets = range(0, len(data), BLOCK_SIZE)
+        return self.put_content(
+            [(at, self.blocks.put(data[at : at + BLOCK_SIZE])) for at in offsets]
+        )
+
+    def read_bytes(self, ref: bytes) -> bytes:
+        """Return the whole content of the file with this ref, without any holes that it has."""
+        digests = [digest for _, digest in self.content(ref)]
+        blocks = self.blocks.read(digests)
+        return b"".join(blocks[digest] for digest in digests)
 
     def content(self, ref: bytes) -> Content:
         """Return the offset and the hash of each block of the file with this ref, in order."""

@@ -151,7 +151,7 @@ def _apply_delta(
         raise ValueError("the delta is too long")
     builder.add(filestream.meta(filestream.SHELL), b"", _shell_record_data(header["shell"]))
     roots = _add_hard_links(trees, builder.finish(), header["entries"])
-    return State(roots, builder.shell or b"")
+    return State(roots, builder.states[filestream.SHELL])
 
 
 def _add_entries(builder: Builder, entries: list[Any], read: Callable[[int], bytes]) -> None:

@@ -104,6 +104,8 @@ class Option:
     read_files: Parser | None = None
     # This is the type of the Python keyword, where it takes more than the field's type suggests.
     keyword_type: str = ""
+    # If this is True, a later layer's list takes the place of an earlier one's.
+    replaces: bool = False
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         """Have pydantic run `parse` before it checks the field's type."""
@@ -128,7 +130,7 @@ class OptionField(NamedTuple):
 
     @property
     def is_list(self) -> bool:
-        """Return whether the option can be repeated, so that its layers add up."""
+        """Return whether the option can be repeated."""
         return isinstance(self.default, tuple)
 
     @property
@@ -199,10 +201,12 @@ class Options(Model):
         return self.parse(kept)
 
     def layered_with(self, layer: "Options") -> Self:
-        """Return a copy with the options that `layer` was given on top. Lists add up."""
+        """Return a copy with the options that `layer` was given on top. Most lists add up."""
         merged = self.given()
         for name, value in layer.given().items():
-            if name in merged and isinstance(value, tuple):
+            field = self.fields().get(name)
+            adds_up = isinstance(value, tuple) and not (field and field.option.replaces)
+            if name in merged and adds_up:
                 value = (*merged[name], *value)
             merged[name] = value
         return self.parse(merged)

@@ -101,6 +101,13 @@ def text(value: Any, name: str) -> str:
     return value
 
 
+def command(value: Any, name: str) -> str:
+    """Return a shell command, with Unix line endings. Raises `InvalidInput`."""
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise InvalidInput(f"{name} must be a command, not {quoted(value)}")
+    return value.strip().replace("\r\n", "\n")
+
+
 def switch(value: Any, name: str) -> bool:
     """Return an option's value if it is true or false, or else raise `InvalidInput`."""
     if not isinstance(value, bool):

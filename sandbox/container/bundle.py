@@ -55,7 +55,8 @@ def _tool_sources(*names: str) -> dict[str, str]:
 @functools.cache
 def guest_program() -> bytes:
     """Return the message that starts the guest, when sent to the stdin of a running `BOOT`."""
-    sources = _tool_sources("in_sandbox.files", "in_sandbox.search", "in_sandbox.image_files")
+    file_tools = ("files", "search", "image_files", "notebooks")
+    sources = _tool_sources(*(f"in_sandbox.{name}" for name in file_tools))
     sources[filestream.__name__] = Path(filestream.__file__).read_text()
     for path in _GUEST_FOLDER.rglob("*.py"):
         if path.stem not in ("messages", "__init__"):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import docker
 
 from fumehood.sandbox.config.values import MIB, show_size
+from fumehood.sandbox.container import accounts
 from fumehood.sandbox.container.engine import ERRORS, Engine
 from fumehood.sandbox.contract import layout
 from fumehood.sandbox.contract.layout import Layout
@@ -22,8 +23,7 @@ from fumehood.tools.result import Failure, Json
 
 _PAGE_BYTES = 4096
 _ARCHIVE_CHUNK_BYTES = 256 * 1024
-_MAX_PASSWD_BYTES = MIB
-_PASSWD_FIELDS = 7
+_MAX_ACCOUNT_FILE_BYTES = MIB
 
 
 class ImageSurvey(NamedTuple):
@@ -34,6 +34,8 @@ class ImageSurvey(NamedTuple):
     filled: tuple[str, ...]
     # These sentences tell the user of folders that could not be made writable.
     notes: tuple[str, ...]
+    # This is the home folder that the image gives its user, which has their start-up files.
+    image_home: str
 
 
 class _ChunkReader(io.RawIOBase):
@@ -115,24 +117,19 @@ class ImageFiles:
         if home := environment.get("HOME"):
             return home
         user = (config.get("User") or "0").partition(":")[0]
-        for line in self._read_passwd().split("\n"):
-            fields = line.split(":")
-            if len(fields) == _PASSWD_FIELDS:
-                name, _password, uid, _gid, _comment, home, _shell = fields
-                if user in (name, uid):
-                    return home
-        return ""
+        row = accounts.find_user(self.read_account_file("/etc/passwd"), user)
+        return row.home if row else ""
 
-    def _read_passwd(self) -> str:
-        """Return the text of the image's /etc/passwd, or "" if that is not a regular file."""
-        with self.archive("/etc/passwd") as archive:
+    def read_account_file(self, path: str) -> str:
+        """Return the text of the image's /etc/passwd or /etc/group, or "" if it is no file."""
+        with self.archive(path) as archive:
             if not archive:
                 return ""
             member = archive.next()
             if not member or not member.isreg():
                 return ""
             file = archive.extractfile(member)
-            return file.read(_MAX_PASSWD_BYTES).decode(errors="replace") if file else ""
+            return file.read(_MAX_ACCOUNT_FILE_BYTES).decode(errors="replace") if file else ""
 
 
 @contextlib.contextmanager
@@ -153,6 +150,23 @@ def opened(engine: Engine, image: Json) -> Iterator[ImageFiles]:
                 engine.remove(container["Id"])
     except (*ERRORS, tarfile.TarError) as error:
         raise engine.failure("Docker could not read the image's files", error) from None
+
+
+# Each account is cached by its image's id.
+_accounts: dict[str, accounts.ImageAccount] = {}
+
+
+def with_account(engine: Engine, image: Json) -> Json:
+    """Return an image's description, with the ids that its USER means. Raises `Failure`."""
+    user = accounts.image_user(image)
+    if not accounts.needs_lookup(user):
+        return image
+    if image["Id"] not in _accounts:
+        with opened(engine, image) as files:
+            passwd = files.read_account_file("/etc/passwd")
+            groups = files.read_account_file("/etc/group")
+        _accounts[image["Id"]] = accounts.resolve(user, passwd, groups)
+    return image | {accounts.ACCOUNT_KEY: _accounts[image["Id"]]}
 
 
 def default_workdir(image: Json, is_root: bool) -> str:
@@ -270,7 +284,8 @@ def _survey_files(files: ImageFiles, config: Json, workdir: str, disk: int) -> I
 
     # Every folder but the workspace has the same quota as /tmp.
     chooser = _FolderChooser(files, workdir, quota=Layout().sizes(disk)["/tmp"])
-    home = chooser.choose_home(files.home_folder(config).rstrip("/"), volumes)
+    image_home = files.home_folder(config).rstrip("/")
+    home = chooser.choose_home(image_home, volumes)
     chosen = Layout(workdir, home, chooser.choose_others(volumes))
 
     notes = list(chooser.notes)
@@ -283,4 +298,4 @@ def _survey_files(files: ImageFiles, config: Json, workdir: str, disk: int) -> I
         size = files.folder_size(path) if path == workdir else chooser.size_of(path)
         if size:
             filled.append(path)
-    return ImageSurvey(chosen, tuple(filled), tuple(notes))
+    return ImageSurvey(chosen, tuple(filled), tuple(notes), image_home)

@@ -67,17 +67,17 @@ def helper_options(image: str, runtime: str | None) -> tuple[Json, Json]:
     return container, host
 
 
-def make(helper: Session, policy: Policy, sizes: dict[str, int], uid: int) -> dict[str, Any]:
+def make(helper: Session, policy: Policy, sizes: dict[str, int], owner: str) -> dict[str, Any]:
     """Have the helper container make a loop device for each folder, and return their mounts.
 
-    `sizes` maps each folder's path to its quota in bytes, and `uid` will own the folders. The
+    `sizes` maps each folder's path to its quota in bytes, and `owner` is their UID:GID. The
     Docker mounts are keyed by the same paths, and can be mounted only while the helper lives.
     Raises `NoDisk` if the engine lacks space or loop devices, and `Broken` if the helper fails.
     """
     free = check_helper(helper)
     if free < max(policy.disk, 2 * reserved_bytes(policy)):
         raise NoDisk(f"only {show_size(free)} of its disk is free")
-    task = MakeDisks(op="make_disks", sizes=list(sizes.values()), uid=uid)
+    task = MakeDisks(op="make_disks", sizes=list(sizes.values()), owner=owner)
     end = helper.run(task, _MAKE_TIMEOUT_SECONDS)
     if end["error"]:
         raise NoDisk(f"it gives no loop device ({one_line(end['error'], _MAX_ERROR_CHARACTERS)})")
@@ -99,6 +99,6 @@ def check_helper(helper: Session) -> int:
 
     Raises `Broken` if the helper has gone, and its loop devices with it.
     """
-    no_disks = MakeDisks(op="make_disks", sizes=[], uid=0)
+    no_disks = MakeDisks(op="make_disks", sizes=[], owner="")
     end = helper.run(no_disks, _CONFIRM_TIMEOUT_SECONDS)
     return int(end["facts"]["free"])

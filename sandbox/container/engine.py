@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import docker
 
 from fumehood.sandbox.config.values import MIB, show_size
-from fumehood.sandbox.container import bundle, diagnosis, disks, lockdown, runtime
+from fumehood.sandbox.container import accounts, bundle, diagnosis, disks, lockdown, runtime
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.session import Overdue, Session
 from fumehood.sandbox.contract.layout import Layout
@@ -59,6 +59,10 @@ log = logging.getLogger("fumehood")
 
 class _UnfitImage(Failure):
     """The image's own python3 or bash is missing, or does not work."""
+
+
+class _NoIpv6(Failure):
+    """The engine's kernel has no IPv6, so a container cannot be given the address ::1."""
 
 
 @dataclass
@@ -124,6 +128,7 @@ class Engine:
         self.labels: dict[str, str] = {}
         # The images with these ids have proved to need fumehood's own Python and bash.
         self._unfit_image_ids: set[str] = set()
+        self._has_ipv6 = True
         # This set has one marker for each `keeping_unstarted` block that is in progress.
         self._creations: set[object] = set()
         self._start_slots = threading.Semaphore(_MAX_CONCURRENT_STARTS)
@@ -169,6 +174,10 @@ class Engine:
         `image` is Docker's description of the image. Raises `Failure`, and leaves nothing behind.
         """
         with self.keeping_unstarted():
+            try:
+                return self._start_on_any_storage(policy, image, layout)
+            except _NoIpv6:
+                self._has_ipv6 = False
             return self._start_on_any_storage(policy, image, layout)
 
     @contextlib.contextmanager
@@ -234,8 +243,8 @@ class Engine:
             try:
                 options, host_options = disks.helper_options(self.default_image(), helper_runtime)
                 helper = self._launch(options, host_options, undo).session
-                uid = lockdown.user_of(policy, image)
-                mounts = disks.make(helper, policy, layout.sizes(policy.disk), uid)
+                owner = str(accounts.of_sandbox(image, policy.root))
+                mounts = disks.make(helper, policy, layout.sizes(policy.disk), owner)
             except disks.NoDisk:
                 raise
             except (Failure, Broken) as error:
@@ -263,13 +272,22 @@ class Engine:
             with contextlib.suppress(_UnfitImage):
                 return self._start_guest(policy, image, layout, provide_mounts, None)
             self._unfit_image_ids.add(image["Id"])
+        volume = self._runtime_volume(image)
         try:
-            runtime_volume = self.runtime.volume(image["Id"], self.labels, self.default_image)
+            return self._start_guest(policy, image, layout, provide_mounts, volume)
+        except Failure:
+            # Another stack's gc may have removed the volume just before it was mounted.
+            if self.problem() or self.runtime.seems_intact(volume):
+                raise
+        return self._start_guest(policy, image, layout, provide_mounts, self._runtime_volume(image))
+
+    def _runtime_volume(self, image: Json) -> str:
+        """Return the name of the volume with fumehood's Python and bash. Raises `Failure`."""
+        try:
+            return self.runtime.volume(image["Id"], self.labels, self.default_image)
         except ERRORS as error:
-            raise self.failure(
-                "Docker could not make the volume for fumehood's runtime", error
-            ) from None
-        return self._start_guest(policy, image, layout, provide_mounts, runtime_volume)
+            what = "Docker could not make the volume for fumehood's runtime"
+            raise self.failure(what, error) from None
 
     def _start_guest(
         self,
@@ -290,6 +308,8 @@ class Engine:
                 options, host_options = lockdown.container_options(
                     policy, image, layout, self.info, disk_mounts
                 )
+                if not self._has_ipv6:
+                    del host_options["sysctls"][lockdown.IPV6_SYSCTL]
                 if runtime_volume:
                     host_options["mounts"].append(runtime.mount(runtime_volume))
                 options["entrypoint"] = [*python, "-I", "-S", "-X", "utf8", "-c", bundle.BOOT]
@@ -325,6 +345,8 @@ class Engine:
             # A runtime that quotes the name python3 got as far as looking for that program.
             if re.search(r"""["`]python3["`]""", complaint):
                 raise _UnfitImage(complaint) from None
+            if "disable_ipv6" in complaint:
+                raise _NoIpv6(complaint) from None
             if "/dev/loop" in complaint:
                 raise disks.NoDisk(f"it cannot use loop devices ({complaint})") from None
             name = host_options["runtime"] or self.info.get("DefaultRuntime")
@@ -351,6 +373,7 @@ class Engine:
         """
         dialect = lockdown.dialect(self.info, policy.runtime)
         mounts_limit_files = is_on_disk or dialect.limits_files
+        account = accounts.of_sandbox(image, policy.root)
         return Hello(
             op="hello",
             memory=policy.memory,
@@ -365,7 +388,8 @@ class Engine:
             trusts_atime=dialect.trusts_atime,
             # The guest's limit stays a sixth below the number that a checkpoint may hold.
             max_files=0 if mounts_limit_files else policy.max_files * 5 // 6,
-            gvisor_user=lockdown.user_of(policy, image) if dialect.is_gvisor else 0,
+            gvisor_user=account.uid if dialect.is_gvisor else 0,
+            gvisor_groups=[account.gid, *account.other_groups],
         )
 
     def _boot_guest(self, container: Container, hello: Hello) -> Json:

@@ -1,6 +1,7 @@
 """Finds, pulls or builds a sandbox's image."""
 
 import collections
+import contextlib
 import hashlib
 import json
 import re
@@ -9,15 +10,18 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import docker
 
 from fumehood.sandbox.config import settings
-from fumehood.sandbox.container import registry
+from fumehood.sandbox.container import contents, registry
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import ERRORS, Engine
+from fumehood.sandbox.container.engine import ERRORS, STACK_LABEL, Engine
 from fumehood.sandbox.contract import requirements
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy
@@ -34,6 +38,16 @@ _DEFAULT_REPOSITORY = "fumehood-sandbox"
 _DOCKERFILE = Path(__file__).with_name("Dockerfile.sandbox")
 # Each image's name has a lock, so that only one thread pulls or builds that image.
 _image_locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+
+# The images that fumehood makes are in these repositories. Each maps to a word for their kind.
+_OWN_KINDS = {
+    "fumehood-system": "system",
+    "fumehood-with": "packages",
+    _DEFAULT_REPOSITORY: "default",
+}
+# This has the monotonic time at which each of our images was last tagged anew, to mark its use.
+_marked_at: dict[str, float] = {}
+_MARK_SECONDS = 300
 
 _TAG_HASH_LENGTH = 12
 # A message shows this much of an image's id, which is "sha256:" and 12 digits.
@@ -100,17 +114,19 @@ def prepare(
                 "--with can change.",
                 "invalid_input",
             )
-        return _pinned_image(engine, pin, pin.final, progress), pin
+        return contents.with_account(engine, _pinned_image(engine, pin, pin.final, progress)), pin
     base = _base_image(engine, policy.image, pin, progress)
     image = base
     if policy.packages:
-        tag = f"fumehood-with:{_short_hash(base['Id'], *policy.packages)}"
+        stack = engine.labels.get(STACK_LABEL, "")
+        tag = f"fumehood-with:{_short_hash(base['Id'], stack, *policy.packages)}"
         image = _ensure_image(
             engine, tag, lambda: _build_with_packages(engine, tag, base, policy.packages, progress)
         )
     digests = base.get("RepoDigests")
     digest = digests[0] if digests else ""
-    return image, Pin(policy.image, policy.packages, base["Id"], digest, image["Id"])
+    pin = Pin(policy.image, policy.packages, base["Id"], digest, image["Id"])
+    return contents.with_account(engine, image), pin
 
 
 def _base_image(engine: Engine, name: str | None, pin: Pin | None, progress: Progress) -> Json:
@@ -175,13 +191,18 @@ def _pinned_image(engine: Engine, pin: Pin, image_id: str, progress: Progress) -
     return _ensure_image(engine, image_id, pull_by_digest)
 
 
+def system_tag(image_id: str, system: str) -> str:
+    """Return the name of the image that is another image with some stored system files."""
+    return f"fumehood-system:{_short_hash(image_id, system)}"
+
+
 def with_system(engine: Engine, image: Json, system: str, make: Callable[[str], None]) -> Json:
     """Return the description of `image`, with the id of an image that has a sandbox's system files.
 
     The settings stay those of `image`. `system` is the ref of the stored system files. If the
     engine lacks the image of those files, `make` is called with the tag that it must create.
     """
-    tag = f"fumehood-system:{_short_hash(image['Id'], system)}"
+    tag = system_tag(image["Id"], system)
     system_image = _ensure_image(engine, tag, lambda: make(tag))
     return image | {"Id": system_image["Id"]}
 
@@ -190,12 +211,72 @@ def _ensure_image(engine: Engine, name: str, make: Callable[[], None]) -> Json:
     """Return Docker's description of an image, after calling `make` if the engine lacks it."""
     with _image_locks[name]:
         if image := _find_image(engine, name):
+            _mark_as_used(engine, name)
             return image
         try:
             make()
             return dict(engine.api.inspect_image(name))
         except ERRORS as error:
             raise engine.failure(f"Docker could not provide the image {name}", error) from None
+
+
+def _mark_as_used(engine: Engine, name: str) -> None:
+    """Tag one of our cached images anew now and then, since Docker records the time of that."""
+    repository, _, tag = name.partition(":")
+    is_cache = _OWN_KINDS.get(repository, "default") != "default"
+    if is_cache and time.monotonic() - _marked_at.get(name, -_MARK_SECONDS) >= _MARK_SECONDS:
+        _marked_at[name] = time.monotonic()
+        with contextlib.suppress(*ERRORS):
+            engine.api.tag(name, repository, tag)
+
+
+class OwnImage(NamedTuple):
+    """An image that fumehood has made."""
+
+    tag: str
+    id: str
+    kind: str
+    # This leaves out the bytes of the image that it is built on, unless it is a default image.
+    size: int
+    # This is about the Unix time of its last use.
+    used: float
+
+
+def list_own(engine: Engine) -> list[OwnImage]:
+    """Return the default images, and those that this stack has made. Raises `Failure`."""
+    found = []
+    try:
+        for row in engine.api.images(filters={"reference": "fumehood-*"}):
+            is_ours = (row["Labels"] or {}).get(STACK_LABEL) == engine.labels.get(STACK_LABEL)
+            for tag in row["RepoTags"] or ():
+                kind = _OWN_KINDS.get(tag.partition(":")[0])
+                if kind == "default":
+                    found.append(OwnImage(tag, row["Id"], kind, row["Size"], row["Created"]))
+                elif kind and is_ours:
+                    found.append(_describe_cached(engine, tag, kind, row))
+    except ERRORS as error:
+        raise engine.failure("Docker could not list its images", error) from None
+    return found
+
+
+def _describe_cached(engine: Engine, tag: str, kind: str, row: Json) -> OwnImage:
+    """Return one of this stack's images, given its row in Docker's list. Raises Docker's errors."""
+    tagged = (engine.api.inspect_image(row["Id"]).get("Metadata") or {}).get("LastTagTime")
+    tagged_at = datetime.fromisoformat(tagged).timestamp() if tagged else 0
+    size = 0
+    for number, layer in enumerate(engine.api.history(row["Id"])):
+        if number and layer["Tags"]:  # From here on, the layers are those of another image.
+            break
+        size += layer["Size"]
+    return OwnImage(tag, row["Id"], kind, size, max(tagged_at, row["Created"]))
+
+
+def remove(engine: Engine, image: OwnImage) -> bool:
+    """Remove one of our images, and return whether that worked. Docker keeps one that is in use."""
+    with _image_locks[image.tag], contextlib.suppress(*ERRORS):
+        engine.api.remove_image(image.tag)
+        return True
+    return False
 
 
 def _pull(engine: Engine, name: str, progress: Progress) -> None:
@@ -270,7 +351,8 @@ def _build_with_packages(
             "RUN test ! -e /wheels  # as the default runtime, gVisor needs --overlay2=none\n"
             f"USER {image['Config'].get('User') or 0}\n"
         )
-        _build(engine, folder, tag, progress, network_mode="none")
+        labels = {STACK_LABEL: engine.labels.get(STACK_LABEL, "")}
+        _build(engine, folder, tag, progress, network_mode="none", labels=labels)
 
 
 def _show_packages(packages: tuple[str, ...]) -> str:

@@ -11,15 +11,16 @@ from typing import NamedTuple
 from docker.types import LogConfig, Ulimit
 
 from fumehood.sandbox.config.values import MIB
-from fumehood.sandbox.container import diagnosis
+from fumehood.sandbox.container import accounts, diagnosis
+from fumehood.sandbox.container.accounts import ImageAccount
 from fumehood.sandbox.contract.layout import MIN_FOLDER_QUOTA, Layout
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest import wire
 from fumehood.tools.result import Failure, Json
 
 HOSTNAME = "sandbox"
-# This is the one unprivileged user that nearly every image has a passwd entry for.
-_NOBODY = 65534
+# With no network a container's loopback has no IPv6 address, unless this setting gives it one.
+IPV6_SYSCTL = "net.ipv6.conf.all.disable_ipv6"
 # Root gets the capabilities that managing packages and users needs, each given here with its bit.
 # None of them allows a mount, a trace or a device.
 _ROOT_CAPABILITY_BITS = {
@@ -98,21 +99,6 @@ def dialect(engine_info: Json, runtime: str | None) -> Dialect:
     return Dialect(is_podman="BuildahVersion" in engine_info, is_gvisor=program in _GVISOR_PROGRAMS)
 
 
-def user_of(policy: Policy, image: Json) -> int:
-    """Return the uid that a sandbox's commands run as.
-
-    Only the policy can choose root. Otherwise the uid is the image's USER if that is a number
-    other than 0, or else that of the user "nobody".
-    """
-    config = image.get("Config") or {}
-    image_user = (config.get("User") or "").partition(":")[0]
-    if policy.root:
-        return 0
-    if image_user.isascii() and image_user.isdigit() and int(image_user) != 0:
-        return int(image_user)
-    return _NOBODY
-
-
 def container_options(
     policy: Policy, image: Json, layout: Layout, engine_info: Json, disk_mounts: Json | None = None
 ) -> tuple[Json, Json]:
@@ -122,7 +108,7 @@ def container_options(
     mount, or is None if those folders are to be in memory.
     """
     image_config = image.get("Config") or {}
-    uid = user_of(policy, image)
+    account = accounts.of_sandbox(image, policy.root)
     engine_dialect = dialect(engine_info, policy.runtime)
     is_on_disk = bool(disk_mounts)
 
@@ -135,7 +121,7 @@ def container_options(
         # Podman would otherwise mount these folders itself, with no limit on their size.
         tmpfs |= dict.fromkeys({"/run", "/var/tmp"} - set(layout.saved), "size=64k,mode=755")
     for path, size in tmpfs_sizes.items():
-        tmpfs[path] = _tmpfs_options(path, size, uid, engine_dialect)
+        tmpfs[path] = _tmpfs_options(path, size, account, engine_dialect)
 
     security_options = ["no-new-privileges"]
     if _is_unconfined_by_default(engine_info):
@@ -143,7 +129,7 @@ def container_options(
 
     container = {
         "image": image["Id"],
-        "user": "0:0" if engine_dialect.is_gvisor else f"{uid}:{uid}",
+        "user": "0:0" if engine_dialect.is_gvisor else str(account),
         "hostname": HOSTNAME,
         "working_dir": "/",
         "environment": _environment(policy, layout, image_config),
@@ -160,11 +146,12 @@ def container_options(
         "mounts": list((disk_mounts or {}).values()),
         "cap_drop": ["ALL"],
         "cap_add": _capabilities(policy, engine_dialect),
+        "group_add": list(map(str, account.other_groups)),
         "security_opt": security_options,
         "ipc_mode": "private",
         # In the host's cgroup v2 namespace, the guest could take the host's counters for its own.
         "cgroupns": "private" if engine_info.get("CgroupVersion") == "2" else None,
-        "sysctls": {"kernel.shm_rmid_forced": "1"},
+        "sysctls": {"kernel.shm_rmid_forced": "1", IPV6_SYSCTL: "0"},
         "mem_limit": memory,
         "memswap_limit": memory,
         "nano_cpus": int(policy.cpus * 1e9),
@@ -226,15 +213,15 @@ def _capabilities(policy: Policy, engine_dialect: Dialect) -> list[str]:
     return []
 
 
-def _tmpfs_options(path: str, size: int, uid: int, engine_dialect: Dialect) -> str:
-    """Return the mount options for a writable tmpfs of `size` bytes at `path`, owned by `uid`."""
+def _tmpfs_options(path: str, size: int, owner: ImageAccount, engine_dialect: Dialect) -> str:
+    """Return the mount options for a writable tmpfs of `size` bytes at `path`."""
     mode = "1777" if path in ("/tmp", "/var/tmp", "/dev/shm") else "755"
     common = f"rw,exec,nosuid,nodev,size={size},mode={mode}"
     if engine_dialect.is_podman:
         # Podman's "U" gives the folder to the container's user.
         return f"{common},U,notmpcopyup"
     inodes = max(size // _TMPFS_BYTES_PER_INODE, _MIN_TMPFS_INODES)
-    return f"{common},strictatime,nr_inodes={inodes},uid={uid},gid={uid}"
+    return f"{common},strictatime,nr_inodes={inodes},uid={owner.uid},gid={owner.gid}"
 
 
 def _environment(policy: Policy, layout: Layout, image_config: Json) -> dict[str, str]:

@@ -40,17 +40,17 @@ _MKFS = "/sbin/mke2fs -qF -t ext4 -b 4096 -i 4096 -I 256 -m 0"
 _FEATURES = "^has_journal,^resize_inode,sparse_super2"
 
 
-def _make_file_system(size: int, uid: int) -> int:
+def _make_file_system(size: int, owner: str) -> int:
     """Make an ext4 file system in a nameless sparse file, and return the file's descriptor.
 
-    It has room for `size` bytes of content, and `uid` owns its root. Raises `OSError`.
+    It has room for `size` bytes of content, and `owner` is its root's UID:GID. Raises `OSError`.
     """
     path = f"{SCRATCH}/disk"
     backing_fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     total = size + size // _CONTENT_BYTES_PER_INODE_BYTE + _SPARE_BYTES
     blocks = total // _BLOCK_BYTES
     os.ftruncate(backing_fd, blocks * _BLOCK_BYTES)
-    extended = f"root_owner={uid}:{uid},lazy_itable_init=1,num_backup_sb=0,nodiscard"
+    extended = f"root_owner={owner},lazy_itable_init=1,num_backup_sb=0,nodiscard"
     command = [*_MKFS.split(), "-O", _FEATURES, "-E", extended, path]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -99,7 +99,7 @@ def _run_task(task: dict[str, Any]) -> dict[str, Any]:
     devices = []
     try:
         for size in task["sizes"]:
-            backing_fd = _make_file_system(size, task["uid"])
+            backing_fd = _make_file_system(size, task["owner"])
             devices.append(_bind_loop_device(backing_fd))
     except OSError as error:
         return {"error": str(error)}

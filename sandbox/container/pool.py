@@ -43,13 +43,16 @@ class _Spare(NamedTuple):
 def _shape_of(policy: Policy, image: Json, layout: Layout) -> _ContainerShape:
     """Return the shape of a sandbox's container, without the options that do not affect it.
 
-    The worker enforces the allowed hosts and runs the set-up, and the image has the packages.
+    The worker enforces the allowed hosts, and runs the set-up and the services. The image has the
+    packages.
     """
     container_policy = policy.replace(
         image=image["Id"],
         allow=(),
         packages=(),
-        setup=None,
+        setup=(),
+        services=(),
+        entrypoint=False,
         setup_allow=(),
         public_hosts_only=False,
     )

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import docker
 
+from fumehood.sandbox.contract.records import EngineItem
 from fumehood.sandbox.guest import wire
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
@@ -24,6 +25,7 @@ _COLLECTOR = Path(__file__).with_name("collector.py")
 _COMPLETION_MARKER = "whole"
 # An engine may report its architecture by Go's name. These are Linux's names for the same.
 _LINUX_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+_VOLUME_PREFIX = "fumehood-runtime-"
 _DIGEST_CHARACTERS = 12
 _MAX_ERROR_CHARACTERS = 200
 # This command starts the volume's Python with the volume's own loader and libraries.
@@ -61,7 +63,7 @@ class Runtime:
         Temporary containers get `labels`. Raises `Failure`, and Docker's errors.
         """
         with self._lock:
-            if self._volume and self._seems_intact(self._volume):
+            if self._volume and self.seems_intact(self._volume):
                 return self._volume
             with tempfile.TemporaryFile() as archive:
                 if self.copies_from_host:
@@ -70,12 +72,33 @@ class Runtime:
                     self._collect_from_image(default_image(), labels, archive)
                 archive.seek(0)
                 digest = hashlib.file_digest(archive, "sha256").hexdigest()
-                name = f"fumehood-runtime-{digest[:_DIGEST_CHARACTERS]}"
+                name = f"{_VOLUME_PREFIX}{digest[:_DIGEST_CHARACTERS]}"
                 self._fill_volume(name, image, labels, archive)
             self._volume = name
             return name
 
-    def _seems_intact(self, volume: str) -> bool:
+    def list_volumes(self) -> list[EngineItem]:
+        """Return the runtime volumes on the engine, of any release. Raises Docker's errors."""
+        return [
+            EngineItem(
+                name=row["Name"],
+                kind="runtime",
+                bytes=int((row["Labels"] or {}).get("fumehood.bytes", 0)),
+                in_use=bool(self._api.containers(all=True, filters={"volume": row["Name"]})),
+            )
+            for row in self._api.volumes({"name": _VOLUME_PREFIX})["Volumes"] or ()
+            if row["Name"].startswith(_VOLUME_PREFIX)
+        ]
+
+    def remove_unused(self) -> list[EngineItem]:
+        """Remove and return the runtime volumes that no container uses. Raises Docker's errors."""
+        with self._lock:
+            unused = [volume for volume in self.list_volumes() if not volume["in_use"]]
+            for volume in unused:
+                self._api.remove_volume(volume["name"])
+        return unused
+
+    def seems_intact(self, volume: str) -> bool:
         """Return whether the volume exists and has its label, without looking at its files.
 
         A pruned volume comes back when it is next mounted, but empty and without its label.
@@ -122,7 +145,10 @@ class Runtime:
         Docker writes to a volume only through a container, so one is made of `image`, with
         `labels`, and is never started. Raises Docker's errors.
         """
-        self._api.create_volume(volume, labels={"fumehood.runtime": "1"})
+        size = archive.seek(0, io.SEEK_END)
+        self._api.create_volume(
+            volume, labels={"fumehood.runtime": "1", "fumehood.bytes": str(size)}
+        )
         config = self._api.create_host_config(
             network_mode="none", mounts=[mount(volume, read_only=False)]
         )

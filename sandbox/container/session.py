@@ -125,13 +125,14 @@ class Session:
         cancel: threading.Event | None = None,
         serve: Serve | None = None,
         started: threading.Event | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> TaskEnd:
         """Run a task in the guest, which stops it after `timeout` seconds, and return how it ended.
 
         `sinks` take the task's output, by the kind of frame. `stdin` is read as the guest asks for
         it. Setting `cancel` stops the task. With `serve`, the task gets a proxy port of its own,
         whose connections `serve` takes. `started` is set once the task is on its way, ahead of
-        whatever is sent after it.
+        whatever is sent after it. `meanwhile` is called ten times a second, and may run a save.
 
         Raises `Overdue` if the guest does not answer in time, `Broken` if it fails otherwise, and
         whatever a sink or `stdin` raises. The guest may then be mid-task, so the session is over.
@@ -148,7 +149,12 @@ class Session:
             while True:
                 if end := self._poll_for_end(listener):
                     return end
+                polled_at = time.monotonic()
+                if meanwhile:
+                    meanwhile()
                 now = time.monotonic()
+                # The guest does not count the time of a save against a task either.
+                deadline += now - polled_at
                 if now - self._sink_busy_since > _SLOW_SINK_SECONDS:
                     # The worker is the one that is late, so the guest gets more time.
                     deadline = max(deadline, now + GRACE_SECONDS)

@@ -48,7 +48,13 @@ class KeepOpen(Model):
     op: Literal["hold"] = "hold"
 
 
-AttachRequest = SpawnProgram | DialPort | KeepOpen
+class SaveNow(Model):
+    """Save what has been written beside the running call. The stream ends once that is done."""
+
+    op: Literal["save"] = "save"
+
+
+AttachRequest = SpawnProgram | DialPort | KeepOpen | SaveNow
 
 
 class Opening(Model):
@@ -60,7 +66,7 @@ class Opening(Model):
 class Welcome(Model):
     """The worker's first message, which says whether the attachment has begun."""
 
-    # If the sandbox is not open, a call must first give it a container.
+    # If the sandbox is not open, a call must first give it a container and start its services.
     is_open: bool
     # This says why the worker refused the attachment. It is empty if the worker did not.
     refusal: str = ""

@@ -10,6 +10,7 @@ A record is `META`, the lengths of a path and of some data, then those two. What
     REMOVE         the path, with all below it
     GRAFT          a folder's new path, and as data the path that it had at the last checkpoint
     SHELL          as data, the shell's directory, a NUL, and a script that restores its state
+    SESSION        as data, the JSON of the services and the image's variables
 
 It is sent to the guest, so it is plain Python 3.9.
 """
@@ -22,7 +23,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-FOLDER, FILE, SYMLINK, FIFO, BLOCK, REMOVE, GRAFT, SHELL = range(1, 9)
+FOLDER, FILE, SYMLINK, FIFO, BLOCK, REMOVE, GRAFT, SHELL, SESSION = range(1, 10)
 
 BLOCK_SIZE = 512 * 1024
 # A path has at most this many bytes. Linux takes 4,096.

@@ -10,10 +10,20 @@ import pydantic
 
 from fumehood.sandbox.config import settings
 from fumehood.sandbox.config.models import Option, Options
-from fumehood.sandbox.config.values import MIB, number, quoted, show_size, size, switch, words
+from fumehood.sandbox.config.values import (
+    MIB,
+    command,
+    number,
+    quoted,
+    show_size,
+    size,
+    switch,
+    words,
+)
 from fumehood.sandbox.contract import requirements
 from fumehood.sandbox.contract.allowlist import Rule, covered
 from fumehood.sandbox.contract.layout import parse_workdir
+from fumehood.sandbox.contract.services import ServiceSpec, parse_services
 from fumehood.sandbox.contract.variables import parse_sandbox_variables, parse_variables
 from fumehood.tools.result import Failure, InvalidInput, Json, NeedsRoot
 
@@ -25,6 +35,7 @@ _SAFE_RUNTIMES = (None, "runc", "runsc")
 _PAGE_SIZE = 4096
 # A checkpoint of a sandbox with root may hold this many more files, for its system.
 _MAX_IMAGE_FILES = 3_000_000
+_MAX_SETUP_STEPS = 32
 
 
 def _parse_docker_name(value: Any, name: str) -> str:
@@ -39,11 +50,12 @@ def _parse_hosts(value: Any, name: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(Rule.parse(rule)) for rule in words(value, name)))
 
 
-def _parse_command(value: Any, name: str) -> str:
-    """Return a shell command, with Unix line endings. Raises `InvalidInput`."""
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise InvalidInput(f"{name} must be a command, not {quoted(value)}")
-    return value.strip().replace("\r\n", "\n")
+def _parse_steps(value: Any, name: str) -> tuple[str, ...]:
+    """Return a set-up's commands, given one or a list of them. Raises `InvalidInput`."""
+    steps = value if isinstance(value, list | tuple) else [value]
+    if len(steps) > _MAX_SETUP_STEPS:
+        raise InvalidInput(f"{name} is over the limit of {_MAX_SETUP_STEPS} steps")
+    return tuple(command(step, name) for step in steps)
 
 
 Hosts = Annotated[
@@ -117,20 +129,43 @@ class Policy(Grants):
         ),
     ] = ()
     setup: Annotated[
-        str | None,
+        tuple[str, ...],
         Option(
-            _parse_command, "COMMAND", "Run once as root, with a network, before all else; cached."
+            _parse_steps,
+            "COMMAND",
+            "A step to run as root, with a network, before all else. Each is cached.",
+            replaces=True,
         ),
-    ] = None
+    ] = ()
     setup_allow: Annotated[
         tuple[str, ...],
         Option(
             _parse_hosts, "HOST[:PORT]", "A host that the set-up may reach.", "every public one"
         ),
     ] = ()
+    services: Annotated[
+        tuple[ServiceSpec, ...],
+        Option(
+            parse_services,
+            "NAME=COMMAND",
+            "A program to keep running, such as a database.",
+            alias="service",
+            keyword_type="Strings | Mapping[str, str | Mapping[str, object]]",
+        ),
+    ] = ()
+    entrypoint: Annotated[bool, Option(switch, "", "Run the image's ENTRYPOINT, as a service.")] = (
+        False
+    )
     # If true, the user did not name the hosts in `allow`, so the worker lends the sandbox neither
     # its secrets nor its private addresses. The service sets this for a set-up.
     public_hosts_only: bool = False
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _read_stored_lack_of_setup(cls, fields: Any) -> Any:
+        """Take a set-up of null, as release 0.2.0 stored it, for one with no steps."""
+        is_null = isinstance(fields, dict) and fields.get("setup", ()) is None
+        return fields | {"setup": ()} if is_null else fields
 
     @pydantic.model_serializer(mode="wrap")
     def _dump_given_fields(self, dump_all: Callable[[Self], Json]) -> Json:
@@ -153,6 +188,11 @@ class Policy(Grants):
         """Raise `NeedsRoot` if a request names a user, and this policy has no root."""
         if user is not None and not self.root:
             raise NeedsRoot
+
+    def check_services(self) -> None:
+        """Raise `NeedsRoot` if a service names a user, and this policy has no root."""
+        for service in self.services:
+            self.check_may_act_as(service.user)
 
     @property
     def room(self) -> int:
@@ -195,6 +235,8 @@ class Policy(Grants):
             value = map(requirements.short, value)
         elif name == "env":
             value = self.variables
+        elif name == "services":
+            value = [service.name for service in self.services]
         return ", ".join(value or ()) or "none"
 
 

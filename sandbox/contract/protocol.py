@@ -40,6 +40,8 @@ BASE = b"b"
 # the JSON of a state's name and a `Source`.
 TREE = "tree:"
 INPUT = "input:"
+# It may also give PAIR and the JSON of two names, of which the first stands for the second's base.
+PAIR = "pair:"
 
 # These are git's modes.
 LINK = "120000"
@@ -173,6 +175,8 @@ class StoreInput(_Request):
     op: Literal["store_input"] = "store_input"
     # Uploads of the same folder go one at a time, so that only the first sends its blocks.
     folder: str
+    # If this names a state, the records are changes to that state's workspace.
+    onto: str = ""
     timeout: float = TRANSFER_SECONDS
 
 
@@ -194,7 +198,7 @@ class LayInput(_Request):
     op: Literal["copy_in"] = "copy_in"
     tree: str = ""
     source: Source | None = None
-    # These inputs replace the ones that a cached set-up saw.
+    # 0.2.0 gave the inputs of a run with a set-up here, to replace those that the set-up saw.
     fresh: list[StoredInput] | None = None
     # 0.1.0 left the input in Redis as a tar, in this many chunks.
     archive: int = 0
@@ -217,6 +221,8 @@ class SyncInput(_Request):
     spared: list[str]
     # If true, the next result of a tool is to tell the model what changed.
     tells: bool
+    # If true, the tree has the user's new commits for the sandbox's git, and not a copy of .git.
+    carries_history: bool = False
 
 
 class SyncAnswer(Model):
@@ -227,6 +233,10 @@ class SyncAnswer(Model):
     changes: list[tuple[str, str]] = pydantic.Field(default_factory=list)
     # This tells a model of the changes, in words.
     news: str = ""
+    # This says what became of the user's new commits, if there were any.
+    commits: str = ""
+    # This clause names an input that the sandbox's set-up read, and that has changed since.
+    stale_setup: str = ""
 
 
 class PutFiles(_Request):
@@ -291,8 +301,31 @@ class Rebase(_Request):
 
     op: Literal["rebase"] = "rebase"
     label: str = "the start"
-    # If true, the shell's saved directory and state are dropped.
-    forgets_shell: bool = False
+
+
+class RunSetupStep(_Request):
+    """Run a step of a set-up, record what it has read and exported, and end the container."""
+
+    op: Literal["setup_step"] = "setup_step"
+    command: str
+    timeout: float = 2 * 3600.0
+    label: str = "set-up"
+
+
+class RefreshSetup(_Request):
+    """Give a copy of a cached set-up new inputs. Answer with "", or with why it is stale."""
+
+    op: Literal["refresh_setup"] = "refresh_setup"
+    inputs: list[StoredInput]
+    label: str = "set-up"
+
+
+class TakeSetup(_Request):
+    """Replace what the set-up made by what it made in `state`. Answer with the paths that stay."""
+
+    op: Literal["take_setup"] = "take_setup"
+    state: str
+    label: str = "a new set-up"
 
 
 class FindImage(_Request):
@@ -324,6 +357,19 @@ class CollectGarbage(_Request):
     op: Literal["gc"] = "gc"
 
 
+class VerifyStore(_Request):
+    """Read every block that a sandbox needs, and answer with `Verified`."""
+
+    op: Literal["verify"] = "verify"
+    timeout: float = TRANSFER_SECONDS
+
+
+class MeasureRoom(_Request):
+    """Answer with the `EngineRoom` of the worker's engine and store."""
+
+    op: Literal["measure"] = "measure"
+
+
 class Changed(NamedTuple):
     """A path of the workspace, with what it was and is: one of git's modes, FOLDER or nothing."""
 
@@ -334,11 +380,16 @@ class Changed(NamedTuple):
     input: int
     # This is the size of the new file, in bytes.
     size: int
+    # If true, the old file came with none of the inputs, so a set-up or a command made it.
+    was_generated: bool = False
 
 
 _InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
-OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | CollectGarbage
-OnHistory = FillWorkspace | LayInput | SyncInput | PutFiles | Save | Rebase | Rewind | Park
+_Upkeep = CollectGarbage | VerifyStore | MeasureRoom
+OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | _Upkeep
+_OnSetup = RunSetupStep | RefreshSetup | TakeSetup
+_OnInputs = FillWorkspace | LayInput | SyncInput | PutFiles
+OnHistory = _OnInputs | _OnSetup | Save | Rebase | Rewind | Park
 Request = _InContainer | OnStore | OnHistory | FindImage | DescribeServer
 _RequestByOp = Annotated[Request, pydantic.Discriminator("op")]
 

@@ -117,6 +117,47 @@ class StoredInput(TypedDict):
     source: Source
 
 
+class DamagedFile(TypedDict):
+    """A file or a folder of a sandbox that needs a missing or corrupt block."""
+
+    # This is empty if what is damaged is the checkpoint's own record, or its shell.
+    path: str
+    # This checkpoint has the damaged version, and others may too.
+    checkpoint: int
+    is_current: bool
+
+
+class Verified(TypedDict):
+    """What a check of the whole store has found."""
+
+    # The sandboxes need this many blocks, and this many of those are missing or corrupt.
+    blocks: int
+    bad_blocks: int
+    # This has the damaged files of each sandbox that has any, by its name.
+    damaged: dict[str, list[DamagedFile]]
+
+
+class EngineItem(TypedDict):
+    """An image or a volume that fumehood has made on a Docker engine."""
+
+    name: str
+    # This is "system" for a set-up's image, "packages" for one of `--with`, "default" or "runtime".
+    kind: str
+    # An image's bytes leave out those of the image that it is built on.
+    bytes: int
+    in_use: bool
+
+
+class EngineRoom(TypedDict):
+    """What takes room in the store, and on the engine of one worker."""
+
+    host: str
+    store_bytes: int
+    # The worker keeps this many bytes of images, and as many of cached set-ups.
+    cache_size: int
+    items: list[EngineItem]
+
+
 class WorkerState(TypedDict):
     """What a worker says of itself with each heartbeat."""
 
@@ -148,6 +189,11 @@ def check_version(found: Any, known: int, what: str) -> None:
     """
     if int(found) > known:
         raise Failure(f"{what} has format version {int(found)}. Upgrade fumehood to open it.")
+
+
+def is_setup_cache(record: SandboxRecord) -> bool:
+    """Return whether a sandbox is the cached result of a set-up's step."""
+    return record.kind == "named" and bool(re.fullmatch(r"setup-[0-9a-f]{12}", record.name))
 
 
 def check_name(name: Any) -> str:

@@ -15,20 +15,24 @@ class Traits(NamedTuple):
     # is lost. Any other runs again only where the sandbox has no network, as the first attempt
     # then left no trace.
     repeatable: bool = False
+    # If true, the sandbox's services are started first, since the request runs programs.
+    needs_services: bool = True
 
 
 _REPEATABLE = Traits(repeatable=True)
+_ON_FILES = Traits(repeatable=True, needs_services=False)
 _ON_CHECKPOINTS = Traits(needs_container=False, repeatable=True)
 _IN_THE_WORKER = Traits("containerless", needs_container=False, repeatable=True)
 
 # The keys are kinds of request, and for `UseTool` the names of the built-in tools.
 TRAITS: dict[type[Request] | str, Traits] = {
     "bash": Traits(),
-    "write": Traits(),
-    "edit": Traits(),
-    "read": _REPEATABLE,
-    "glob": _REPEATABLE,
-    "grep": _REPEATABLE,
+    "service": Traits(),
+    "write": Traits(needs_services=False),
+    "edit": Traits(needs_services=False),
+    "read": _ON_FILES,
+    "glob": _ON_FILES,
+    "grep": _ON_FILES,
     "think": _IN_THE_WORKER,
     "web_fetch": _IN_THE_WORKER,
     "web_search": _IN_THE_WORKER,
@@ -39,13 +43,16 @@ TRAITS: dict[type[Request] | str, Traits] = {
     protocol.DescribeTools: Traits("stateless", repeatable=True),
     protocol.DescribeServer: _REPEATABLE,
     protocol.Survey: _REPEATABLE,
-    protocol.WriteFile: _REPEATABLE,
-    protocol.ReadFile: _REPEATABLE,
-    protocol.ReadTree: _REPEATABLE,
-    protocol.FillWorkspace: _REPEATABLE,
-    protocol.LayInput: _REPEATABLE,
-    protocol.SyncInput: _REPEATABLE,
-    protocol.PutFiles: _REPEATABLE,
+    protocol.WriteFile: _ON_FILES,
+    protocol.ReadFile: _ON_FILES,
+    protocol.ReadTree: _ON_FILES,
+    protocol.FillWorkspace: _ON_FILES,
+    protocol.LayInput: _ON_FILES,
+    protocol.SyncInput: _ON_FILES,
+    protocol.PutFiles: _ON_FILES,
+    protocol.RunSetupStep: Traits(),
+    protocol.RefreshSetup: _ON_CHECKPOINTS,
+    protocol.TakeSetup: _ON_CHECKPOINTS,
     protocol.Save: _ON_CHECKPOINTS,
     protocol.Rebase: _ON_CHECKPOINTS,
     protocol.Rewind: _ON_CHECKPOINTS,

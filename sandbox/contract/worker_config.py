@@ -107,6 +107,10 @@ class WorkerOptions(MetricsOptions, Ceiling):
             "2g",
         ),
     ] = DEFAULT_DISK
+    cache_size: Annotated[
+        int,
+        Option(size(), "SIZE", "Keep this much of cached set-ups, and as much of images.", "10g"),
+    ] = 10 * 1024 * MIB
     expire_runs: Annotated[
         float | None,
         Option(duration, "AGE", "Delete runs that ended this long ago, such as 30d.", "never"),

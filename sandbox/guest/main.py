@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import signal
@@ -10,8 +11,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fumehood.sandbox.guest import event_loop, net, places, wire
-from fumehood.sandbox.guest.confinement import identity, procs
+from fumehood.sandbox.guest.bystanders import Bystanders, io_counts
+from fumehood.sandbox.guest.confinement import call_filter, holding, identity, procs
 from fumehood.sandbox.guest.confinement.limits import GvisorLimits, LimitCounts, Limits
+from fumehood.sandbox.guest.session_record import SessionRecord
 from fumehood.sandbox.guest.snapshot.checkpointer import Checkpointer
 from fumehood.sandbox.guest.tasks.child import ChildProcess
 from fumehood.sandbox.guest.tasks.shell import Command, Shell
@@ -24,9 +27,13 @@ if TYPE_CHECKING:
         DialTask,
         GuestTask,
         Hello,
+        Restore,
+        SaveTask,
         SpawnTask,
         TaskEnd,
+        TaskInSteps,
     )
+    from fumehood.sandbox.guest.tasks.supervisor import Supervisor
 
 # Limits and deadlines are checked this often while a task runs.
 _TICK_SECONDS = 0.05
@@ -42,13 +49,19 @@ class Guest:
     def __init__(self, hello: Hello) -> None:
         """Set up the shell, checkpoints, proxy port and limits as the worker's `hello` asks."""
         self.shell = Shell(self.report_status_early)
-        self.checkpointer = Checkpointer(self.shell, hello)
+        self.record = SessionRecord()
+        self.checkpointer = Checkpointer(self.shell, self.record, hello)
+        # Most sandboxes have no services, so this is made, and its code compiled, on first use.
+        self.supervisor: Supervisor | None = None
+        self.bystanders = Bystanders(counts_io=not hello["gvisor_user"])
         self.relay = net.SocketRelay(hello["connections"])
         self.limits = GvisorLimits(hello) if hello["gvisor_user"] else Limits(hello)
         # Each running task is kept by its number, with the limits' counts from when it began.
         self.tasks: dict[int, tuple[RunningTask, LimitCounts]] = {}
         # These are the numbers of the tasks that are attachments, which run beside the calls.
         self.attachments: set[int] = set()
+        # These are the numbers of the attachments that are MCP servers.
+        self.tool_servers: set[int] = set()
         self.has_background_processes = False
         # Frames that arrive during a restore, and are not its input, wait here.
         self._deferred_frames: list[tuple[int, int, bytes]] = []
@@ -91,6 +104,8 @@ class Guest:
         del self.tasks[task.number]
         if task.number in self.attachments:
             self.attachments.remove(task.number)
+            if task.starts_processes and task.number not in self.tool_servers:
+                self.bystanders.note_attachment()
             event_loop.send_json(wire.END, task.number, task.ending)
             return
         self.relay.stop_listening(task.number)
@@ -121,40 +136,89 @@ class Guest:
                 task.feed(payload)
 
     def start_task(self, number: int, task: GuestTask) -> None:
-        """Start a task from the worker. A save, restore, look or dial is finished here too."""
+        """Start a task from the worker. A save, a restore or a look is finished here too."""
         if task["op"] == "save":
-            if task["kill"]:
-                procs.kill_all()
-            running = self.other_processes()
-            ending = self.checkpointer.save(number, task, running)
-            self.send_end(number, ending, had_jobs=bool(running))
+            self.save(number, task)
         elif task["op"] == "restore":
-            is_alone = not self.has_background_processes
-            ending = self.checkpointer.restore(task, self.restore_input(number), is_alone)
-            self.send_end(number, ending, had_jobs=self.has_background_processes)
+            self.restore(number, task)
         elif task["op"] == "look":
-            self.send_end(number, {})
+            counts = self.count_bystanders_work(self.other_processes())
+            self.send_end(number, {"others_were_busy": self.bystanders.were_busy(counts)})
         elif task["op"] == "spawn" or task["op"] == "dial":
             self.start_attachment(number, task)
         elif task["op"] != "hello":
             crowded = self.has_background_processes and self.limits.is_out_of_pids()
             if crowded:
                 procs.kill_all()
+            if self.supervisor and (crowded or task.get("restart")):
+                self.supervisor.forget_runs()
             counts_at_start = self.limits.counts()
             started = self.launch(number, task)
             started.ending["crowded"] = crowded
             self.tasks[number] = (started, counts_at_start)
 
-    def start_attachment(self, number: int, task: SpawnTask | DialTask) -> None:
-        """Spawn a process beside the calls, or connect to a server in the sandbox.
+    def save(self, number: int, task: SaveTask) -> None:
+        """Send what has changed, and end the task. The time that takes counts against no call."""
+        began = time.monotonic()
+        if task["kill"]:
+            procs.kill_all()
+            if self.supervisor:
+                self.supervisor.forget_runs()
+        running = self.other_processes()
+        # The counts are taken first, as the processes go on the moment that the save is over.
+        self.bystanders.mark_saved(self.count_bystanders_work(running))
+        ending = self.checkpointer.save(number, task, running)
+        if growth := self.limits.system_growth:
+            growth.count_saved(self.checkpointer.tracker.index.take_moved_system_bytes())
+        for waiting, _ in self.tasks.values():
+            waiting.deadline += time.monotonic() - began
+        self.send_end(number, ending, had_jobs=bool(running))
 
-        A dial ends at once, and so does a spawn that fails. A failure is the `error` of its end.
+    def restore(self, number: int, task: Restore) -> None:
+        """Make the changes that the task's input describes, and end the task."""
+        is_alone = not self.has_background_processes
+        ending = self.checkpointer.restore(task, self.restore_input(number), is_alone)
+        if growth := self.limits.system_growth:
+            growth.count_restored(self.checkpointer.tracker.index.take_moved_system_bytes())
+        if self.supervisor and task["afresh"]:
+            self.supervisor.forget_runs()
+        elif self.supervisor:
+            self.supervisor.forget_failures()
+        self.send_end(number, ending, had_jobs=self.has_background_processes)
+
+    def is_calls(self, pid: int) -> bool:
+        """Return whether a process is the shell, an MCP server's, or that of a running call."""
+        if self.tool_servers and procs.tagged_task(pid) in self.tool_servers:
+            return True
+        calls = (task for task, _ in self.tasks.values() if task.number not in self.attachments)
+        return pid == self.shell.pid or any(
+            not procs.belongs_to_another_task(pid, call.number, call.started_at) for call in calls
+        )
+
+    def jobs_among(self, pids: list[int]) -> list[int]:
+        """Return those of the pids that are no service's."""
+        supervisor = self.supervisor
+        return [pid for pid in pids if not (supervisor and supervisor.owns(pid))]
+
+    def count_bystanders_work(self, pids: list[int]) -> dict[int, bytes]:
+        """Return the counts of reads and writes of those pids that are no service's or call's."""
+        return {pid: io_counts(pid) for pid in self.jobs_among(pids) if not self.is_calls(pid)}
+
+    def start_attachment(self, number: int, task: SpawnTask | DialTask) -> None:
+        """Spawn a process beside the calls, or begin to connect to a server in the sandbox.
+
+        A spawn that fails ends at once. A failure is the `error` of the task's end.
         """
         from fumehood.sandbox.guest.tasks import attached
 
         if task["op"] == "dial":
-            event_loop.send_json(wire.END, number, attached.dial(task, self.relay))
+            self.tasks[number] = (attached.Dial(number, task, self.relay), self.limits.counts())
+            self.attachments.add(number)
             return
+        if task.get("serves_tools"):
+            self.tool_servers.add(number)
+        else:
+            self.bystanders.note_attachment()
         try:
             process = attached.AttachedProcess(number, task, self.relay, self.shell.state)
         except OSError as error:
@@ -165,8 +229,10 @@ class Guest:
             self.attachments.add(number)
             self.has_background_processes = True
 
-    def launch(self, number: int, task: Bash | ChildTask) -> RunningTask:
-        """Start a command in the shell, or any other task in a child process, and return it."""
+    def launch(self, number: int, task: Bash | ChildTask | TaskInSteps) -> RunningTask:
+        """Start a command in the shell, a task of steps, or a child process, and return it."""
+        if task["op"] == "login" or task["op"] == "keep_exports" or task["op"] == "services":
+            return self.launch_steps(number, task)
         if task["op"] == "bash":
             return Command(number, task, self.shell)
         if task["op"] == "program" and task.get("own_proxy"):
@@ -175,11 +241,29 @@ class Guest:
         cwd = self.shell.cwd if task["op"] == "file_tool" else places.workdir
         return ChildProcess(number, task, cwd)
 
-    def other_processes(self) -> list[int]:
-        """Return the pids of the live processes other than the guest and its shell."""
-        if self.shell.pid and self.limits.pids_in_use() == _IDLE_PROCESSES:
+    def launch_steps(self, number: int, task: TaskInSteps) -> RunningTask:
+        """Begin to take the image's or the shell's variables, or to deal with the services."""
+        from fumehood.sandbox.guest.tasks import login, stepped, supervisor
+
+        if task["op"] == "login":
+            self.shell.reset()  # The next command then gets a shell with that environment.
+            steps = functools.partial(login.take_environment, self.record, task["home"])
+        elif task["op"] == "keep_exports":
+            steps = functools.partial(login.keep_exports, self.record, self.shell.export_script)
+        else:
+            self.supervisor = self.supervisor or supervisor.Supervisor(self.record, self.shell)
+            steps = functools.partial(self.supervisor.carry_out, task)
+        return stepped.SteppedTask(number, task, steps)
+
+    def other_processes(self, counts_busy_shell: bool = True) -> list[int]:
+        """Return the pids of the live processes, other than the guest and its shell.
+
+        A shell that is in the middle of a command is among them, if it `counts_busy_shell`.
+        """
+        shell = self.shell.idle_pid if counts_busy_shell else self.shell.pid
+        if shell and self.limits.pids_in_use() == _IDLE_PROCESSES:
             return []
-        return procs.live_pids(excluding=self.shell.pid)
+        return procs.live_pids(excluding=shell)
 
     def report_status_early(self, command: Command) -> None:
         """Add the sandbox's status to the ending of a command that has just run.
@@ -197,10 +281,16 @@ class Guest:
         `had_jobs` is None except after a save or a restore, which leave nothing unsaved. Then it
         says whether background processes were running, as one may have written since, and ended.
         """
-        overflowed = self.limits.enforce_disks()
-        running = self.other_processes()
+        running = self.other_processes(counts_busy_shell=False)
         shell_fds = self.shell.user_descriptors()
-        volatile = self.checkpointer.volatile_kinds()
+        overflowed = self.limits.enforce_disks(thorough=bool(running or shell_fds))
+        # The counts come before the check, so that a write between the two is not overlooked.
+        counts = self.count_bystanders_work(running)
+        is_unsaved = had_jobs is None and not self.checkpointer.is_clean(running, shell_fds)
+        if had_jobs is None and not is_unsaved:
+            self.bystanders.mark_saved(counts)
+        made_again = self.supervisor.volatile_paths() if self.supervisor else set()
+        volatile = self.checkpointer.volatile_kinds(made_again)
         if shell_fds:
             volatile.append("descriptors")
         if self.limits.system_growth and self.limits.system_growth.has_edited_engine_files:
@@ -208,7 +298,9 @@ class Guest:
         return {
             "overflowed": overflowed,
             "background": bool(running or had_jobs),
-            "unsaved": had_jobs is None and not self.checkpointer.is_clean(running, shell_fds),
+            "has_jobs": bool(self.jobs_among(running)),
+            "has_services": any(self.record.services.values()),
+            "unsaved": is_unsaved,
             "volatile": volatile,
             "too_long": self.checkpointer.too_long_paths(),
             "memory": self.limits.memory_usage.read(),
@@ -223,7 +315,7 @@ class Guest:
         # A status from `report_status_early` stands, unless the shell has died since.
         if "background" not in ending or "new_shell" in ending:
             ending.update(self.status(had_jobs))
-        if had_jobs is None and self.checkpointer.has_new_shell_state:
+        if had_jobs is None and self.checkpointer.has_new_state:
             ending["unsaved"] = True
         self.has_background_processes = ending["background"]
         event_loop.send_json(wire.END, number, ending)
@@ -271,6 +363,7 @@ def _set_up_signals() -> None:
     def on_signal() -> None:
         """Empty the wakeup pipe, and reap the children that have exited."""
         os.read(wakeup_reader, 4096)
+        holding.release_stragglers()
         procs.reap()
 
     event_loop.readers[wakeup_reader] = on_signal
@@ -282,11 +375,12 @@ def main() -> None:
     _, number, payload = event_loop.receive()
     hello = json.loads(payload)
     if hello["gvisor_user"]:
-        identity.separate_from_commands(hello["gvisor_user"], hello["pids"])
+        identity.separate_from_commands(hello["gvisor_user"], hello["gvisor_groups"], hello["pids"])
     procs.set_dumpable(False)
     places.configure(hello)
     guest = Guest(hello)
     facts = _lockdown_facts(guest)
+    call_filter.install()  # This comes after the facts, which must show the engine's own filter.
     if facts["bash"]:
         guest.shell.start()
     event_loop.send_json(wire.END, number, {"facts": facts})

@@ -44,6 +44,8 @@ class Hello(_Task):
     max_files: int
     # Under gVisor, the guest starts as root and commands get this uid. Elsewhere it is 0.
     gvisor_user: int
+    # Under gVisor, commands get the first of these as their gid, and the rest as further groups.
+    gvisor_groups: list[int]
 
 
 class Bash(_Task):
@@ -84,6 +86,8 @@ class SpawnTask(_Process):
     terminal: tuple[int, int] | None
     # These connections carry its stdin, its stdout and, with no terminal, its stderr.
     connections: list[int]
+    # If true, the program is an MCP server, whose work is that of the calls to it.
+    serves_tools: NotRequired[bool]
 
 
 class DialTask(_Task):
@@ -96,9 +100,53 @@ class DialTask(_Task):
 
 
 class Look(_Task):
-    """A task that only reports the sandbox's status, as the end of any task does."""
+    """A task that only reports the sandbox's status. It may come while another task runs."""
 
     op: Literal["look"]
+
+
+class Login(_Task):
+    """A task that takes the environment which the image's start-up files give."""
+
+    op: Literal["login"]
+    # This is the home folder that the image gives its user.
+    home: str
+
+
+class KeepExports(_Task):
+    """A task that gives every later command and shell the variables that the shell has exported."""
+
+    op: Literal["keep_exports"]
+
+
+class ServiceDefinition(TypedDict):
+    """How to start a service, and how to tell that it is ready."""
+
+    command: str
+    # The service is waited for this many seconds at most.
+    timeout: float
+    # It is ready once something listens on this port, or once this command succeeds.
+    ready: NotRequired[int | str | None]
+    cwd: NotRequired[str | None]
+    env: NotRequired[dict[str, str]]
+    user: NotRequired[str | None]
+    # For the image's ENTRYPOINT, these are that and its CMD, and `command` only describes them.
+    entrypoint: NotRequired[list[str]]
+    arguments: NotRequired[list[str]]
+
+
+class ServicesTask(_Task):
+    """A task that starts all wanted services or stops them, or does an action of the tool.
+
+    The tool's answer is the `head` of the task's end.
+    """
+
+    op: Literal["services"]
+    action: Literal["ensure", "stop_all", "start", "stop", "list", "logs"]
+    # The policy declares these services.
+    declared: dict[str, ServiceDefinition]
+    name: NotRequired[str]
+    definition: NotRequired[ServiceDefinition]
 
 
 class FileTool(_Task):
@@ -113,7 +161,7 @@ class Transfer(_Task):
     """A task that calls a function of `guest.tasks.transfer`, in the workspace."""
 
     op: Literal["transfer"]
-    name: Literal["write_bytes", "read_bytes", "read_tree", "survey"]
+    name: Literal["write_bytes", "read_bytes", "read_tree", "survey", "list_reads", "bring_commits"]
     arguments: dict[str, Any]
     user: NotRequired[str | None]
 
@@ -146,11 +194,14 @@ class MakeDisks(_Task):
 
     op: Literal["make_disks"]
     sizes: list[int]
-    uid: int
+    # This is the uid and the gid of the folders' owner, with a colon between them.
+    owner: str
 
 
 ChildTask = Program | FileTool | Transfer
-GuestTask = Hello | Bash | ChildTask | SaveTask | Restore | Look | SpawnTask | DialTask
+_Attachment = SpawnTask | DialTask
+TaskInSteps = Login | KeepExports | ServicesTask
+GuestTask = Hello | Bash | ChildTask | SaveTask | Restore | Look | TaskInSteps | _Attachment
 
 
 class TaskEnd(TypedDict, total=False):
@@ -176,14 +227,22 @@ class TaskEnd(TypedDict, total=False):
     crowded: bool
     # If true, processes are still running.
     background: bool
+    # If true, some of those are no service's, and so would not come back in a new container.
+    has_jobs: bool
+    # If true, the `service` tool has started a service that is still wanted.
+    has_services: bool
+    # If true after a look, something other than the running call and the services has been busy.
+    others_were_busy: bool
+    # These sentences are for whoever reads the next result.
+    notes: list[str]
     # If true, something may have changed since the last save.
     unsaved: bool
     # The container uses this many bytes of memory.
     memory: int
     error: str
     facts: dict[str, Any]
-    # The sandbox has these things that no checkpoint contains: "shm", "sockets", "descriptors"
-    # and "hosts".
+    # The sandbox has these things that no checkpoint contains: "shm", "sockets", "descriptors",
+    # "attributes" and "hosts".
     volatile: list[str]
     # This is "system" if the system has outgrown the disk, or "engine" if the engine's is full.
     overflowed: str

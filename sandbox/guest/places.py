@@ -11,6 +11,7 @@ from fumehood.sandbox.guest import wire
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Hello
+    from fumehood.sandbox.guest.session_record import SessionRecord
 
 workdir = wire.WORKSPACE
 home = wire.HOME
@@ -18,6 +19,15 @@ home = wire.HOME
 saved_folders: list[str] = []
 # The sandbox's policy sets these environment variables.
 policy_env: dict[str, str] = {}
+# The image's start-up files and its ENTRYPOINT set these variables, and define these functions.
+_image_env: dict[str, str] = {}
+image_functions = ""
+# A set-up's variable wins over each of these of the policy's, while that still has this value.
+_overridden: dict[str, str] = {}
+# Mapping a file is sure to move its time of access, unless it was opened with O_NOATIME.
+trusts_atime = True
+# The last restore ended at this time. Any file that is used later gets a later time.
+restored_at_ns = 0
 # This is PATH as the image set it.
 _image_path = os.defpath
 
@@ -27,11 +37,12 @@ def configure(hello: Hello) -> None:
 
     If the saved folders are on disk, also make each new ext4 look like a tmpfs.
     """
-    global workdir, home, saved_folders, policy_env, _image_path
+    global workdir, home, saved_folders, policy_env, trusts_atime, _image_path
     workdir = hello["workdir"]
     home = hello["home"]
     saved_folders = hello["saved"]
     policy_env = hello["env"]
+    trusts_atime = hello["trusts_atime"]
     _image_path = os.environ.get("PATH", os.defpath)
     os.environ["PATH"] = f"{home}/.local/bin:{_image_path}"
     os.environ.update(policy_env)
@@ -41,6 +52,28 @@ def configure(hello: Hello) -> None:
             with contextlib.suppress(FileNotFoundError):
                 os.rmdir(f"{folder}/lost+found")
                 os.chmod(folder, 0o1777 if folder.endswith("/tmp") else 0o755)
+
+
+def use_environment_of(record: SessionRecord) -> None:
+    """Give later programs and shells what the image's start-up files and the set-up have set."""
+    global image_functions, _overridden
+    image_functions = record.functions
+    _overridden = record.overridden
+    use_entrypoint_variables(record.variables)
+
+
+def use_entrypoint_variables(variables: dict[str, str]) -> None:
+    """Give later programs more of the image's variables, except those that the policy sets."""
+    _image_env.update(variables)
+    os.environ.update(exported_variables())
+
+
+def exported_variables() -> dict[str, str]:
+    """Return the variables that every command gets, beyond those of the container itself."""
+    of_policy = {
+        name: value for name, value in policy_env.items() if _overridden.get(name) != value
+    }
+    return {**_image_env, **of_policy}
 
 
 def _runtime_argv(name: str) -> list[str] | None:
@@ -90,3 +123,12 @@ def searcher_argv(name: str) -> list[str] | None:
     if name == "rg":
         return in_image or _runtime_argv(name)
     return _runtime_argv(name) or in_image
+
+
+def shared_memory_files() -> set[bytes]:
+    """Return the paths of what is in /dev/shm."""
+    folder = os.fsencode(wire.SHARED_MEMORY)
+    try:
+        return {folder + b"/" + name for name in os.listdir(folder)}
+    except OSError:
+        return set()

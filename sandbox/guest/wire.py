@@ -41,5 +41,7 @@ RUNTIME = "/.fumehood"
 SHARED_MEMORY = "/dev/shm"
 # This folder has the guest's FIFOs, the current command, and copies of long output.
 RUN = "/run/fumehood"
+# A sync leaves the user's new commits in this folder of the workspace, for the sandbox's own git.
+INCOMING_COMMITS = ".git/fumehood/incoming"
 PROXY_PORT = 61080
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")

@@ -56,11 +56,13 @@ class CallerLedger(Ledger):
         checkpoint: int | None,
         creator: str,
         policy: Policy | None = None,
+        head_only: bool = False,
     ) -> Forked:
         """Make a sandbox that shares the checkpoints of `source`, and return "forked".
 
-        A `checkpoint` or `policy` of None means the source's current one. Nothing is made if the
-        name is "taken", the source is "removed" or the checkpoint is "unknown".
+        A `checkpoint` or `policy` of None means the source's current one. With `head_only`, that
+        checkpoint is the fork's first and only one. Nothing is made if the name is "taken", the
+        source is "removed" or the checkpoint is "unknown".
         """
         outcome = self._op(
             "fork",
@@ -71,8 +73,13 @@ class CallerLedger(Ledger):
             policy=None if policy is None else json.dumps(policy.model_dump()),
             creator=creator,
             nonce=secrets.token_hex(8),
+            head_only=head_only,
         )
         return cast(Forked, outcome.decode())
+
+    def share_packs(self, sandbox: str, *, source: str) -> None:
+        """Keep for a sandbox all the packs that `source` uses, as if it were a fork of that."""
+        self._op("share_packs", sandbox=sandbox, source=source)
 
     def applied(self, sandbox: str, *, target: str) -> Json | None:
         """Return the record of what a target has been given from a sandbox, or None if none."""

@@ -35,6 +35,12 @@ local function new_registration_check()
   end
 end
 
+-- Return a function that tells whether the block with a hash is known to be corrupt.
+local function new_damage_check(store)
+  local has_damage = call('EXISTS', DAMAGED .. store) == 1
+  return function(digest) return has_damage and call('SISMEMBER', DAMAGED .. store, digest) == 1 end
+end
+
 -- Call `should_list` for each block in the table of `a.pack`, with the pack that the catalog has
 -- for the block now, its length and its hash. If that returns true, list the block as in `a.pack`.
 local function each_block(a, should_list)
@@ -69,17 +75,18 @@ local function register(a)
 end
 
 -- Have a sandbox start to use those of the given blocks that are stored. Return a text with a '1'
--- or a '0' for each block, followed by the packs used. Return false if the lease is lost and any
--- block is stored.
+-- or a '0' for each block, followed by the packs used. A corrupt block counts as not stored. Return
+-- false if the lease is lost and any block is stored.
 function ops.claim(a)
   local digests = {}
   for at = 1, #a.digests, DIGEST_BYTES do digests[#digests + 1] = a.digests:sub(at, at + DIGEST_BYTES - 1) end
   local is_registered = new_registration_check()
+  local is_damaged = new_damage_check(a.store)
   local found = {}
   local bytes_by_pack = {}
   for index, place in ipairs(call('HMGET', BLOCKS .. a.store, unpack(digests))) do
     local pack = pack_of(place)
-    if is_registered(pack) then
+    if is_registered(pack) and not is_damaged(digests[index]) then
       found[index] = '1'
       local length = place:match('%d+$')
       bytes_by_pack[pack] = (bytes_by_pack[pack] or 0) + length
@@ -100,21 +107,31 @@ function ops.claim(a)
 end
 
 -- List a pack that was just stored, and have a sandbox use its blocks. A block that another writer
--- stored meanwhile stays where it is, and this writer uses that one. Return 1, or false if the
--- lease is lost.
+-- stored meanwhile stays where it is, and this writer uses that one. A corrupt block is replaced,
+-- for all who used its pack. Return 1, or false if the lease is lost.
 function ops.add(a)
   local sandbox = begin_saving(a)
   if not sandbox then return false end
   local is_registered = new_registration_check()
   local bytes_by_pack = {}
-  each_block(a, function(pack, length)
+  local is_damaged = new_damage_check(a.store)
+  local mended_packs = {}
+  each_block(a, function(pack, length, digest)
     local is_new = not is_registered(pack)
+    if is_damaged(digest) then
+      call('SREM', DAMAGED .. a.store, digest)
+      if not is_new then mended_packs[pack] = length end
+      is_new = true
+    end
     if is_new then pack = a.pack end
     bytes_by_pack[pack] = (bytes_by_pack[pack] or 0) + length
     return is_new
   end)
   register(a)
   for pack, bytes in pairs(bytes_by_pack) do pin(sandbox, pack, bytes) end
+  for pack, length in pairs(mended_packs) do
+    for _, user in ipairs(call('SMEMBERS', USERS .. pack)) do pin(user, a.pack, length) end
+  end
   if not bytes_by_pack[a.pack] then drop_pack(a.pack) end
   return 1
 end

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Database
+from fumehood.sandbox.queue.connection import Database, hash_fields
 from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.locks import Locks
 from fumehood.sandbox.queue.scripts import Script
@@ -134,6 +134,19 @@ class Catalog:
         names = (name.decode() for name in self._db("HKEYS", keys.INPUTS + sandbox))
         return [name.removeprefix("tree:") for name in names if name.startswith("tree:")]
 
+    def mark_damaged(self, store: str, digests: Iterable[bytes], is_damaged: bool = True) -> None:
+        """Record that blocks are corrupt, or are not. Whoever next has a corrupt one stores it."""
+        command = "SADD" if is_damaged else "SREM"
+        self._db.pipeline((command, keys.DAMAGED + store, digest) for digest in digests)
+
+    def damaged(self, store: str) -> set[bytes]:
+        """Return the hashes of the listed blocks that are known to be corrupt."""
+        marked = set(self._db("SMEMBERS", keys.DAMAGED + store))
+        listed = set(self.locate(store, list(marked)))
+        if marked != listed:
+            self.mark_damaged(store, marked - listed, is_damaged=False)
+        return listed
+
     def packs(self, store: str) -> set[str]:
         """Return the names of all the packs that are listed for a store."""
         return {pack.decode() for pack in self._db("SMEMBERS", keys.PACKS + store)}
@@ -141,6 +154,11 @@ class Catalog:
     def packs_of(self, sandbox: str) -> set[str]:
         """Return the names of the packs that a sandbox uses."""
         return {pack.decode() for pack in self._db("HKEYS", keys.USES + sandbox)}
+
+    def shares_of(self, sandbox: str) -> dict[str, int]:
+        """Return about how many bytes a sandbox uses of each of its packs, by the pack's name."""
+        shares = hash_fields(self._db("HGETALL", keys.USES + sandbox))
+        return {pack: int(size) for pack, size in shares.items()}
 
     def sparse(self, store: str) -> list[str]:
         """Return a sample of the packs that may have blocks which only a removed sandbox needed."""

@@ -42,6 +42,8 @@ USERS = _prefix + "users:"
 USES = _prefix + "uses:"
 # This set has those of a store's packs whose largest user has been removed.
 SPARSE = _prefix + "sparse:"
+# This set has the hashes of those of a store's blocks that were found to be corrupt.
+DAMAGED = _prefix + "damaged:"
 # This set has those of a store's objects that are to be deleted.
 TRASH = _prefix + "trash:"
 # This string is the token that has a lock. It expires.

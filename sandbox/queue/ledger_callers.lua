@@ -32,6 +32,26 @@ function ops.set_head(a)
   return 1
 end
 
+-- Have a sandbox use all the packs that `source` uses, unless the sandbox is gone.
+function ops.share_packs(a)
+  if call('EXISTS', SANDBOX .. a.sandbox) == 0 then return end
+  for _, pack in ipairs(call('HKEYS', USES .. a.source)) do
+    local more_bytes = share_of(a.source, pack) - share_of(a.sandbox, pack)
+    pin(a.sandbox, pack, math.max(more_bytes, 0))
+  end
+end
+
+-- Give a new fork only the current checkpoint of its source, as its first, and nothing of the past.
+local function copy_head_only(source, sandbox)
+  local head = call('HGET', SANDBOX .. source, 'head')
+  local checkpoint = cjson.decode(call('HGET', CHECKPOINTS .. source, head))
+  checkpoint.number = 1
+  call('HSET', CHECKPOINTS .. sandbox, 1, cjson.encode(checkpoint))
+  call('HSET', SANDBOX .. sandbox, 'head', 1, 'last', 1)
+  call('HDEL', SANDBOX .. sandbox, 'news', 'background')
+  call('HSET', SANDBOX .. source, 'used', now())
+end
+
 -- Make a sandbox that shares the checkpoints of `source`, and return 'forked'. Otherwise return
 -- 'taken' if the name is, 'removed' if the source is, or 'unknown' if the checkpoint is.
 function ops.fork(a)
@@ -43,9 +63,14 @@ function ops.fork(a)
   local must_be_stored = a.checkpoint and a.checkpoint ~= '0'
   if must_be_stored and call('HEXISTS', CHECKPOINTS .. a.source, a.checkpoint) == 0 then return 'unknown' end
   call('HSET', SANDBOX .. a.source, 'shared', 1)
-  for _, prefix in ipairs({SANDBOX, CHECKPOINTS, INPUTS}) do call('COPY', prefix .. a.source, prefix .. a.sandbox) end
+  call('COPY', SANDBOX .. a.source, SANDBOX .. a.sandbox)
+  if a.head_only and call('HGET', SANDBOX .. a.source, 'head') ~= '0' then
+    copy_head_only(a.source, a.sandbox)
+  else
+    for _, prefix in ipairs({CHECKPOINTS, INPUTS}) do call('COPY', prefix .. a.source, prefix .. a.sandbox) end
+  end
   call('HDEL', SANDBOX .. a.sandbox, 'token', 'worker', 'note', 'opens', 'committed', 'saving', 'bytes')
-  for _, pack in ipairs(call('HKEYS', USES .. a.source)) do pin(a.sandbox, pack, share_of(a.source, pack)) end
+  ops.share_packs(a)
   call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce, 'creator', a.creator)
   if a.checkpoint then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
   if a.policy then call('HSET', SANDBOX .. a.sandbox, 'policy', a.policy) end

@@ -4,8 +4,8 @@ import contextlib
 
 from fumehood.sandbox.contract.policy import Ceiling
 from fumehood.sandbox.contract.records import SandboxRecord, WorkerState
+from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes.lease import Lease
-from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Failure
 
 # No sandbox is admitted while the worker's sandboxes use more than this share of the engine's
@@ -24,10 +24,10 @@ _EVICTABLE_WITH_PROCESSES_AFTER_SECONDS = 15
 class Admission:
     """Shares out a worker's slots. Only a lease that may need a container takes a slot."""
 
-    def __init__(self, worker_id: str, services: Services, leases: dict[str, Lease]) -> None:
+    def __init__(self, worker_id: str, facilities: Facilities, leases: dict[str, Lease]) -> None:
         """Watch `leases`, the worker's own dict of leases by token, which other threads change."""
         self._worker_id = worker_id
-        self._services = services
+        self._facilities = facilities
         self._leases = leases
 
     def leases_in_slots(self) -> list[Lease]:
@@ -44,7 +44,7 @@ class Admission:
         A worker with no sandbox takes one even if memory is short.
         """
         slots_taken = len(self.leases_in_slots())
-        if slots_taken >= self._services.config.options.capacity:
+        if slots_taken >= self._facilities.config.options.capacity:
             return False
         return slots_taken == 0 or not self._is_short_of_memory()
 
@@ -54,7 +54,7 @@ class Admission:
 
     def _is_short_of_memory(self) -> bool:
         """Return whether the sandboxes use too much of the engine's memory, or little is free."""
-        total: int = self._services.engine.info["MemTotal"]
+        total: int = self._facilities.engine.info["MemTotal"]
         if self.memory_in_use() > total * _MAX_USED_MEMORY_SHARE:
             return True
         return _free_memory(total) < total * _MIN_FREE_MEMORY_SHARE
@@ -64,9 +64,9 @@ class Admission:
 
         The longest idle go first, and those with running processes, such as servers, go last.
         """
-        if self.has_free_slot() or self._services.retiring.is_set():
+        if self.has_free_slot() or self._facilities.retiring.is_set():
             return
-        waiting_count, waited_seconds = self._services.ledger.waiting()
+        waiting_count, waited_seconds = self._facilities.ledger.waiting()
         leases = self.leases_in_slots()
         slots_wanted = waiting_count if waited_seconds > _WAIT_BEFORE_EVICTING_SECONDS else 0
         if self._is_short_of_memory():
@@ -82,16 +82,18 @@ class Admission:
 
         A worker refuses a sandbox whose policy it cannot grant, or whose store it lacks.
         """
-        services = self._services
-        record = services.ledger.record(lane.partition("/")[0])
+        facilities = self._facilities
+        record = facilities.ledger.record(lane.partition("/")[0])
         if not record:
             return False
         with contextlib.suppress(Failure):
-            services.config.options.grant(record.policy, services.config.unlimited)
+            facilities.config.options.grant(record.policy, facilities.config.unlimited)
             if record.store:
-                services.store_ids.confirm(record.store)
+                facilities.store_ids.confirm(record.store)
             return False
-        others = (worker for worker in services.ledger.workers() if worker["id"] != self._worker_id)
+        others = (
+            worker for worker in facilities.ledger.workers() if worker["id"] != self._worker_id
+        )
         return any(_would_open(worker, record) for worker in others)
 
 

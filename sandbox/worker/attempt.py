@@ -12,8 +12,8 @@ from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Request
 from fumehood.sandbox.guest.messages import GuestTask, TaskEnd
 from fumehood.sandbox.worker.caller_stream import Caller
+from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Network
-from fumehood.sandbox.worker.services import Services
 
 # A caller who watches is shown no more of a command's output after this many bytes.
 _MAX_LIVE_BYTES = 4 * MIB
@@ -45,9 +45,9 @@ class Attempt:
         return self.sandbox.policy
 
     @property
-    def services(self) -> Services:
+    def facilities(self) -> Facilities:
         """Return the worker's shared connections and settings."""
-        return self.sandbox.services
+        return self.sandbox.facilities
 
     @property
     def deadline(self) -> float:
@@ -67,7 +67,21 @@ class Attempt:
         assert self.container, "the request's traits say that it needs no container"
         seconds = max(self.deadline - time.monotonic(), _MIN_TASK_SECONDS)
         session = self.container.session
-        return session.run(task, seconds, sinks, stdin, self.cancel, self.network.serve_own_port)
+        # A file tool or a transfer must not be saved halfway.
+        may_be_saved_halfway = task["op"] in ("bash", "program", "services")
+        return session.run(
+            task,
+            seconds,
+            sinks,
+            stdin,
+            self.cancel,
+            self.network.serve_own_port,
+            meanwhile=self.save_other_work if may_be_saved_halfway else None,
+        )
+
+    def save_other_work(self) -> None:
+        """Commit what terminals and background jobs have written, if that is due. Call it often."""
+        self.sandbox.save_beside_call(self.call_id)
 
     def live_output_sink(self, stream: int) -> Sink:
         """Return a sink that shows a command's output to the caller as it comes, if it watches.
@@ -80,7 +94,7 @@ class Attempt:
             """Pass a chunk of output to a caller who watches, unless 4 MiB have gone before it."""
             nonlocal offset
             if self.request.live and data and offset < _MAX_LIVE_BYTES:
-                self.services.ledger.publish_output(
+                self.facilities.ledger.publish_output(
                     self.call_id, token=self.sandbox.token, stream=stream, offset=offset, data=data
                 )
             offset += len(data)

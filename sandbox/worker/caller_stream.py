@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from fumehood.sandbox.container.session import Sink
 from fumehood.sandbox.contract.protocol import INLINE, STDERR, STDOUT, Stdin
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
-from fumehood.sandbox.worker.services import Services
+from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.tools.result import Failure, Json
 
 
@@ -21,12 +21,14 @@ class Caller:
     Most calls need no stream, so the stream is opened on first use.
     """
 
-    def __init__(self, services: Services, call: str, token: str, cancel: threading.Event) -> None:
+    def __init__(
+        self, facilities: Facilities, call: str, token: str, cancel: threading.Event
+    ) -> None:
         """Link to the caller of the call whose id is `call`, under the lease's `token`.
 
         `cancel` is the event that is set when the call is cancelled.
         """
-        self._services = services
+        self._facilities = facilities
         self._call = call
         self._token = token
         self._cancel = cancel
@@ -41,8 +43,8 @@ class Caller:
         """Return the stream to the caller. The first use opens it, and tells the caller to join."""
         if not self._stream:
             name = f"{self._call}:{self._token}"
-            self._stream = Stream(self._services.db, name, "worker", self.check)
-            self._services.ledger.announce_stream(self._call, token=self._token)
+            self._stream = Stream(self._facilities.db, name, "worker", self.check)
+            self._facilities.ledger.announce_stream(self._call, token=self._token)
         return self._stream
 
     def check(self) -> None:

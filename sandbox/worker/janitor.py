@@ -7,10 +7,12 @@ import time
 
 from fumehood.sandbox.checkpoints.gc import Collector, empty_trash
 from fumehood.sandbox.queue.catalog import TIDY
-from fumehood.sandbox.worker.services import Services
+from fumehood.sandbox.worker.facilities import Facilities
+from fumehood.sandbox.worker.setups.caches import Caches
 
 _SWEEPS_PER_CONTAINER_CHECK = 3
 _MAX_SECONDS_BETWEEN_EXPIRIES = 600
+_SECONDS_BETWEEN_CACHE_CHECKS = 300
 # After tidying the store, the janitor rests this many times as long as it worked.
 _REST_FACTOR = 5
 log = logging.getLogger("fumehood")
@@ -19,10 +21,12 @@ log = logging.getLogger("fumehood")
 class Janitor:
     """Does a worker's periodic clean-up. Every worker has one, and they can all work at once."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._ledger = services.ledger
+    def __init__(self, facilities: Facilities) -> None:
+        self._facilities = facilities
+        self._ledger = facilities.ledger
         self._sweep_count = 0
+        self._caches = Caches(facilities)
+        self._caches_trimmed_at = -math.inf
         self._runs_expired_at = -math.inf
         # These containers had no listed worker at the last check.
         self._earlier_strays: set[str] = set()
@@ -34,13 +38,13 @@ class Janitor:
         third round also removes stray containers.
         """
         self._ledger.sweep()
-        if max_age := self._services.config.options.expire_runs:
+        if max_age := self._facilities.config.options.expire_runs:
             self._expire_runs(max_age)
         # A store that fails is reported by the calls that use it.
         with contextlib.suppress(OSError):
             self._empty_trash()
         is_check_due = self._sweep_count % _SWEEPS_PER_CONTAINER_CHECK == 0
-        if is_check_due and not self._services.engine_problem:
+        if is_check_due and not self._facilities.engine_problem:
             self._remove_stray_containers()
         self._sweep_count += 1
 
@@ -50,8 +54,8 @@ class Janitor:
         They include frozen workers' containers, containers that never started, and containers that
         Docker failed to remove.
         """
-        engine = self._services.engine
-        containers = engine.containers(self._services.stack)
+        engine = self._facilities.engine
+        containers = engine.containers(self._facilities.stack)
         workers = self._ledger.worker_ids()
         strays = {container for container, worker in containers.items() if worker not in workers}
         for container in strays & self._earlier_strays:
@@ -60,8 +64,8 @@ class Janitor:
 
     def _empty_trash(self) -> None:
         """Delete from the store the objects that the catalog lists as trash."""
-        for store_id in self._services.store_ids.list_ids():
-            empty_trash(self._services.store, self._services.catalog, store_id)
+        for store_id in self._facilities.store_ids.list_ids():
+            empty_trash(self._facilities.store, self._facilities.catalog, store_id)
 
     def tidy(self) -> None:
         """Free the blocks that removed sandboxes left in shared packs, if there are any.
@@ -69,16 +73,26 @@ class Janitor:
         Only one worker does so at a time. It may take long, so it needs a thread of its own, and
         afterwards sleeps for longer than it worked.
         """
-        services = self._services
-        catalog = services.catalog
+        facilities = self._facilities
+        catalog = facilities.catalog
         began = time.monotonic()
-        store_id = next(iter(services.store_ids.known), None)
+        store_id = next(iter(facilities.store_ids.known), None)
         if store_id is None or not catalog.sparse(store_id) or catalog.locks.holder(TIDY):
             return
         with catalog.locks.lock(TIDY) as token:
-            trees = services.trees("", token, store_id)
-            Collector(self._ledger, catalog, services.store, trees).tidy()
+            trees = facilities.trees("", token, store_id)
+            Collector(self._ledger, catalog, facilities.store, trees).tidy()
         time.sleep(_REST_FACTOR * (time.monotonic() - began))
+
+    def trim_caches(self) -> None:
+        """Keep cached set-ups and images within their budget, if it is time to check that."""
+        facilities = self._facilities
+        store_id = next(iter(facilities.store_ids.known), None)
+        is_due = time.monotonic() - self._caches_trimmed_at > _SECONDS_BETWEEN_CACHE_CHECKS
+        if store_id and is_due and not facilities.engine_problem:
+            self._caches_trimmed_at = time.monotonic()
+            self._caches.drop_old_setups()
+            self._caches.keep_images_in_budget(facilities.trees("", "", store_id))
 
     def _expire_runs(self, max_age: float) -> None:
         """Delete the ended runs that are unused for `max_age` seconds, if a check is due."""

@@ -1,6 +1,7 @@
 """Words the results, errors and notes that a caller or the model gets from a worker."""
 
 import base64
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,7 +29,9 @@ _MAX_SYNCED_PATHS_NAMED = 12
 # These clauses each name one loss, and complete the sentence of `restore_note`.
 PROCESSES_LOST = "background processes were lost (start them again if needed)"
 LATE_WRITES_LOST = "what background jobs wrote after the last call could not be saved"
+CALL_CUT_OFF = "a call was cut off, and the files hold a part of its work"
 _LOSS_BY_VOLATILE_KIND = {
+    "attributes": "ACLs and extended attributes were removed, without widening any access",
     "shm": "/dev/shm was emptied",
     "sockets": "socket files were removed",
     "hosts": "edits to /etc/hosts, /etc/hostname or /etc/resolv.conf were undone",
@@ -48,6 +51,11 @@ RAN_AGAIN = (
     "left no trace, and background processes were lost."
 )
 ROLLED_BACK = "The files are as they were before this call, and background processes were lost."
+PARTLY_SAVED = (
+    "A terminal's or a background job's work was saved while this call ran, so the files hold that "
+    "and a part of the call's own work. Background processes were lost."
+)
+CUT_OFF_AFTER_SAVE = f"A worker was lost during this call, which was not run again. {PARTLY_SAVED}"
 TWO_WORKERS_LOST = f"Two workers were lost during this call. {ROLLED_BACK}"
 OUTCOME_UNKNOWN = (
     "The call was cut off and was not run again, because it may have had effects outside the "
@@ -157,7 +165,7 @@ def volatile_losses(end: TaskEnd) -> list[str]:
 
     A new container would lack these things, so the clauses are worded for `restore_note`.
     """
-    losses = [PROCESSES_LOST] if end["background"] else []
+    losses = [PROCESSES_LOST] if end["has_jobs"] else []
     for kind, clause in _LOSS_BY_VOLATILE_KIND.items():
         if kind in end["volatile"]:
             losses.append(clause)
@@ -174,22 +182,49 @@ def restore_note(losses: list[str]) -> str:
     )
 
 
-def sync_note(changes: list[tuple[str, str]]) -> str:
+def services_given_up_note(cause: str) -> str:
+    """Return the note that no service is started any more, as `cause` ended the container."""
+    return (
+        f"The services were not started, because their last start ended the container: {cause}. "
+        "Start each with the service tool, or park the sandbox to try them all again."
+    )
+
+
+def damage_loss(lost: list[bytes], reverted: list[bytes]) -> str:
+    """Return a clause for `restore_note` that names the files which had a corrupt block.
+
+    The `reverted` ones have the content again with which they went in.
+    """
+    named = []
+    for path in lost[:_MAX_SYNCED_PATHS_NAMED]:
+        shown = one_line(os.fsdecode(os.path.normpath(path)), 100)
+        named.append(f"{shown} (now as it went in)" if path in reverted else shown)
+    if len(lost) > len(named):
+        named.append(f"and {len(lost) - len(named):,} more")
+    return f"the store is damaged (see `fumehood verify`), which cost {', '.join(named)}"
+
+
+def sync_note(changes: list[tuple[str, str]], commits: str, stale_setup: str) -> str:
     """Return the note that tells the model of the user's synced edits, or "" if there were none.
 
-    Each change is a pair of "added", "changed" or "deleted", and a path.
+    Each change is a pair of "added", "changed" or "deleted", and a path. `commits` says what became
+    of the user's commits, and `stale_setup` names an input of the set-up that has changed.
     """
     if not changes:
-        return ""
+        return commits
     named = changes[:_MAX_SYNCED_PATHS_NAMED]
     listed = ", ".join(f"{verb} {one_line(path, 80)}" for verb, path in named)
     if len(changes) > len(named):
         listed += f", and {len(changes) - len(named):,} more"
-    return (
+    sentences = [
         f"The user's own edits were brought into the workspace: {listed}. Your changes were "
         "kept. Read those files again before you edit them. git may show the user's edits as "
-        "uncommitted; never discard them."
-    )
+        "uncommitted; never discard them.",
+        commits,
+    ]
+    if stale_setup:
+        sentences.append(f"What the set-up installed may be out of date, as {stale_setup}.")
+    return " ".join(filter(None, sentences))
 
 
 def put_files_result(
@@ -260,17 +295,21 @@ def command_result(end: TaskEnd, timeout: float, policy: Policy, limit: int) -> 
 
 
 def file_tool_result(answer: dict[str, Any], limit: int) -> Result:
-    """Return the result for a file tool's JSON answer: its text, clipped to `limit`, and any image.
+    """Return the result for a file tool's JSON answer: its text, clipped to `limit`, and images.
 
-    Raises `Failure` if the image is not valid.
+    Raises `Failure` if an image is not valid.
     """
     text = clip(printable(str(answer.get("text"))), limit - NOTES_ROOM)
-    if "image" not in answer:
+    encoded_images = answer.get("images")
+    if not isinstance(encoded_images, list) or not encoded_images:
         return Result(text, {"text": text})
-    image = image_block(answer["image"])
-    if not image:
-        raise Failure("The sandbox sent an image that is not valid.", "tool_failed")
-    return Result([{"type": "text", "text": text}, image], {"text": text})
+    content = [{"type": "text", "text": text}]
+    for encoded in encoded_images[: image_files.MAX_PER_RESULT]:
+        image = image_block(encoded)
+        if not image:
+            raise Failure("The sandbox sent an image that is not valid.", "tool_failed")
+        content.append(image)
+    return Result(content, {"text": text})
 
 
 def image_block(data: Any) -> dict[str, Any] | None:

@@ -54,11 +54,11 @@ def answer(
     Returns None if the call needs no answer from this worker. Setting `cancel` stops the call.
     `began` is given if the attempt was counted as its job was taken.
     """
-    ledger = sandbox.services.ledger
+    ledger = sandbox.facilities.ledger
     fault_detail = f"{call} {request.label}"
 
     # Begin. The container starts before the call's clock does.
-    container = _prepare_container(sandbox, request)
+    container = _prepare_container(sandbox, request, cancel)
     began = began or ledger.begin(sandbox.name, token=sandbox.token, call=call)
     if not began:
         return None
@@ -69,7 +69,7 @@ def answer(
     if isinstance(container, Failure):
         executed = Executed(container.result())
     else:
-        caller = Caller(sandbox.services, call, sandbox.token, cancel)
+        caller = Caller(sandbox.facilities, call, sandbox.token, cancel)
         attempt = Attempt(call, request, sandbox, sandbox.network(), container, cancel, caller)
         try:
             # Execute.
@@ -95,7 +95,9 @@ def answer(
     return AttemptOutcome(result, committed, began.waited)
 
 
-def _prepare_container(sandbox: LiveSandbox, request: Request) -> Container | Failure | None:
+def _prepare_container(
+    sandbox: LiveSandbox, request: Request, cancel: threading.Event
+) -> Container | Failure | None:
     """Return the sandbox's container, started if need be, or None if the request needs none.
 
     If the request cannot run, the `Failure` that says why is returned, not raised.
@@ -105,7 +107,10 @@ def _prepare_container(sandbox: LiveSandbox, request: Request) -> Container | Fa
             raise Failure(f"{MAX_OPENS} workers in a row were lost while opening the sandbox.")
         # Reading the policy raises `Failure` if this worker refuses it.
         sandbox.policy  # noqa: B018
-        return sandbox.open() if traits_of(request).needs_container else None
+        traits = traits_of(request)
+        if not traits.needs_container:
+            return None
+        return sandbox.open_with_services(cancel) if traits.needs_services else sandbox.open()
     except Failure as failure:
         return failure
 
@@ -134,7 +139,8 @@ def _execute(attempt: Attempt, began: Began, fault_detail: str) -> Executed:
 def _refusal_to_repeat(attempt: Attempt, began: Began) -> Executed | None:
     """Return the error result for a call that must not be tried again, or None if it may run.
 
-    A call is not repeated if it may have had effects, needed approval, or has lost two workers.
+    A call is not repeated if it may have had effects, needed approval, has lost two workers, or
+    cannot start again from the state before it.
     """
     request = attempt.request
     # Redis hands out an answered call again if it was restored from a backup.
@@ -143,6 +149,9 @@ def _refusal_to_repeat(attempt: Attempt, began: Began) -> Executed | None:
         return Executed(Result.failed("outcome_unknown", result_text.RAN_BEFORE_BACKUP))
     if began.attempts <= 1:
         return None
+    if not traits_of(request).repeatable and attempt.sandbox.has_saved_part_of(attempt.call_id):
+        cut_off = Result.failed("outcome_unknown", result_text.CUT_OFF_AFTER_SAVE)
+        return Executed(cut_off, tells_of_lost_processes=True)
     may_have_acted = attempt.policy.allow and not traits_of(request).repeatable
     if may_have_acted or (isinstance(request, UseTool) and request.once):
         unknown = Result.failed("outcome_unknown", result_text.OUTCOME_UNKNOWN)
@@ -182,7 +191,10 @@ def _roll_back(sandbox: LiveSandbox, attempt: Attempt, error: Exception) -> Resu
         )
         failure = Failure(f"The worker failed with {error!r}.")
     sandbox.roll_back()
-    message = f"{failure} {result_text.ROLLED_BACK}"
+    is_partly_saved = sandbox.has_saved_part_of(attempt.call_id)
+    message = (
+        f"{failure} {result_text.PARTLY_SAVED if is_partly_saved else result_text.ROLLED_BACK}"
+    )
     if attempt.policy.allow:
         message += " What it did on the network stands."
     return Result.failed(failure.code, message)

@@ -23,9 +23,9 @@ from fumehood.sandbox.contract.worker_config import WorkerConfig
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import CONNECTION_LOST
 from fumehood.sandbox.worker.admission import Admission
+from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.janitor import Janitor
 from fumehood.sandbox.worker.lanes.lease import Lease
-from fumehood.sandbox.worker.services import Services
 
 # A heartbeat also carries the load that `fumehood status` shows, so it is never rarer than this.
 _LONGEST_BEAT_SECONDS = 1.0
@@ -50,7 +50,7 @@ def serve(url: str, config: WorkerConfig, ready: Callable[[], None] = lambda: No
     Raises `Failure` if Docker or Redis is not fit for a worker.
     """
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
-    worker = WorkerProcess(Services(url, config))
+    worker = WorkerProcess(Facilities(url, config))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: worker.drain())
     signal.signal(signal.SIGUSR1, lambda *_: worker.retire())
@@ -68,15 +68,15 @@ def _raise_open_file_limit() -> None:
 class WorkerProcess:
     """A running worker, with a thread for each lease and a few for its periodic chores."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, facilities: Facilities) -> None:
         self._host = socket.gethostname().partition(".")[0]
         self.id = f"{self._host}-{secrets.token_hex(3)}"
-        self._services = services
-        self._ledger = services.ledger
-        services.engine.labels = {STACK_LABEL: services.stack, WORKER_LABEL: self.id}
+        self._facilities = facilities
+        self._ledger = facilities.ledger
+        facilities.engine.labels = {STACK_LABEL: facilities.stack, WORKER_LABEL: self.id}
         self._leases_by_token: dict[str, Lease] = {}
         self._lease_threads: set[threading.Thread] = set()
-        self._admission = Admission(self.id, services, self._leases_by_token)
+        self._admission = Admission(self.id, facilities, self._leases_by_token)
         self._stopped = threading.Event()
         # This lock keeps `_audit` from releasing a lease that is claimed but not yet listed here.
         self._claim_lock = threading.Lock()
@@ -97,32 +97,32 @@ class WorkerProcess:
 
         If the worker is already draining, the calls that still run are cancelled.
         """
-        if self._services.draining.is_set():
+        if self._facilities.draining.is_set():
             for lease in list(self._leases_by_token.values()):
                 lease.cancel_calls()
-        self._services.db.retry_timeout = _DRAINING_RETRY_SECONDS
-        self._services.draining.set()
+        self._facilities.db.retry_timeout = _DRAINING_RETRY_SECONDS
+        self._facilities.draining.set()
 
     def retire(self) -> None:
         """Begin to stop as `drain` does, but keep sandboxes with processes until they are idle."""
-        self._services.retiring.set()
+        self._facilities.retiring.set()
 
     @property
     def _is_leaving(self) -> bool:
         """Return whether the worker is draining or retiring, and so takes no more sandboxes."""
-        return self._services.draining.is_set() or self._services.retiring.is_set()
+        return self._facilities.draining.is_set() or self._facilities.retiring.is_set()
 
     def run(self, ready: Callable[[], None]) -> None:
         """Take and serve sandboxes until the worker is told to drain or retire.
 
         Calls `ready` once it takes work. Returns once calls have finished and sandboxes are parked.
         """
-        services = self._services
+        facilities = self._facilities
         admission = self._admission
-        options = services.config.options
+        options = facilities.config.options
         _raise_open_file_limit()
         if options.metrics:
-            services.metrics.serve(options.metrics, lambda: len(admission.leases_in_slots()))
+            facilities.metrics.serve(options.metrics, lambda: len(admission.leases_in_slots()))
         self._send_heartbeat()
         heartbeats = threading.Thread(target=self._keep_beating, name="beat", daemon=True)
         heartbeats.start()
@@ -136,13 +136,13 @@ class WorkerProcess:
         ready()
         try:
             self._keep_admitting(
-                keys.OPEN_QUEUE, lambda: not services.engine_problem and admission.has_free_slot()
+                keys.OPEN_QUEUE, lambda: not facilities.engine_problem and admission.has_free_slot()
             )
         finally:
             if not self._is_leaving:
                 self.drain()
             containerless.join()
-            services.pool.close()
+            facilities.pool.close()
             for thread in list(self._lease_threads):
                 thread.join()
             self._stopped.set()
@@ -152,13 +152,14 @@ class WorkerProcess:
 
     def _start_chores(self) -> None:
         """Start a thread for each of the worker's periodic chores."""
-        janitor = Janitor(self._services)
+        janitor = Janitor(self._facilities)
         self._start_chore(self._listen, pause_seconds=0)
         self._start_chore(self._admission.make_room, pause_seconds=0.25)
         self._start_chore(self._audit, pause_seconds=0.5)
         self._start_chore(self._check_health, pause_seconds=2)
         self._start_chore(janitor.sweep, pause_seconds=2)
         self._start_chore(janitor.tidy, pause_seconds=2)
+        self._start_chore(janitor.trim_caches, pause_seconds=2)
 
     def _start_chore(self, chore: Callable[[], None], pause_seconds: float) -> None:
         """Start a thread that calls `chore` after each pause, until the worker has stopped."""
@@ -188,8 +189,8 @@ class WorkerProcess:
 
     def _send_heartbeat(self) -> None:
         """Renew all of the worker's leases, and publish its load, its health and its limits."""
-        services = self._services
-        config = services.config
+        facilities = self._facilities
+        config = facilities.config
         leases = self._admission.leases_in_slots()
         ceiling = {name: getattr(config.options, name) for name in Ceiling.fields()}
         state = WorkerState(
@@ -199,26 +200,26 @@ class WorkerProcess:
             sandboxes=len(leases),
             busy=len([lease for lease in leases if lease.running_calls]),
             capacity=config.options.capacity,
-            warm=len(services.pool),
+            warm=len(facilities.pool),
             memory=self._admission.memory_in_use(),
-            engine_memory=services.engine.info["MemTotal"],
+            engine_memory=facilities.engine.info["MemTotal"],
             draining=self._is_leaving,
-            problem=services.redis_problem or services.engine_problem,
+            problem=facilities.redis_problem or facilities.engine_problem,
             accepts_data_loss=config.options.accept_data_loss,
             policy=None if config.unlimited else ceiling,
-            stores=services.store_ids.known,
+            stores=facilities.store_ids.known,
         )
         self._lease_seconds = self._ledger.beat(
-            state, identity=self._rq_identity, stack=services.stack
+            state, identity=self._rq_identity, stack=facilities.stack
         )
 
     def _check_health(self) -> None:
         """Check Docker and Redis for problems, and log and publish any change at once."""
-        services = self._services
-        problems_before = (services.engine_problem, services.redis_problem)
-        services.engine_problem = services.engine.problem()
-        services.check_redis()
-        problems_now = (services.engine_problem, services.redis_problem)
+        facilities = self._facilities
+        problems_before = (facilities.engine_problem, facilities.redis_problem)
+        facilities.engine_problem = facilities.engine.problem()
+        facilities.check_redis()
+        problems_now = (facilities.engine_problem, facilities.redis_problem)
         if problems_now != problems_before:
             problem = " ".join(problems_now).strip()
             log.warning(
@@ -231,7 +232,7 @@ class WorkerProcess:
 
         A Redis that comes back from a backup may list leases that this worker has given up.
         """
-        if self._services.db.lost_at > self._audited_at:
+        if self._facilities.db.lost_at > self._audited_at:
             self._audited_at = time.monotonic()
             with self._claim_lock:
                 for token, lane in self._ledger.leases_of(self.id).items():
@@ -263,7 +264,7 @@ class WorkerProcess:
         """Take "open" jobs from `queue` whenever `has_room()`, until the worker is leaving."""
         while not self._is_leaving:
             try:
-                if has_room() and not self._services.redis_problem:
+                if has_room() and not self._facilities.redis_problem:
                     self._take_open_job(queue)
                 else:
                     time.sleep(0.02)
@@ -289,8 +290,10 @@ class WorkerProcess:
 
     def _claim_lane(self, lane: str) -> None:
         """Take the lease on a lane and serve it in a new thread, or leave it to another worker."""
-        is_just_after_outage = time.monotonic() - self._services.db.lost_at < _RESYNC_GRACE_SECONDS
-        is_unfit = self._is_leaving or self._services.redis_problem
+        is_just_after_outage = (
+            time.monotonic() - self._facilities.db.lost_at < _RESYNC_GRACE_SECONDS
+        )
+        is_unfit = self._is_leaving or self._facilities.redis_problem
         if is_just_after_outage or is_unfit or self._admission.should_leave_to_another_worker(lane):
             self._ledger.decline(lane)
             time.sleep(0.2)
@@ -300,7 +303,7 @@ class WorkerProcess:
             claim = self._ledger.claim(lane, worker=self.id, token=token)
             if not claim:
                 return
-            lease = Lease(self._services, claim, token)
+            lease = Lease(self._facilities, claim, token)
             self._leases_by_token[token] = lease
         thread = threading.Thread(target=self._serve_lease, args=(lease,), name=lane, daemon=True)
         self._lease_threads.add(thread)

@@ -8,6 +8,7 @@ from fumehood.orchestrator import InvalidInput
 from tests.support.fake_api import DONE, Reply, bash, results, text, use
 from tests.support.fleet import backend_of, until
 from tests.support.helpers import Terminal, host, sh
+from tests.support.websites import Site, page
 
 READY = b"Ctrl-D leaves"
 WAITS = "echo waits-$((6 * 7)); until [ -e /tmp/go ]; do sleep .05; done; echo finished"
@@ -185,3 +186,46 @@ def test_a_projects_instructions_are_bounded_and_announced(
     assert len(system) < 35_000
     cli("run", "--in", project, "--no-instructions", "Go.")
     assert "project_instructions" not in api.requests[1]["system"]
+
+
+def test_a_folders_own_instructions_and_imports_come_when_they_apply(client, model, project):
+    host(
+        """mkdir -p docs services/billing; echo Tabs. >docs/rules.md; echo Outside. >../outside.md
+        printf '@docs/rules.md\\n@../outside.md\\n@/etc/passwd' >CLAUDE.md
+        echo Cents. >services/billing/AGENTS.md; touch services/billing/f""",
+        project,
+    )
+    reading = use("read", file_path="services/billing/f")
+    api = model([[bash("cat f")], [reading], [reading], DONE])
+    client.start("Go.", inputs=[project]).wait()
+    assert "Tabs." in api.requests[0]["system"]
+    assert [str(request).count("Cents.") for request in api.requests] == [0, 0, 1, 1]
+    assert not any(text in str(api.requests) for text in ("Outside.", "root:x"))
+
+
+def test_undo_names_what_it_takes_and_redo_brings_it_back(cli, model, project):
+    api = model([[bash("echo 1 >>f")], DONE, [bash("cat f mine")], DONE])
+    script = b"One.\n!echo own >mine; cd /; echo shown\n/undo\n/redo\n/redo\nTwo.\n"
+    done = cli("chat", "--in", project, stdin=script)
+    assert "/undo takes back:\n  changed  f\n  added    mine\nundone: One." in done.stderr
+    assert ("redone: One." in done.stderr, "shown" in done.stdout) == (True, True)
+    assert "The user ran this" in str(api.requests[2]) and said(api.requests[2])[-1] == "Two."
+    assert results(api.requests[3])[0]["content"].startswith("old\n1\nown\n")
+
+
+def test_a_chat_allows_a_host_that_was_refused(cli, model):
+    with Site({"/": page("reached")}) as site:
+        api = model([[bash(f"curl -s {site.url}")], DONE] * 2)
+        done = cli("chat", stdin=f"Get it.\n/allow {site.address}\nAgain.\n".encode())
+    assert f"to allow it, type /allow {site.address}" in done.stderr
+    assert "reached" in results(api.requests[3])[0]["content"]
+
+
+def test_ctrl_d_is_heeded_while_the_chat_prints(client, model):
+    model([[bash("while :; do seq 50; sleep .01; done")]])
+    chat = Terminal("chat")
+    chat.expect(READY)
+    chat.type(b"Go.\r")
+    chat.expect(b"49")
+    chat.type(b"\x04")
+    assert (chat.finish(), chat.at_last) == (0, chat.at_first)

@@ -109,17 +109,53 @@ def test_a_full_store_gives_an_error_and_leaves_no_fragment(fleet):
     assert (fleet.objects(), sh(box, "cat f")) == (stored, "1\n")
 
 
-def test_a_damaged_object_is_never_opened_as_a_partial_workspace(fleet):
+def flip_a_bit(pack):
+    data = bytearray(pack.read_bytes())
+    data[5000] ^= 1
+    pack.write_bytes(data)
+
+
+def test_a_bad_block_costs_one_file_which_is_named(fleet):
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    sh(box, "head -c 1M /dev/urandom >f; echo kept >z")
+    box.park()
+    assert "all are sound" in fleet.cli("verify").stdout
+    flip_a_bit(next(fleet.store.glob("*/*.pack")))
+    assert "x: /workspace/f, in the current checkpoint 1" in fleet.cli("verify", code=1).stdout
+    told = sh(box, "ls")
+    assert (told[:2], "damaged" in told, "cost /workspace/f." in told) == ("z\n", True, True)
+
+
+def test_a_bad_block_is_stored_afresh_by_whoever_has_its_bytes(fleet):
+    fleet.worker()
+    data = os.urandom(1 << 20)
+    old, new = fleet.client.sandbox("old"), fleet.client.sandbox("new")
+    old.write_bytes("f", data)
+    old.park()
+    flip_a_bit(next(fleet.store.glob("*/*.pack")))
+    new.write_bytes("f", data)
+    new.park()
+    assert new.read_bytes("f") == old.read_bytes("f") == data
+    assert fleet.client.verify()["damaged"] == {}
+
+
+def test_a_live_sandbox_is_not_parked_onto_a_block_known_to_be_bad(fleet):
+    fleet.worker()
+    box = fleet.client.sandbox("x")
+    box.write_bytes("f", data := os.urandom(1 << 20))
+    flip_a_bit(next(fleet.store.glob("*/*.pack")))
+    assert fleet.client.verify()["bad_blocks"] == 1
+    box.park()
+    assert box.read_bytes("f") == data
+
+
+def test_a_missing_pack_is_never_opened_as_a_partial_workspace(fleet):
     fleet.worker()
     box = fleet.client.sandbox("x")
     sh(box, "head -c 1M /dev/urandom >f")
     box.park()
-    path = next(fleet.store.glob("*/*.pack"))
-    data = bytearray(path.read_bytes())
-    data[5000] ^= 1
-    path.write_bytes(data)
-    assert "failed while restoring" in sh(box, "ls", "unavailable")
-    path.unlink()
+    next(fleet.store.glob("*/*.pack")).unlink()
     assert "failed while restoring" in sh(box, "ls", "unavailable")
     assert fleet.client.gc()["damaged_sandboxes"] == ["x"]
 

@@ -1,4 +1,5 @@
 import base64
+import json
 
 import pytest
 
@@ -177,3 +178,21 @@ def test_searches_show_what_was_looked_for(client, engine, hide_rg):
         assert found.startswith("long:1:[23,501 characters left out] é") and found.endswith(
             "needle end"
         )
+
+
+def test_read_of_a_notebook_gives_cells_and_pictures(box):
+    picture = {"output_type": "display_data", "data": {"image/png": base64.b64encode(PNG).decode()}}
+    printed = {"output_type": "stream", "text": ["one\n", "two\n"]}
+    cells = [
+        {"cell_type": "markdown", "source": ["# Title"]},
+        {"cell_type": "code", "source": "plot()", "outputs": [printed, picture]},
+    ]
+    box.write_bytes("n.IPYNB", b"\xef\xbb\xbf" + json.dumps({"cells": cells}).encode())
+    words, image = box.call("read", {"file_path": "n.IPYNB"}).content
+    assert (
+        "# Title\n" in words["text"] and "plot()\n--- output\none\ntwo\n[picture" in words["text"]
+    )
+    assert base64.b64decode(image["source"]["data"]) == PNG
+    assert "plot" not in box.call("read", {"file_path": "n.IPYNB", "view_range": [1, 1]}).content
+    box.write_bytes("broken.ipynb", b'{"cells": <<<<<<<')
+    assert "<<<" in box.call("read", {"file_path": "broken.ipynb"}).content

@@ -176,3 +176,38 @@ def test_a_run_that_was_refused_a_host_can_go_on_with_it(client, cli, model):
     cli("continue", run.id, "Again.", "--allow", "127.0.0.2:9")
     assert "can now reach these hosts" in str(api.requests[2]["messages"][-1])
     assert "policy blocked" not in results(api.requests[3])[0]["content"]
+
+
+@pytest.mark.parametrize(
+    ("user", "identity"),
+    [
+        ("carla", "carla carla /home/carla"),
+        ("carla:crew", "carla crew /home/carla"),
+        ("1500", "carla carla /home/carla"),
+    ],
+)
+def test_an_images_named_user_is_the_sandboxs(client, engine, user, identity):
+    accounts = "groupadd crew && useradd -m -u 1500 carla && su carla -c 'umask 77; echo 1 >~/own'"
+    with client.sandbox(
+        image=derived(engine, "fumehood-test:user", f"RUN {accounts}\nUSER {user}")
+    ) as box:
+        assert (
+            sh(box, "echo $(id -un) $(id -gn) ~; echo 2 >>~/own; cat ~/own")
+            == f"{identity}\n1\n2\n"
+        )
+
+
+def test_the_environment_that_an_image_activates_is_every_commands(client, engine, model):
+    activate = (
+        "python3 -m venv --without-pip /opt/env && echo '. /opt/env/bin/activate' >>/root/.bashrc"
+    )
+    image = derived(engine, "fumehood-test:venv", f"RUN {activate}")
+    which = "command -v python3"
+    for root in (False, True):
+        with client.sandbox(image=image, root=root) as box:
+            for _ in range(2):
+                assert sh(box, which) == "/opt/env/bin/python3\n"
+                assert box.exec(["sh", "-c", which]).stdout == b"/opt/env/bin/python3\n"
+                box.park()
+    model([DONE])
+    assert client.start("Go.", image=image, check=f"{which} | grep /opt/env").wait().exit_code == 0

@@ -93,7 +93,7 @@ def test_an_image_cannot_loosen_the_lockdown(client, engine):
         'RUN mkdir -m 777 /data\nVOLUME /data\nENTRYPOINT ["false"]\nRUN rm /usr/bin/rg',
     )
     with client.sandbox(image=tag, disk="16m") as box:
-        assert sh(box, "whoami; echo found >f") == "nobody\n"
+        assert sh(box, "whoami; echo found >f").startswith("nobody\n[The image's ENTRYPOINT")
         assert "No space" in sh(box, "head -c 20M /dev/zero >/data/x", "exit_status")
         assert box.call("grep", {"pattern": "fo+und"}).content == "f:1:found"
 

@@ -78,7 +78,7 @@ def test_what_the_user_took_back_after_an_apply_stays_back(work, project):
     sh(work, "sed -i 30s/.*/later/ a")
     assert apply(work) == {"a": "changed"}
     assert (project / "a").read_text().split()[:30:29] == ["1", "later"]
-    work.sync()
+    work.sync(drop=True)
     assert sh(work, "ls; head -1 a").startswith("a\nb\nc\n1\n[The user's own edits were")
 
 

@@ -111,12 +111,16 @@ def test_cancelling_aexec_kills_the_program(box, streams):
 def test_a_set_up_runs_once_and_the_agent_works_locked_down(client, cli, model, tmp_path):
     (project := tmp_path / "project").mkdir()
     host(
-        "git init -q; echo v1 >requirements.txt; echo old >main.py; echo gone >gone.py; mkdir d; touch d/f",
+        "git init -q; echo v1 >requirements.txt; echo old >main.py; mkdir d; touch d/f",
         project,
     )
     setup = f"{INSTALL} >/dev/null 2>&1 && mkdir built && date +%N >built/at && export MARK=set && echo built $(cat requirements.txt)"
     look = [
-        [bash("hello; id -u; echo $MARK; cat main.py built/at; ls; touch /x; echo fix >>main.py")],
+        [
+            bash(
+                "hello; id -u; echo $MARK; cat main.py built/at; ls -d * d/* 2>/dev/null; touch /x; echo fix >>main.py"
+            )
+        ],
         DONE,
     ]
     api = model(look * 3)
@@ -132,17 +136,18 @@ def test_a_set_up_runs_once_and_the_agent_works_locked_down(client, cli, model, 
     assert first[:4] == ["hello", "1000", "set", "old"] and "Read-only" in first[-2]
     assert "no network" in told and "There is no network" in str(api.requests[0]["system"])
 
-    host("echo new >main.py; rm -r gone.py d", project)
+    host("echo new >main.py; rm d/f", project)
     told, second = run()
-    assert "is cached" in told and second[3:8] == [
+    assert "is cached" in told and second[3:9] == [
         "new",
         first[4],
         "built",
+        "d",
         "main.py",
         "requirements.txt",
     ]
     cli("apply", "last")
-    assert host("cat main.py; ls", project) == "new\nfix\nmain.py\nrequirements.txt\n"
+    assert host("cat main.py; ls", project) == "new\nfix\nd\nmain.py\nrequirements.txt\n"
 
     host("echo v2 >requirements.txt", project)
     assert "│ built v2" in run()[0]

@@ -319,18 +319,20 @@ def test_the_index_of_many_files_is_not_charged_to_commands(client):
         sh(box, "rm -r *")
 
 
-def test_a_job_that_writes_and_ends_just_after_a_save_is_not_missed(box, tmp_path):
-    """Jobs are stopped for a save, so this one acts at the very moment that it ends."""
-    job = "sh -c 'trap \"echo 42 >late{}; exit\" CONT; while :; do :; done' & sleep .2"
-    for number in range(4):
-        sh(box, f"head -c 200k /dev/urandom >r; {job.format(number)}")
+def test_a_job_that_writes_and_ends_just_after_a_save_is_not_missed(box):
+    """The job sees from its clock that it was held, and so acts at the moment that a save ends."""
+    job = "import os, time\nwhile True:\n  t = time.time(); held = os.path.exists('/dev/shm/go')\n  if held and time.time() - t > .02: break\nopen('late{}', 'w').write('42')"
+    for number in range(3):
+        start = f'python3 -c "{job.format(number)}" & sleep .3'
+        sh(box, f"{start}; head -c 30M /dev/urandom >r; touch /dev/shm/go")
+        until(
+            lambda: (
+                box.exec(["sh", "-c", "head -c 9M /dev/urandom >r; pgrep -c python3"]).stdout
+                == b"1\n"
+            )
+        )
         box.park()
-    (tmp_path / "input").touch()
-    sh(box, "{ " + job.format(4).replace("& sleep .2", "") + "; } >/dev/null & sleep .2")
-    box.copy_in(tmp_path / "input")
-    until(lambda: box.call("read", {"file_path": "late4"}).success)
-    box.park()
-    assert box.exec(["sh", "-c", "cat late*"]).stdout == b"42\n" * 5
+    assert box.exec(["sh", "-c", "cat late*"]).stdout == b"42" * 3
 
 
 def test_a_file_that_took_the_place_of_a_socket_survives_a_rewind(box):

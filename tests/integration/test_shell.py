@@ -50,7 +50,7 @@ def test_restart_ends_processes_and_state_but_keeps_files(box):
 def test_a_server_started_in_one_call_answers_in_a_later_one(box):
     sh(box, "echo served >index.html; python3 -m http.server 8000 &")
     assert sh(box, "curl -s --retry 9 --retry-all-errors localhost:8000") == "served\n"
-    assert sh(box, "sleep .1 & wait; echo not stuck; kill %1", timeout=10).startswith("not stuck")
+    assert sh(box, "sleep .1 & wait; echo not stuck; kill %1", timeout=10).endswith("not stuck\n")
 
 
 def test_a_noisy_background_job_neither_blocks_nor_leaks(box):

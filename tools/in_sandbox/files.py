@@ -23,12 +23,13 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from fumehood.tools.in_sandbox import image_files
+from fumehood.tools.in_sandbox import image_files, notebooks
 
 # The Messages API takes 5 MiB of base64 for an image. Base64 turns 3 bytes into 4 characters.
 MAX_IMAGE_BYTES = 5 * 1024 * 1024 * 3 // 4
 MAX_EDIT_BYTES = 64 * 1024 * 1024
 MAX_LINE_CHARACTERS = 2000
+_MAX_NOTEBOOK_BYTES = 128 * 1024 * 1024
 
 # `read` looks at this many bytes to tell whether a file is an image, binary or text.
 _SNIFF_BYTES = 8192
@@ -149,7 +150,8 @@ def read(file_path: str, limit: int, view_range: list[int] | None = None) -> dic
     """Run the `read` tool: return a file's numbered lines as "text", within `limit` characters.
 
     `view_range` is the first and the last line to show, counted from 1. A last line of 0 or less
-    means the end of the file. For an image, "text" is a caption and "image" is the file in base64.
+    means the end of the file. For an image, "text" is a caption and "images" has the file in
+    base64. For a notebook, the range counts cells, and "images" has their pictures.
     Raises ValueError for another binary file, an unusable image or an impossible range, and
     OSError if the file cannot be opened.
     """
@@ -163,6 +165,10 @@ def read(file_path: str, limit: int, view_range: list[int] | None = None) -> dic
         if encoding == "utf-8" and b"\0" in start:
             raise ValueError(f"{file_path} is binary ({size:,} bytes). Inspect it with bash.")
         first, last = view_range or (1, 0)
+        if file_path.lower().endswith(".ipynb") and size <= _MAX_NOTEBOOK_BYTES:
+            if cells := _notebook_cells(file):
+                return _read_cells(cells, max(int(first), 1), int(last), limit)
+            file.seek(len(bom))
         errors = "surrogateescape" if encoding == "utf-8" else "replace"
         decoded = io.TextIOWrapper(file, encoding, errors, newline="\n")
         lines = read_lines(decoded, MAX_LINE_CHARACTERS + len("\r\n"))
@@ -171,6 +177,56 @@ def read(file_path: str, limit: int, view_range: list[int] | None = None) -> dic
     if replaced_count:
         text += _NOT_UTF8_NOTE
     return {"text": text}
+
+
+def _notebook_cells(file: BinaryIO) -> list[notebooks.Cell]:
+    """Return the cells of an open notebook, or none if it is broken and must be read as text."""
+    try:
+        return list(notebooks.cells_of(json.load(file)))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return []
+
+
+def _read_cells(cells: list[notebooks.Cell], first: int, last: int, limit: int) -> dict[str, Any]:
+    """Return the answer of `read` for a notebook's cells from `first` to `last`, counted from 1.
+
+    It ends early, with a note that says how to go on, once the text or the pictures fill a result.
+    Raises ValueError if the range has no cell.
+    """
+    chosen = cells[first - 1 : last if last > 0 else None]
+    if not chosen:
+        raise ValueError(f"view_range counts a notebook's cells, and this one has {len(cells)}.")
+    text = f"[A notebook of {len(cells)} cells, which view_range counts. On disk it is JSON.]\n"
+    images: list[str] = []
+    for number, cell in enumerate(chosen, first):
+        pictures = [picture for picture in cell.pictures if _is_usable_picture(picture)]
+        is_full = len(text + cell.text) > limit or not _fit_in_result(images + pictures)
+        if is_full and number > first:
+            text += f"[More cells follow. Go on with view_range [{number}, 0].]"
+            break
+        while not _fit_in_result(images + pictures):
+            pictures.pop()
+        text += cell.text
+        if len(pictures) < len(cell.pictures):
+            text += f"[Only {len(pictures)} of this cell's pictures can be shown.]\n"
+        images += pictures
+    return {"text": text, "images": images}
+
+
+def _fit_in_result(pictures: list[str]) -> bool:
+    """Return whether one result can carry all these pictures, which are in base64."""
+    size = sum(map(len, pictures)) * 3 // 4
+    return len(pictures) <= image_files.MAX_PER_RESULT and size <= MAX_IMAGE_BYTES
+
+
+def _is_usable_picture(encoded: str) -> bool:
+    """Return whether a picture in base64 is one that the Messages API would take."""
+    try:
+        data = base64.b64decode(encoded, validate=True)
+        media_type = image_files.media_type(data)
+        return bool(media_type and _read_image("", io.BytesIO(data), len(data), media_type))
+    except ValueError:
+        return False
 
 
 def read_text_start(path: str, characters: int) -> str:
@@ -186,7 +242,7 @@ def read_text_start(path: str, characters: int) -> str:
 
 
 def _read_image(path: str, file: BinaryIO, size: int, media_type: str) -> dict[str, Any]:
-    """Return the answer of `read` for an open image: a caption as "text", and base64 as "image".
+    """Return the answer of `read` for an open image: a caption as "text", and base64 in "images".
 
     Raises ValueError for the usual reasons that the Messages API would refuse the image: it has
     too many bytes, it ends early, or it is too wide or high.
@@ -203,7 +259,7 @@ def _read_image(path: str, file: BinaryIO, size: int, media_type: str) -> dict[s
     if image_files.longest_side(data) > image_files.MAX_SIDE:
         raise ValueError(f"{path} is over 8,000 pixels wide or high. Scale it down first.")
     caption = f"{path} ({media_type}, {size:,} bytes)"
-    return {"text": caption, "image": base64.b64encode(data).decode()}
+    return {"text": caption, "images": [base64.b64encode(data).decode()]}
 
 
 def _number_lines(lines: Iterable[str], first: int, last: int, limit: int) -> str:

@@ -10,6 +10,8 @@ import struct
 
 # The Messages API refuses an image that is more pixels wide or high than this.
 MAX_SIDE = 8000
+# One result has at most this many images.
+MAX_PER_RESULT = 8
 # Each key is a pattern for the bytes that a file of that type starts with.
 _MEDIA_TYPE_BY_SIGNATURE = {
     rb"\x89PNG\r\n\x1a\n": "image/png",

@@ -1,5 +1,10 @@
 """The chat's terminal: a line to edit that stays below the output, with history and a status."""
 
+import contextlib
+import os
+import sys
+import termios
+from collections.abc import Iterator
 from typing import Any
 
 from prompt_toolkit import PromptSession
@@ -18,6 +23,8 @@ from fumehood.sandbox.config import settings
 _MAX_UNFINISHED_LENGTH = 1500
 _SECONDS_BETWEEN_WRITES = 0.02
 _SECONDS_BETWEEN_REDRAWS = 0.1
+# In a terminal's settings, this is the position of the list of special characters.
+_SPECIAL_CHARACTERS = 6
 
 
 class _ScreenAbovePrompt(Screen):
@@ -120,9 +127,30 @@ def _handle_typed_lines(chat: Conversation, session: PromptSession[str]) -> None
             return
 
 
+@contextlib.contextmanager
+def _ctrl_d_as_a_key() -> Iterator[None]:
+    """Keep the terminal from taking Ctrl-D as its own, for a block.
+
+    While output is printed above the prompt, the terminal reads whole lines, and would swallow it.
+    """
+    fd = sys.stdin.fileno()
+    original = termios.tcgetattr(fd)
+    changed = termios.tcgetattr(fd)
+    changed[_SPECIAL_CHARACTERS][termios.VEOF] = os.fpathconf(fd, "PC_VDISABLE")
+    termios.tcsetattr(fd, termios.TCSANOW, changed)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # The terminal may have been closed.
+            termios.tcsetattr(fd, termios.TCSANOW, original)
+
+
 def converse(chat: Conversation) -> None:
     """Run a chat at an interactive prompt, with all output above it, until the user leaves."""
-    with StdoutProxy(sleep_between_writes=_SECONDS_BETWEEN_WRITES, raw=True) as out:
+    with (
+        _ctrl_d_as_a_key(),
+        StdoutProxy(sleep_between_writes=_SECONDS_BETWEEN_WRITES, raw=True) as out,
+    ):
         original_screen = terminal.screen
         screen = _ScreenAbovePrompt(out)
         try:

@@ -17,6 +17,7 @@ from fumehood.orchestrator.cli.render import terminal
 from fumehood.tools.result import Failure, InvalidInput
 
 if TYPE_CHECKING:
+    from fumehood.orchestrator.api.replies import Undone
     from fumehood.orchestrator.client.sandbox import Sandbox
 
 COMMANDS: list[click.Command] = []
@@ -27,7 +28,7 @@ accept_option = click.option(
     multiple=True,
     metavar="PATH",
     help="Write this path, though tools run it by themselves, or though that takes back your "
-    "uncommitted work. Repeatable.",
+    "own work. Repeatable.",
 )
 
 
@@ -76,19 +77,40 @@ def apply_changes(
     branch: str | None = None,
     accept: tuple[str, ...] = (),
     squash: bool = False,
+    again: bool = False,
+    undo: bool = False,
 ) -> None:
-    """Apply a sandbox's changes to a folder or a branch, and print the files."""
+    """Apply a sandbox's changes to a folder or a branch, or `undo` that. Print the files."""
+    if undo:
+        _refuse_with_undo(branch, squash, again)
+        _print_undone(box.undo_apply(to, accept=accept))
+        return
     with box.changes() as changes:
         _print_left_out(changes.left_out)
-        files = changes.apply(to, branch, accept=accept, squash=squash)
+        files = changes.apply(to, branch, accept=accept, squash=squash, again=again)
     where = f"the branch {branch}" if branch else to or changes.folder
     text = _listing(files, f"applied to {where}")
-    terminal.print_result({"files": files, "branch": branch}, text)
+    if changes.lacking and not files:
+        text = "nothing new to apply"
+    terminal.print_result({"files": files, "branch": branch, "lacking": changes.lacking}, text)
 
 
-def sync_edits(box: Sandbox, markers: bool = False) -> None:
+def _refuse_with_undo(branch: str | None, squash: bool, again: bool) -> None:
+    """Raise `InvalidInput` if `--undo` comes with a flag that says how to apply."""
+    if branch or squash or again:
+        raise InvalidInput("--undo takes back the last apply, so give it only --to or --accept")
+
+
+def _print_undone(undone: Undone) -> None:
+    """Print what taking back an apply has changed."""
+    where = f"the branch {undone.branch}" if undone.branch else undone.folder
+    last = f"took back the apply of {undone.sandbox} to {where}"
+    terminal.print_result(undone._asdict(), _listing(undone.files, last) if undone.files else last)
+
+
+def sync_edits(box: Sandbox, **how: bool) -> None:
     """Bring the user's later edits into a sandbox, and print the files."""
-    files = box.sync(markers=markers)
+    files = box.sync(**how)
     terminal.print_result({"files": files}, _listing(files, f"synced into {box.name}"))
 
 
@@ -102,7 +124,7 @@ def diff(name: str, stat: bool, unapplied: bool) -> None:
 
 
 @command(COMMANDS)
-@id_argument
+@click.argument("name", metavar="ID", required=False)
 @click.option(
     "--branch", metavar="NAME", help="Commit to a branch, and leave the working files alone."
 )
@@ -113,17 +135,29 @@ def diff(name: str, stat: bool, unapplied: bool) -> None:
     help="Default: the folder that went in.",
 )
 @accept_option
-def apply(name: str, **how: Any) -> None:
+@click.option("--again", is_flag=True, help="Also the applied work that your folder has lost.")
+@click.option(
+    "--undo", is_flag=True, help="Take back the last apply. Without an ID, that of this folder."
+)
+def apply(name: str | None, **how: Any) -> None:
     """Merge those changes into your folder: all of them, or none."""
-    apply_changes(connect().find_sandbox(name), **how)
+    if name:
+        apply_changes(connect().find_sandbox(name), **how)
+    elif how["undo"]:
+        _refuse_with_undo(how["branch"], how["squash"], how["again"])
+        _print_undone(connect().undo_apply(how["to"] or ".", accept=how["accept"]))
+    else:
+        raise click.UsageError("Missing argument 'ID'.")
 
 
 @command(COMMANDS)
 @id_argument
 @click.option("--markers", is_flag=True, help="Put conflicts into the files, for the agent.")
-def sync(name: str, markers: bool) -> None:
-    """Bring your later edits in, and keep the agent's."""
-    sync_edits(connect().find_sandbox(name), markers)
+@click.option("--drop", is_flag=True, help="Drop the applied work that your folder has lost.")
+@click.option("--redo-setup", is_flag=True, help="Renew a stale set-up, and keep the agent's work.")
+def sync(name: str, **how: bool) -> None:
+    """Bring your later edits and commits in, and keep the agent's."""
+    sync_edits(connect().find_sandbox(name), **how)
 
 
 @command(COMMANDS)

@@ -106,19 +106,6 @@ def _has_fit_process_here(state: Status, role: str) -> bool:
 
 
 @command(COMMANDS)
-def gc() -> None:
-    """Delete the stored blocks that no checkpoint needs."""
-    counts = connect().gc()
-    freed = show_size(counts["bytes"])
-    kept = show_size(counts["kept_bytes"])
-    terminal.print_result(
-        counts, f"removed {counts['objects']} objects ({freed}); {kept} are in use"
-    )
-    for name in counts["damaged_sandboxes"]:
-        terminal.note(f"{name} has a damaged checkpoint, so all that it may need was kept")
-
-
-@command(COMMANDS)
 def down() -> None:
     """Stop the local stack. Runs and sandboxes are kept."""
     stopped = LocalStack().stop()

@@ -80,7 +80,10 @@ def exec_(
 ) -> int:
     """Run one program in a sandbox, and exit with its code."""
     variables = parse_variables(env, "--env")
-    printers = {protocol.STDOUT: Printer(sys.stdout), protocol.STDERR: Printer(sys.stderr)}
+    printers = {
+        protocol.STDOUT: Printer(sys.stdout, is_data=True),
+        protocol.STDERR: Printer(sys.stderr),
+    }
 
     def show(stream: int, offset: int, data: bytes) -> None:
         """Print a piece of the program's stdout or stderr."""

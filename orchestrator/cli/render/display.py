@@ -26,12 +26,18 @@ class Display:
     """Prints a run's events as they come, as progress on stderr.
 
     If it `is_transcript`, it prints to stdout instead and cuts no result short. If it
-    `leaves_answer`, it does not print the model's last words, unless they are streamed.
+    `leaves_answer`, it does not print the model's last words, unless they are streamed. If it
+    `is_chat`, its advice names the chat's commands and not flags.
     """
 
     def __init__(
-        self, run_id: str, is_transcript: bool = False, leaves_answer: bool = False
+        self,
+        run_id: str,
+        is_transcript: bool = False,
+        leaves_answer: bool = False,
+        is_chat: bool = False,
     ) -> None:
+        self._is_chat = is_chat
         self._run_id = run_id
         self._is_transcript = is_transcript
         self._leaves_answer = leaves_answer
@@ -67,6 +73,8 @@ class Display:
                 self._say(styled(f"{event['agent']} takes over · {event['model']}", bold=True))
             case "undo":
                 self._say(styled("the last message was taken back", dim=True))
+            case "redo":
+                self._say(styled("what was taken back is there again", dim=True))
             case "progress":
                 self._say(styled(event["text"], dim=True))
             case "spent":
@@ -204,7 +212,7 @@ class Display:
     def _show_result(self, result: Result) -> None:
         """Print what a call did and whether it succeeded, and then announce the next call."""
         self._show_body(result)
-        terminal.print_blocked_hosts(result.network, "  ")
+        terminal.print_blocked_hosts(result.network, "  ", self._is_chat)
         if error := result.error:
             mark = styled(f"  ✗ {error.code}: {one_line(error.message, _MAX_WIDTH)}", fg="red")
         else:

@@ -8,6 +8,7 @@ import tempfile
 from typing import IO, Any
 
 from fumehood.orchestrator.cli.render import terminal
+from fumehood.tools.result import Failure
 from fumehood.tools.text import readable
 
 # On a terminal, a line is not printed until it ends or grows longer than this.
@@ -20,13 +21,19 @@ class Printer:
 
     After a worker is lost, the next attempt sends its output from the start. The part that overlaps
     what was already shown is collected in a temporary file, the "replay", and compared by its hash.
-    If it is the same, it is skipped. If not, it is printed in full after a note.
+    If it is the same, it is skipped. If not, it is printed in full after a note, unless a program
+    would read the two as one.
     """
 
-    def __init__(self, stream: Any) -> None:
-        """Print to `stream`, which is a text stream with a `buffer`, such as `sys.stdout`."""
+    def __init__(self, stream: Any, is_data: bool = False) -> None:
+        """Print to `stream`, which is a text stream with a `buffer`, such as `sys.stdout`.
+
+        If the output `is_data` and goes to a pipe or a file, it never has parts of two attempts.
+        """
         self._stream = stream
         self._is_terminal = stream.isatty()
+        self._takes_one_attempt = is_data and not self._is_terminal
+        self._is_cut_off = False
         self._shown_bytes = 0
         self._shown_hash = hashlib.sha256()
         # This file has the start of a later attempt's output, until that can be compared.
@@ -38,6 +45,8 @@ class Printer:
 
         `offset` is where `data` starts in its attempt's output, so 0 begins a new attempt.
         """
+        if self._is_cut_off:
+            return
         if self._shown_bytes and offset == 0:
             self._replay = tempfile.TemporaryFile()  # noqa: SIM115
         if replay := self._replay:
@@ -47,13 +56,23 @@ class Printer:
                 return
             self._finish_replay(replay)
             data = data[overlap_left:]
-        self._show(data)
+        if not self._is_cut_off:
+            self._show(data)
 
     def finish(self) -> None:
-        """Print whatever output is still waiting, once the command has ended."""
+        """Print whatever output is still waiting, once the command has ended.
+
+        Raises `Failure` if what was printed is only the start of an attempt that was lost.
+        """
         if self._replay:
             self._finish_replay(self._replay)
         self._write_to_stream(self._unfinished_line)
+        if self._is_cut_off:
+            raise Failure(
+                "A worker was lost, and the command ran again to its end, with other output. What "
+                "stdout got is only the start of the first try, so discard it.",
+                "outcome_unknown",
+            )
 
     def _finish_replay(self, replay: Any) -> None:
         """Compare the file `replay`, the start of a later attempt's output, with what was shown.
@@ -64,6 +83,9 @@ class Printer:
         with replay:
             replay.seek(0)
             if hashlib.file_digest(replay, "sha256").digest() == self._shown_hash.digest():
+                return
+            if self._takes_one_attempt:
+                self._is_cut_off = True
                 return
             terminal.note(
                 "fumehood: a worker was lost, and the command ran again; its output follows"

@@ -98,12 +98,16 @@ def dollars(cost: float | None) -> str:
     return f"${cost:,.4f}" if cost < 1 else f"${cost:,.2f}"
 
 
-def print_blocked_hosts(network: list[NetworkAttempt], indent: str = "") -> None:
-    """Print the first few hosts that a call was kept from, each with the flag that allows it."""
+def print_blocked_hosts(
+    network: list[NetworkAttempt], indent: str = "", is_chat: bool = False
+) -> None:
+    """Print the first few hosts that a call was kept from, each with the way to allow it."""
     blocked = [attempt for attempt in network if not attempt["allowed"]]
     for attempt in blocked[:_MAX_REFUSALS_SHOWN]:
         line = f"{indent}blocked {attempt['host']}:{attempt['port']}: {attempt['reason']}"
-        if attempt["flag"]:
+        if is_chat and attempt["flag"].startswith("--allow "):
+            line += f"; to allow it, type /{attempt['flag'].removeprefix('--')}"
+        elif attempt["flag"]:
             line += f"; to allow it, add {attempt['flag']}"
         say(styled(line, fg="yellow"))
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from fumehood.orchestrator.api.requests import FileView
 from fumehood.orchestrator.project.copy_in.secret_files import Secrets
 from fumehood.orchestrator.project.git import repository
 from fumehood.orchestrator.project.git.command import git
+from fumehood.orchestrator.project.git.position import GitPosition
 from fumehood.sandbox.contract.records import Source
 
 # A tmpfs gives out room in pages of this many bytes.
@@ -23,6 +25,14 @@ class Inputs(NamedTuple):
     secrets: Secrets = False
     # If true, each input's files are counted in a report. What is left out is always reported.
     is_announced: bool = True
+
+
+class EarlierCopy(NamedTuple):
+    """The last copy of a repository that a sandbox was given."""
+
+    source: Source
+    view: FileView
+    position: GitPosition
 
 
 @dataclass
@@ -48,6 +58,14 @@ class Plan:
     stand_ins: list[str] = field(default_factory=list)
     # These are the prefixes of the folders whose .git is not a folder, but points to one.
     git_links: list[str] = field(default_factory=list)
+    # This is where the root's repository stood before any file was read, if it is in one.
+    position: GitPosition | None = None
+    # If the sandbox has this repository already, only its new commits go in, and not its .git.
+    earlier: EarlierCopy | None = None
+    # If this is given, only these paths were looked at, and all else is as in the earlier copy.
+    scope: set[str] | None = None
+    # With a scope, what the earlier copy has at these names gives way to the entries, if any.
+    replaced: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -91,6 +109,13 @@ class Plan:
             if any(name in names or f"{name}/" in names for names in self.left_out.values()):
                 return False
         return True
+
+    def is_committed(self, path: str) -> bool:
+        """Return whether git is known to have a path in HEAD just as the folder has it."""
+        uncommitted = self.position.uncommitted if self.position else None
+        if uncommitted is None:
+            return False
+        return not f"{path}/".startswith(tuple(f"{name}/" for name in uncommitted))
 
     def source(self) -> Source:
         """Return the record of where the input comes from, with its place in a git repository."""

@@ -9,14 +9,14 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import FileApi, Report
 from fumehood.orchestrator.api.meter import Meter
-from fumehood.orchestrator.project.copy_in import planning, secret_files
-from fumehood.orchestrator.project.copy_in.input_plan import Inputs, Plan
+from fumehood.orchestrator.project.copy_in import history_records, planning, secret_files
+from fumehood.orchestrator.project.copy_in.input_plan import EarlierCopy, Inputs, Plan
 from fumehood.orchestrator.project.git import repository
 from fumehood.sandbox.config.values import MIB, show_size
 from fumehood.sandbox.contract import filestream
@@ -47,16 +47,22 @@ def upload(
 
 
 def upload_with_plans(
-    files: FileApi, sandbox: str, inputs: Inputs, report: Report, may_fill: bool
+    files: FileApi,
+    sandbox: str,
+    inputs: Inputs,
+    report: Report,
+    may_fill: bool,
+    earlier: Mapping[Path, EarlierCopy] = {},
 ) -> list[tuple[Plan, StoredInput]]:
     """Store each input's files for a sandbox, and return each stored input with its plan.
 
     With `may_fill`, a lone large input may go straight into a new sandbox's workspace, and is then
-    not returned. Raises `InvalidInput` if the inputs cannot be read, clash, or do not fit.
+    not returned. Of a repository that is in `earlier`, only what has changed is read. Raises
+    `InvalidInput` if the inputs cannot be read, clash, or do not fit.
     """
     if not inputs.paths:
         return []
-    chosen = make_plans(inputs)
+    chosen = make_plans(inputs, earlier)
     size = sum(plan.size for plan in chosen)
     disk = files.save(sandbox).policy.disk
     if size > disk:
@@ -72,16 +78,18 @@ def upload_with_plans(
         for plan in chosen:
             source = plan.source()
             request = requests.Upload(folder=source["folder"], fill_as=source if fills else None)
+            if plan.earlier and plan.scope is not None:
+                request = request.replace(onto=plan.earlier.view)
             tree = files.upload(sandbox, request, functools.partial(_records, plan, report))
             if tree is not None:
                 found.append((plan, StoredInput(tree=tree, source=source)))
-            if inputs.is_announced:
+            if inputs.is_announced and not plan.earlier:
                 _report_count(plan, report)
             _report_left_out(plan, report)
     return found
 
 
-def make_plans(inputs: Inputs) -> list[Plan]:
+def make_plans(inputs: Inputs, earlier: Mapping[Path, EarlierCopy] = {}) -> list[Plan]:
     """Choose which files of each input are to go in, and return a plan for each input.
 
     Raises `InvalidInput` if an input cannot be read, or if `--let-in` names nothing in any.
@@ -89,7 +97,8 @@ def make_plans(inputs: Inputs) -> list[Plan]:
     secrets = inputs.secrets
     with _explaining_os_errors():
         plans = [
-            planning.make_plan(Path(os.path.expanduser(path)), secrets) for path in inputs.paths
+            planning.make_plan(Path(os.path.expanduser(path)), secrets, earlier)
+            for path in inputs.paths
         ]
     if secrets and secrets is not True and plans and not any(plan.secrets for plan in plans):
         raise InvalidInput(f"--let-in {one_line(secrets[0], 200)} names nothing in the input")
@@ -97,7 +106,7 @@ def make_plans(inputs: Inputs) -> list[Plan]:
     folder_plans = [plan for plan in plans if plan.is_folder]
     if len(folder_plans) > 1:
         for plan in plans:
-            if "" in plan.stand_ins:
+            if "" in plan.stand_ins and not plan.earlier:
                 plan.stand_ins.remove("")
                 plan.repositories.remove("")
     return plans
@@ -136,6 +145,9 @@ def _records(plan: Plan, report: Report) -> Iterator[Record]:
     A file whose content turns out to be a secret is taken out of the plan instead.
     """
     meter = Meter(report, f"copying in {plan.root.name}")
+    for name in plan.replaced:
+        yield from _parent_records(plan, name)
+        yield filestream.meta(filestream.REMOVE), _sandbox_path(name), b""
     for name, info in list(plan.entries.items()):
         path = f"{plan.root}/{name}"
         if stat.S_ISDIR(info.st_mode):
@@ -148,10 +160,36 @@ def _records(plan: Plan, report: Report) -> Iterator[Record]:
         else:
             yield from _file_records(name, path, meter, plan)
     for prefix in plan.stand_ins:
-        yield from _stand_in_records(plan, prefix, meter)
-    if "" in plan.repositories and ".git/index" in plan.entries:
+        if prefix or not plan.earlier:
+            yield from _stand_in_records(plan, prefix, meter)
+    if "" in plan.repositories and ".git/index" in plan.entries and not plan.earlier:
         yield from _marked_index_records(plan, meter)
     yield from _committed_secret_records(plan)
+    yield from _history_records(plan, meter)
+
+
+def _parent_records(plan: Plan, name: str) -> Iterator[Record]:
+    """Yield the records of the folders above a name, outermost first."""
+    for parent in map(str, reversed(Path(name).parents[:-1])):
+        info = plan.entries.get(parent)
+        yield _folder_record(
+            parent, info.st_mode if info else 0o755, info.st_mtime_ns if info else 0
+        )
+
+
+def _history_records(plan: Plan, meter: Meter) -> Iterator[Record]:
+    """Yield the records that say where the input's repository stands, with its new commits."""
+    for number, (name, content) in enumerate(history_records.files_of(plan)):
+        if number == 0 and plan.scope is not None:
+            # An earlier copy may have left commits there, which the sandbox has had since.
+            folder = os.path.dirname(name)
+            yield from _parent_records(plan, folder)
+            yield filestream.meta(filestream.REMOVE), _sandbox_path(folder), b""
+        yield from _parent_records(plan, name)
+        if isinstance(content, bytes):
+            yield from _records_from_bytes(name, 0o644, 0, content)
+        else:
+            yield from _file_records(name, str(content), meter, None)
 
 
 def _link_record(name: str, path: str, mtime: int) -> Record:
@@ -176,7 +214,7 @@ def _git_config_for_sandbox(plan: Plan, name: str) -> bytes:
         data = path.read_bytes() + b"\n"
     elif may_have_secret:
         plan.left_out["credentials and other settings"][f"in {name}"] = None
-    return data + repository.line_ending_settings(plan.root)
+    return data + repository.comparing_settings(plan.root)
 
 
 def _file_records(name: str, path: str, meter: Meter, plan: Plan | None) -> Iterator[Record]:
@@ -241,9 +279,7 @@ def _committed_secret_records(plan: Plan) -> Iterator[Record]:
         asked = [name.removeprefix(prefix) for name in plan.withheld if name.startswith(prefix)]
         for path, (mode, data) in repository.committed_files(plan.root / prefix, asked).items():
             name = prefix + path
-            for parent in reversed(Path(name).parents[:-1]):
-                if str(parent) not in plan.entries:
-                    yield _folder_record(str(parent), 0o755, 0)
+            yield from _parent_records(plan, name)
             yield from _records_from_bytes(name, mode, 0, data)
             plan.left_out[_AS_COMMITTED][name] = None
 

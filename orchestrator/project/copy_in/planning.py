@@ -1,27 +1,35 @@
 """Chooses what of the user's folder or file goes into a sandbox."""
 
-import operator
+import collections
 import os
 import stat
+import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fumehood.orchestrator.project.copy_in import git_secrets, secret_files
-from fumehood.orchestrator.project.copy_in.input_plan import Plan
+from fumehood.orchestrator.project.copy_in.input_plan import EarlierCopy, Plan
 from fumehood.orchestrator.project.copy_in.secret_files import Secrets
-from fumehood.orchestrator.project.git import repository
-from fumehood.orchestrator.project.git.command import git, scratch_repository, split_names
+from fumehood.orchestrator.project.git import position, repository
+from fumehood.orchestrator.project.git.command import (
+    PATHS_AT_ONCE,
+    for_paths,
+    git,
+    scratch_repository,
+    split_names,
+)
 from fumehood.tools.result import InvalidInput
 
 _LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
 
 
-def make_plan(path: Path, secrets: Secrets) -> Plan:
+def make_plan(path: Path, secrets: Secrets, earlier: Mapping[Path, EarlierCopy] = {}) -> Plan:
     """Return the plan of what goes into a sandbox from one folder or file.
 
-    `secrets` says which secrets to let in. Raises `OSError` if the path cannot be read, and
-    `InvalidInput` if it is a special file, or a single file that looks like a secret.
+    `secrets` says which secrets to let in. `earlier` has the repositories that the sandbox has been
+    given before, by folder. Raises `OSError` if the path cannot be read, and `InvalidInput` if it
+    is a special file, or a single file that looks like a secret.
     """
     real = path.resolve(strict=True)
     root = real if real.is_dir() else real.parent
@@ -29,6 +37,8 @@ def make_plan(path: Path, secrets: Secrets) -> Plan:
         secrets = _existing_below(root, secrets)
     plan = Plan(root, real.is_dir(), secrets)
     if plan.is_folder:
+        if repository.is_in_repository(root):
+            _note_repository(plan, earlier.get(root))
         _walk(plan)
         git_secrets.withhold_unsafe(plan)
         return plan
@@ -54,20 +64,51 @@ def _existing_below(root: Path, paths: Sequence[str]) -> list[str]:
     return sorted({str(place.relative_to(root)) for place in places if place.is_relative_to(root)})
 
 
+def _note_repository(plan: Plan, earlier: EarlierCopy | None) -> None:
+    """Record where the root's repository stands, and which paths git says may have changed."""
+    plan.repositories.append("")
+    stands_alone = repository.stands_alone(plan.root)
+    if not stands_alone:
+        plan.stand_ins.append("")
+    with_all_refs = earlier.position.has_all_refs if earlier else stands_alone
+    plan.position = position.read(plan.root, with_all_refs)
+    plan.earlier = earlier
+    if not earlier or earlier.source.get("secrets", False) != (plan.secrets or False):
+        return
+    scope = position.paths_to_look_at(plan.root, earlier.position, plan.position)
+    # A Mac's disk may spell an accent otherwise than git does.
+    is_spelled_alike = sys.platform != "darwin" or all(map(str.isascii, scope or ()))
+    if scope is not None and ".gitmodules" not in scope and is_spelled_alike:
+        plan.scope = scope if isinstance(plan.secrets, bool) else scope | set(plan.secrets)
+
+
+def _ways_to(scope: set[str]) -> dict[str, set[str]]:
+    """Return the names that lead to the paths of a scope, by the prefix of the folder with each."""
+    ways: dict[str, set[str]] = collections.defaultdict(set, {"": set()})
+    for path in scope:
+        names = path.split("/")
+        prefixes = ["".join(f"{name}/" for name in names[:depth]) for depth in range(len(names))]
+        if scope.isdisjoint(prefix[:-1] for prefix in prefixes):
+            for prefix, name in zip(prefixes, names, strict=True):
+                ways[prefix].add(name)
+    return dict(ways)
+
+
 def _walk(plan: Plan) -> None:
     """Walk a plan's root folder, and record in the plan what goes in and what stays out."""
-    is_tracked = repository.is_in_repository(plan.root)
-    if is_tracked:
-        plan.repositories.append("")
-        if not repository.stands_alone(plan.root):
-            plan.stand_ins.append("")
-    ignored = _ignored_paths(plan.root, "", is_tracked)
+    ignored = _ignored_paths(plan.root, "", bool(plan.position), plan.scope)
+    ways = {} if plan.scope is None else _ways_to(plan.scope)
+    # Of a .git that the sandbox has already, only the submodules' repositories are still copied.
+    has_modules = os.path.isdir(plan.root / ".git/modules")
+    skips_git = "" in plan.stand_ins or bool(plan.earlier and not has_modules)
     let_in = [] if isinstance(plan.secrets, bool) else [f"{path}/" for path in plan.secrets]
     root_name = plan.root.name
     pending_prefixes = [""]
     while pending_prefixes:
         prefix = pending_prefixes.pop()
-        entries = sorted(os.scandir(f"{plan.root}/{prefix}"), key=operator.attrgetter("name"))
+        entries = sorted(os.scandir(f"{plan.root}/{prefix}"), key=lambda entry: entry.name)
+        if prefix in ways:
+            entries = [entry for entry in entries if entry.name in ways[prefix]]
         if prefix and os.path.lexists(f"{plan.root}/{prefix}.git"):
             # A nested repository has its own ignore rules.
             nested = plan.root / prefix
@@ -80,7 +121,7 @@ def _walk(plan: Plan) -> None:
             secret = secret_files.secret_kind_by_name(f"{root_name}/{name}", is_folder)
             if entry.name == ".git" and not is_folder:
                 plan.git_links.append(prefix)
-            if name == ".git" and "" in plan.stand_ins:
+            if name == ".git" and skips_git:
                 continue
             if let_in and any(path.startswith(f"{name}/") for path in let_in):
                 is_only_on_the_way = is_folder and f"{name}/" not in let_in
@@ -102,6 +143,10 @@ def _walk(plan: Plan) -> None:
                     pending_prefixes.append(f"{name}/")
                 if prefix and entry.name == ".git":
                     plan.repositories.append(prefix)
+        for name in (prefix + name for name in sorted(ways.get(prefix, ()))):
+            is_only_on_the_way = f"{name}/" in ways and f"{name}/" in pending_prefixes
+            if not is_only_on_the_way:
+                plan.replaced.append(name)
 
 
 def _why_not_copyable(plan: Plan, name: str, entry: os.DirEntry[str], mode: int) -> str | None:
@@ -135,13 +180,17 @@ def _composed(name: str) -> str:
     return name if name.isascii() else unicodedata.normalize("NFC", name)
 
 
-def _ignored_paths(folder: Path, prefix: str, is_tracked: bool) -> set[str]:
+def _ignored_paths(
+    folder: Path, prefix: str, is_tracked: bool, scope: set[str] | None = None
+) -> set[str]:
     """Return the paths that git ignores in a folder, each after `prefix`. Folders end in "/".
 
     `is_tracked` says that the folder is in a repository, where a tracked file is never ignored.
-    Otherwise, only the folder's own .gitignore files count.
+    Otherwise, only the folder's own .gitignore files count. Paths outside `scope` may be left out.
     """
-    if is_tracked:
+    if scope is not None and len(scope) <= PATHS_AT_ONCE:
+        found = split_names(for_paths(folder, *_LIST_IGNORED, paths=sorted(scope)))
+    elif is_tracked:
         found = split_names(git(folder, *_LIST_IGNORED))
     else:
         with scratch_repository() as variables:

@@ -52,7 +52,8 @@ _SNIFFED_BYTES = 64 * 1024
 # A repository needs these settings. Any other may hold a token or name a program.
 _PLAIN_SETTING = re.compile(
     r"core\.(repositoryformatversion|filemode|bare|worktree|autocrlf|eol|sparsecheckout)"
-    r"|extensions\.\w+|user\.(name|email)|lfs\.repositoryformatversion|(remote|submodule)\..*\.(url|fetch|active|promisor)"
+    r"|extensions\.(?!relativeworktrees)\w+"
+    r"|user\.(name|email)|lfs\.repositoryformatversion|(remote|submodule)\..*\.(url|fetch|active|promisor)"
     r"|branch\..*\.(remote|merge)"
 )
 # In git's folder, these record commands as typed, URLs included, or are run by it.

@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from fumehood.orchestrator.project.diff.merging import Conflict, content_of, merge
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
-from fumehood.orchestrator.project.versions import Version, is_same
+from fumehood.orchestrator.project.versions import Version
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import FILE, SYMLINK, Record
 from fumehood.sandbox.contract.protocol import EXECUTABLE, LINK, NOW, WORKSPACE
+from fumehood.tools.result import Json
 
 
 class Shared(NamedTuple):
@@ -42,7 +43,11 @@ def load(snapshot: Snapshot, folder: Path, spool: Path) -> dict[str, Shared]:
 
     Their versions are copied below `spool`. Raises `Failure` if they cannot be read.
     """
-    record = snapshot.applied_to(str(folder.resolve()))
+    return fetch(snapshot, snapshot.applied_to(str(folder.resolve())), spool)
+
+
+def fetch(snapshot: Snapshot, record: Json | None, spool: Path) -> dict[str, Shared]:
+    """Copy the versions that a stored record names below `spool`, and return them by path."""
     if not record:
         return {}
     paths: list[str] = record["paths"]
@@ -57,10 +62,9 @@ def load(snapshot: Snapshot, folder: Path, spool: Path) -> dict[str, Shared]:
 def save(snapshot: Snapshot, folder: Path, files: Mapping[str, Shared]) -> None:
     """Replace the record of the files that a folder has been given from a sandbox.
 
-    A file whose shared version is its base needs no entry. Raises `Failure` if the upload fails.
+    Raises `Failure` if the upload fails.
     """
-    kept = {path: shared for path, shared in files.items() if not is_same(*shared)}
-    record = {"paths": list(kept), "tree": store(snapshot, list(kept.values()))}
+    record = {"paths": list(files), "tree": store(snapshot, list(files.values()))}
     snapshot.set_applied(str(folder.resolve()), record)
 
 

@@ -1,11 +1,9 @@
 """Finds how a workspace differs from what went in. The agent's own .git plays no part."""
 
 import contextlib
-import functools
-import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fumehood.orchestrator.api.interface import FileApi, Report
@@ -13,12 +11,15 @@ from fumehood.orchestrator.api.replies import FileChange
 from fumehood.orchestrator.project import guard
 from fumehood.orchestrator.project.diff import applied, ignored
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
-from fumehood.orchestrator.project.git.command import git, scratch_repository
+from fumehood.orchestrator.project.git import version_diffs
 from fumehood.orchestrator.project.versions import Version, is_same
 from fumehood.sandbox.contract.protocol import BASE, FOLDER, NOW, Changed
 
 # A row has one of these modes where there is no file or link: either nothing, or a folder.
 _NO_FILE = ("", FOLDER)
+_SHA256_ID_LENGTH = 64
+# A path's status follows from whether it was there before, and whether it is now.
+_STATUSES = {(False, True): "added", (True, True): "changed", (True, False): "deleted"}
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Change:
     new: Version | None
     # This is the user's folder that the file came from or belongs in, if there is just one.
     source: Path | None
+    # If true, the old version came with no input, so the user's folder may never have had it.
+    was_generated: bool = False
 
 
 class Comparison:
@@ -44,9 +47,11 @@ class Comparison:
         self.files: list[Change] = []
         # The last call of `unapplied` looked at these files. Each goes from its base to now.
         self._examined: dict[str, Change] = {}
+        # It found that the folder was given these changes. Each goes from its base to that version.
+        self.given: dict[str, Change] = {}
 
     def applied_paths(self, folder: Path) -> list[str]:
-        """Return the paths at which a folder has been given a version that is not the base."""
+        """Return the paths at which a folder has been given a version of the agent's."""
         record = self.snapshot.applied_to(str(folder.resolve())) or {}
         return list(record.get("paths", ()))
 
@@ -89,11 +94,15 @@ class Comparison:
         """
         record = applied.load(self.snapshot, folder, self.spool) if folder else {}
         self._examined = self.files_including(record)
+        self.given = {}
         due = []
         for path, change in self._examined.items():
             old = record[path].version_for(change.old, self.spool) if path in record else change.old
+            if not is_same(old, change.old):
+                self.given[path] = replace(change, new=old)
             if not is_same(old, change.new):
-                due.append(Change(path, old, change.new, change.source))
+                was_generated = change.was_generated and path not in self.given
+                due.append(Change(path, old, change.new, change.source, was_generated))
         return due
 
     def change_from_base(self, path: str) -> Change:
@@ -117,38 +126,36 @@ class Comparison:
         """
         old = {self.origin.prefix + change.path: change.old for change in files if change.old}
         new = {self.origin.prefix + change.path: change.new for change in files if change.new}
-        with scratch_repository() as variables:
-            run_git = functools.partial(git, Path(variables["GIT_DIR"]), env=variables)
-            script = _import_script(run_git, b"old", old) + _import_script(run_git, b"new", new)
-            run_git("fast-import", "--quiet", stdin=script)
-            form = ["--stat=100", "--summary"] if stat else ["--binary"]
-            return run_git("diff", "--no-renames", "--no-ext-diff", *form, "old", "new", "--")
-
-
-def _import_script(
-    run_git: Callable[..., bytes], branch: bytes, versions: dict[str, Version]
-) -> bytes:
-    """Store files as blobs, and return a `git fast-import` script that commits them to a branch."""
-    listing = b"".join(os.fsencode(version.file) + b"\n" for version in versions.values())
-    blobs = run_git("hash-object", "-w", "--no-filters", "--stdin-paths", stdin=listing)
-    lines = [b"commit refs/heads/%s\ncommitter - <-> 0 +0000\ndata 0\n" % branch]
-    for (path, version), blob in zip(versions.items(), blobs.split(), strict=True):
-        lines.append(b'M %s %s "%s"\n' % (version.mode.encode(), blob, _octal_escaped(path)))
-    return b"".join(lines)
+        form = ["--stat=100", "--summary"] if stat else ["--binary"]
+        # A binary patch names the blobs, and so applies only where those have the same ids.
+        hash_format = "sha256" if len(self.origin.head) == _SHA256_ID_LENGTH else "sha1"
+        return version_diffs.diff(old, new, "--no-renames", *form, hash_format=hash_format)
 
 
 def summary(files: list[Change]) -> list[FileChange]:
     """Return the path and the status of each change: "added", "changed" or "deleted"."""
-    statuses = {(False, True): "added", (True, True): "changed", (True, False): "deleted"}
     return [
-        {"path": change.path, "status": statuses[bool(change.old), bool(change.new)]}
+        {"path": change.path, "status": _STATUSES[bool(change.old), bool(change.new)]}
         for change in files
     ]
 
 
-def _octal_escaped(path: str) -> bytes:
-    """Return a path with every byte as an octal escape, so that git can read any name in quotes."""
-    return b"".join(b"\\%03o" % byte for byte in os.fsencode(path))
+def summary_of_rows(rows: list[Changed]) -> list[FileChange]:
+    """Return the path and the status of each of a snapshot's rows, but for deleted folders."""
+    return [
+        {
+            "path": f"{row.path}/" if row.new == FOLDER else row.path,
+            "status": _STATUSES[bool(row.old), bool(row.new)],
+        }
+        for row in sorted(rows)
+        if row.new or row.old != FOLDER
+    ]
+
+
+def new_files(snapshot: Snapshot, spool: Path) -> dict[str, Version]:
+    """Copy below `spool` the files that a sandbox has added, and return them by path."""
+    added = ((NOW, row.path) for row in _changed_files(snapshot) if row.old in _NO_FILE)
+    return {path: version for (_, path), version in snapshot.fetch(added, spool).items()}
 
 
 @contextlib.contextmanager
@@ -171,7 +178,9 @@ def compare(files: FileApi, sandbox: str, report: Report = lambda _: None) -> It
             old = found.get((BASE, row.path))
             new = found.get((NOW, row.path))
             if not (old and old.matches(new)):
-                changes.files.append(Change(row.path, old, new, snapshot.folder_of(row)))
+                changes.files.append(
+                    Change(row.path, old, new, snapshot.folder_of(row), row.was_generated)
+                )
         yield changes
 
 
@@ -203,8 +212,19 @@ def _without_ignored(snapshot: Snapshot, rows: list[Changed]) -> list[Changed]:
     """Return the rows, with each new file or folder that git would ignore marked as absent.
 
     What went in is never ignored, so a file that gave way to an ignored folder counts as deleted.
+    What a set-up has made can be ignored, and then counts as never having been there.
     """
-    files = [row.path for row in rows if row.new not in _NO_FILE and row.old in _NO_FILE]
+    files = [
+        row.path
+        for row in rows
+        if (row.new not in _NO_FILE and row.old in _NO_FILE)
+        or (row.was_generated and row.old not in _NO_FILE)
+    ]
     folders = [row.path for row in rows if row.new == FOLDER]
     left_out = ignored.ignored_paths(snapshot, files, folders)
-    return [row._replace(new="") if row.path in left_out else row for row in rows]
+    return [
+        row._replace(new="", old="" if row.was_generated else row.old)
+        if row.path in left_out
+        else row
+        for row in rows
+    ]

@@ -16,7 +16,7 @@ from fumehood.sandbox.contract.protocol import LINK, NOW
 
 
 def ignored_paths(snapshot: Snapshot, files: Collection[str], folders: Collection[str]) -> set[str]:
-    """Return which of a sandbox's new files and folders stay out of a diff.
+    """Return which of a sandbox's files and folders stay out of a diff, given that none went in.
 
     The .gitignore files that the sandbox has now decide, with the user's rules from above the
     input. Python's caches and virtual environments stay out too.
@@ -26,8 +26,9 @@ def ignored_paths(snapshot: Snapshot, files: Collection[str], folders: Collectio
     if not files and not folders:
         return set()
     origin = snapshot.origin
-    wanted = [posixpath.join(folder, ".gitignore") for folder in _all_parents([*files, *folders])]
-    wanted += (f"{folder}/pyvenv.cfg" for folder in folders)
+    parents = _all_parents([*files, *folders])
+    wanted = [posixpath.join(folder, ".gitignore") for folder in parents]
+    wanted += (f"{folder}/pyvenv.cfg" for folder in {*folders, *parents} if folder)
     with tempfile.TemporaryDirectory() as scratch, scratch_repository() as variables:
         fetched = snapshot.fetch(((NOW, path) for path in wanted), Path(scratch))
         found = {path: version for (_, path), version in fetched.items()}

@@ -4,10 +4,10 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from fumehood.orchestrator.project.git.command import git
+from fumehood.orchestrator.project.git.command import ask, git, split_names
 from fumehood.orchestrator.project.versions import Version, digest_of, is_same
 from fumehood.sandbox.contract.protocol import LINK
 from fumehood.tools.result import Failure
@@ -19,6 +19,8 @@ _SHOWN = 5
 _CONFLICT_COUNTS = tuple(range(128))
 # A conflict is looked for at this many of the nearest lines that match its first line.
 _MAX_CANDIDATES = 100
+# git takes a file for binary if it has a NUL among this many of its first bytes.
+_SNIFFED_BYTES = 8000
 
 
 class Conflict(Exception):
@@ -30,13 +32,46 @@ class Conflict(Exception):
         self.marked = marked
 
 
+class Merger:
+    """Merges the files of one of the user's folders, as the attributes of its repository say."""
+
+    def __init__(self, folder: Path, spool: Path) -> None:
+        """Write the merged versions below `spool`."""
+        self._folder = folder
+        self._spool = spool
+
+    def merge(
+        self, path: str, ancestor: Version | None, agents: Version | None, users: Version | None
+    ) -> Version | None:
+        """Return the three-way merge of the file at `path`. Raises `Conflict`, as `merge` does."""
+        return merge(ancestor, agents, users, self._spool, lambda: self._text_options(path))
+
+    def _text_options(self, path: str) -> list[str]:
+        """Return the options of `git merge-file` for a path. Raises `Conflict` if it has none."""
+        asked = ("check-attr", "-z", "merge", "--", path)
+        driver = "".join(split_names(git(self._folder, *asked, ok=(0, 128)))[2:])
+        if driver == "unspecified":
+            driver = ask(self._folder, "config", "--get", "merge.default")
+        if ask(self._folder, "config", "--get", f"merge.{driver}.driver"):
+            why = f"its merge driver {one_line(driver, 40)} is not run on a sandbox's files"
+            raise Conflict(f"both sides changed it, and {why}")
+        if driver in ("unset", "binary"):
+            raise Conflict("both sides changed it, and its attributes say to merge it as binary")
+        return ["--union"] if driver == "union" else []
+
+
 def merge(
-    ancestor: Version | None, agents: Version | None, users: Version | None, spool: Path
+    ancestor: Version | None,
+    agents: Version | None,
+    users: Version | None,
+    spool: Path,
+    text_options: Callable[[], list[str]] = list,
 ) -> Version | None:
     """Return the three-way merge of the agent's and the user's versions of one file.
 
     None stands for the file's absence, in the result too. A new version is written below `spool`.
-    Raises `Conflict` if the two edits cannot be merged.
+    If text must be merged, `text_options` gives options for git. Raises `Conflict` if the two edits
+    cannot be merged.
     """
     if is_same(ancestor, users) or is_same(agents, users):
         return agents
@@ -55,7 +90,7 @@ def merge(
     for changed, other in ((agents, users), (users, agents)):
         if other.digest in (ancestor.digest, changed.digest):
             return Version(mode, changed.digest, changed.file)
-    return _merge_text(ancestor, agents, users, mode, spool)
+    return _merge_text(ancestor, agents, users, mode, spool, text_options())
 
 
 def _side_by_side(agents: Version, users: Version, spool: Path) -> Version | None:
@@ -78,7 +113,7 @@ def can_be_marked(conflicts: Mapping[str, Conflict]) -> bool:
 
 
 def _merge_text(
-    ancestor: Version, agents: Version, users: Version, mode: str, spool: Path
+    ancestor: Version, agents: Version, users: Version, mode: str, spool: Path, options: list[str]
 ) -> Version:
     """Merge two edits of a text with `git merge-file`, and return a version that has `mode`.
 
@@ -90,16 +125,13 @@ def _merge_text(
     labels = ["-L", f"yours {tag}", "-L", f"base {tag}", "-L", f"agent {tag}"]
     sides = [str(version.file.absolute()) for version in (users, ancestor, agents)]
     try:
-        command = ("-c", "merge.conflictStyle=merge", "merge-file", "-p", *labels, *sides)
+        command = ("-c", "merge.conflictStyle=merge", "merge-file", "-p", *options, *labels, *sides)
         text = git(spool, *command, ok=_CONFLICT_COUNTS)
     except Failure as failure:
         if failure.code != "tool_failed":
             raise
         raise Conflict("both sides changed it, and it is not text") from None
-    fd, name = tempfile.mkstemp(dir=spool)
-    with open(fd, "wb") as file:
-        file.write(text.replace(f" {tag}".encode(), b""))
-    merged = Version(mode, digest_of(name), Path(name))
+    merged = version_with(text.replace(f" {tag}".encode(), b""), mode, spool)
     hunks = list(re.finditer(rb"(?ms)^<{7} yours %s\r?\n(.*?)^={7}\r?$" % tag.encode(), text))
     if hunks:
         users_text = users.file.read_bytes()
@@ -135,6 +167,28 @@ def describe_conflicts(conflicts: Mapping[str, Conflict]) -> str:
     shown = [f"{one_line(path, 200)} ({why})" for path, why in list(conflicts.items())[:_SHOWN]]
     more = f" and {len(conflicts) - _SHOWN:,} more" if len(conflicts) > _SHOWN else ""
     return ", ".join(shown) + more
+
+
+def name_some(paths: Sequence[str], limit: int = _SHOWN) -> str:
+    """Return the first few paths as text for a message, with a count of the rest."""
+    more = f" and {len(paths) - limit:,} more" if len(paths) > limit else ""
+    return ", ".join(one_line(path, 200) for path in paths[:limit]) + more
+
+
+def version_with(content: bytes, mode: str, spool: Path) -> Version:
+    """Write `content` to a new file below `spool`, and return it as a version with `mode`."""
+    fd, name = tempfile.mkstemp(dir=spool)
+    with open(fd, "wb") as file:
+        file.write(content)
+    return Version(mode, digest_of(name), Path(name))
+
+
+def is_text(version: Version) -> bool:
+    """Return whether a version is a regular file that git would take for text."""
+    if version.mode == LINK:
+        return False
+    with open(version.file, "rb") as file:
+        return b"\0" not in file.read(_SNIFFED_BYTES)
 
 
 def content_of(version: Version) -> bytes:

@@ -16,7 +16,7 @@ from fumehood.sandbox.config.values import show_size
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK, FILE, SYMLINK, Meta
 from fumehood.sandbox.contract.policy import Policy
-from fumehood.sandbox.contract.protocol import BASE, EXECUTABLE, LINK, NOW, PLAIN, Changed
+from fumehood.sandbox.contract.protocol import BASE, EXECUTABLE, FOLDER, LINK, NOW, PLAIN, Changed
 from fumehood.sandbox.contract.records import Source
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
@@ -45,6 +45,7 @@ class Snapshot:
         self._report = report
         self.sandbox = sandbox
         info = files.save(sandbox)
+        self.identity = info.identity
         self.checkpoint = info.checkpoint
         self._view = requests.FileView(checkpoint=info.checkpoint)
         self._policy = Policy(disk=info.policy.disk)
@@ -53,6 +54,28 @@ class Snapshot:
     def of_tree(self, tree: str) -> "Snapshot":
         """Return a snapshot that reads an uploaded tree in place of the sandbox's workspace."""
         return self._viewing(tree=tree)
+
+    def since_input(self, source: Source) -> "Snapshot":
+        """Return a snapshot of the same files, with the changes since an input's last copy."""
+        return self._since(requests.FileView(checkpoint=self.checkpoint, input=source))
+
+    def since_checkpoint(self, checkpoint: int) -> "Snapshot":
+        """Return a snapshot of the same files, whose changes are those since a checkpoint."""
+        return self._since(requests.FileView(checkpoint=checkpoint))
+
+    def _since(self, earlier: requests.FileView) -> "Snapshot":
+        """Return a snapshot of the same files that compares them with those of another view."""
+        other = copy.copy(self)
+        other._view = self._view.replace(since=earlier)
+        return other
+
+    def added_files(self, spool: Path) -> dict[str, Version]:
+        """Copy below `spool` every file that is new among the changes, and return them by path."""
+        rows = self.changed()
+        if folders := [row.path for row in rows if row.new == FOLDER]:
+            rows += self.changed(folders)
+        added = ((NOW, row.path) for row in rows if row.old in ("", FOLDER))
+        return {path: version for (_, path), version in self.fetch(added, spool).items()}
 
     def _viewing(self, **view: object) -> "Snapshot":
         """Return a snapshot of the same checkpoint that reads the files of another `FileView`."""

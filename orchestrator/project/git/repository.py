@@ -11,25 +11,27 @@ from typing import Any, NamedTuple
 
 from fumehood.orchestrator.project.git.command import (
     NO_USER_SETTINGS,
+    PATHS_AT_ONCE,
     NotARepository,
+    ask,
     git,
     is_repository,
     split_names,
 )
 
 # These decide whether a file counts as changed, and may come from the user's global settings.
-_LINE_ENDINGS = ("core.autocrlf", "core.eol")
+_COMPARING_SETTINGS = ("core.autocrlf", "core.eol", "core.filemode")
 # This much of a staged or stashed file is read, to be searched for secrets.
 _SNIFFED_BYTES = 65536
 # This keeps a partial clone from fetching the objects that it lacks.
 _OFFLINE = {"GIT_NO_LAZY_FETCH": "1"}
 # This much is read of a .git file, which holds only the path of a git folder.
 _GIT_LINK_BYTES = 4096
-# This many paths fit on one command line.
-_PATHS_AT_ONCE = 200
 # git's mode of a regular file starts with these digits, whether or not the file is executable.
 _REGULAR_FILE = "100"
 _BLOBS_AT_ONCE = 500
+# A stand-in has this branch if the user is on none.
+STAND_IN_BRANCH = "refs/heads/main"
 
 
 class GitFolder(NamedTuple):
@@ -78,14 +80,9 @@ def outside_sparse_checkout(folder: Path) -> set[str]:
     return {path for path in skipped if not os.path.lexists(folder / path)}
 
 
-def _ask(folder: Path, *arguments: str) -> str:
-    """Run a git query in a folder, and return its output as text, or "" if git has no answer."""
-    return os.fsdecode(git(folder, *arguments, ok=(0, 1, 128))).rstrip("\n")
-
-
 def head_commit(folder: Path) -> str:
     """Return the id of the commit that a folder has checked out, or "" if there is none."""
-    return _ask(folder, "rev-parse", "--verify", "--quiet", "HEAD")
+    return ask(folder, "rev-parse", "--verify", "--quiet", "HEAD")
 
 
 def is_in_repository(folder: Path) -> bool:
@@ -94,19 +91,24 @@ def is_in_repository(folder: Path) -> bool:
 
 
 def stands_alone(folder: Path) -> bool:
-    """Return whether a folder has a .git folder of its own that holds the whole repository."""
+    """Return whether a folder has a .git folder with the whole repository, which any git can read.
+
+    The git of most images cannot read refs that are kept in a reftable.
+    """
     own = folder / ".git"
-    return own.is_dir() and not own.is_symlink() and not (own / "objects/info/alternates").exists()
+    if not own.is_dir() or own.is_symlink():
+        return False
+    return not (own / "objects/info/alternates").exists() and not (own / "reftable").exists()
 
 
-def line_ending_settings(folder: Path) -> bytes:
-    """Return a folder's core.autocrlf and core.eol, as a section of a git configuration file.
+def comparing_settings(folder: Path) -> bytes:
+    """Return a folder's settings for line endings and modes, as a section of git's configuration.
 
-    Returns b"" if neither is set.
+    Returns b"" if none is set.
     """
     lines = []
-    for key in _LINE_ENDINGS:
-        value = _ask(folder, "config", "--get", key).lower()
+    for key in _COMPARING_SETTINGS:
+        value = ask(folder, "config", "--get", key).lower()
         if value.isalnum():
             lines.append(f"\t{key.removeprefix('core.')} = {value}\n")
     return "".join(["[core]\n", *lines]).encode() if lines else b""
@@ -120,16 +122,18 @@ def make_stand_in(folder: Path, stand_in: Path) -> None:
     """
     variables = NO_USER_SETTINGS | {"GIT_DIR": str(stand_in)}
     _init_stand_in(folder, stand_in, variables)
-    is_subfolder = bool(_ask(folder, "rev-parse", "--show-prefix"))
+    is_subfolder = bool(ask(folder, "rev-parse", "--show-prefix"))
     # For a subfolder, this is the id of a tree until a commit has been made of it.
-    tip = _ask(folder, "rev-parse", "--verify", "--quiet", "HEAD:./" if is_subfolder else "HEAD")
+    tip = ask(folder, "rev-parse", "--verify", "--quiet", "HEAD:./" if is_subfolder else "HEAD")
     if not tip:
         return
     _copy_objects(folder, tip, stand_in, variables)
     if is_subfolder:
-        tip = _commit_subfolder(folder, tip, stand_in, variables)
+        store = ("hash-object", "-t", "commit", "-w", "--stdin")
+        commit = subfolder_commit(folder, tip).encode()
+        tip = git(stand_in, *store, stdin=commit, env=variables).decode().strip()
     else:
-        shallow = folder / _ask(folder, "rev-parse", "--git-path", "shallow")
+        shallow = folder / ask(folder, "rev-parse", "--git-path", "shallow")
         if shallow.is_file():
             shutil.copy(shallow, stand_in)
     git(stand_in, "-c", "core.logAllRefUpdates=false", "update-ref", "HEAD", tip, env=variables)
@@ -141,16 +145,16 @@ def _init_stand_in(folder: Path, stand_in: Path, variables: dict[str, str]) -> N
 
     `variables` point git at the new git folder, `stand_in`.
     """
-    hash_format = _ask(folder, "rev-parse", "--show-object-format")
+    hash_format = ask(folder, "rev-parse", "--show-object-format")
     init = ("init", "-q", "--template=", f"--object-format={hash_format}", str(stand_in.parent))
     git(stand_in.parent, *init, env=NO_USER_SETTINGS)
-    branch = _ask(folder, "symbolic-ref", "--quiet", "HEAD") or "refs/heads/main"
+    branch = ask(folder, "symbolic-ref", "--quiet", "HEAD") or STAND_IN_BRANCH
     git(stand_in, "symbolic-ref", "HEAD", branch, env=variables)
     for key in ("user.name", "user.email"):
-        if value := _ask(folder, "config", "--local", "--get", key):
+        if value := ask(folder, "config", "--local", "--get", key):
             git(stand_in, "config", key, value, env=variables)
     with open(stand_in / "config", "ab") as config:
-        config.write(line_ending_settings(folder))
+        config.write(comparing_settings(folder))
 
 
 def _copy_objects(folder: Path, tip: str, stand_in: Path, variables: dict[str, str]) -> None:
@@ -166,19 +170,17 @@ def _copy_objects(folder: Path, tip: str, stand_in: Path, variables: dict[str, s
     git(stand_in, "index-pack", str(pack), env=variables)
 
 
-def _commit_subfolder(folder: Path, tree: str, stand_in: Path, variables: dict[str, str]) -> str:
-    """Make a root commit of a subfolder's tree in `stand_in`, and return the commit's id.
+def subfolder_commit(folder: Path, tree: str) -> str:
+    """Return the text of a root commit with a subfolder's tree, dated as its last change."""
+    date = ask(folder, "log", "-1", "--no-show-signature", "--format=%ct", "--", ".")
+    person = f"fumehood <fumehood@example.com> {date or 0} +0000"
+    return f"tree {tree}\nauthor {person}\ncommitter {person}\n\nThe folder as committed\n"
 
-    It has the date of the last commit that changed `folder`. `variables` point git at `stand_in`.
-    """
-    date = _ask(folder, "log", "-1", "--no-show-signature", "--format=%ct", "--", ".")
-    identity = {}
-    for role in ("GIT_AUTHOR", "GIT_COMMITTER"):
-        identity[f"{role}_NAME"] = "fumehood"
-        identity[f"{role}_EMAIL"] = "fumehood@example.com"
-        identity[f"{role}_DATE"] = f"@{date or 0} +0000"
-    command = ("commit-tree", "-m", "The folder as committed", tree)
-    return git(stand_in, *command, env=variables | identity).decode().strip()
+
+def files_with_a_filter(folder: Path) -> set[str]:
+    """Return the tracked files below a folder that pass through a filter, such as Git LFS's."""
+    with_a_filter = (".", ":(attr:!filter,exclude)*", ":(attr:-filter,exclude)*")
+    return set(split_names(git(folder, "ls-files", "-z", "--", *with_a_filter)))
 
 
 def mark_as_unchanged(folder: Path, index: Path, is_stand_in: bool) -> bool:
@@ -188,8 +190,7 @@ def mark_as_unchanged(folder: Path, index: Path, is_stand_in: bool) -> bool:
     replace it with what is committed. In a stand-in's new index, the files outside a sparse
     checkout would look deleted. Returns whether there are any such files.
     """
-    with_a_filter = (".", ":(attr:!filter,exclude)*", ":(attr:-filter,exclude)*")
-    paths = set(split_names(git(folder, "ls-files", "-z", "--", *with_a_filter)))
+    paths = files_with_a_filter(folder)
     variables = {"GIT_INDEX_FILE": str(index)}
     if is_stand_in:
         paths |= outside_sparse_checkout(folder)
@@ -208,8 +209,8 @@ def committed_files(folder: Path, paths: list[str]) -> dict[str, tuple[int, byte
     if not head_commit(folder):
         return {}
     found = {}
-    for start in range(0, len(paths), _PATHS_AT_ONCE):
-        literal = [f":(literal){path}" for path in paths[start : start + _PATHS_AT_ONCE]]
+    for start in range(0, len(paths), PATHS_AT_ONCE):
+        literal = [f":(literal){path}" for path in paths[start : start + PATHS_AT_ONCE]]
         for row in split_names(git(folder, "ls-tree", "-r", "-z", "HEAD", "--", *literal)):
             fields, _, path = row.partition("\t")
             mode, _, blob = fields.split()

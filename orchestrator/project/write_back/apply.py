@@ -1,14 +1,13 @@
 """Makes a sandbox's changes in the user's folder: all of them, or none."""
 
-import contextlib
 import os
-import re
 import shlex
-import unicodedata
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from fumehood.orchestrator.api.interface import SandboxApi
+from fumehood.orchestrator.api.interface import Api, Report
 from fumehood.orchestrator.project.copy_in.secret_files import secret_kind_by_name
 from fumehood.orchestrator.project.diff.comparison import Change, Comparison
 from fumehood.orchestrator.project.diff.merging import (
@@ -16,21 +15,16 @@ from fumehood.orchestrator.project.diff.merging import (
     can_be_marked,
     content_of,
     describe_conflicts,
-    merge,
+    name_some,
 )
 from fumehood.orchestrator.project.guard import Guard
-from fumehood.orchestrator.project.versions import (
-    Version,
-    is_on_disk,
-    is_one_file,
-    is_same,
-    version_on_disk,
-    without_case,
-)
+from fumehood.orchestrator.project.versions import Version
 from fumehood.orchestrator.project.write_back import branch as branches
-from fumehood.orchestrator.project.write_back import uncommitted
+from fumehood.orchestrator.project.write_back import folder_merge, taken_back, undo, undo_records
+from fumehood.orchestrator.project.write_back.folder_merge import FolderMerge
+from fumehood.orchestrator.project.write_back.undo_records import ApplyRecord
 from fumehood.orchestrator.project.writer import Writer
-from fumehood.sandbox.contract.protocol import EXECUTABLE, LINK, NOW
+from fumehood.sandbox.contract.protocol import LINK
 from fumehood.tools.result import Failure, InvalidInput
 
 # A Git LFS pointer starts with these bytes, and is smaller than this size.
@@ -38,81 +32,127 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_POINTER_LIMIT = 1024
 
 
-def apply(
-    sandboxes: SandboxApi,
-    changes: Comparison,
-    to: Path | None,
-    branch: str | None,
-    accepted: Collection[str],
-    squash: bool,
-) -> list[Change]:
-    """Give a sandbox's changes to the folder `to`, or to the one that went in: all, or none.
+class ApplyChoices(NamedTuple):
+    """Where the user wants a sandbox's changes, and how."""
 
-    With `branch`, commit them to that branch instead, with the agent's own commits unless `squash`
-    is set. `accepted` has the paths named with `--accept`. Returns the changes that the folder or
-    the branch did not have yet. Raises `Failure` if a file conflicts or must not be written.
+    # By default they go to the folder that went in.
+    to: Path | None = None
+    # They are committed to this branch instead, with the agent's own commits unless `squash`.
+    branch: str | None = None
+    squash: bool = False
+    # The user has named these paths with `--accept`.
+    accepted: Collection[str] = ()
+    # Applied work that the folder has lost is given to it anew.
+    again: bool = False
+
+
+class Applied(NamedTuple):
+    """What an apply has done."""
+
+    # The folder or the branch did not have these changes yet.
+    changes: list[Change]
+    # At these paths the folder lacks work that an earlier apply gave it.
+    lacking: list[str]
+
+
+def apply(api: Api, changes: Comparison, choices: ApplyChoices, report: Report) -> Applied:
+    """Give a sandbox's changes to a folder or a branch: all, or none.
+
+    Raises `Failure` if a file conflicts or must not be written.
     """
-    folder = to or changes.origin.folder
+    folder = choices.to or changes.origin.folder
     if not folder:
         if not changes.files:
-            return []
+            return Applied([], [])
         raise InvalidInput(
             "nothing was copied in, so name the folder with --to, or use `fumehood cp`"
         )
     if not folder.is_dir():
         raise InvalidInput(f"the folder {folder} is not here; name another with --to")
-    guard = Guard(folder, accepted)
+    if choices.branch and choices.again:
+        raise InvalidInput("--again is for a folder; for all of the work, name a new branch")
+    guard = Guard(folder, choices.accepted)
 
     def objection(change: Change) -> str | None:
         """Return why a change must not be made in the folder, or None if it may be."""
-        return _why_unsafe(guard, change) or _why_misplaced(changes, change, has_target=bool(to))
+        return _why_unsafe(guard, change) or _why_misplaced(changes, change, bool(choices.to))
 
-    if branch:
-        return branches.commit(sandboxes, folder, changes, branch, objection, squash)
-    due = changes.unapplied(folder)
-    writes, obstacles = _merge_with_folder(folder, due, objection, changes.spool)
-    unaccepted = [change.path for change in writes if not guard.is_accepted(change.path)]
-    obstacles |= _uncommitted_work_conflicts(changes, folder, unaccepted)
-    if obstacles:
-        raise _conflict_failure(changes.snapshot.sandbox, folder, obstacles)
-    _write(folder, writes)
-    if due:
-        changes.mark_applied(folder)
-    return writes
-
-
-def _merge_with_folder(
-    folder: Path, due: list[Change], objection: Callable[[Change], str | None], spool: Path
-) -> tuple[list[Change], dict[str, Conflict]]:
-    """Merge each change with what a folder has now, without writing to the folder.
-
-    Returns the writes to make, each from the version on the disk to the merged one, and the
-    conflicts by path. A change for which `objection` gives a reason counts as a conflict.
-    """
-    deleted = {without_case(change.path): change.path for change in due if not change.new}
-    writes = []
-    obstacles = {}
-    for change in due:
-        try:
-            if why := objection(change):
-                raise Conflict(why)
-            now = None if _gives_way(folder, change.path, deleted) else _on_disk(folder, change)
-            merged = merge(change.old, change.new, now, spool)
-            if not is_same(merged, now):
-                writes.append(Change(change.path, now, merged, change.source))
-        except Conflict as conflict:
-            obstacles[change.path] = conflict
-    return writes, obstacles
+    with undo_records.locked():
+        for cut_off in undo_records.unfinished_in(folder.resolve()):
+            undo.take_back(api, cut_off, choices.accepted)
+            report(f"an apply to {cut_off.record.folder} was cut off, and has been taken back")
+        if choices.branch:
+            sandboxes = api.sandboxes
+            committed = branches.commit(
+                sandboxes, folder, changes, choices.branch, objection, choices.squash
+            )
+            return Applied(committed, [])
+        merge = FolderMerge(folder, changes, choices.again)
+        _apply_to_folder(folder, changes, merge, guard, objection)
+    if merge.lacking:
+        report(_lacking_note(changes, merge))
+    if merge.replaced:
+        report(f"your edits took the place of applied work in {name_some(merge.replaced)}")
+    return Applied(merge.writes, merge.lacking)
 
 
-def _conflict_failure(sandbox: str, folder: Path, obstacles: dict[str, Conflict]) -> Failure:
+def _apply_to_folder(
+    folder: Path,
+    changes: Comparison,
+    merge: FolderMerge,
+    guard: Guard,
+    objection: Callable[[Change], str | None],
+) -> None:
+    """Merge the due changes, keep what they replace, write them, and record them as given."""
+    merge.merge_all(objection)
+    conflicts = merge.conflicts | _taken_back_conflicts(changes, folder, merge, guard)
+    if conflicts:
+        raise _conflict_failure(changes, folder, merge, conflicts)
+    if not merge.writes:
+        if merge.due:
+            changes.mark_applied(folder)
+        return
+    snapshot = changes.snapshot
+    writer = Writer(folder)
+    record = ApplyRecord(
+        sandbox=snapshot.sandbox,
+        identity=snapshot.identity,
+        folder=str(folder.resolve()),
+        given_before=snapshot.applied_to(str(folder.resolve())),
+        given_paths=list(merge.due),
+        stage=writer.stage.name,
+    )
+    kept = undo_records.keep(record, merge.writes)
+    try:
+        folder_merge.write(writer, folder, merge.writes)
+    except Failure:
+        kept.delete()  # The writer has put everything back.
+        raise
+    kept.mark(is_finished=True)
+    changes.mark_applied(folder)
+
+
+def _lacking_note(changes: Comparison, merge: FolderMerge) -> str:
+    """Return the words that say which applied work a folder lacks, and how to get it back."""
+    return (
+        f"your folder lacks work that was applied to it, in {name_some(merge.lacking)}; "
+        f"`fumehood apply {changes.snapshot.sandbox} --again` brings it back"
+    )
+
+
+def _conflict_failure(
+    changes: Comparison, folder: Path, merge: FolderMerge, conflicts: dict[str, Conflict]
+) -> Failure:
     """Return the failure that tells the user which paths stopped an apply, and what to do."""
+    sandbox = changes.snapshot.sandbox
     advice = f"`fumehood diff {sandbox} --unapplied` gives a patch to read"
-    has_secret = any(secret_kind_by_name(path, is_folder=False) for path in obstacles)
-    if can_be_marked(obstacles) and not has_secret:
+    has_secret = any(secret_kind_by_name(path, is_folder=False) for path in conflicts)
+    if can_be_marked(conflicts) and not has_secret:
         advice += f", and `fumehood sync {sandbox} --markers` hands conflicts to the agent"
+    if merge.lacking:
+        advice += f". Also, {_lacking_note(changes, merge)}"
     return Failure(
-        f"Nothing was applied to {folder}, because of {describe_conflicts(obstacles)}. {advice}.",
+        f"Nothing was applied to {folder}, because of {describe_conflicts(conflicts)}. {advice}.",
         "tool_failed",
     )
 
@@ -151,79 +191,22 @@ def _why_misplaced(changes: Comparison, change: Change, has_target: bool) -> str
     return None
 
 
-def _uncommitted_work_conflicts(
-    changes: Comparison, folder: Path, paths: list[str]
+def _taken_back_conflicts(
+    changes: Comparison, folder: Path, merge: FolderMerge, guard: Guard
 ) -> dict[str, Conflict]:
-    """Return an obstacle for each of the paths whose writing would undo uncommitted work."""
-    taken_back = uncommitted.find_taken_back(
-        folder,
-        changes.origin.head,
-        {path: changes.change_from_base(path) for path in paths},
-        set(changes.applied_paths(folder)),
-        changes.spool,
-        _newest_stash(changes),
-    )
-    why = "this would take back work that you had not committed; if you want that, add --accept"
-    return {path: Conflict(f"{why} {shlex.quote(path)}") for path in taken_back}
-
-
-def _gives_way(folder: Path, path: str, deleted: dict[str, str]) -> bool:
-    """Return whether what the disk has at a path is about to be deleted under another name.
-
-    That is so if a file above the path is to become a folder, and if the disk ignores case and
-    the path is a new spelling. `deleted` has the paths that are to go, by `without_case`.
-    """
-    old_spelling = deleted.get(without_case(path), path)
-    if old_spelling != path and is_one_file(folder / path, folder / old_spelling):
-        return True
-    above = (up for up in Path(path).parents if deleted.get(without_case(str(up))) == str(up))
-    return any(is_on_disk(folder / up) for up in above)
-
-
-def _on_disk(folder: Path, change: Change) -> Version | None:
-    """Return what the folder has at a change's path. Raises `Conflict` if that cannot be told."""
-    path = folder / change.path
-    try:
-        found = version_on_disk(path)
-        if found and not change.old:
-            siblings = {unicodedata.normalize("NFC", name) for name in os.listdir(path.parent)}
-            if unicodedata.normalize("NFC", path.name) not in siblings:
-                raise Conflict("its name differs only by case from one that is there")
-    except OSError as error:
-        raise Conflict(error.strerror or str(error)) from None
-    return found
-
-
-def _write(folder: Path, writes: list[Change]) -> None:
-    """Make changes in a folder, all of them or none, and remove the folders that deletions empty.
-
-    Raises `Failure` if a change cannot be made.
-    """
-    if not writes:
-        return
-    with Writer(folder) as writer:
-        for change in writes:
-            if not change.new:
-                writer.delete(change.path)
-            elif change.new.mode == LINK:
-                writer.link(change.path, os.fsdecode(content_of(change.new)))
-            else:
-                with open(change.new.file, "rb") as source:
-                    mode = 0o777 if change.new.mode == EXECUTABLE else 0o666
-                    writer.file(change.path, source, mode)
-    deleted = [change.path for change in writes if not change.new]
-    for path in deleted:
-        # Emptied folders are removed, as git does it. The first that is not empty ends the climb.
-        with contextlib.suppress(OSError):
-            for parent in Path(path).parents[:-1]:
-                (folder / parent).rmdir()
-
-
-def _newest_stash(changes: Comparison) -> str:
-    """Return the commit id of the newest stash in the sandbox's repository, or "" for none."""
-    found = changes.snapshot.fetch([(NOW, ".git/refs/stash")], changes.spool)
-    for version in found.values():
-        with open(version.file, "rb") as ref:
-            if commit := re.match(rb"[0-9a-f]{40,64}", ref.read(64)):
-                return commit[0].decode()
-    return ""
+    """Return a conflict for each write that would undo work of the user's, and is not accepted."""
+    written = {write.path for write in merge.writes if not guard.is_accepted(write.path)}
+    wholes = {}
+    for path in merge.due:
+        if merge.moved_by_user.get(path, path) in written:
+            whole = changes.change_from_base(path)
+            # A file that the agent has moved is not lost.
+            if new_path := merge.moved_by_agent.get(path):
+                whole = replace(whole, new=merge.due[new_path].new)
+            wholes[path] = whole
+    conflicts = {}
+    for path, what in taken_back.find(folder, changes, wholes).items():
+        target = merge.moved_by_user.get(path, path)
+        advice = f"if you want that, add --accept {shlex.quote(target)}"
+        conflicts[target] = Conflict(f"this would take back {what}; {advice}")
+    return conflicts

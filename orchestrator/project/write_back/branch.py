@@ -13,15 +13,22 @@ from fumehood.orchestrator.api.interface import SandboxApi
 from fumehood.orchestrator.project.diff.comparison import Change, Comparison
 from fumehood.orchestrator.project.diff.merging import (
     Conflict,
+    Merger,
     content_of,
     describe_conflicts,
-    merge,
 )
 from fumehood.orchestrator.project.git import repository
-from fumehood.orchestrator.project.git.command import git, is_repository, split_names
+from fumehood.orchestrator.project.git.command import (
+    ask,
+    commit_id,
+    git,
+    is_repository,
+    split_names,
+)
 from fumehood.orchestrator.project.versions import Version, digest_of, version_on_disk
-from fumehood.orchestrator.project.write_back import commits
-from fumehood.sandbox.contract.protocol import LINK
+from fumehood.orchestrator.project.write_back import commits, undo_records
+from fumehood.orchestrator.project.write_back.undo_records import ApplyRecord
+from fumehood.sandbox.contract.protocol import LINK, PLAIN
 from fumehood.tools.result import Failure, InvalidInput, Json
 
 # A blob is a file in git, as its mode and its object id. None stands for the file's absence.
@@ -48,6 +55,10 @@ class _CommitBuilder:
             for role in ("GIT_AUTHOR", "GIT_COMMITTER"):
                 self.variables[f"{role}_NAME"] = "fumehood"
                 self.variables[f"{role}_EMAIL"] = "fumehood@example.com"
+        self._signs = ask(folder, "config", "--type=bool", "--get", "commit.gpgSign") == "true"
+        self._trusts_modes = (
+            ask(folder, "config", "--type=bool", "--get", "core.fileMode") != "false"
+        )
         self.run("read-tree", tip or "--empty")
         self._tree = self.run("write-tree", "--missing-ok")
         # These are the files of `tip` that lie below the folder, by their path from there.
@@ -77,7 +88,11 @@ class _CommitBuilder:
             return None
         filters = "--no-filters" if version.mode == LINK else f"--path={path}"
         object_id = self.run("hash-object", "-w", "--stdin", filters, stdin=content_of(version))
-        return version.mode, object_id
+        if self._trusts_modes or version.mode == LINK:
+            return version.mode, object_id
+        # On such a disk the modes mean nothing, so a file keeps the one that it has in git.
+        mode, _ = self.files.get(path) or (PLAIN, "")
+        return PLAIN if mode == LINK else mode, object_id
 
     def read_blob(self, blob: Blob) -> Version | None:
         """Copy a blob to a local file, and return it as a version. None stays None."""
@@ -95,9 +110,8 @@ class _CommitBuilder:
         """
         if now in (before, after):
             return after
-        merged = merge(
-            self.read_blob(before), self.read_blob(after), self.read_blob(now), self._spool
-        )
+        versions = map(self.read_blob, (before, after, now))
+        merged = Merger(self._folder, self._spool).merge(path, *versions)
         return self.store_blob(path, merged)
 
     def commit(
@@ -116,12 +130,12 @@ class _CommitBuilder:
         self._tree = self.run("write-tree", "--missing-ok")
         if self._tree == previous_tree and not other_parent:
             return
-        parent_options = []
+        options = ["--gpg-sign"] if self._signs else []
         for parent in (self.tip, other_parent):
             if parent:
-                parent_options += ["-p", parent]
+                options += ["-p", parent]
         self.tip = self.run(
-            "commit-tree", self._tree, *parent_options, stdin=f"{message}\n".encode(), **author
+            "commit-tree", self._tree, *options, stdin=f"{message}\n".encode(), **author
         )
 
     def _index_entry(self, path: str, blob: Blob) -> bytes:
@@ -129,6 +143,11 @@ class _CommitBuilder:
         null_id = "0" * len(self._tree)
         mode, object_id = blob or ("0", null_id)
         return f"{mode} {object_id}\t".encode() + self._prefix + os.fsencode(path) + b"\0"
+
+
+def target_name(folder: Path, branch: str) -> str:
+    """Return the name under which a sandbox records what a folder's branch has been given."""
+    return f"{folder.resolve()}\0{branch}"
 
 
 def commit(
@@ -145,13 +164,13 @@ def commit(
     `squash` is set. Returns the files that differ from what the branch had. Raises `Failure` at a
     conflict, or if `objection` gives a reason against a change.
     """
-    target = f"{folder.resolve()}\0{branch}"
+    target = target_name(folder, branch)
     record = changes.snapshot.applied_to(target)
     old_tip = _checked_branch_tip(folder, branch, is_ours=bool(record))
 
     # The user's side is the commit that went in, with the uncommitted work that went in on top.
-    input_commit = _commit_id(folder, changes.origin.head)
-    users = _CommitBuilder(folder, changes.spool, input_commit or _commit_id(folder, "HEAD"))
+    input_commit = commit_id(folder, changes.origin.head)
+    users = _CommitBuilder(folder, changes.spool, input_commit or commit_id(folder, "HEAD"))
     as_committed = dict(users.files)
     _commit_uncommitted(users, folder, changes, is_at_input_commit=bool(input_commit))
 
@@ -165,7 +184,7 @@ def commit(
     last_given: dict[str, Blob] = {
         path: (blob[0], blob[1]) if blob else None for path, blob in record["files"].items()
     }
-    if input_commit and _commit_id(folder, record["users"]) not in ("", users.tip):
+    if input_commit and commit_id(folder, record["users"]) not in ("", users.tip):
         earlier_users = _CommitBuilder(folder, changes.spool, record["users"])
         if _merge_users_edits(builder, earlier_users, users, last_given):
             record["users"] = users.tip
@@ -179,12 +198,14 @@ def commit(
     never_given = final.keys() - last_given.keys()
     went_in = changes.as_last_copied(folder, never_given)
     for path in never_given:
-        last_given[path] = builder.store_blob(path, went_in.get(path))
+        is_only_in_sandbox = final[path].was_generated and not builder.files.get(path)
+        last_given[path] = (
+            None if is_only_in_sandbox else builder.store_blob(path, went_in.get(path))
+        )
     _replay(builder, final, agent_commits, last_given, as_committed, objection)
 
     if builder.tip != start_tip:
-        ref = f"refs/heads/{branch}"
-        builder.run("update-ref", "-m", "fumehood apply", ref, builder.tip, old_tip)
+        _move_branch(folder, changes, branch, old_tip, builder.tip)
         new_ids = [agent_commit.id for agent_commit in agent_commits]
         record |= {"files": last_given, "commits": [*record["commits"], *new_ids]}
         changes.snapshot.set_applied(target, record)
@@ -195,12 +216,26 @@ def commit(
     ]
 
 
-def _commit_id(folder: Path, name: str) -> str:
-    """Return the id of the commit that a name stands for in a repository, or else ""."""
-    if not name:
-        return ""
-    asked = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
-    return git(folder, *asked, ok=(0, 1, 128)).decode().strip()
+def _move_branch(folder: Path, changes: Comparison, branch: str, old_tip: str, tip: str) -> None:
+    """Move a branch from `old_tip`, or make it if that is "", and keep how to undo that."""
+    snapshot = changes.snapshot
+    record = ApplyRecord(
+        sandbox=snapshot.sandbox,
+        identity=snapshot.identity,
+        folder=str(folder.resolve()),
+        given_before=snapshot.applied_to(target_name(folder, branch)),
+        branch=branch,
+        old_tip=old_tip,
+        new_tip=tip,
+    )
+    kept = undo_records.keep(record, [])
+    # git moves a ref in one step, so this apply is never half done.
+    kept.mark(is_finished=True)
+    try:
+        git(folder, "update-ref", "-m", "fumehood apply", f"refs/heads/{branch}", tip, old_tip)
+    except Failure:
+        kept.delete()
+        raise
 
 
 def _checked_branch_tip(folder: Path, branch: str, is_ours: bool) -> str:
@@ -214,18 +249,23 @@ def _checked_branch_tip(folder: Path, branch: str, is_ours: bool) -> str:
         raise InvalidInput(f"--branch needs a git repository, and {folder} is not in one")
     if git(folder, "check-ref-format", "--branch", branch, ok=(0, 128)).decode().strip() != branch:
         raise InvalidInput(f"{branch!r} is not a valid branch name")
-    tip = _commit_id(folder, f"refs/heads/{branch}")
+    tip = commit_id(folder, f"refs/heads/{branch}")
     if tip and not is_ours:
         raise Failure(
             f"The branch {branch} exists, and this sandbox did not make it.", "tool_failed"
         )
+    refuse_if_checked_out(folder, branch)
+    return tip
+
+
+def refuse_if_checked_out(folder: Path, branch: str) -> None:
+    """Raise `Failure` if a work tree of a folder's repository is on a branch."""
     worktree_lines = git(folder, "worktree", "list", "--porcelain").split(b"\n")
     if f"branch refs/heads/{branch}".encode() in worktree_lines:
         raise Failure(
             f"The branch {branch} is checked out, so its files would fall behind. Leave it first.",
             "tool_failed",
         )
-    return tip
 
 
 def _commit_uncommitted(
@@ -264,7 +304,7 @@ def _agents_commits(
 
     def find_known(ids: list[str]) -> set[str]:
         """Return those of the ids that the user's repository has, and all ids applied before."""
-        asked = "".join(f"{commit_id}\n" for commit_id in ids).encode()
+        asked = "".join(f"{each}\n" for each in ids).encode()
         rows = builder.run("cat-file", "--batch-check", stdin=asked).split("\n")
         in_repository = {row.split()[0] for row in rows if " commit " in row}
         return {*record["commits"], *in_repository}

@@ -6,15 +6,15 @@ The agent's git runs only in a copy of its sandbox, and all that comes back is h
 import contextlib
 import itertools
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import SandboxApi
+from fumehood.orchestrator.project.diff.merging import version_with
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
-from fumehood.orchestrator.project.versions import Version, digest_of
+from fumehood.orchestrator.project.versions import Version
 from fumehood.sandbox.contract.protocol import EXECUTABLE, LINK, NOW, PLAIN
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line, printable
@@ -37,6 +37,7 @@ Git = Callable[..., bytes]
 class Commit(NamedTuple):
     """One of the agent's commits, with the files that differ from its first parent."""
 
+    # This is the id that the commit had first, before any sync carried it over.
     id: str
     name: str
     email: str
@@ -74,7 +75,8 @@ def read_new_commits(
         new = list(itertools.takewhile(lambda commit: commit not in known, newest_first))
         if len(new) > MAX_COMMITS:
             raise ValueError(f"there are more than {MAX_COMMITS}")
-        return [_read_commit(git, commit, spool) for commit in reversed(new)]
+        found = (_read_commit(git, commit, spool) for commit in reversed(new))
+        return [commit for commit in found if commit.id not in known]
 
 
 @contextlib.contextmanager
@@ -140,6 +142,9 @@ def _read_commit(git: Git, commit: str, spool: Path) -> Commit:
         path: (versions.get((path, _BEFORE)), versions.get((path, _AFTER))) for path, _ in blobs
     }
     message = printable(message[:_MAX_MESSAGE_CHARACTERS]).strip()
+    header = git("cat-file", "commit", commit).partition(b"\n\n")[0].decode(errors="replace")
+    first_id = re.search(rf"(?m)^fumehood-was ({_ID.pattern})$", header)
+    commit = first_id[1] if first_id else commit
     return Commit(commit, _clean_identity(name), _clean_identity(email), date, message, files)
 
 
@@ -178,10 +183,7 @@ def _fetch_blobs(git: Git, blobs: list[tuple[str, str]], spool: Path) -> list[Ve
         content_start = data.index(b"\n", header_start) + 1
         size = int(data[header_start:content_start].split()[2])
         content_end = content_start + max(size, 0)
-        fd, copy = tempfile.mkstemp(dir=spool)
-        with open(fd, "wb") as file:
-            file.write(data[content_start:content_end])
-        versions.append(Version(mode, digest_of(copy), Path(copy)))
+        versions.append(version_with(data[content_start:content_end], mode, spool))
         header_start = content_end + 1
     return versions
 

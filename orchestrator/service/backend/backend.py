@@ -53,9 +53,9 @@ class Backend:
         self._has_started_worker = False
         self.ledger = CallerLedger(self._db)
         self.calls = Calls(self._db, self.ledger, self._revive_worker, report)
-        self.sandboxes = Sandboxes(self.ledger, self.calls)
         self.transfers = Transfers(self.calls, report)
         self.attachments = Attachments(self._db, self.ledger, self.calls)
+        self.sandboxes = Sandboxes(self.ledger, self.calls, self.attachments)
         self.runs = Journal(self._db)
         self.memories = Memories(self._db)
 

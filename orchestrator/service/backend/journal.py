@@ -28,8 +28,8 @@ from fumehood.sandbox.queue.connection import Database, Subscription
 from fumehood.sandbox.queue.scripts import Script
 from fumehood.tools.result import InvalidInput
 
-# This is the format version of a run's record and its events.
-VERSION = 2
+# This is the format version of a run's record and its events. Version 2 has no "redo".
+VERSION = 3
 # A run's record has this many characters of its task, for listings.
 _TASK_PREVIEW = 500
 # A user's recent runs are read this many at a time.

@@ -14,6 +14,7 @@ from fumehood.sandbox.contract.attachments import (
     AttachRequest,
     KeepOpen,
     Opening,
+    SaveNow,
     SpawnProgram,
     Welcome,
 )
@@ -92,6 +93,12 @@ class Attachments:
                 on_failure.pop_all()
                 return attachment
         return None
+
+    def save_beside_call(self, sandbox: str) -> None:
+        """Have a busy sandbox's worker save what others have written, and wait for that."""
+        if attachment := self._open_if_live(sandbox, SaveNow()):
+            with attachment, contextlib.suppress(StreamBroken):
+                attachment.receive()
 
     @contextlib.contextmanager
     def keep_open(self, sandbox: str) -> Iterator[None]:

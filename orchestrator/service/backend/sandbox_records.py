@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fumehood.orchestrator.api.replies import SandboxInfo
 from fumehood.orchestrator.service.backend.calls import Calls
+from fumehood.orchestrator.service.backend.open_attachment import Attachments
 from fumehood.sandbox.contract import protocol, records
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call
@@ -40,7 +41,8 @@ def check_is_not_a_lane(name: str) -> str:
 class Sandboxes:
     """Manages the sandboxes in the ledger, and calls on a worker where a change needs one."""
 
-    def __init__(self, ledger: CallerLedger, calls: Calls) -> None:
+    def __init__(self, ledger: CallerLedger, calls: Calls, attachments: Attachments) -> None:
+        self._attachments = attachments
         self._ledger = ledger
         self._calls = calls
 
@@ -112,7 +114,7 @@ class Sandboxes:
         A list in `changes` adds to the old list, but an empty one clears its option.
         """
         old = record.policy
-        if changes.setup not in (None, old.setup):
+        if changes.setup not in ((), old.setup):
             raise InvalidInput(f"{record.name} exists, and a set-up can only start a sandbox")
         cleared = {name: value for name, value in changes.given().items() if value == ()}
         new = old.layered_with(changes).replace(**cleared)
@@ -148,15 +150,19 @@ class Sandboxes:
     def save(self, name: str) -> SandboxRecord:
         """Bring a sandbox's checkpoint up to date, and return its record. Raises `Failure`.
 
-        Background jobs' files are saved, unless that would mean waiting for a call. A checkpoint
-        in an older format is converted.
+        What terminals and background jobs have written is saved, without waiting for a call that
+        runs. A checkpoint in an older format is converted.
         """
         record = self.get(name)
         record.check_version()
-        is_unsaved = record.token and record.had_processes and not self._ledger.is_busy(name)
-        if not is_unsaved and record.version == records.VERSION:
+        may_be_unsaved = record.token and record.had_processes
+        is_converted = record.version == records.VERSION
+        if is_converted and not may_be_unsaved:
             return record
-        self._calls.call(name, Call(protocol.Save())).checked()
+        if is_converted and self._ledger.is_busy(name):
+            self._attachments.save_beside_call(name)
+        else:
+            self._calls.call(name, Call(protocol.Save())).checked()
         return self.get(name)
 
     def state_of(self, name: str, checkpoint: int) -> str:
@@ -171,6 +177,14 @@ class Sandboxes:
             self.get(name)  # A removed sandbox gets an error of its own.
             raise _no_such_checkpoint(name, checkpoint)
         return found.state
+
+    def call_with_blocks_of(self, source: str, name: str, request: protocol.Request) -> Result:
+        """Run a request that gives the sandbox `name` stored data of `source`. Raises `Failure`."""
+        self._ledger.share_packs(name, source=source)
+        result = self._calls.call(name, Call(request)).checked()
+        # A gc that looked at the sandbox before that commit must leave those packs alone.
+        self._ledger.share_packs(name, source=source)
+        return result
 
     def rewind(self, name: str, checkpoint: int) -> None:
         """Take a sandbox back to a checkpoint, where 0 is the empty sandbox.
@@ -189,17 +203,24 @@ class Sandboxes:
         creator: str,
         checkpoint: int | None = None,
         policy: Policy | None = None,
+        head_only: bool = False,
     ) -> None:
         """Make the sandbox `name` as a copy of `source`, with which it shares stored data.
 
-        By default the copy has the source's current checkpoint and its policy. Raises `NameTaken`
-        if the name is in use, `InvalidInput` if there is no such checkpoint, and `Failure` if the
-        source was removed.
+        By default the copy has the source's current checkpoint and its policy. With `head_only` it
+        has no earlier checkpoint. Raises `NameTaken` if the name is in use, `InvalidInput` if there
+        is no such checkpoint, and `Failure` if the source was removed.
         """
         if checkpoint is None and self.get(source).token:
             self.save(source)
         outcome = self._ledger.fork(
-            name, source=source, kind=kind, checkpoint=checkpoint, creator=creator, policy=policy
+            name,
+            source=source,
+            kind=kind,
+            checkpoint=checkpoint,
+            creator=creator,
+            policy=policy,
+            head_only=head_only,
         )
         if outcome == "removed":
             raise Failure(f"The sandbox {source} was removed.")

@@ -166,9 +166,12 @@ class Transfers:
             source = _inline_or_stream(request, data, cleanup)
             return self._calls.call(sandbox, Call(request), talk=talk)
 
-    def store_input(self, sandbox: str, folder: str, records: RecordSource) -> str:
-        """Store files, sending only the blocks that the store lacks. Return their tree's ref."""
-        call = Call(protocol.StoreInput(folder=folder))
+    def store_input(self, sandbox: str, folder: str, records: RecordSource, onto: str = "") -> str:
+        """Store files, sending only the blocks that the store lacks. Return their tree's ref.
+
+        If `onto` names a state, the records are changes to its workspace.
+        """
+        call = Call(protocol.StoreInput(folder=folder, onto=onto))
         talk = functools.partial(_upload, records)
         return str(self._calls.call(sandbox, call, talk=talk).checked().data)
 

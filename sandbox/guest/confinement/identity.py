@@ -25,8 +25,8 @@ _libc = ctypes.CDLL(None)
 _pids_limit = 0
 
 
-def separate_from_commands(uid: int, pids_limit: int) -> None:
-    """Give up root for the commands' `uid`, with a real uid that they cannot signal.
+def separate_from_commands(uid: int, groups: list[int], pids_limit: int) -> None:
+    """Give up root for the commands' `uid` and `groups`, with a real uid that they cannot signal.
 
     Every capability but CAP_SYS_PTRACE is dropped. `pids_limit` is kept for the guest's children.
     """
@@ -34,8 +34,9 @@ def separate_from_commands(uid: int, pids_limit: int) -> None:
     _libc.prctl(_PR_SET_KEEPCAPS, 1, 0, 0, 0)
     for capability in range(_CAPABILITY_BITS):
         _libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0)
-    os.setgroups([])
-    os.setresgid(uid, uid, uid)
+    gid, *other_groups = groups
+    os.setgroups(other_groups)
+    os.setresgid(gid, gid, gid)
     real_uid = _GUEST_UID - 1 if uid == _GUEST_UID else _GUEST_UID
     os.setresuid(real_uid, uid, real_uid)
     _set_capabilities(_CAP_SYS_PTRACE_MASK)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.sandbox.guest import places
 from fumehood.sandbox.guest.confinement import procs, system
+from fumehood.sandbox.guest.confinement.system_growth import SystemGrowth
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import Hello
@@ -63,7 +64,7 @@ class Limits:
     def __init__(self, hello: Hello) -> None:
         """Take the limits from the worker's `hello`, and open the cgroup's files."""
         system_disk = hello["system_disk"]
-        self.system_growth = system.SystemGrowth(system_disk) if system_disk else None
+        self.system_growth = SystemGrowth(system_disk) if system_disk else None
         self._memory_limit = hello["memory"]
         self._pids_limit = hello["pids"]
         self._engine_reserve = hello["reserve"]
@@ -94,15 +95,16 @@ class Limits:
         """Return the number of processes and threads in the sandbox, the guest included."""
         return self._current_pids.read()
 
-    def enforce_disks(self) -> str:
+    def enforce_disks(self, thorough: bool = False) -> str:
         """Return which disk has been filled too far: "engine", "system", or "" for neither.
 
         The first time that one has, kill every process. The answer stays the same from then on.
+        A `thorough` check also looks through the processes for deleted files that they keep open.
         """
         if not self._overflowed_disk:
             if self._engine_reserve and system.engine_free_bytes() < self._engine_reserve:
                 self._overflowed_disk = "engine"
-            elif self.system_growth and self.system_growth.has_passed_limit():
+            elif self.system_growth and self.system_growth.has_passed_limit(thorough):
                 self._overflowed_disk = "system"
             if self._overflowed_disk:
                 procs.kill_all()

@@ -1,4 +1,4 @@
-"""Starting, telling apart, stopping and killing the sandbox's processes.
+"""Starting, telling apart and killing the sandbox's processes.
 
 Each task's processes inherit a tag: a soft RLIMIT_RSS, which Linux does not enforce. Unlike a
 process group or a variable, it survives setsid, a double fork and `env -i`.
@@ -30,15 +30,14 @@ _PR_SET_DUMPABLE = 4
 _SIGNAL_EXIT_BASE = 128
 
 # These are positions among the fields of /proc/PID/stat that follow the program's name.
-_STATE = 0
 _PARENT = 1
-_TERMINAL = 4
+_MINOR_FAULTS = 7
+_MAJOR_FAULTS = 9
 _START_TICKS = 19
 
 # The kernel records when a process started in coarse ticks, so a comparison allows this much.
 _START_SLACK_SECONDS = 0.02
 _KILL_WAIT_SECONDS = 1
-_STOP_WAIT_SECONDS = 0.2
 
 _libc = ctypes.CDLL(None)
 # Each child's pid maps to the function that is to be given its exit code.
@@ -105,9 +104,11 @@ def reap() -> None:
     """Collect every child that has exited, and call the `on_exit` that it was spawned with."""
     with contextlib.suppress(ChildProcessError):
         while True:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if not pid:
+            # The event is only looked at first, as a traced thread's stop is left for `holding`.
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if not ended or ended.si_code == os.CLD_TRAPPED:
                 return
+            pid, status = os.waitpid(ended.si_pid, 0)
             exit_code = os.waitstatus_to_exitcode(status)
             if exit_code < 0:
                 exit_code = _SIGNAL_EXIT_BASE + abs(exit_code)
@@ -135,14 +136,45 @@ def _stat_fields(pid: int) -> list[bytes]:
     return fields if len(fields) > _START_TICKS else []
 
 
-def _state_letter(pid: int) -> bytes:
-    """Return the letter of a process's state, such as b"R" or b"Z", or b"" if it is gone."""
+def state_letter(pid: int) -> bytes:
+    """Return the letter of a process's or a thread's state, such as b"R", or b"" if it is gone."""
     return read_proc_file(pid, "stat").rpartition(b") ")[2][:1]
+
+
+def is_alive(pid: int) -> bool:
+    """Return whether a process exists, and has a thread that has not ended."""
+    state = state_letter(pid)
+    return len(threads_of(pid)) > 1 if state == b"Z" else bool(state)
 
 
 def live_pids(excluding: int | None) -> list[int]:
     """Return the pid of every process but the guest, zombies and the pid `excluding`."""
-    return [pid for pid in all_pids() if pid != excluding and _state_letter(pid) not in (b"Z", b"")]
+    return [pid for pid in all_pids() if pid != excluding and is_alive(pid)]
+
+
+def threads_of(pid: int) -> list[int]:
+    """Return the ids of a process's threads, or none if it is gone."""
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
+def started_at(pid: int) -> float:
+    """Return when a process started, by CLOCK_BOOTTIME, or infinity if it is gone."""
+    fields = _stat_fields(pid)
+    return int(fields[_START_TICKS]) / os.sysconf("SC_CLK_TCK") if fields else math.inf
+
+
+def birth_order(pid: int) -> tuple[float, int]:
+    """Return a key that sorts a process before its children."""
+    return started_at(pid), pid
+
+
+def page_faults(pid: int) -> int:
+    """Return how often a process has touched a page that it had not mapped yet."""
+    fields = _stat_fields(pid)
+    return int(fields[_MINOR_FAULTS]) + int(fields[_MAJOR_FAULTS]) if fields else 0
 
 
 def tag_with_task(pid: int, task_number: int) -> str:
@@ -159,7 +191,7 @@ def tag_with_task(pid: int, task_number: int) -> str:
     return ""
 
 
-def _tagged_task(pid: int) -> int:
+def tagged_task(pid: int) -> int:
     """Return the number of the task that a process is tagged with, or 0 if it has no tag."""
     # Another user's limits can be read only from /proc.
     found = re.search(rb"Max resident set +(\d+)", read_proc_file(pid, "limits"))
@@ -169,7 +201,7 @@ def _tagged_task(pid: int) -> int:
     return task_number if 0 < task_number < _TASK_NUMBER_LIMIT else 0
 
 
-def _belongs_to_another_task(pid: int, task_number: int, task_started_at: float) -> bool:
+def belongs_to_another_task(pid: int, task_number: int, task_started_at: float) -> bool:
     """Return whether a process came from a task other than the one given, and so is to be spared.
 
     `su` and its like drop the tag. An untagged process is another's if its nearest tagged
@@ -177,7 +209,7 @@ def _belongs_to_another_task(pid: int, task_number: int, task_started_at: float)
     """
     eldest_started_at = math.inf
     while pid > 1:
-        if owner := _tagged_task(pid):
+        if owner := tagged_task(pid):
             if owner != task_number:
                 return True
             break
@@ -189,6 +221,13 @@ def _belongs_to_another_task(pid: int, task_number: int, task_started_at: float)
     return eldest_started_at < task_started_at - _START_SLACK_SECONDS
 
 
+def ancestry(pid: int) -> Iterator[int]:
+    """Yield a pid, then its parent's, and so on, up to but without the guest."""
+    while pid > 1 and (fields := _stat_fields(pid)):
+        yield pid
+        pid = int(fields[_PARENT])
+
+
 def kill(pid: int, signal_number: int = signal.SIGKILL) -> None:
     """Send a signal to a process, unless the process is gone or may not be signalled."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -197,74 +236,29 @@ def kill(pid: int, signal_number: int = signal.SIGKILL) -> None:
 
 def kill_all() -> None:
     """Kill every process but the guest, and wait up to a second for their pids to be free."""
-    _kill_all_except(lambda pid: False)
+    kill(_EVERY_PROCESS)
+    kill_all_except(lambda pid: False)
 
 
-def kill_task(task_number: int, started_at: float) -> None:
+def kill_task(task_number: int, task_started_at: float) -> None:
     """Kill every process that a task started, and wait up to a second for their pids to be free.
 
-    `started_at` is when the task began, by CLOCK_BOOTTIME.
+    `task_started_at` is when the task began, by CLOCK_BOOTTIME.
     """
-    _kill_all_except(lambda pid: _belongs_to_another_task(pid, task_number, started_at))
+    kill_all_except(lambda pid: belongs_to_another_task(pid, task_number, task_started_at))
 
 
-def _kill_all_except(is_spared: Callable[[int], bool]) -> None:
+def kill_all_except(is_spared: Callable[[int], bool]) -> None:
     """Kill every process but the guest and the pids that `is_spared`, and wait for them to go."""
-    # All stand still meanwhile, or a fork bomb would outrun the list.
-    with all_stopped(all_pids()):
-        doomed = {pid for pid in all_pids() if not is_spared(pid)}
-        for pid in doomed:
-            kill(pid)
+    doomed: set[int] = set()
+    # The doomed stand still until no new one turns up, or a fork bomb would outrun the list.
+    while found := [pid for pid in all_pids() if pid not in doomed and not is_spared(pid)]:
+        for pid in found:
+            kill(pid, signal.SIGSTOP)
+        doomed.update(found)
+    for pid in doomed:
+        kill(pid)
     deadline = time.monotonic() + _KILL_WAIT_SECONDS
     while doomed.intersection(all_pids()) and time.monotonic() < deadline:
         time.sleep(0.001)
         reap()
-
-
-@contextlib.contextmanager
-def all_stopped(running: list[int]) -> Iterator[None]:
-    """Stop every process but the guest for the length of a block, unless `running` is empty.
-
-    The block begins once the pids in `running` stand still. Any of them that was stopped before
-    stays stopped afterwards.
-    """
-    if not running:
-        yield
-        return
-    stats = {}
-    for pid in running:
-        if fields := _stat_fields(pid):
-            stats[pid] = fields
-    already_stopped = [pid for pid, fields in stats.items() if fields[_STATE] == b"T"]
-    # A shell on a terminal must not see its job stand still, or it would take that for Ctrl-Z.
-    # So such parents are stopped first, and continued last.
-    terminal_parents = _parents_of_terminal_processes(stats)
-    for pid in terminal_parents:
-        _stop_and_wait(pid, [pid])
-    _stop_and_wait(_EVERY_PROCESS, running)
-    try:
-        yield
-    finally:
-        others = set(all_pids()).difference(terminal_parents)
-        for pid in (*others, *reversed(terminal_parents)):
-            if pid not in already_stopped:
-                kill(pid, signal.SIGCONT)
-
-
-def _parents_of_terminal_processes(stats: dict[int, list[bytes]]) -> list[int]:
-    """Return the pids in `stats` that have a child on a terminal, eldest first.
-
-    `stats` maps each pid to its fields from `_stat_fields`.
-    """
-    parents = {int(fields[_PARENT]) for fields in stats.values() if fields[_TERMINAL] != b"0"}
-    return sorted(parents & stats.keys(), key=lambda pid: (int(stats[pid][_START_TICKS]), pid))
-
-
-def _stop_and_wait(target: int, awaited: list[int]) -> None:
-    """Send SIGSTOP to the pid `target`, and wait briefly until no pid in `awaited` is running."""
-    kill(target, signal.SIGSTOP)
-    deadline = time.monotonic() + _STOP_WAIT_SECONDS
-    while any(_state_letter(pid) in (b"R", b"D") for pid in awaited):
-        if time.monotonic() >= deadline:
-            return
-        time.sleep(0.0005)

@@ -6,20 +6,12 @@ import contextlib
 import ctypes
 import os
 import re
-import stat
-import time
 from collections.abc import Iterator
 
 # This is the path of the system in a checkpoint. No other saved folder's path starts with it.
 ROOT = b"/."
-# The engine mounts these files into each container, and root can write to them.
-_ENGINE_FILES = ("/etc/hosts", "/etc/resolv.conf", "/etc/hostname")
 # This is the position of the mount point in a line of /proc/self/mountinfo.
 _MOUNT_POINT = 4
-# `st_blocks` counts units of this many bytes.
-_STAT_BLOCK_BYTES = 512
-# The system is measured again only after at least one part in this many of its limit was used.
-_REMEASURE_DIVISOR = 16
 _PASSWD_FIELDS = 7
 _GROUP_FIELDS = 4
 _PR_SET_DUMPABLE = 4
@@ -42,88 +34,42 @@ def _unescape_octal(path: bytes) -> bytes:
     return re.sub(rb"\\(\d{3})", lambda escape: bytes([int(escape[1], 8)]), path)
 
 
-class SystemGrowth:
-    """Watches the container's own layer grow, since on most engines Docker has no quota for it."""
-
-    def __init__(self, limit: int) -> None:
-        """Begin to watch the system, which may grow by `limit` bytes from now on."""
-        self._limit = limit
-        self._started_ns = time.time_ns()
-        self._skipped = foreign_paths()
-        # This is the most that was free on the engine's disk since the system was last measured.
-        self._most_free = engine_free_bytes()
-        # The system is measured again once free space has fallen by more than this.
-        self._allowed_fall = limit
-        self._engine_files_at_start = _engine_file_stats()
-
-    def has_passed_limit(self) -> bool:
-        """Return whether the system has just grown past its limit.
-
-        Measuring it is slow, so that is done only when the engine's free space hints at growth.
-        """
-        free = engine_free_bytes()
-        self._most_free = max(self._most_free, free)
-        if self._most_free - free <= self._allowed_fall:
-            return False
-        grown = self._measure_growth()
-        self._most_free = free
-        self._allowed_fall = max(self._limit - grown, self._limit // _REMEASURE_DIVISOR)
-        return grown > self._limit
-
-    def _measure_growth(self) -> int:
-        """Walk the system, and return the bytes in the files changed since the container began."""
-        grown = sum(size for _, size in _engine_file_stats())
-        folders = [ROOT]
-        while folders:
-            with contextlib.suppress(OSError):
-                for entry in os.scandir(folders.pop()):
-                    if entry.path in self._skipped:
-                        continue
-                    info = entry.stat(follow_symlinks=False)
-                    if info.st_ctime_ns >= self._started_ns:
-                        grown += info.st_blocks * _STAT_BLOCK_BYTES
-                    if stat.S_ISDIR(info.st_mode):
-                        folders.append(entry.path)
-        return grown
-
-    @property
-    def has_edited_engine_files(self) -> bool:
-        """Return whether a file that the engine mounts, such as /etc/hosts, has been changed."""
-        return _engine_file_stats() != self._engine_files_at_start
-
-
 def engine_free_bytes() -> int:
     """Return how many bytes are free on the disk that the engine's containers are on."""
     space = os.statvfs("/")
     return space.f_bfree * space.f_frsize
 
 
-def _engine_file_stats() -> list[tuple[int, int]]:
-    """Return the mtime and the bytes on disk of /etc/hosts and the engine's other mounted files."""
-    infos = [os.stat(path) for path in _ENGINE_FILES if os.path.exists(path)]
-    return [(info.st_mtime_ns, info.st_blocks * _STAT_BLOCK_BYTES) for info in infos]
-
-
-@contextlib.contextmanager
-def as_owner_of(pid: int) -> Iterator[None]:
-    """Access files as the user of the process `pid` for a block, if the guest is root.
+def as_owner_of(pid: int) -> contextlib.AbstractContextManager[None]:
+    """Return a context manager in which the guest, if root, passes for the user of a process.
 
     Root here has no right to look into another user's process, but it may pass for that user.
     """
-    info = None
     if os.getuid() == 0:
         with contextlib.suppress(OSError):
-            info = os.stat(f"/proc/{pid}")
-    if info is None or info.st_uid == 0:
+            return as_owner(os.stat(f"/proc/{pid}"))
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def as_owner(info: os.stat_result) -> Iterator[None]:
+    """Pass for the owner of the file with this status for a block, if the guest is root."""
+    if os.getuid() != 0 or (info.st_uid, info.st_gid) == (0, 0):
         yield
         return
+    # Tracing goes by the real ids, and access to files by the file system's.
+    os.setresgid(info.st_gid, 0, 0)
+    os.setresuid(info.st_uid, 0, 0)
     _libc.setfsgid(info.st_gid)
     _libc.setfsuid(info.st_uid)
     try:
         yield
     finally:
+        # This comes first, since only `setfsuid` itself gives root its rights over files back.
         _libc.setfsuid(0)
         _libc.setfsgid(0)
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)
         # A change of user resets this flag, and the guest must stay undumpable.
         _libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 

@@ -1,15 +1,18 @@
-"""The guest's side of checkpoints: saves and restores the files and the shell's state."""
+"""The guest's side of checkpoints: saves and restores the files, the shell and the session."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.guest import event_loop, places, wire
-from fumehood.sandbox.guest.confinement import procs, system
+from fumehood.sandbox.guest.confinement import holding, procs, system
+from fumehood.sandbox.guest.session_record import SessionRecord
 from fumehood.sandbox.guest.snapshot import open_files, restorer
+from fumehood.sandbox.guest.snapshot.hidden_writers import HiddenWriters
 from fumehood.sandbox.guest.snapshot.tracker import Tracker
 from fumehood.sandbox.guest.tasks.shell import Shell
 
@@ -23,8 +26,10 @@ _MAX_REPORTED_PATHS = 3
 class Checkpointer:
     """Carries out the worker's saves and restores, and says whether a save is needed."""
 
-    def __init__(self, shell: Shell, hello: Hello) -> None:
-        """Track `shell`'s state and the saved folders, and in a root sandbox the system too."""
+    def __init__(self, shell: Shell, record: SessionRecord, hello: Hello) -> None:
+        """Track `shell`, `record` and the saved folders, and in a root sandbox the system too."""
+        self._record = record
+        self._saved_record = b""
         self._saves_system = bool(hello["system_disk"])
         self._max_files = hello["max_files"]
         self._shell = shell
@@ -32,14 +37,17 @@ class Checkpointer:
         roots = [os.fsencode(folder) for folder in places.saved_folders]
         if self._saves_system:
             roots.append(system.ROOT)
-        self.tracker = Tracker(roots, hello["trusts_atime"])
+        self.tracker = Tracker(roots)
+        self._hidden_writers = HiddenWriters(self.tracker.index)
 
-    def _find_open_files(self, pids: list[int], shell_fds: set[str]) -> set[open_files.OpenFile]:
-        """Return the files that the processes `pids`, or the shell by `shell_fds`, can write to.
+    def _open_files(
+        self, of_processes: set[open_files.OpenFile], shell_fds: set[str]
+    ) -> set[open_files.OpenFile]:
+        """Return the files `of_processes`, with those of hidden processes and the shell's.
 
         A file of the system is listed once more, by its path below `system.ROOT`.
         """
-        found = open_files.of_processes(pids)
+        found = of_processes | self._hidden_writers.files
         found |= open_files.of_descriptors(self._shell.pid or 0, shell_fds)
         if not self._saves_system:
             return found
@@ -58,20 +66,30 @@ class Checkpointer:
         `running` has the pids other than the guest and its shell. `shell_fds` has the
         descriptors that commands have left open in the shell.
         """
-        return self.tracker.is_clean(self._find_open_files(running, shell_fds))
+        files, hidden_pids = open_files.inspect(running)
+        is_clean = self.tracker.is_clean(self._open_files(files, shell_fds))
+        return is_clean and not self._hidden_writers.is_outdated(hidden_pids)
 
     @property
-    def has_new_shell_state(self) -> bool:
-        """Return whether the shell's state has changed since the last save or restore."""
-        return self._shell.state != self._saved_shell_state
+    def has_new_state(self) -> bool:
+        """Return whether the shell or the session has changed since the last save or restore."""
+        has_new_shell_state = self._shell.state != self._saved_shell_state
+        return has_new_shell_state or self._record.dump() != self._saved_record
 
-    def volatile_kinds(self) -> list[str]:
-        """Return which kinds of files exist that a new container would lack: "shm", "sockets"."""
+    def volatile_kinds(self, made_again: set[bytes]) -> list[str]:
+        """Return the kinds of things that a new container would lack: "shm", "sockets", and so on.
+
+        The paths in `made_again` do not count, since the services that made them come back.
+        """
+        index = self.tracker.index
         kinds = []
-        if os.access(wire.SHARED_MEMORY, os.R_OK) and os.listdir(wire.SHARED_MEMORY):
+        if places.shared_memory_files() - made_again:
             kinds.append("shm")
-        if self.tracker.sockets:
+        # Normalising takes the "/." away that the paths of the system start with.
+        if not made_again.issuperset(map(os.path.normpath, index.sockets)):
             kinds.append("sockets")
+        if index.has_attributes:
+            kinds.append("attributes")
         return kinds
 
     def too_long_paths(self) -> list[str]:
@@ -84,7 +102,7 @@ class Checkpointer:
     def save(self, number: int, task: SaveTask, running: list[int]) -> TaskEnd:
         """Send what has changed since the last checkpoint, in FILES frames of the task `number`.
 
-        `running` has the pids other than the guest and its shell, which are stopped meanwhile.
+        `running` has the pids other than the guest and an idle shell, which are held meanwhile.
         Return the task's end, which is empty or has an `error`.
         """
         out = filestream.RecordWriter(lambda data: event_loop.send(wire.FILES, number, data))
@@ -96,17 +114,24 @@ class Checkpointer:
         if task["again"]:
             self.tracker.index.known_blocks.clear()
         try:
-            with procs.all_stopped(running):
+            with holding.all_held() if running else contextlib.nullcontext():
                 # A process may have started another before they all stood still.
-                pids = procs.live_pids(excluding=self._shell.pid) if running else []
-                open_now = self._find_open_files(pids, self._shell.user_descriptors())
+                pids = procs.live_pids(excluding=self._shell.idle_pid) if running else []
+                files, hidden_pids = open_files.inspect(pids)
+                # What a hidden process that has ended had mapped is read one last time.
+                files |= self._hidden_writers.files
+                self._hidden_writers.update(hidden_pids)
+                open_now = self._open_files(files, self._shell.user_descriptors())
                 resend = [os.fsencode(path) for path in task["again"]]
                 self.tracker.save(out, open_now, resend)
         except OSError as error:
             return {"error": str(error)}
         if self._max_files and self.tracker.index.is_larger_than(self._max_files):
             return {"error": f"there are more files than the limit of {self._max_files:,}"}
-        if self.has_new_shell_state:
+        if (record := self._record.dump()) != self._saved_record:
+            self._saved_record = record
+            out.add(filestream.meta(filestream.SESSION), b"", record)
+        if self._shell.state != self._saved_shell_state:
             self._saved_shell_state = self._shell.state
             out.add(filestream.meta(filestream.SHELL), b"", self._saved_shell_state)
         out.flush()
@@ -128,9 +153,13 @@ class Checkpointer:
         except (OSError, ValueError, KeyError) as error:
             return {"error": str(error)}
         procs.release_free_memory()
-        if files.shell_state is not None:
-            self._shell.reset(files.shell_state)
-            self._saved_shell_state = files.shell_state
+        if filestream.SESSION in files.states:
+            self._saved_record = files.states[filestream.SESSION]
+            self._record.load(self._saved_record)
+            places.use_environment_of(self._record)
+        if filestream.SHELL in files.states:
+            self._saved_shell_state = files.states[filestream.SHELL]
+            self._shell.reset(self._saved_shell_state)
         if self.tracker.watcher and is_alone:
             # Every event was caused by this restore, which has already updated the index.
             self.tracker.drain_events()
@@ -142,5 +171,5 @@ class Checkpointer:
         for folder in (wire.SHARED_MEMORY, wire.RUN):
             restorer.empty_folder(os.fsencode(folder))
         os.chmod(wire.SHARED_MEMORY, 0o1777)
-        while self.tracker.sockets:
-            restorer.remove_path(self.tracker.sockets.pop())
+        while self.tracker.index.sockets:
+            restorer.remove_path(self.tracker.index.sockets.pop())

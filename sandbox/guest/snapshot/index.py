@@ -34,6 +34,9 @@ HASH_PREFIX = 16
 # The clock that gives files their times moves on at least once in this many nanoseconds.
 CLOCK_TICK_NS = 20_000_000
 
+# A file that is opened with these flags is read without a trace in its time of access.
+READ_FLAGS = os.O_RDONLY | os.O_NOATIME | os.O_NONBLOCK | os.O_NOFOLLOW
+
 # Commands run as this user and group. Making an `Index` sets them.
 _own_uid = 0
 _own_gid = 0
@@ -80,6 +83,18 @@ class Index:
         self.skipped: set[bytes] = set()
         # These are the hashes of the blocks of large files that the worker has.
         self.known_blocks: set[bytes] = set()
+        # These are the paths of sockets and other special files, which no checkpoint contains.
+        self.sockets: set[bytes] = set()
+        # A save has met an extended attribute or an ACL, which no checkpoint contains either.
+        self.has_attributes = False
+        # Saves and restores have moved this many bytes of the system since it was last asked.
+        self.moved_system_bytes = 0
+
+    def take_moved_system_bytes(self) -> int:
+        """Return how many bytes of the system were saved or restored since the last such call."""
+        moved = self.moved_system_bytes
+        self.moved_system_bytes = 0
+        return moved
 
     def root_of(self, path: bytes) -> IndexedFolder | None:
         """Return the root that is or contains `path`, or None if the path is not saved."""
@@ -113,14 +128,17 @@ class Index:
         return False
 
 
-def meta_of(info: os.stat_result, link_id: int = 0) -> bytes:
-    """Pack a file's status as a `filestream.META`. `link_id` is 0 for a file with one name."""
+def meta_of(info: os.stat_result, link_id: int = 0, mode: int | None = None) -> bytes:
+    """Pack a file's status as a `filestream.META`. `link_id` is 0 for a file with one name.
+
+    `mode` replaces the file's own.
+    """
     kind = RECORD_KINDS[info.st_mode & TYPE_BITS]
     uid = info.st_uid
     gid = info.st_gid
     return META.pack(
         kind,
-        info.st_mode & _MODE_BITS,
+        info.st_mode & _MODE_BITS if mode is None else mode,
         OWN if uid == _own_uid else uid,
         OWN if gid == _own_gid else gid,
         filestream.clamped(info.st_mtime_ns),
@@ -155,3 +173,31 @@ def has_other_names(entry: bytes) -> bool:
     """Return whether a file's index entry says that the file has several hard links."""
     *_, link_id = META.unpack_from(entry, STAMP_SIZE)
     return bool(link_id)
+
+
+def size_of(entry: bytes) -> int:
+    """Return the size in a file's index entry."""
+    *_, size, _ = META.unpack_from(entry, STAMP_SIZE)
+    return int(size)
+
+
+def sha256(data: bytes) -> bytes:
+    """Return the SHA-256 digest of `data`."""
+    # The import is here, as it costs 4 ms and 1 MiB that an empty sandbox can do without.
+    import hashlib
+
+    return hashlib.sha256(data).digest()
+
+
+def list_folder(path: bytes) -> list[tuple[bytes, os.stat_result]]:
+    """Return the name and status of each entry of a folder, and leave its time of access alone.
+
+    Entries are reached by way of a descriptor, as a whole path may be too long for the kernel.
+    """
+    fd = os.open(path, READ_FLAGS | os.O_DIRECTORY)
+    try:
+        # The guest runs in Python's UTF-8 mode, so this does what `os.fsencode` does, but faster.
+        names = [name.encode("utf-8", "surrogateescape") for name in os.listdir(fd)]
+        return [(name, os.lstat(name, dir_fd=fd)) for name in names]
+    finally:
+        os.close(fd)

@@ -11,7 +11,9 @@ from collections.abc import Iterable
 
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE, META, OWN, Record
-from fumehood.sandbox.guest import event_loop
+from fumehood.sandbox.guest import event_loop, places
+from fumehood.sandbox.guest.confinement import call_filter, system
+from fumehood.sandbox.guest.confinement.system_growth import bytes_on_disk
 from fumehood.sandbox.guest.snapshot import index
 from fumehood.sandbox.guest.snapshot.index import IndexedFolder
 from fumehood.sandbox.guest.snapshot.tracker import Tracker
@@ -44,8 +46,8 @@ class Restorer:
         self._current_file: tuple[int, IndexedFolder, bytes, bytes] | None = None
         self._current_end = 0
         self._current_hash = b""
-        # This is the data of the SHELL record, or None if there was no such record.
-        self.shell_state: bytes | None = None
+        # This has the data of the SHELL and the SESSION record by their kind, if they came.
+        self.states: dict[int, bytes] = {}
 
     def apply(self, records: Iterable[Record]) -> None:
         """Make every change that `records` describe. Raises `OSError` if one cannot be made.
@@ -66,16 +68,16 @@ class Restorer:
         finally:
             os.umask(old_umask)
         self._restamp_hard_links()
-        last_write_ns = time.time_ns()
         self._watch_folders()
         self._set_folder_metas()
-        _wait_for_file_clock(last_write_ns)
+        places.restored_at_ns = time.time_ns()
+        _wait_for_file_clock(places.restored_at_ns)
 
     def _apply_record(self, meta: bytes, path: bytes, data: bytes) -> None:
-        """Apply any record but a BLOCK: make or remove `path`, or note the shell's state."""
+        """Apply any record but a BLOCK: make or remove `path`, or keep a state for later."""
         kind = meta[0]
-        if kind == filestream.SHELL:
-            self.shell_state = data
+        if kind in (filestream.SHELL, filestream.SESSION):
+            self.states[kind] = data
             return
         parent_path, _, name = path.rpartition(b"/")
         if kind == filestream.FOLDER:
@@ -129,7 +131,7 @@ class Restorer:
         kind, mode, *_, link_id = META.unpack(meta)
         if link_id and link_id in self._first_names:
             first_folder, first_name = self._first_names[link_id]
-            os.link(first_folder.path + b"/" + first_name, path, follow_symlinks=False)
+            call_filter.link(first_folder.path + b"/" + first_name, path)
             parent.files[name] = first_folder.files[first_name]
             self._hard_links += [(first_folder, first_name), (parent, name)]
             return
@@ -174,7 +176,10 @@ class Restorer:
             if file_size != self._current_end:
                 os.ftruncate(fd, file_size)
             _set_meta(fd, meta)
-            folder.files[name] = index.stamp(os.fstat(fd)) + meta + self._current_hash
+            info = os.fstat(fd)
+            folder.files[name] = index.stamp(info) + meta + self._current_hash
+            if folder.root == system.ROOT:
+                self._index.moved_system_bytes += bytes_on_disk(info)
         finally:
             os.close(fd)
 

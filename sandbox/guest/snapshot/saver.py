@@ -1,4 +1,4 @@
-"""One save: compares files with the index, writes records for what differs, and updates it."""
+"""One save: walks the folders that may have changed, and keeps the index in step with them."""
 
 from __future__ import annotations
 
@@ -8,37 +8,19 @@ import stat
 from typing import TYPE_CHECKING
 
 from fumehood.sandbox.contract import filestream
-from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FROM_IMAGE, GRAFT, MAX_PATH, REMOVE
-from fumehood.sandbox.guest import event_loop
+from fumehood.sandbox.contract.filestream import GRAFT, MAX_PATH
 from fumehood.sandbox.guest.confinement import system
 from fumehood.sandbox.guest.snapshot import index
-from fumehood.sandbox.guest.snapshot.index import (
-    HASH_PREFIX,
-    STAMP_SIZE,
-    TYPE_BITS,
-    UNCHANGED_PREFIX,
-    UNREAD_PREFIX,
-    Index,
-    IndexedFolder,
-)
+from fumehood.sandbox.guest.snapshot.entry_saver import EntrySaver
+from fumehood.sandbox.guest.snapshot.index import TYPE_BITS, UNCHANGED_PREFIX, Index, IndexedFolder
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.snapshot.open_files import OpenFile
     from fumehood.sandbox.guest.snapshot.watcher import Watcher
 
-_REMOVE_META = filestream.meta(REMOVE)
 _GRAFT_META = filestream.meta(GRAFT)
-_READ_FLAGS = os.O_RDONLY | os.O_NOATIME | os.O_NONBLOCK | os.O_NOFOLLOW
 # A folder's owner needs these permissions to list it.
 _LISTABLE = stat.S_IRUSR | stat.S_IXUSR
-
-
-def _sha256(data: bytes) -> bytes:
-    """Return the SHA-256 digest of `data`."""
-    # The import is here, as it costs 4 ms and 1 MiB that an empty sandbox can do without.
-    from hashlib import sha256
-
-    return sha256(data).digest()
+_MAX_NAME_BYTES = 255
 
 
 class Saver:
@@ -47,37 +29,14 @@ class Saver:
     A folder that had to be made readable stays so until the block is left.
     """
 
-    def __init__(
-        self,
-        file_index: Index,
-        out: filestream.RecordWriter,
-        suspects: set[OpenFile],
-        touched: dict[IndexedFolder, dict[bytes, bool]],
-        sockets: set[bytes],
-        is_skeleton: bool = False,
-    ) -> None:
-        """Prepare to write to `out` what differs from `file_index`.
-
-        `suspects` are the files that were open or mapped since the last save. `touched` has the
-        names that events named in each folder, each with whether it may have been written. The
-        set `sockets` is kept up to date with the paths of the special files that cannot be saved.
-        With `is_skeleton`, regular files are listed as the image's own, without their content.
-        """
+    def __init__(self, file_index: Index, entries: EntrySaver) -> None:
+        """Prepare to find what differs from `file_index`, and to have `entries` write it out."""
         self._index = file_index
-        self._out = out
-        self._touched = touched
-        self._sockets = sockets
-        self._is_skeleton = is_skeleton
-        self._open_inodes = {file.inode for file in suspects}
-        # A write through mmap moves no time, so these are read whatever their times say.
-        self._inodes_to_read = {file.inode for file in suspects if file.is_mapped}
-        for folder, names in touched.items():
-            for name, was_written in names.items():
-                if was_written and name in folder.files:
-                    self._inodes_to_read.add(index.inode_of(folder.files[name]))
+        self._entries = entries
         # These are the paths and the former modes of the folders that were made readable.
         self._modes_to_restore: list[tuple[bytes, int]] = []
-        self.has_changed_modes = False
+        # Following events has met something that only a scan can settle.
+        self._needs_scan = False
 
     def __enter__(self) -> Saver:
         return self
@@ -87,283 +46,195 @@ class Saver:
         for path, mode in reversed(self._modes_to_restore):
             os.chmod(path, mode)
 
-    def follow_events(self, root: IndexedFolder) -> bool:
-        """Save the changes in `root` by looking only at the names that events touched.
+    def follow_events(
+        self, root: IndexedFolder, touched: dict[IndexedFolder, dict[bytes, bool]], watcher: Watcher
+    ) -> bool:
+        """Save the changes in `root` by looking only at the `touched` names, and in new folders.
 
-        Return False, with nothing done, if the events may not tell all and a scan is needed.
+        Return False if that does not tell all, so that a scan must follow. That is so if a touched
+        file has several names, if a path is too long, or if a socket has moved with its folder.
         """
-        to_save = []
-        for folder, names in self._touched.items():
-            if folder.root != root.path:
-                continue
-            try:
-                folder_info = os.lstat(folder.path)
-                infos = self._stat_touched_names(folder)
-            except OSError:
-                return False
-            for name, info in infos.items():
-                if _needs_scan(folder, name, info, was_written=names[name]):
-                    return False
-            to_save.append((folder, folder_info, infos))
-        for folder, folder_info, infos in to_save:
-            self._save_folder_meta(folder, folder_info)
-            for name, info in infos.items():
-                if info:
-                    self._save_if_changed(folder, name, info, UNCHANGED_PREFIX)
+        names_to_check = self._names_on_the_way(root, touched)
+        if not names_to_check:
+            return True
+        self._needs_scan = False
+        movable = {
+            folder.folders[name]
+            for folder, names in names_to_check.items()
+            for name in names
+            if name in folder.folders
+        }
+        moved = []
+        # Each folder waits with its status, and with whether it is new and so must be listed.
+        waiting = collections.deque([(root, os.lstat(root.path), False)])
+        while waiting:
+            folder, folder_info, is_new = waiting.popleft()
+            self._enter(folder, folder_info)
+            if is_new:
+                watcher.watch(folder)
+                entries = index.list_folder(folder.path)
+            else:
+                entries = self._stat_names(folder, names_to_check.get(folder, set()))
+            for name, info in entries:
+                path = folder.path + b"/" + name
+                if path in self._index.skipped:
+                    continue
+                if len(path) > MAX_PATH:
+                    self._needs_scan = True
+                    self._remove(folder, name)
+                elif _is_folder(info):
+                    self._make_listable(path, info)
+                    known = watcher.identify(path)
+                    has_moved = known is not folder.folders.get(name)
+                    if has_moved and (known not in movable or root.path == system.ROOT):
+                        known = None
+                    if known and has_moved:
+                        self._check_sockets_below(known)
+                        moved.append(known)
+                    waiting.append((self._place(folder, name, info, known), info, not known))
                 else:
-                    self._sockets.discard(folder.path + b"/" + name)
-                    self._record_removal(folder, name)
-        return True
+                    self._check_names_of(folder, name, info)
+                    self._entries.save_if_changed(folder, name, info, UNCHANGED_PREFIX)
+        for folder in moved:
+            self._rename_folders_below(folder)
+        return not self._needs_scan
 
-    def _stat_touched_names(self, folder: IndexedFolder) -> dict[bytes, os.stat_result | None]:
-        """Return the status of each name that events touched in `folder`, or None if it is gone."""
-        infos: dict[bytes, os.stat_result | None] = {}
-        for name in self._touched[folder]:
-            path = folder.path + b"/" + name
-            if path in self._index.skipped:
+    def _names_on_the_way(
+        self, root: IndexedFolder, touched: dict[IndexedFolder, dict[bytes, bool]]
+    ) -> dict[IndexedFolder, set[bytes]]:
+        """Return, by folder of `root`, the touched names and those that lead to touched folders.
+
+        The folders are as the index has them, so one that has moved is still in its old place.
+        """
+        found: dict[IndexedFolder, set[bytes]] = collections.defaultdict(set)
+        for folder, names in touched.items():
+            if folder.root != root.path or self._index.find_folder(folder.path) is not folder:
                 continue
-            try:
-                infos[name] = os.lstat(path)
-            except FileNotFoundError:
-                infos[name] = None
-        return infos
+            found[folder].update(names)
+            above = root
+            for name in folder.path[len(root.path) :].split(b"/")[1:]:
+                found[above].add(name)
+                above = above.folders[name]
+        return found
+
+    def _stat_names(
+        self, folder: IndexedFolder, names: set[bytes]
+    ) -> list[tuple[bytes, os.stat_result]]:
+        """Return each of some names in a folder with its status, and remove those that are gone."""
+        present = []
+        fd = os.open(folder.path, index.READ_FLAGS | os.O_DIRECTORY)
+        try:
+            for name in names:
+                try:
+                    present.append((name, os.lstat(name, dir_fd=fd)))
+                except FileNotFoundError:
+                    self._index.sockets.discard(folder.path + b"/" + name)
+                    self._remove(folder, name)
+        finally:
+            os.close(fd)
+        return present
+
+    def _check_names_of(
+        self, folder: IndexedFolder, name: bytes, info: os.stat_result | None
+    ) -> None:
+        """Ask for a scan if what is or was at `name` has other names, or has sockets below it."""
+        entry = folder.files.get(name)
+        if (info and info.st_nlink > 1) or (entry and index.has_other_names(entry)):
+            self._needs_scan = True
+        elif name in folder.folders:
+            self._check_sockets_below(folder.folders[name])
+
+    def _check_sockets_below(self, folder: IndexedFolder) -> None:
+        """Ask for a scan if a folder that has moved or gone had a socket in it."""
+        if any(path.startswith(folder.path + b"/") for path in self._index.sockets):
+            self._needs_scan = True
+
+    def _remove(self, folder: IndexedFolder, name: bytes) -> None:
+        """Record that whatever the index has as `name` in `folder` is gone."""
+        self._check_names_of(folder, name, None)
+        self._entries.record_removal(folder, name)
+
+    def _rename_folders_below(self, moved: IndexedFolder) -> None:
+        """Give the folders below a moved one their new paths. Ask for a scan if one is long."""
+        for folder in moved.walk():
+            if len(folder.path) + 1 + _MAX_NAME_BYTES > MAX_PATH:
+                self._needs_scan = True
+            for name, subfolder in folder.folders.items():
+                subfolder.path = folder.path + b"/" + name
 
     def scan(self, root: IndexedFolder, stamp_prefix: int, watcher: Watcher | None) -> list[bytes]:
         """Save the changes in `root` by looking at every entry. Return the paths too long to save.
 
         A file is read unless the first `stamp_prefix` bytes of its stamp are as in the index.
-        With 0 every file is read, except in the system, where the whole stamp is compared.
+        With 0 every file is read, except in the system, whose disk gives any write a new time.
         Each folder is added to `watcher`, if there is one.
         """
         is_system = root.path == system.ROOT
         if is_system and not stamp_prefix:
-            stamp_prefix = UNREAD_PREFIX
+            stamp_prefix = index.UNREAD_PREFIX
         skipped = self._index.skipped if is_system else None
         unseen_by_inode = {folder.inode: folder for folder in root.walk()}
         del unseen_by_inode[root.inode]
-        self._sockets -= {path for path in self._sockets if path.startswith(root.path + b"/")}
+        sockets = self._index.sockets
+        sockets -= {path for path in sockets if path.startswith(root.path + b"/")}
         too_long = []
         waiting = collections.deque([(root, os.lstat(root.path))])
         while waiting:
             folder, folder_info = waiting.popleft()
-            self._save_folder_meta(folder, folder_info)
-            self._make_listable(folder.path, folder_info)
+            self._enter(folder, folder_info)
             if watcher:
                 watcher.watch(folder)
             names = set()
             max_name_length = MAX_PATH - len(folder.path) - 1
-            for name, info in _list_folder(folder.path):
+            for name, info in index.list_folder(folder.path):
                 if skipped and folder.path + b"/" + name in skipped:
                     continue
                 if len(name) > max_name_length:
                     too_long.append(folder.path + b"/" + name)
                     continue
                 names.add(name)
-                if _is_folder(info):
-                    subfolder = self._index_subfolder(folder, name, info, unseen_by_inode)
-                    waiting.append((subfolder, info))
-                else:
-                    self._save_if_changed(folder, name, info, stamp_prefix)
+                if not _is_folder(info):
+                    self._entries.save_if_changed(folder, name, info, stamp_prefix)
+                    continue
+                # A moved folder of the system is read again, as the image's files have no blocks.
+                known = unseen_by_inode.pop(info.st_ino, None)
+                if is_system:
+                    known = folder.folders.get(name)
+                waiting.append((self._place(folder, name, info, known), info))
             for name in (folder.files.keys() | folder.folders.keys()) - names:
-                self._record_removal(folder, name)
+                self._entries.record_removal(folder, name)
         return too_long
 
-    def _index_subfolder(
-        self,
-        parent: IndexedFolder,
-        name: bytes,
-        info: os.stat_result,
-        unseen_by_inode: dict[int, IndexedFolder],
+    def _place(
+        self, parent: IndexedFolder, name: bytes, info: os.stat_result, known: IndexedFolder | None
     ) -> IndexedFolder:
-        """Return the index's folder for `name` in `parent`, adding it there if it is new or moved.
+        """Make the folder `known`, or for None a new one, the index's `name` in `parent`.
 
-        `unseen_by_inode` has the folders that the scan has yet to meet, and loses this one. A
-        moved folder is found there and written as a GRAFT, so its files need not be read again.
+        A folder that has moved is written as a GRAFT, so its files need not be read again.
         """
         path = parent.path + b"/" + name
-        folder = unseen_by_inode.pop(info.st_ino, None)
-        if parent.root == system.ROOT:
-            # A moved folder of the system is read again, as the image's files have no blocks.
-            folder = parent.folders.get(name)
-        if folder is None:
-            self._record_removal(parent, name)
-            folder = IndexedFolder(path, parent.root, info.st_ino)
-            parent.folders[name] = folder
-        elif parent.folders.get(name) is not folder:
-            self._record_removal(parent, name)
-            self._out.add(_GRAFT_META, path, folder.path)
+        folder = known or IndexedFolder(path, parent.root, info.st_ino)
+        if parent.folders.get(name) is not folder:
+            self._remove(parent, name)
+            self._index.sockets.discard(path)
+            if known:
+                self._entries.out.add(_GRAFT_META, path, known.path)
             parent.folders[name] = folder
         folder.path = path
         return folder
 
-    def _record_removal(self, folder: IndexedFolder, name: bytes) -> None:
-        """Drop `name` from a folder of the index, and write a REMOVE record if it was there."""
-        if folder.files.pop(name, None) or folder.folders.pop(name, None):
-            self._out.add(_REMOVE_META, folder.path + b"/" + name)
-
-    def _save_folder_meta(self, folder: IndexedFolder, info: os.stat_result) -> None:
-        """Write and index a folder's own record, if its mode, owner or mtime has changed."""
-        event_loop.report_progress()
-        meta = index.meta_of(info)
-        if meta != folder.meta:
-            folder.meta = meta
-            self._out.add(meta, folder.path)
-
-    def _save_if_changed(
-        self, folder: IndexedFolder, name: bytes, info: os.stat_result, stamp_prefix: int
-    ) -> None:
-        """Write and index `name` in `folder`, which is anything but a folder, if it has changed.
-
-        A file that is no suspect is taken to be unchanged if the first `stamp_prefix` bytes of
-        its stamp are as in the index. With 0, the file is always read.
-        """
-        entry = folder.files.get(name)
-        inode = info.st_ino
-        if entry and stamp_prefix and inode not in self._inodes_to_read:
-            if inode in self._open_inodes:
-                stamp_prefix = UNREAD_PREFIX
-            if entry[:stamp_prefix] == index.stamp(info)[:stamp_prefix]:
-                return
-        event_loop.report_progress()
-        path = folder.path + b"/" + name
-        file_type = stat.S_IFMT(info.st_mode)
-        if name in folder.folders or file_type not in index.RECORD_KINDS:
-            self._record_removal(folder, name)
-        self._sockets.discard(path)
-        old_meta_and_hash = entry[STAMP_SIZE:] if entry else b""
-        if file_type == stat.S_IFREG and self._is_skeleton:
-            self._out.add(index.meta_of(info, FROM_IMAGE), path)
-            folder.files[name] = index.stamp(info) + index.meta_of(info)
-        elif file_type == stat.S_IFREG:
-            folder.files[name] = self._save_regular_file(path, info, old_meta_and_hash)
-        elif file_type in index.RECORD_KINDS:
-            folder.files[name] = self._save_symlink_or_fifo(path, info, old_meta_and_hash)
-        else:
-            self._sockets.add(path)
-
-    def _link_id(self, info: os.stat_result) -> int:
-        """Return the random odd id that all of a file's hard links share, or 0 if it has one."""
-        if info.st_nlink == 1:
-            return 0
-        new_id = int.from_bytes(os.urandom(8), "big") | 1
-        return self._index.link_ids.setdefault((info.st_dev, info.st_ino), new_id)
-
-    def _save_symlink_or_fifo(
-        self, path: bytes, info: os.stat_result, old_meta_and_hash: bytes
-    ) -> bytes:
-        """Write a symlink or FIFO unless it matches `old_meta_and_hash`. Return its new entry."""
-        meta = index.meta_of(info, self._link_id(info))
-        target = os.readlink(path) if stat.S_ISLNK(info.st_mode) else b""
-        meta_and_hash = meta + _sha256(target)[:HASH_PREFIX]
-        if meta_and_hash != old_meta_and_hash:
-            self._out.add(meta, path, target)
-        return index.cautious_stamp(os.lstat(path)) + meta_and_hash
-
-    def _save_regular_file(
-        self, path: bytes, info: os.stat_result, old_meta_and_hash: bytes
-    ) -> bytes:
-        """Write a regular file and its content, and return its new entry for the index.
-
-        A file of at most one block is not written if it matches `old_meta_and_hash`.
-        """
-        meta = index.meta_of(info, self._link_id(info))
-        if not info.st_size:
-            if meta != old_meta_and_hash:
-                self._out.add(meta, path)
-            return index.cautious_stamp(info) + meta
-        fd = self._open_for_reading(path, info)
-        try:
-            if info.st_size > BLOCK_SIZE:
-                self._write_large_file(fd, path, info, meta)
-                return index.cautious_stamp(os.fstat(fd)) + meta
-            blocks = list(filestream.blocks_of(fd, info))
-            info = os.fstat(fd)
-        finally:
-            os.close(fd)
-        # A file with holes gets no hash, so it is sent whenever it is in doubt.
-        meta_and_hash = meta
-        is_unchanged = False
-        if len(blocks) == 1:
-            _, content = blocks[0]
-            if len(content) == info.st_size:
-                meta_and_hash += _sha256(content)[:HASH_PREFIX]
-                is_unchanged = meta_and_hash == old_meta_and_hash
-        if not is_unchanged:
-            self._out.add(meta, path)
-            for offset, data in blocks:
-                self._out.add(filestream.block_meta(offset), b"", data)
-        return index.cautious_stamp(info) + meta_and_hash
-
-    def _write_large_file(self, fd: int, path: bytes, info: os.stat_result, meta: bytes) -> None:
-        """Write the record and the blocks of the open file `fd`, which has more than one block.
-
-        Of a block that the worker has from this sandbox, only the hash is sent.
-        """
-        self._out.add(meta, path)
-        known_blocks = self._index.known_blocks
-        for offset, data in filestream.blocks_of(fd, info):
-            event_loop.report_progress()
-            digest = _sha256(data)
-            if digest in known_blocks:
-                self._out.add(filestream.block_meta(offset), digest)
-            else:
-                known_blocks.add(digest)
-                self._out.add(filestream.block_meta(offset), b"", data)
-
-    def _open_for_reading(self, path: bytes, info: os.stat_result) -> int:
-        """Open a file and return its descriptor, making it readable for that moment if need be."""
-        if info.st_mode & stat.S_IRUSR:
-            return os.open(path, _READ_FLAGS)
-        self._add_permissions(path, info, stat.S_IRUSR)
-        try:
-            return os.open(path, _READ_FLAGS)
-        finally:
-            os.chmod(path, stat.S_IMODE(info.st_mode))
+    def _enter(self, folder: IndexedFolder, info: os.stat_result) -> None:
+        """Save a folder's own record if it has changed, and make sure that it can be listed."""
+        self._entries.save_folder(folder, info)
+        self._make_listable(folder.path, info)
 
     def _make_listable(self, path: bytes, info: os.stat_result) -> None:
         """Let the owner list the folder at `path` until the save ends, if its mode forbids that."""
         if info.st_mode & _LISTABLE != _LISTABLE:
-            self._add_permissions(path, info, stat.S_IRWXU)
+            self._entries.add_permissions(path, info, stat.S_IRWXU)
             self._modes_to_restore.append((path, stat.S_IMODE(info.st_mode)))
-
-    def _add_permissions(self, path: bytes, info: os.stat_result, bits: int) -> None:
-        """Add `bits` to the mode of `path`, and note that the save has changed a mode."""
-        self.has_changed_modes = True
-        os.chmod(path, stat.S_IMODE(info.st_mode) | bits)
-
-
-def _needs_scan(
-    folder: IndexedFolder, name: bytes, info: os.stat_result | None, was_written: bool
-) -> bool:
-    """Return whether an event on `name` in `folder` can be dealt with only by scanning its root.
-
-    That is so for a folder, a file that may have other names, and a path too long to save.
-    `info` is the name's status now, or None if it is gone.
-    """
-    entry = folder.files.get(name)
-    if (entry and index.has_other_names(entry)) or name in folder.folders:
-        return True
-    if info is None:
-        # A name that is gone was written through a descriptor, perhaps to a file with another name.
-        if was_written:
-            return True
-    elif info.st_nlink > 1 or _is_folder(info):
-        return True
-    return len(folder.path) + 1 + len(name) > MAX_PATH
 
 
 def _is_folder(info: os.stat_result) -> bool:
     """Return whether `info` is the status of a folder."""
     return info.st_mode & TYPE_BITS == stat.S_IFDIR
-
-
-def _list_folder(path: bytes) -> list[tuple[bytes, os.stat_result]]:
-    """Return the name and status of each entry of the folder at `path`.
-
-    Entries are reached by way of a descriptor, as a whole path may be too long for the kernel.
-    """
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        return [(name, os.lstat(name, dir_fd=fd)) for name in os.listdir(path)]
-    finally:
-        os.close(fd)

@@ -8,12 +8,12 @@ States
 ------
 
     state      when                      `is_clean`               `save`
-    SMALL      no watcher, and at most   compares every entry     scans every root
-               150 entries
+    SMALL      no watcher, and a few     compares every entry,    reads every file
+               small files at most       and its content
     WATCHED    there is a watcher        asks the watcher         follows the events, and scans
                                                                   only a root that is in doubt
-    UNWATCHED  no watcher, and more      is always False          scans every root
-               than 150 entries
+    UNWATCHED  no watcher, and more      is always False          reads every file
+               files than that
 
     SMALL     -> WATCHED     the tree has grown, and the host had an inotify instance and watches
     SMALL     -> UNWATCHED   the tree has grown, and the host had none to spare
@@ -45,37 +45,42 @@ There are three kinds of evidence that a file has changed, and each covers a gap
 A stamp is a file's inode, ctime and atime. A scan looks at every entry of a root, and reads only
 the files whose stamps have moved. Its cost grows with the tree.
 
-An event names the file that changed, so following events costs only what changed. But events do
-not tell all when a folder was made, moved or removed, when a file has several names, when a name
-came and went, or when the kernel's queue overflowed. Each of these is a doubt, and a root in doubt
-is scanned.
+An event names what changed, so following events costs only what changed. A new folder is listed,
+and a moved one is known by its watch. But no event names the other names of a hard-linked file. So
+a root is in doubt, and is scanned, if a touched file has several names. It is also in doubt if a
+link could have come and gone unseen, unless call_filter.py knows that no link was made.
 
 An open file can be written through mmap, which moves no ctime and gives no event until the file
 is unmapped. So the files that processes have open or mapped are suspects. A mapped one is read at
 every save, whatever its stamp. Mapping a file moves its atime, so a suspect that is only open is
-read if its atime has moved. With no events to go by, that goes for every file, since one may have
-been mapped, written and unmapped within a call.
+read if its atime has moved, or if it was opened in a way that leaves that alone. A process that
+cannot be inspected is dealt with in hidden_writers.py.
 
-Where mapping a file may leave its atime alone, `trusts_atime` is false, and a write through mmap
-shows only as an event. Then there is no SMALL state, every open file counts as mapped, and a scan
-with no events to go by reads every file outside the system.
+A file can be mapped, written and unmapped within a call, with no trace but an event. So with no
+events to go by, every file outside the system is read.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import stat
 import time
 
 from fumehood.sandbox.contract import filestream
-from fumehood.sandbox.guest.snapshot import index
+from fumehood.sandbox.guest import places
+from fumehood.sandbox.guest.confinement import call_filter
+from fumehood.sandbox.guest.snapshot import attributes, index
+from fumehood.sandbox.guest.snapshot.entry_saver import EntrySaver
 from fumehood.sandbox.guest.snapshot.index import Index, IndexedFolder
 from fumehood.sandbox.guest.snapshot.open_files import OpenFile
 from fumehood.sandbox.guest.snapshot.saver import Saver
 from fumehood.sandbox.guest.snapshot.watcher import Watcher
 
-# A tree with at most this many entries is just scanned, and takes no inotify instance.
+# A tree within these limits is read after every call, and takes no inotify instance.
 _MAX_SMALL_ENTRIES = 150
+_MAX_SMALL_FILES = 32
+_MAX_SMALL_BYTES = 256 * 1024
 # After the host had no inotify instance or watch to spare, it is not asked for this long.
 _RETRY_SECONDS = 60
 
@@ -83,34 +88,28 @@ _RETRY_SECONDS = 60
 class Tracker:
     """Finds the files that differ from the last checkpoint, and keeps the index in step."""
 
-    def __init__(self, roots: list[bytes], trusts_atime: bool = True) -> None:
-        """Track the folders `roots`, which the index takes to be empty at first.
-
-        `trusts_atime` says that mapping a file is sure to move its time of access. If not, even
-        a small tree is watched, and whatever no event can vouch for is read.
-        """
-        self._trusts_atime = trusts_atime
+    def __init__(self, roots: list[bytes]) -> None:
+        """Track the folders `roots`, which the index takes to be empty at first."""
         self.index = Index(roots)
         self.watcher: Watcher | None = None
         # For each root, these are the paths that its last scan found too long to save.
         self.too_long: dict[bytes, list[bytes]] = {}
-        # These are the paths of sockets and other special files, which no checkpoint contains.
-        self.sockets: set[bytes] = set()
         self._open_since_save: set[OpenFile] = set()
         self._next_watch_attempt = 0.0
         self.update_watcher()
 
     @property
     def _is_small(self) -> bool:
-        """Return whether a scan of the whole tree is cheap and sure enough to need no watcher."""
-        return self._trusts_atime and not self.index.is_larger_than(_MAX_SMALL_ENTRIES)
+        """Return whether reading the whole tree is cheap enough to need no watcher."""
+        if not places.trusts_atime or self.index.is_larger_than(_MAX_SMALL_ENTRIES):
+            return False
+        folders = [folder for root in self.index.roots.values() for folder in root.walk()]
+        sizes = [index.size_of(entry) for folder in folders for entry in folder.files.values()]
+        return sum(map(bool, sizes)) <= _MAX_SMALL_FILES and sum(sizes) <= _MAX_SMALL_BYTES
 
     def _within_roots(self, files: set[OpenFile]) -> set[OpenFile]:
-        """Return the `files` that are in a saved folder, all as mapped unless atime is trusted."""
-        within = {file for file in files if self.index.root_of(file.path)}
-        if self._trusts_atime:
-            return within
-        return {file._replace(is_mapped=True) for file in within}
+        """Return those of the `files` that are in a saved folder."""
+        return {file for file in files if self.index.root_of(file.path)}
 
     def drain_events(self) -> None:
         """Read any queued inotify events. Call this often, as the kernel keeps only so many."""
@@ -158,40 +157,42 @@ class Tracker:
         """
         self.drain_events()
         open_now = self._within_roots(open_now)
-        # A file that counts as mapped is read whatever its stamp says.
-        forced = {OpenFile(path, os.lstat(path).st_ino, is_mapped=True) for path in resend}
-        suspects = self._open_since_save | open_now | forced
+        suspects = self._open_since_save | open_now | set(map(self._forget_content, resend))
         self._open_since_save = open_now
+        may_have_linked = call_filter.take_link_doubt()
         watcher = self.watcher
-        doubted: set[bytes] = set()
+        doubted = set(self.index.roots)
         touched: dict[IndexedFolder, dict[bytes, bool]] = {}
-        has_all_events = False
-        if watcher:
-            doubted = watcher.doubted | self._add_suspects_to_events(watcher, suspects)
+        stamp_prefix = 0
+        if watcher and not watcher.has_lost_events:
+            doubted = self._add_suspects_to_events(watcher, suspects)
+            doubted.update(path for path, too_long in self.too_long.items() if too_long)
+            if may_have_linked:
+                doubted |= watcher.unseen
             touched = watcher.touched
-            has_all_events = not watcher.has_lost_events
+            stamp_prefix = index.UNCHANGED_PREFIX
+        if watcher:
             watcher.clear()
-        stamp_prefix = self._trusted_stamp_prefix(has_all_events)
-        with Saver(self.index, out, suspects, touched, self.sockets) as saver:
+        entries = EntrySaver(self.index, out, suspects, touched)
+        with Saver(self.index, entries) as saver:
             for path, root in self.index.roots.items():
-                if has_all_events and path not in doubted and saver.follow_events(root):
+                if watcher and path not in doubted and saver.follow_events(root, touched, watcher):
                     continue
                 if watcher:
                     watcher.forget_root(path)
                 self.too_long[path] = saver.scan(root, stamp_prefix, watcher)
             self.update_watcher()
-        if self.watcher and saver.has_changed_modes:
+        if self.watcher and entries.has_changed_modes:
             self.watcher.drain(ignore_modes=True)
 
-    def _trusted_stamp_prefix(self, has_all_events: bool) -> int:
-        """Return how many bytes of its stamp must match for a scan not to read a file.
-
-        0 means that no stamp can be trusted.
-        """
-        if has_all_events:
-            return index.UNCHANGED_PREFIX
-        # With no events to go by, a file that seems only read may have been written through mmap.
-        return index.UNREAD_PREFIX if self._trusts_atime else 0
+    def _forget_content(self, path: bytes) -> OpenFile:
+        """Make the index forget a file's hash, and return it as a suspect, so that it is sent."""
+        file = OpenFile(path, 0, is_mapped=True)
+        folder, name, entry = self._locate(file)
+        if not folder or not entry:
+            return file
+        folder.files[name] = entry[: index.STAMP_SIZE + filestream.META.size]
+        return file._replace(inode=index.inode_of(entry))
 
     def save_skeleton(
         self, root: IndexedFolder, out: filestream.RecordWriter, skipped: set[bytes]
@@ -202,10 +203,10 @@ class Tracker:
         """
         self.index.skipped = skipped
         root.meta = b""  # This makes the scan write the root's own record too.
-        with Saver(
-            self.index, out, suspects=set(), touched={}, sockets=set(), is_skeleton=True
-        ) as saver:
+        entries = EntrySaver(self.index, out, suspects=set(), touched={}, is_skeleton=True)
+        with Saver(self.index, entries) as saver:
             saver.scan(root, index.UNREAD_PREFIX, watcher=None)
+            self.index.sockets.clear()
             self.update_watcher()
 
     def _add_suspects_to_events(self, watcher: Watcher, suspects: set[OpenFile]) -> set[bytes]:
@@ -247,18 +248,33 @@ class Tracker:
 
 
 def _matches_disk(root: IndexedFolder) -> bool:
-    """Return whether a tree on disk is as the index has it, and no file has even been read.
+    """Return whether a small tree on disk is as the index has it, to the last byte.
 
-    Raises `OSError` if something in the index is gone.
+    Raises `OSError` if something in the index is gone, or cannot be read.
     """
     for folder in root.walk():
-        if index.meta_of(os.lstat(folder.path)) != folder.meta:
+        if index.meta_of(os.lstat(folder.path)) != folder.meta or attributes.names_of(folder.path):
             return False
-        names = os.listdir(folder.path)
-        if len(names) != len(folder.files) + len(folder.folders):
+        entries = index.list_folder(folder.path)
+        if len(entries) != len(folder.files) + len(folder.folders):
             return False
-        for name, entry in folder.files.items():
-            info = os.lstat(folder.path + b"/" + name)
-            if not entry.startswith(index.stamp(info)):
+        for name, info in entries:
+            if name in folder.folders:
+                continue
+            entry = folder.files.get(name, b"")
+            if not entry.startswith(index.stamp(info)[: index.UNCHANGED_PREFIX]):
+                return False
+            has_content = stat.S_ISREG(info.st_mode) and info.st_size
+            if has_content and not _has_hash_of(entry, folder.path + b"/" + name):
                 return False
     return True
+
+
+def _has_hash_of(entry: bytes, path: bytes) -> bool:
+    """Return whether an index entry ends with the hash of what the small file at `path` holds."""
+    fd = os.open(path, index.READ_FLAGS)
+    try:
+        content = os.read(fd, index.size_of(entry))
+    finally:
+        os.close(fd)
+    return entry.endswith(index.sha256(content)[: index.HASH_PREFIX])

@@ -28,8 +28,8 @@ _WRITES = _IN_MODIFY | _IN_CLOSE_WRITE | _IN_MOVED_TO | _IN_CREATE
 _WATCH_MASK = _WRITES | _IN_ATTRIB | _IN_MOVED_FROM | _IN_DELETE | _IN_ONLYDIR | _IN_DONT_FOLLOW
 # An event starts with its watch, its mask, a cookie, and the length of the name that follows.
 _EVENT_HEADER = struct.Struct("iIII")
-# With more events than this between two saves, a scan is cheaper.
-_MAX_EVENTS = 200_000
+# At most this many names are remembered between two saves.
+_MAX_NAMES = 200_000
 # So many reads take more than the kernel queues. With the limit, a busy writer cannot keep us.
 _MAX_READS = 16
 _READ_BYTES = 1 << 19
@@ -41,8 +41,8 @@ class Watcher:
     """An inotify instance, and what its events have said since they were last cleared.
 
     `touched` has, for each folder, the names that events named, each with whether it may have
-    been written. `doubted` has the roots where something may have changed under another name, so
-    that every file's times must be looked at. With `has_lost_events`, that goes for every root.
+    been written. `unseen` has the roots where a hard link could have come and gone unseen, in a new
+    folder or under a name that is gone. With `has_lost_events`, anything may have happened.
     """
 
     def __init__(self) -> None:
@@ -58,14 +58,14 @@ class Watcher:
     def clear(self) -> None:
         """Forget the events that have been read so far. The folders stay watched."""
         self.touched: dict[IndexedFolder, dict[bytes, bool]] = {}
-        self.doubted: set[bytes] = set()
+        self.unseen: set[bytes] = set()
         self.has_lost_events = False
-        self._event_count = 0
+        self._name_count = 0
 
     @property
     def has_changes(self) -> bool:
         """Return whether the events read since the last `clear` show that a file may differ."""
-        return bool(self.touched or self.doubted or self.has_lost_events)
+        return bool(self.touched or self.has_lost_events)
 
     def watch(self, folder: IndexedFolder) -> None:
         """Watch one folder, without its subfolders. If that fails, `is_complete` becomes false."""
@@ -73,6 +73,13 @@ class Watcher:
             watch = _libc.inotify_add_watch(self._fd, folder.path, _WATCH_MASK)
             self._folders_by_watch[watch] = folder
             self.is_complete = watch >= 0
+
+    def identify(self, path: bytes) -> IndexedFolder | None:
+        """Return the watched folder that is at `path` now, wherever it was before, or else None.
+
+        The kernel gives a folder the same watch for as long as it exists, and reuses none.
+        """
+        return self._folders_by_watch.get(_libc.inotify_add_watch(self._fd, path, _WATCH_MASK))
 
     def forget_root(self, root: bytes) -> None:
         """Ignore the events of every folder of `root`, until that folder is watched again."""
@@ -85,7 +92,7 @@ class Watcher:
         os.close(self._fd)
 
     def drain(self, ignore_modes: bool = False) -> None:
-        """Read the kernel's queued events, and record them in `touched` and `doubted`.
+        """Read the kernel's queued events, and record them in `touched` and `unseen`.
 
         `ignore_modes` drops changes of attributes, for after a save has changed modes itself.
         """
@@ -100,10 +107,9 @@ class Watcher:
         while end < len(data):
             watch, mask, _, name_length = _EVENT_HEADER.unpack_from(data, end)
             end += _EVENT_HEADER.size + name_length
-            self._event_count += 1
             if mask & _IN_IGNORED:
                 self._folders_by_watch.pop(watch, None)
-            elif mask & _IN_Q_OVERFLOW or self._event_count > _MAX_EVENTS:
+            elif mask & _IN_Q_OVERFLOW or self._name_count > _MAX_NAMES:
                 self.has_lost_events = True
             elif not mask & ignored_mask:
                 folder = self._folders_by_watch.get(watch)
@@ -112,16 +118,16 @@ class Watcher:
                     self._record_event(folder, name, mask)
 
     def _record_event(self, folder: IndexedFolder, name: bytes, mask: int) -> None:
-        """Mark `name` in `folder` as touched, and doubt its root if the event may hide more."""
+        """Mark `name` in `folder` as touched, and note if the event may hide a hard link."""
         was_written = self.touched.setdefault(folder, {})
-        if mask & _IN_ISDIR:
-            # A new folder was not watched at first, and a moved one takes its files along.
-            if not mask & _IN_ATTRIB:
-                self.doubted.add(folder.root)
-            return
-        # A name that came and went may have been a hard link, and no event names the other one.
-        if mask & (_IN_DELETE | _IN_MOVED_TO) and was_written.get(name):
-            self.doubted.add(folder.root)
+        if mask & _IN_ISDIR and mask & _IN_ATTRIB:
+            return  # The folder's own watch has this event too.
+        if name not in was_written:
+            self._name_count += 1
+        is_new_folder = mask & _IN_ISDIR and mask & _IN_CREATE
+        has_come_and_gone = mask & (_IN_DELETE | _IN_MOVED_TO) and was_written.get(name)
+        if is_new_folder or has_come_and_gone:
+            self.unseen.add(folder.root)
         if mask & (_IN_DELETE | _IN_MOVED_FROM):
             was_written[name] = False
         elif mask & _WRITES:

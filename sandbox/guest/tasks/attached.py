@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import functools
 import os
@@ -17,7 +18,7 @@ from fumehood.sandbox.guest.tasks import child, shellstate
 from fumehood.sandbox.guest.tasks.task import RunningTask
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import DialTask, SpawnTask, TaskEnd
+    from fumehood.sandbox.guest.messages import DialTask, SpawnTask
     from fumehood.sandbox.guest.net import SocketRelay
 
 # A person's shell runs this, since the usual values of these variables suit a model, which has
@@ -26,7 +27,7 @@ _INTERACTIVE_SETUP = (
     b"export TERM=xterm-256color; unset PAGER GIT_PAGER EDITOR GIT_EDITOR\n"
     b"PS1='sandbox:\\w\\$ '; [[ -f ~/.bashrc ]] && . ~/.bashrc\n"
 )
-_CONNECT_SECONDS = 0.25
+_LOOPBACK_ADDRESSES = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 
 
 class AttachedProcess(RunningTask):
@@ -111,15 +112,61 @@ class AttachedProcess(RunningTask):
         super().end(exit_code)
 
 
-def dial(task: DialTask, relay: SocketRelay) -> TaskEnd:
-    """Connect to the task's port on either loopback address, and relay the connection.
+class Dial(RunningTask):
+    """Connects to a port on either loopback address, and ends once the connection is relayed.
 
-    Return the task's end, which is empty or has the error "refused".
+    A busy server may take long to accept, so the guest goes on meanwhile. The task's end has the
+    error "refused" if nothing listens, and "busy" if the server never accepted.
     """
-    for host in ("127.0.0.1", "::1"):
-        with contextlib.suppress(OSError):
-            server = socket.create_connection((host, task["port"]), _CONNECT_SECONDS)
-            relay.adopt(task["connections"][0], os.dup(server.fileno()), is_read=False)
-            relay.adopt(task["connections"][1], server.detach(), is_read=True)
-            return {}
-    return {"error": "refused"}
+
+    starts_processes = False
+
+    def __init__(self, number: int, task: DialTask, relay: SocketRelay) -> None:
+        """Begin to connect to the first address."""
+        super().__init__(number, task)
+        self._task = task
+        self._relay = relay
+        self._addresses = list(_LOOPBACK_ADDRESSES)
+        self._server: socket.socket | None = None
+        self._try_next_address()
+
+    def _try_next_address(self) -> None:
+        """Begin to connect to the next address that can be tried, or else end as refused."""
+        while self._addresses:
+            family, host = self._addresses.pop(0)
+            with contextlib.suppress(OSError):
+                self._server = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+                if self._server.connect_ex((host, self._task["port"])) in (0, errno.EINPROGRESS):
+                    event_loop.writers[self._server.fileno()] = self._on_answer
+                    return
+                self._server.close()
+        self._fail("refused")
+
+    def _on_answer(self) -> None:
+        """Relay the connection if the server has accepted it, or else try the next address."""
+        server = self._server
+        assert server
+        del event_loop.writers[server.fileno()]
+        error = server.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if not error:
+            to_server, from_server = self._task["connections"]
+            self._relay.adopt(to_server, os.dup(server.fileno()), is_read=False)
+            self._relay.adopt(from_server, server.detach(), is_read=True)
+            self.end(0)
+            return
+        server.close()
+        if error == errno.ETIMEDOUT:
+            self._fail("busy")
+        else:
+            self._try_next_address()
+
+    def _fail(self, error: str) -> None:
+        """End the task with an error."""
+        self.ending["error"] = error
+        self.end(1)
+
+    def stop(self, reason: str) -> None:
+        """Give up connecting, as the caller has hung up."""
+        if not self.done and self._server:
+            event_loop.close(self._server.detach())
+            self._fail(reason)

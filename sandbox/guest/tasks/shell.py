@@ -39,7 +39,8 @@ shopt -s expand_aliases
 : >|{wire.RUN}/jobs
 """
 # These functions use only builtins, since the shell must answer when no process can be started.
-# A bare `wait` would also wait for the servers of earlier calls, so ours skips their jobs.
+# A bare `wait` would also wait for the servers of earlier calls. So ours skips their jobs, and
+# names those that still run.
 _FUNCTIONS = rf"""
 function __fumehood_save {{ {{ {shellstate.DUMP} }} >|{_STATE_FILE}; }}
 function __fumehood_end {{
@@ -54,6 +55,9 @@ function wait {{
   for job in $(\builtin jobs -p); do
     [[ $'\n'$old$'\n' == *$'\n'$job$'\n'* ]] || \builtin wait "$job" || \:
   done
+  [[ -z $(\builtin jobs -rp) ]] && \return
+  \builtin echo "wait: these jobs of earlier calls are still running. To wait for one: wait PID" >&2
+  \builtin jobs -rl >&2
 }}
 """
 
@@ -77,6 +81,13 @@ class Shell:
         self.command: Command | None = None
         # This is the guest's end of the pipe to bash's stdin.
         self._script_fd = -1
+        # While a command runs, bash keeps copies of its own pipes, which have these names.
+        self._own_pipes: tuple[str, ...] = ()
+
+    @property
+    def idle_pid(self) -> int | None:
+        """Return the pid of bash if it is waiting for a command, and so can change no file."""
+        return None if self.command else self.pid
 
     @property
     def cwd(self) -> str:
@@ -90,6 +101,16 @@ class Shell:
         _, _, script = self.state.partition(b"\0")
         return script
 
+    @property
+    def export_script(self) -> str:
+        """Return a script that exports what the shell had exported after its last command."""
+        return os.fsdecode(shellstate.export_lines(self._restore_script))
+
+    def export_variables(self) -> None:
+        """Give a running bash the variables that every command is to get, where they are new."""
+        if self.pid:
+            self.send_script(_common_exports())
+
     def user_descriptors(self) -> set[str]:
         """Return the numbers of the descriptors that commands left open, as with `exec 3>log`."""
         if not self.pid:
@@ -98,7 +119,7 @@ class Shell:
         for number in open_files.descriptors_of(self.pid) - _OWN_DESCRIPTORS:
             with contextlib.suppress(OSError):  # Bash may still be undoing a redirection.
                 target = os.readlink(f"/proc/{self.pid}/fd/{number}")
-                if not target.startswith((os.devnull, wire.RUN)):
+                if not target.startswith((os.devnull, wire.RUN, *self._own_pipes)):
                     found.add(number)
         return found
 
@@ -106,6 +127,9 @@ class Shell:
         """Start a new bash, and give it the recorded state and the policy's variables."""
         script_reader, self._script_fd = os.pipe()
         status_reader, status_writer = os.pipe()
+        self._own_pipes = tuple(
+            f"pipe:[{os.fstat(fd).st_ino}]" for fd in (script_reader, status_writer)
+        )
         null = os.open(os.devnull, os.O_RDWR)
         child_fds = {0: script_reader, 1: null, 2: null, _STATUS_FD: status_writer}
         try:
@@ -119,7 +143,9 @@ class Shell:
         if self._restore_script:
             _replace_file(_RESTORE_FILE, self._restore_script)
             script += f"\\builtin . {_RESTORE_FILE}; [[ $PWD -ef . ]] || \\builtin cd -P .\n"
-        script += _policy_exports() + _FUNCTIONS
+        else:
+            script += places.image_functions
+        script += _common_exports() + _FUNCTIONS
         if not self.state:
             script += f"{{ {shellstate.DUMP} }} >|{_FRESH_STATE_FILE}\n"
         self.send_script(script)
@@ -267,14 +293,14 @@ def _take_dump(path: str) -> bytes | None:
     return shellstate.without_line_number(dump)
 
 
-def _policy_exports() -> str:
-    """Return a script that exports the policy's environment variables.
+def _common_exports() -> str:
+    """Return a script that exports the variables of the policy and of the image's start-up.
 
-    A variable that a command has changed stays so, until the policy's value changes. For that,
+    A variable that a command has changed stays so, until the value given for it changes. For that,
     a marker variable remembers the value that was last exported.
     """
     lines = []
-    for name, value in places.policy_env.items():
+    for name, value in places.exported_variables().items():
         marker = f"__fumehood_env_{name}"
         quoted = "'" + value.replace("'", "'\\''") + "'"
         was_exported = f"[[ ${{{marker}+set}} && ${marker} == {quoted} ]]"

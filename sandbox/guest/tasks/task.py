@@ -15,7 +15,7 @@ from fumehood.sandbox.guest.confinement import procs
 from fumehood.sandbox.guest.tasks.output import BoundedOutput
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import Bash, ChildTask, SpawnTask, TaskEnd
+    from fumehood.sandbox.guest.messages import GuestTask, TaskEnd
 
 # A task's output does not wake the guest for this long, since a short command's fits in its pipe.
 UNWATCHED_SECONDS = 0.005
@@ -29,13 +29,15 @@ _EXIT_KILLED = 137
 class RunningTask:
     """A task that has started. Its `ending` is sent to the worker once it is `done`."""
 
-    def __init__(self, number: int, task: Bash | ChildTask | SpawnTask) -> None:
+    starts_processes = True
+
+    def __init__(self, number: int, task: GuestTask) -> None:
         """Start the clock of the task `number`. A subclass starts its process."""
         self.number = number
         self.deadline = time.monotonic() + task["timeout"]
         self.ending: TaskEnd = {}
         self.done = False
-        self._started_at = time.clock_gettime(time.CLOCK_BOOTTIME)
+        self.started_at = time.clock_gettime(time.CLOCK_BOOTTIME)
         self._output_limit = task.get("limit", 0)
         # With no limit, output is not kept but goes straight to the worker.
         self._output = BoundedOutput() if self._output_limit else None
@@ -98,7 +100,7 @@ class RunningTask:
         """Kill the task's processes if it still runs, for the `reason` "timeout" or "cancelled"."""
         if not self.done:
             self.ending["stopped"] = reason
-            procs.kill_task(self.number, self._started_at)
+            procs.kill_task(self.number, self.started_at)
             self.end(_EXIT_KILLED)
 
     @property

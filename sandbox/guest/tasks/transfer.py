@@ -6,7 +6,6 @@ stdout, and returns the task's answer.
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import shutil
@@ -16,6 +15,7 @@ from typing import Any
 
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.guest import places, wire
+from fumehood.sandbox.guest.project import carry_commits, instructions
 from fumehood.sandbox.guest.snapshot import index
 from fumehood.tools.in_sandbox import files
 
@@ -23,8 +23,6 @@ from fumehood.tools.in_sandbox import files
 _PROGRAMS = (
     "python3 pip pytest git curl rg jq make patch gcc g++ node npm go cargo java tar zip tmux"
 )
-# This many characters of a project's instructions are read. The model is given fewer.
-_MAX_INSTRUCTIONS = 40_000
 
 
 def _open_standard_stream(fd: int, mode: str) -> Any:
@@ -84,20 +82,45 @@ def read_tree(path: str, limit: int) -> dict[str, Any]:
     return {}
 
 
+def list_reads() -> dict[str, Any]:
+    """Write to stdout the workspace's paths that were used since the last restore.
+
+    Each has "r" before it if it was read or listed, or else "w", and a NUL after it.
+    """
+    top = os.fsencode(places.workdir)
+    waiting = [(b"", os.lstat(top))]
+    with _open_standard_stream(1, "wb") as out:
+        while waiting:
+            name, info = waiting.pop()
+            was_changed = info.st_ctime_ns > places.restored_at_ns
+            # A restore gives a file its mtime as its time of access, which may lie in the future.
+            has_own_atime = was_changed or info.st_atime_ns != info.st_mtime_ns
+            if has_own_atime and info.st_atime_ns > places.restored_at_ns:
+                out.write(b"r%s\0" % name)
+            elif was_changed:
+                out.write(b"w%s\0" % name)
+            if stat.S_ISDIR(info.st_mode) and len(top + name) < filestream.MAX_PATH:
+                for child, child_info in index.list_folder(os.path.join(top, name)):
+                    waiting.append((os.path.join(name, child), child_info))
+    return {}
+
+
+def bring_commits() -> dict[str, Any]:
+    """Have the sandbox's git take the user's new commits, and answer with a `note` on that."""
+    return {"note": carry_commits.take_incoming()}
+
+
 def survey() -> dict[str, Any]:
     """Return what the system prompt says about the sandbox.
 
-    `text` lists the installed programs, and `workdir` is the workspace. If the project has an
-    AGENTS.md or else a CLAUDE.md, `instructions` is that file's name and text.
+    `text` lists the installed programs, and `workdir` is the workspace. `instructions` has the
+    path and the text of each AGENTS.md, or CLAUDE.md in its place, the topmost first.
     """
-    answer = {"text": _installed_programs(), "workdir": places.workdir}
-    for wanted in ("agents.md", "claude.md"):
-        names = [name for name in os.listdir(places.workdir) if name.lower() == wanted]
-        for name in sorted(names):
-            with contextlib.suppress(OSError, ValueError):
-                if instructions := files.read_text_start(name, _MAX_INSTRUCTIONS + 1).strip():
-                    return {**answer, "instructions": [name, instructions]}
-    return answer
+    return {
+        "text": _installed_programs(),
+        "workdir": places.workdir,
+        "instructions": instructions.find_all(places.workdir),
+    }
 
 
 def _installed_programs() -> str:

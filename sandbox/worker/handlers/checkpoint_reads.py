@@ -10,7 +10,6 @@ from typing import assert_never
 
 from fumehood.sandbox.checkpoints import editor, reading, syncing
 from fumehood.sandbox.checkpoints.builder import Allowance
-from fumehood.sandbox.checkpoints.gc import Collector
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.tree import Difference, Trees, folder_ref, ref_of
 from fumehood.sandbox.contract import filestream, protocol
@@ -18,7 +17,7 @@ from fumehood.sandbox.contract.filestream import FILE, FOLDER, META, SYMLINK, Re
 from fumehood.sandbox.contract.protocol import Changed
 from fumehood.sandbox.worker import result_text
 from fumehood.sandbox.worker.attempt import Attempt
-from fumehood.sandbox.worker.handlers import receive_upload
+from fumehood.sandbox.worker.handlers import receive_upload, upkeep
 from fumehood.tools.result import Failure, Result
 
 _CHANGES_PER_MESSAGE = 1000
@@ -33,13 +32,15 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
     Raises `Failure` if the store fails, or if the files cannot be transferred.
     """
     lane = attempt.sandbox
-    services = attempt.services
-    record = services.ledger.record(lane.name.partition("/")[0])
-    trees = services.trees(lane.name, lane.token, record.store if record else None)
+    facilities = attempt.facilities
+    record = facilities.ledger.record(lane.name.partition("/")[0])
+    trees = facilities.trees(lane.name, lane.token, record.store if record else None)
     try:
         match request:
             case protocol.StoreInput():
-                return Result("Done.", receive_upload.store_input(attempt, trees, request.folder))
+                onto = _load_state(trees, request.onto).workspace
+                tree = receive_upload.store_input(attempt, trees, request.folder, onto)
+                return Result("Done.", tree)
             case protocol.ListChanges() | protocol.ReadFiles() | protocol.ExportFiles():
                 state = _load_state(trees, request.state)
                 if isinstance(request, protocol.ListChanges):
@@ -50,15 +51,15 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
                     _export_files(attempt, trees, state)
                 return Result("Done.", [source for source, _ in state.inputs])
             case protocol.CollectGarbage():
-                tick = lane.progress_reporter("looking for blocks that nothing needs")
-                collector = Collector(
-                    services.ledger, services.catalog, services.store, trees, tick
-                )
-                return Result("Done.", collector.collect())
+                return Result("Done.", upkeep.collect_garbage(attempt, trees))
+            case protocol.VerifyStore():
+                return Result("Done.", upkeep.verify(attempt, trees))
+            case protocol.MeasureRoom():
+                return Result("Done.", upkeep.measure(attempt, trees))
             case _:
                 assert_never(request)
     except Failure:
-        services.store_ids.forget()
+        facilities.store_ids.forget()
         raise
     except ValueError as error:
         raise result_text.transfer_failure(error) from None
@@ -70,8 +71,12 @@ def _load_state(trees: Trees, name: str) -> State:
     """Return the stored state that a request names.
 
     A name that starts with `protocol.TREE` or `protocol.INPUT` gives a state whose workspace is
-    just that uploaded tree, or that input. If there is no such input, the workspace is empty.
+    just that uploaded tree, or that input. If there is no such input, the workspace is empty. One
+    that starts with `protocol.PAIR` gives a state with another one's workspace as its base.
     """
+    if name.startswith(protocol.PAIR):
+        earlier, later = json.loads(name.removeprefix(protocol.PAIR))
+        return _load_state(trees, later)._replace(base=_load_state(trees, earlier).workspace)
     if name.startswith(protocol.TREE):
         return State().with_workspace(bytes.fromhex(name.removeprefix(protocol.TREE)))
     if not name.startswith(protocol.INPUT):
@@ -194,7 +199,9 @@ def _changes_for_git(
         path = absolute_path[1:]
         input_number = _input_number_of(trees, state, path) if len(state.inputs) > 1 else 0
         size = filestream.fields(new).size if new else 0
-        yield Changed(os.fsdecode(path), old_mode, new_mode, input_number, size)
+        in_inputs = (trees.find(ref, path) for _, ref in state.inputs)
+        was_generated = bool(old and state.inputs) and not any(in_inputs)
+        yield Changed(os.fsdecode(path), old_mode, new_mode, input_number, size, was_generated)
 
 
 def _json_pages(changes: Iterator[Changed]) -> Iterator[bytes]:

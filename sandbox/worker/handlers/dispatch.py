@@ -4,17 +4,12 @@ import concurrent.futures
 import contextlib
 import functools
 import json
-import os
 import threading
 import time
-from collections.abc import Callable
 from typing import Any, assert_never
 
 import httpx
 
-from fumehood.sandbox.checkpoints import syncing, version1
-from fumehood.sandbox.checkpoints.state import State
-from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container import bundle, contents, images
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.contract import protocol
@@ -25,10 +20,16 @@ from fumehood.sandbox.guest.messages import Bash, FileTool, Program, Transfer
 from fumehood.sandbox.worker import result_text
 from fumehood.sandbox.worker.attempt import Attempt
 from fumehood.sandbox.worker.caller_stream import ProgramOutput
-from fumehood.sandbox.worker.handlers import checkpoint_reads, receive_upload
+from fumehood.sandbox.worker.handlers import (
+    change_inputs,
+    checkpoint_reads,
+    receive_upload,
+    service_tool,
+)
 from fumehood.sandbox.worker.handlers.json_tasks import TaskAnswer, run_json_task
 from fumehood.sandbox.worker.lanes.workspace import Workspace
 from fumehood.sandbox.worker.result_text import Executed
+from fumehood.sandbox.worker.setups import renewal, steps
 from fumehood.tools.decorator import TransientError
 from fumehood.tools.result import Failure, InvalidInput, Json, Result
 from fumehood.tools.retry import with_retries
@@ -42,8 +43,8 @@ _MAX_WEB_SECONDS = 30
 _HTTP_STEP_SECONDS = 10
 # A file tool's text must stay this many characters below the result's limit.
 _FILE_TOOL_MARGIN = 2000
-# A survey passes on this many texts of instructions for the model, each of this length at most.
-_MAX_INSTRUCTION_TEXTS = 2
+# A survey passes on this many files of instructions for the model, each of this length at most.
+_MAX_INSTRUCTION_FILES = 100
 _MAX_INSTRUCTION_CHARACTERS = 50_000
 
 
@@ -82,11 +83,17 @@ def execute(attempt: Attempt) -> Executed:
             receive_upload.fill_workspace(attempt, request)
             return Executed(Result("Done."))
         case protocol.SyncInput():
-            return Executed(Result("Done.", _sync_input(attempt, request).model_dump()))
+            return Executed(Result("Done.", change_inputs.sync(attempt, request).model_dump()))
         case protocol.PutFiles():
-            return Executed(_put_files(attempt, request))
+            return Executed(change_inputs.put_files(attempt, request))
+        case protocol.RunSetupStep():
+            return steps.run(attempt, request)
+        case protocol.RefreshSetup():
+            return Executed(steps.refresh(attempt, request))
+        case protocol.TakeSetup():
+            return Executed(renewal.take(attempt, request))
         case protocol.Park():
-            attempt.sandbox.commit_background_writes()
+            attempt.sandbox.commit_before_closing()
             return Executed(Result("Parked.", attempt.sandbox.volatile_losses()))
         case (
             protocol.StoreInput()
@@ -94,6 +101,8 @@ def execute(attempt: Attempt) -> Executed:
             | protocol.ReadFiles()
             | protocol.ExportFiles()
             | protocol.CollectGarbage()
+            | protocol.VerifyStore()
+            | protocol.MeasureRoom()
         ):
             return Executed(checkpoint_reads.execute(attempt, request))
         case _:
@@ -112,6 +121,8 @@ def _use_tool(attempt: Attempt, request: UseTool) -> Executed:
         command = tool_input.get("command", "")
         task = Bash(op="bash", command=command, restart=tool_input.get("restart", False))
         return _run_command(attempt, task, request.limit)
+    if request.name == "service":
+        return service_tool.use(attempt, request)
     if request.name == "think":
         return Executed(Result("Noted."))
     if request.name in WEB_TOOLS:
@@ -136,21 +147,25 @@ def _import_mcp_client() -> Any:
 def _survey(attempt: Attempt) -> Result:
     """Answer a `Survey` request, with a text that says which programs the image has.
 
-    The data has the granted "policy", and the "instructions" for a model that the guest found.
+    The data has the granted "policy", and the "instructions" that the guest found, by path.
     """
     task = Transfer(op="transfer", name="survey", arguments={})
     fields = run_json_task(attempt, task).fields_or_raise()
     programs = one_line(str(fields.get("text")), 500)
     policy = attempt.policy.model_dump() | {"workdir": fields.get("workdir")}
     found = fields.get("instructions")
-    texts = found[:_MAX_INSTRUCTION_TEXTS] if isinstance(found, list) else []
-    instructions = [str(text)[:_MAX_INSTRUCTION_CHARACTERS] for text in texts]
+    pairs = found[:_MAX_INSTRUCTION_FILES] if isinstance(found, list) else []
+    instructions = {
+        one_line(str(pair[0]), 500): str(pair[-1])[:_MAX_INSTRUCTION_CHARACTERS]
+        for pair in pairs
+        if isinstance(pair, list) and pair
+    }
     return Result(programs, {"policy": policy, "instructions": instructions})
 
 
 def _find_image(attempt: Attempt) -> Result:
     """Prepare the policy's image, and answer with its "id" and the "workdir" it has with root."""
-    image, _ = images.prepare(attempt.services.engine, attempt.policy, attempt.sandbox.report)
+    image, _ = images.prepare(attempt.facilities.engine, attempt.policy, attempt.sandbox.report)
     workdir = contents.default_workdir(image, is_root=True)
     return Result("Done.", {"id": image["Id"], "workdir": workdir})
 
@@ -219,117 +234,15 @@ def _change_history(
     if isinstance(request, protocol.Rewind):
         workspace.rewind(request.checkpoint)
     elif isinstance(request, protocol.Rebase):
-        workspace.rebase(attempt.call_id, request)
+        workspace.replace_state(
+            attempt.call_id, request.label, lambda state, _: state._replace(base=state.workspace)
+        )
     elif isinstance(request, protocol.Save):
         # Loading the state converts the checkpoints that release 0.1.0 stored.
         workspace.history.current_state()
         workspace.commit_background_writes()
     else:
-        workspace.change_files(functools.partial(_state_with_input, attempt, request))
-
-
-def _load_merges(
-    trees: Trees, seen_state: str, merge_tree: str, paths: list[str]
-) -> dict[bytes, syncing.Merged]:
-    """Return the caller's merge of each of `paths`, with the entry that it saw when it merged.
-
-    `seen_state` names the state that the caller saw. `merge_tree` is the hex ref of the tree that
-    it uploaded, in which the Nth path's new version is named vN, and its new base bN.
-    """
-    seen_workspace = State.load(trees.blocks, seen_state).workspace
-    merge_ref = bytes.fromhex(merge_tree)
-    merges = {}
-    for number, path in enumerate(map(os.fsencode, paths)):
-        merges[path] = syncing.Merged(
-            workspace=trees.find(merge_ref, b"v%d" % number),
-            base=trees.find(merge_ref, b"b%d" % number),
-            seen=trees.find(seen_workspace, path),
-        )
-    return merges
-
-
-def _apply_merge(
-    workspace: Workspace, merge: Callable[[State, Trees], syncing.Synced]
-) -> syncing.Synced:
-    """Give a workspace the state that `merge` makes of its own, and return the merge's outcome.
-
-    If the merge leaves any path contested, the workspace stays as it is.
-    """
-    outcomes = []
-
-    def merged_state(state: State, trees: Trees) -> State:
-        """Run the merge, and return its new state, or the old `state` if a path is contested."""
-        outcome = merge(state, trees)
-        outcomes.append(outcome)
-        return state if outcome.contested else outcome.state
-
-    workspace.change_files(merged_state)
-    return outcomes[0]
-
-
-def _sync_input(attempt: Attempt, request: protocol.SyncInput) -> protocol.SyncAnswer:
-    """Bring the user's edits of an input into the workspace, and tell the model if asked to.
-
-    Returns what changed, or else the contested paths, which the caller must merge first.
-    """
-    workspace = attempt.sandbox
-    assert isinstance(workspace, Workspace)
-
-    def merge_edits(state: State, trees: Trees) -> syncing.Synced:
-        """Merge the input's new tree into `state`. Raises `InvalidInput` if it lacks that input."""
-        if syncing.earlier_input_index(state, request.source) is None:
-            raise InvalidInput("the sandbox was rewound to before that input went in")
-        merges = _load_merges(trees, request.state, request.merged, request.paths)
-        new_tree = bytes.fromhex(request.tree)
-        spared = set(map(os.fsencode, request.spared))
-        return syncing.sync(trees, state, request.source, new_tree, merges, spared)
-
-    outcome = _apply_merge(workspace, merge_edits)
-    if outcome.contested:
-        return protocol.SyncAnswer(contested=list(map(os.fsdecode, outcome.contested)))
-    changes = [(verb, os.fsdecode(path)) for verb, path in outcome.changes]
-    news = result_text.sync_note(changes)
-    if news and request.tells:
-        workspace.tell_model(news)
-    return protocol.SyncAnswer(changes=changes, news=news)
-
-
-def _put_files(attempt: Attempt, request: protocol.PutFiles) -> Result:
-    """Replace or delete files in the workspace, unless one has changed since the caller saw it."""
-    workspace = attempt.sandbox
-    assert isinstance(workspace, Workspace)
-
-    def merge_files(state: State, trees: Trees) -> syncing.Synced:
-        """Merge the caller's versions of the files into the workspace of `state`."""
-        merges = _load_merges(trees, request.state, request.tree, request.paths)
-        return syncing.put(trees, state, merges)
-
-    outcome = _apply_merge(workspace, merge_files)
-    changes = [(verb, os.fsdecode(path)) for verb, path in outcome.changes]
-    contested = list(map(os.fsdecode, outcome.contested))
-    return result_text.put_files_result(changes, request.marked, contested)
-
-
-def _state_with_input(
-    attempt: Attempt, request: protocol.LayInput, state: State, trees: Trees
-) -> State:
-    """Return `state` with the input of a `LayInput` request laid over its workspace.
-
-    The input is a list of trees that replace earlier inputs, or one stored tree, or a tar that
-    release 0.1.0 left in Redis.
-    """
-    if request.fresh:
-        fresh = [(stored["source"], bytes.fromhex(stored["tree"])) for stored in request.fresh]
-        return state.refreshed(trees, fresh)
-    if request.source:
-        return state.with_input(trees, request.source, bytes.fromhex(request.tree))
-    ledger = attempt.services.ledger
-    chunks = (
-        ledger.archive_v1(attempt.call_id, chunk=number) or b"" for number in range(request.archive)
-    )
-    record = ledger.inputs_v1(attempt.sandbox.name)[attempt.call_id]
-    source, tree = version1.queued_input(trees, chunks, record)
-    return state.with_input(trees, source, tree)
+        workspace.change_files(functools.partial(change_inputs.state_with_input, attempt, request))
 
 
 def _run_tool_file(attempt: Attempt, source: str, tool: str | None, arguments: Any) -> TaskAnswer:

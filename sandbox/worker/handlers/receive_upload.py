@@ -15,13 +15,14 @@ from fumehood.sandbox.worker.attempt import Attempt
 from fumehood.sandbox.worker.lanes.workspace import Workspace
 
 
-def store_input(attempt: Attempt, trees: Trees, folder: str) -> str:
+def store_input(attempt: Attempt, trees: Trees, folder: str, onto: bytes) -> str:
     """Store the files that the caller streams from its `folder`, and return their tree's hex ref.
 
-    Raises `Failure` if the upload is malformed or breaks off, or if the store fails.
+    The stream has changes to the tree `onto`, which as a rule is the empty one. Raises `Failure`
+    if the upload is malformed or breaks off, or if the store fails.
     """
     with _upload_lock(attempt, folder):
-        return _IncomingUpload(attempt, trees).store_all().hex()
+        return _IncomingUpload(attempt, trees, onto).store_all().hex()
 
 
 def fill_workspace(attempt: Attempt, request: protocol.FillWorkspace) -> None:
@@ -66,7 +67,7 @@ def _upload_lock(attempt: Attempt, folder: str) -> Iterator[bool]:
         tick()
 
     lock_name = hashlib.sha256(os.fsencode(folder)).hexdigest()
-    with attempt.services.catalog.locks.lock(lock_name, while_waiting):
+    with attempt.facilities.catalog.locks.lock(lock_name, while_waiting):
         try:
             yield has_waited
         except ValueError as error:
@@ -76,10 +77,10 @@ def _upload_lock(attempt: Attempt, folder: str) -> Iterator[bool]:
 class _IncomingUpload:
     """Reads the files that a caller streams, and builds their tree in the store."""
 
-    def __init__(self, attempt: Attempt, trees: Trees) -> None:
+    def __init__(self, attempt: Attempt, trees: Trees, onto: bytes = b"") -> None:
         self._attempt = attempt
         self._blocks = trees.blocks
-        self._builder = Builder(trees, rooted(b""), Allowance(attempt.policy), {})
+        self._builder = Builder(trees, rooted(onto), Allowance(attempt.policy), {})
         self._reader = filestream.RecordReader()
 
     def store_all(self) -> bytes:
@@ -135,5 +136,5 @@ class _IncomingUpload:
             raise ValueError("the last record is cut off")
         tree = folder_ref(self._builder.finish()[WORKSPACE])
         self._blocks.flush()
-        self._attempt.services.catalog.stage(self._blocks.account, tree=tree.hex())
+        self._attempt.facilities.catalog.stage(self._blocks.account, tree=tree.hex())
         return tree

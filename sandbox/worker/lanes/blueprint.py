@@ -1,6 +1,7 @@
 """Works out what container a sandbox needs, from its policy and its checkpoint."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
@@ -13,15 +14,16 @@ from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import Pin
+from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes.mirror import Mirror
-from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Failure, Json
+from fumehood.tools.text import one_line
 
 
 class OpeningSandbox(Protocol):
     """What this module needs of the sandbox that is being opened."""
 
-    services: Services
+    facilities: Facilities
 
     @property
     def policy(self) -> Policy:
@@ -43,6 +45,8 @@ class Blueprint(NamedTuple):
     state: State
     # These notes about the image go with the next result.
     notes: tuple[str, ...] = ()
+    # A new sandbox takes its environment from the start-up files, of the system and of this home.
+    login_home: str | None = None
 
     @property
     def layout(self) -> Layout:
@@ -59,7 +63,7 @@ def for_new(
     store. Raises `Failure` if the image cannot be prepared, or its files do not fit.
     """
     policy = sandbox.policy
-    engine = sandbox.services.engine
+    engine = sandbox.facilities.engine
     image, pin = images.prepare(engine, policy, sandbox.report, first_image)
     survey = contents.survey(engine, image, policy)
     state = State.empty(survey.layout)._replace(image=pin)
@@ -67,7 +71,12 @@ def for_new(
     folders = survey.layout.saved if policy.root else survey.filled
     if folders:
         state = _with_image_files(sandbox, image, folders, state, trees())
-    return Blueprint(policy, image, state._replace(base=state.workspace), survey.notes)
+    notes = survey.notes
+    entrypoint = (image.get("Config") or {}).get("Entrypoint")
+    if entrypoint and not policy.entrypoint:
+        shown = one_line(shlex.join(entrypoint), 100)
+        notes += (f"The image's ENTRYPOINT, {shown}, was not run. --entrypoint runs it.",)
+    return Blueprint(policy, image, state._replace(base=state.workspace), notes, survey.image_home)
 
 
 def _with_image_files(
@@ -81,7 +90,7 @@ def _with_image_files(
     builder = Builder(trees, state.roots, Allowance(policy), {})
     tick = sandbox.progress_reporter("copying the image's files")
     try:
-        with contents.opened(sandbox.services.engine, image) as files:
+        with contents.opened(sandbox.facilities.engine, image) as files:
             for folder in folders:
                 with files.archive(folder) as archive:
                     if archive:
@@ -107,7 +116,7 @@ def for_stored(
         )
     has_system = SYSTEM in state.roots
     image, pin = images.prepare(
-        sandbox.services.engine, policy, sandbox.report, state.image, has_system
+        sandbox.facilities.engine, policy, sandbox.report, state.image, has_system
     )
     if has_system and not policy.root:
         image = _image_with_system(sandbox, policy, image, state, trees)
@@ -122,8 +131,8 @@ def _image_with_system(
     A container without root cannot restore system files, so they become an image. It is made once
     for each engine. Raises `Failure` if that fails, or if the worker does not allow root.
     """
-    engine = sandbox.services.engine
-    config = sandbox.services.config
+    engine = sandbox.facilities.engine
+    config = sandbox.facilities.config
 
     def make_image(tag: str) -> None:
         """Restore the system files in a container with root, and commit it as the image `tag`."""

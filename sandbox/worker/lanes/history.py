@@ -16,7 +16,7 @@ from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import records
 from fumehood.sandbox.contract.records import Checkpoint
 from fumehood.sandbox.queue.ledger_replies import Claim, Move
-from fumehood.sandbox.worker.services import Services
+from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.tools.result import Failure, InvalidInput
 
 # A temporary sandbox keeps at most this many checkpoints, and about this many bytes of them.
@@ -50,7 +50,7 @@ class History:
 
     def __init__(
         self,
-        services: Services,
+        facilities: Facilities,
         claim: Claim,
         progress_reporter: Callable[[str], Callable[[], None]],
     ) -> None:
@@ -59,8 +59,8 @@ class History:
         `progress_reporter` takes a description of long work, and returns a function to call at
         each step of that work.
         """
-        self._services = services
-        self._ledger = services.ledger
+        self._facilities = facilities
+        self._ledger = facilities.ledger
         self._progress_reporter = progress_reporter
         self._record = claim.record
         self._token = claim.record.token or ""
@@ -81,7 +81,7 @@ class History:
     def trees(self) -> Trees:
         """Return the sandbox's access to the store, which is the same until `discard` is called."""
         if not self._trees:
-            self._trees = self._services.trees(self._record.name, self._token, self._store_id)
+            self._trees = self._facilities.trees(self._record.name, self._token, self._store_id)
         return self._trees
 
     def current_state(self) -> State:
@@ -120,7 +120,7 @@ class History:
         if stored := self._ledger.checkpoints_v1(sandbox):
             inputs = self._ledger.inputs_v1(sandbox)
             tick = self._progress_reporter(_CONVERTING)
-            converted = version1.convert(self._services.store, self.trees(), stored, inputs, tick)
+            converted = version1.convert(self._facilities.store, self.trees(), stored, inputs, tick)
         head_states = (each.state for each in converted if each.number == self.head)
         state_name = next(head_states, self._state_name)
         # If the current state is damaged, this raises, and the old history stays as it is for
@@ -195,7 +195,7 @@ class History:
         if trees := self._trees:
             self._trees = None
             trees.blocks.discard()
-            self._services.store_ids.forget()
+            self._facilities.store_ids.forget()
 
     def repair_after_redis_restore(self, step: Step | None) -> Step:
         """Return `step` in a form that a Redis which has forgotten recent checkpoints can commit.
@@ -206,7 +206,7 @@ class History:
         step = step or Step(Move(self.head, self.last), self._state_name, self._state)
         trees = self.trees()
         sandbox = self._record.name
-        repair_catalog(self._services.store, self._services.catalog, trees.blocks.account.store)
+        repair_catalog(self._facilities.store, self._facilities.catalog, trees.blocks.account.store)
         record = self._ledger.record(sandbox)
         if record and record.version < self._format_version:
             self._convert_old_checkpoints()
@@ -229,8 +229,8 @@ class History:
             return
         self._dropped_count = 0
         self._dropped_bytes = 0
-        services = self._services
+        facilities = self._facilities
         # A store that fails is reported by the next save.
         with contextlib.suppress(Failure):
-            collector = Collector(self._ledger, services.catalog, services.store, self.trees())
+            collector = Collector(self._ledger, facilities.catalog, facilities.store, self.trees())
             self._needed_blocks = collector.trim(self._record.name)

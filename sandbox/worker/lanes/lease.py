@@ -17,11 +17,11 @@ from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.ledger_replies import Began, Claim, Taken
 from fumehood.sandbox.telemetry import tracing
 from fumehood.sandbox.worker import run_call
+from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes import serve_attachment
 from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox
 from fumehood.sandbox.worker.lanes.stateless import Stateless
 from fumehood.sandbox.worker.lanes.workspace import Workspace
-from fumehood.sandbox.worker.services import Services
 from fumehood.tools.result import Failure, Json, Result
 from fumehood.tools.spec import BUILTIN
 
@@ -38,12 +38,12 @@ class Lease:
     `serve` runs in a thread of its own. The other public methods are for the worker's threads.
     """
 
-    def __init__(self, services: Services, claim: Claim, token: str) -> None:
+    def __init__(self, facilities: Facilities, claim: Claim, token: str) -> None:
         """Take charge of the lane in `claim`, under the lease with `token`."""
         # The ledger calls a stateless lane "side", and a containerless one "bare".
         kind = claim.record.kind
         lane_class = Stateless if kind in ("side", "bare") else Workspace
-        self.sandbox: LiveSandbox = lane_class(services, claim, token)
+        self.sandbox: LiveSandbox = lane_class(facilities, claim, token)
         self.token = token
         self.takes_slot = kind != "bare"
         # These map the id of each call, and the name of each attachment, to the event that
@@ -54,10 +54,10 @@ class Lease:
         self._resynced_at = self.idle_since
         # If this is true, the lane has been asked to park, to make room for another.
         self.is_evicted = False
-        self._services = services
-        self._ledger = services.ledger
+        self._facilities = facilities
+        self._ledger = facilities.ledger
         self._max_idle_seconds = (
-            services.config.options.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
+            facilities.config.options.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
         )
         # Each running call takes one permit.
         self._call_permits = threading.Semaphore(self.sandbox.max_parallel_calls)
@@ -71,7 +71,7 @@ class Lease:
         try:
             while not self._is_over and not self._should_park():
                 self._take_and_start_call()
-                self._commit_attachment_writes_if_due()
+                self._save_between_calls()
             # Taking every permit waits for the calls that still run.
             for _ in range(self.sandbox.max_parallel_calls):
                 self._call_permits.acquire()
@@ -127,18 +127,17 @@ class Lease:
             self.attachments[name] = threading.Event()
             threading.Thread(target=serve_and_forget, name="attachment", daemon=True).start()
 
-    def _commit_attachment_writes_if_due(self) -> None:
-        """Commit what attachments' processes have written in a workspace, if it is time to."""
-        sandbox = self.sandbox
-        if isinstance(sandbox, Workspace) and sandbox.is_attachment_save_due and not self._is_over:
-            self._commit_or_roll_back(sandbox.commit_attachment_writes)
+    def _save_between_calls(self) -> None:
+        """Commit what has been written in a workspace since its last call, if it is time to."""
+        if isinstance(self.sandbox, Workspace) and not self._is_over:
+            self._commit_or_roll_back(self.sandbox.save_between_calls)
 
     def _should_park(self) -> bool:
         """Return whether the lane is evicted or long idle, or its worker is leaving or unfit."""
-        services = self._services
-        if services.retiring.is_set() and not self.sandbox.has_processes:
+        facilities = self._facilities
+        if facilities.retiring.is_set() and not self.sandbox.has_processes:
             return True
-        if self.is_evicted or services.draining.is_set() or services.redis_problem:
+        if self.is_evicted or facilities.draining.is_set() or facilities.redis_problem:
             return True
         return self.idle_seconds() > self._max_idle_seconds
 
@@ -150,7 +149,7 @@ class Lease:
         """
         sandbox = self.sandbox
         runs_in_order = sandbox.max_parallel_calls == 1
-        if self._services.db.lost_at > self._resynced_at:
+        if self._facilities.db.lost_at > self._resynced_at:
             # The connection was lost since the last resync, as when Redis restarts during a call.
             self._resync()
             return
@@ -286,7 +285,7 @@ class Lease:
 
     def _park(self) -> None:
         """Commit background jobs' writes, end the container, and tell the ledger what was lost."""
-        self._commit_or_roll_back(self.sandbox.commit_background_writes)
+        self._commit_or_roll_back(self.sandbox.commit_before_closing)
         self.sandbox.close()
         self.sandbox.commit(None, Result(""), None)
 
@@ -300,7 +299,7 @@ class Lease:
         # Users' tools share one label, since their names would make the set of labels endless.
         is_custom = isinstance(request, protocol.UseTool) and name not in BUILTIN
         metric_label = "custom" if is_custom else name
-        self._services.metrics.record_call(metric_label, code, outcome.waited, result.seconds)
+        self._facilities.metrics.record_call(metric_label, code, outcome.waited, result.seconds)
         ids = {"run": request.run or None, "sandbox": self.sandbox.name, "call": call}
         facts = {"tool": name, "code": code, "seconds": result.seconds, "waited": outcome.waited}
         event = "call" if outcome.committed else "call dropped"

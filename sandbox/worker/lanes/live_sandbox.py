@@ -6,7 +6,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import Serve
@@ -14,14 +14,11 @@ from fumehood.sandbox.container.engine import Container, Death
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.egress.gate import Egress, Gate
 from fumehood.sandbox.queue.ledger_replies import Claim
+from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes.blueprint import Blueprint
 from fumehood.sandbox.worker.lanes.history import Step
-from fumehood.sandbox.worker.services import Services
+from fumehood.sandbox.worker.lanes.news import Reader
 from fumehood.tools.result import Result
-
-# The model reads the results of tools, and a program those of `exec`. They may share a sandbox,
-# so each is told separately of what the sandbox has lost.
-Reader = Literal["tool", "exec"]
 
 _REMEMBERED_CALLS = 200
 _FIRST_REPORT_SECONDS = 3
@@ -38,9 +35,10 @@ class Network(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A checkpoint that is in the store, and counts once it is committed."""
+    """What a call has changed, with its checkpoint, which counts once it is committed."""
 
-    step: Step
+    # This is None if a save during the call has already committed everything.
+    step: Step | None
     # Each change is a pair of "added", "changed" or "deleted", and a path in the workspace.
     changes: list[list[str]]
 
@@ -50,9 +48,9 @@ class LiveSandbox(abc.ABC):
 
     max_parallel_calls: ClassVar[int]
 
-    def __init__(self, services: Services, claim: Claim, token: str) -> None:
+    def __init__(self, facilities: Facilities, claim: Claim, token: str) -> None:
         """Set up the lane in `claim`, under the lease with `token`. No container is started yet."""
-        self.services = services
+        self.facilities = facilities
         self.record = claim.record
         self.token = token
         self.name = claim.record.name
@@ -72,14 +70,15 @@ class LiveSandbox(abc.ABC):
         It is worked out on first use, so that a refusal becomes the result of a call.
         """
         asked = self.record.policy
-        config = self.services.config
+        asked.check_services()
+        config = self.facilities.config
         granted = config.options.grant(asked, config.unlimited).with_default_image()
-        return self.services.engine.fit(granted, is_memory_default="memory" not in asked.given())
+        return self.facilities.engine.fit(granted, is_memory_default="memory" not in asked.given())
 
     @functools.cached_property
     def egress(self) -> Egress:
         """Return the worker's network settings, as far as this sandbox may use them."""
-        egress = self.services.egress
+        egress = self.facilities.egress
         return egress.for_public_hosts_only() if self.policy.public_hosts_only else egress
 
     @property
@@ -113,7 +112,7 @@ class LiveSandbox(abc.ABC):
 
     def report(self, text: str) -> None:
         """Tell waiting callers what the sandbox is busy with. A new text is a sign of life."""
-        self.services.ledger.note(self.name, token=self.token, text=text)
+        self.facilities.ledger.note(self.name, token=self.token, text=text)
 
     def progress_reporter(self, doing: str) -> Callable[[], None]:
         """Return a function to call at each step of long work, which `doing` describes.
@@ -146,19 +145,19 @@ class LiveSandbox(abc.ABC):
             elif container:
                 return container
             plan = self._blueprint()
-            container = self.services.pool.take(plan.policy, plan.image, plan.layout)
+            container = self.facilities.pool.take(plan.policy, plan.image, plan.layout)
             try:
                 self._set_up_container(container, plan)
             except BaseException:
                 # A half-filled container must never be taken for the sandbox.
-                self.services.engine.destroy(container)
+                self.facilities.engine.destroy(container)
                 raise
             self._container = container
             return container
 
     def drop_broken_container(self, container: Container, error: Broken) -> Death:
         """Return why a container broke with `error`, and drop it if it is still the lane's."""
-        death = self.services.engine.post_mortem(container, error)
+        death = self.facilities.engine.post_mortem(container, error)
         if self._container is container:
             self.close()
         return death
@@ -168,7 +167,18 @@ class LiveSandbox(abc.ABC):
         container = self._container
         self._container = None
         if container:
-            self.services.engine.destroy(container)
+            self.facilities.engine.destroy(container)
+
+    def open_with_services(self, cancel: threading.Event) -> Container:
+        """Return the lane's container as `open` does, with its services running if it has any."""
+        return self.open()
+
+    def save_beside_call(self, call: str) -> None:  # noqa: B027
+        """Commit what others have written while `call` runs, if this lane keeps files."""
+
+    def has_saved_part_of(self, call: str) -> bool:
+        """Return whether the current checkpoint was taken in the middle of `call`."""
+        return False
 
     @abc.abstractmethod
     def _blueprint(self) -> Blueprint:
@@ -205,8 +215,8 @@ class LiveSandbox(abc.ABC):
         """
 
     @abc.abstractmethod
-    def commit_background_writes(self) -> None:
-        """Commit what background jobs have written. Raises `Failure`, `Broken` or `LeaseLost`."""
+    def commit_before_closing(self) -> None:
+        """Stop the services and commit all writes. Raises `Failure`, `Broken` or `LeaseLost`."""
 
     @abc.abstractmethod
     def free_dropped_checkpoints(self) -> None:

@@ -54,13 +54,14 @@ class Mirror:
         self.state = self.state._replace(roots=self.state.roots | empty_system)
         self._run_save(SaveTask(op="save", kill=False, again=[], skeleton=True), tick)
 
-    def pull(self, tick: Tick, kill: bool = False) -> None:
+    def pull(self, tick: Tick, kill: bool = False, resend: Iterable[bytes] = ()) -> None:
         """Update `state` with what has changed in the container. New blocks are not yet flushed.
 
-        With `kill`, the guest first ends every process. `tick` reports progress. Raises `Failure`
-        if the guest cannot save the changes, and `Broken` if it fails or breaks the protocol.
+        With `kill`, the guest first ends every process. It sends the files at the paths `resend`
+        whether or not they have changed. `tick` reports progress. Raises `Failure` if the guest
+        cannot save the changes, and `Broken` if it fails or breaks the protocol.
         """
-        paths_to_resend: set[bytes] = set()
+        paths_to_resend = set(resend)
         for _ in range(_MAX_SAVE_TRIES):
             task = SaveTask(
                 op="save", kill=kill, again=[os.fsdecode(path) for path in paths_to_resend]
@@ -105,8 +106,11 @@ class Mirror:
                 raise Failure(f"The call's changes could not be saved: {why}.", "tool_failed")
             if builder is None:
                 return {}
-            shell = self.state.shell if builder.shell is None else builder.shell
-            self.state = self.state._replace(roots=roots | builder.finish(), shell=shell)
+            self.state = self.state._replace(
+                roots=roots | builder.finish(),
+                shell=builder.states.get(filestream.SHELL, self.state.shell),
+                session=builder.states.get(filestream.SESSION, self.state.session),
+            )
         except ValueError as error:
             raise Broken(f"it sent a checkpoint that is not valid ({error})") from None
         return builder.blocks_without_data
@@ -152,8 +156,12 @@ class Mirror:
         def changed_records() -> Iterator[Record]:
             """Yield the records that change the container's files and shell to those of `state`."""
             yield from reading.restore_records(trees, self.state, state, allowance)
-            if afresh or state.shell != self.state.shell:
-                yield reading.shell_of(trees, state)
+            has_new_session = afresh or state.session != self.state.session
+            if has_new_session:
+                yield reading.state_record(trees, filestream.SESSION, state.session)
+            # Only a new shell gets the variables of a new session.
+            if has_new_session or state.shell != self.state.shell:
+                yield reading.state_record(trees, filestream.SHELL, state.shell)
 
         problem = self.send(changed_records(), tick, afresh)
         self.state = state

@@ -17,6 +17,7 @@ from fumehood.sandbox.contract.attachments import (
     Ended,
     KeepOpen,
     Opening,
+    SaveNow,
     SpawnProgram,
     Welcome,
 )
@@ -51,7 +52,7 @@ def serve(sandbox: Workspace, name: str, cancel: threading.Event, is_over_limit:
 
     with (
         contextlib.suppress(*_DISCONNECTED),
-        Stream(sandbox.services.db, name, "worker", check_lease, is_first=False) as stream,
+        Stream(sandbox.facilities.db, name, "worker", check_lease, is_first=False) as stream,
     ):
         request = Opening.parse(json.loads(stream.receive() or b"")).request
         session = sandbox.session
@@ -65,14 +66,17 @@ def serve(sandbox: Workspace, name: str, cancel: threading.Event, is_over_limit:
             _send_welcome(stream)
             # This waits until the caller ends the stream.
             stream.receive()
-        elif not session:
+        elif isinstance(request, SaveNow):
+            _send_welcome(stream)
+            sandbox.side_saves.request_and_wait()
+        elif not session or sandbox.awaits_services:
             stream.send(json.dumps(Welcome(is_open=False).model_dump()).encode())
         elif isinstance(request, DialPort):
-            _forward_connection(session, stream, request.port)
+            _forward_connection(session, stream, request.port, cancel)
         elif refusal := _refusal_of(sandbox, request):
             _send_welcome(stream, refusal)
         else:
-            with sandbox.tracking_attached_process():
+            with sandbox.side_saves.tracking_attached_process():
                 ended = _run_program(session, stream, request, cancel)
             stream.send(attachments.ENDED + json.dumps(ended.model_dump()).encode())
         stream.end()
@@ -168,15 +172,22 @@ def _guest_connections(
         hang_up()
 
 
-def _forward_connection(session: Session, stream: Stream, port: int) -> None:
+def _forward_connection(
+    session: Session, stream: Stream, port: int, cancel: threading.Event
+) -> None:
     """Connect to a port in the sandbox, and carry bytes between it and the caller until it closes.
 
-    If nothing listens on the port, the caller gets a refusal.
+    The caller gets a refusal if nothing listens there, or the server never accepts.
     """
     with _guest_connections(session, stream, 2) as (to_port, from_port):
         numbers = [to_port.number, from_port.number]
         task = messages.DialTask(op="dial", port=port, connections=numbers)
-        if session.run(task, FOR_EVER)["error"]:
+        _start_thread(stream.wait_closed, cancel.set)
+        error = session.run(task, FOR_EVER, cancel=cancel)["error"]
+        if error == "busy":
+            _send_welcome(stream, f"the server on port {port} is too busy to accept a connection")
+            return
+        if error:
             _send_welcome(stream, f"nothing in the sandbox listens on port {port}")
             return
         _send_welcome(stream)

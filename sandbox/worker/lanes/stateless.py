@@ -3,13 +3,17 @@
 import functools
 
 from fumehood.sandbox.checkpoints.state import State
+from fumehood.sandbox.checkpoints.tree import Trees
+from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.worker.lanes import blueprint
 from fumehood.sandbox.worker.lanes.blueprint import Blueprint
-from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Network, Reader, Saved
-from fumehood.tools.result import Result
+from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Network, Saved
+from fumehood.sandbox.worker.lanes.mirror import Mirror
+from fumehood.sandbox.worker.lanes.news import Reader
+from fumehood.tools.result import Failure, Result
 
 
 class Stateless(LiveSandbox):
@@ -25,27 +29,38 @@ class Stateless(LiveSandbox):
 
         The container also has the changes that a set-up made to the workspace's system.
         """
-        services = self.services
+        facilities = self.facilities
         policy = self.policy.replace(root=False, workdir=None)
         sandbox_name = self.name.partition("/")[0]
-        record = services.ledger.record(sandbox_name)
-        store_id = record.store if record else None
-        trees = functools.cache(lambda: services.trees(self.name, self.token, store_id))
+        record = facilities.ledger.record(sandbox_name)
+        trees = functools.cache(self._open_store)
         state = State()
         if record and not self.policy.root:
-            head = services.ledger.checkpoint(sandbox_name, number=record.head)
+            head = facilities.ledger.checkpoint(sandbox_name, number=record.head)
             if head and head.state:
                 state = State.load(trees().blocks, head.state)
         if record and not state.image:
             state = state._replace(image=record.first_image)
         return blueprint.for_stored(self, policy, state, trees)
 
+    def _open_store(self) -> Trees:
+        """Return access to the store that has the workspace's checkpoints."""
+        record = self.facilities.ledger.record(self.name.partition("/")[0])
+        return self.facilities.trees(self.name, self.token, record.store if record else None)
+
     def _set_up_container(self, container: Container, plan: Blueprint) -> None:
-        """Make a new container's shared proxy port refuse every host.
+        """Give a new container the workspace's variables, and have its shared proxy refuse all.
 
         A connection to that port belongs to no call, so no call's limits could apply to it.
         """
         container.session.serve = functools.partial(proxy.serve, Gate([], self.egress))
+        if plan.state.session:
+            empty = State.empty(plan.layout)
+            mirror = Mirror(container.session, plan.policy, self._open_store, empty)
+            try:
+                mirror.push(empty._replace(session=plan.state.session), lambda: None)
+            except Broken as error:
+                raise Failure(f"The container ended as it started, because {error}.") from None
 
     def network(self) -> Network:
         """Return a new gate and a proxy port of its own for one call."""
@@ -60,10 +75,10 @@ class Stateless(LiveSandbox):
 
     def commit(self, call: str | None, result: Result, saved: Saved | None) -> bool:
         """Write a call's result to the ledger, and return whether the ledger accepted it."""
-        ledger = self.services.ledger
+        ledger = self.facilities.ledger
         return ledger.commit(self.name, token=self.token, call=call, result=result) == "committed"
 
-    def commit_background_writes(self) -> None:
+    def commit_before_closing(self) -> None:
         """Do nothing, since this lane keeps no files."""
 
     def free_dropped_checkpoints(self) -> None:

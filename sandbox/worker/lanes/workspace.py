@@ -5,11 +5,13 @@ import functools
 import itertools
 import logging
 import os
-import time
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from fumehood.sandbox.checkpoints.state import SYSTEM, WORKSPACE, State
+from fumehood.sandbox.checkpoints import damage
+from fumehood.sandbox.checkpoints.blocks import Corrupt
+from fumehood.sandbox.checkpoints.state import WORKSPACE, State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import Container
@@ -19,28 +21,29 @@ from fumehood.sandbox.contract.filestream import BLOCK, FOLDER, Record
 from fumehood.sandbox.contract.records import Source
 from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
-from fumehood.sandbox.guest.messages import Look
+from fumehood.sandbox.guest.messages import Look, ServiceDefinition
 from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.ledger_replies import Claim
 from fumehood.sandbox.telemetry import faultpoints
 from fumehood.sandbox.worker import result_text
-from fumehood.sandbox.worker.lanes import blueprint
+from fumehood.sandbox.worker.facilities import Facilities
+from fumehood.sandbox.worker.lanes import blueprint, filling
 from fumehood.sandbox.worker.lanes.blueprint import Blueprint
 from fumehood.sandbox.worker.lanes.history import History, Step
-from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Network, Reader, Saved
+from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Network, Saved
 from fumehood.sandbox.worker.lanes.mirror import Mirror
-from fumehood.sandbox.worker.services import Services
+from fumehood.sandbox.worker.lanes.news import Reader, UntoldNews
+from fumehood.sandbox.worker.lanes.service_starter import ServiceStarter
+from fumehood.sandbox.worker.lanes.side_saves import SideSaves
 from fumehood.tools.result import Failure, Result
 from fumehood.tools.text import encodable
 
-_READERS: tuple[Reader, ...] = ("tool", "exec")
 _COPYING = "copying the input in"
 _SAVING = "saving the changes"
 # A result lists at most this many changed files, which are taken from the first differences.
 _MAX_LISTED_CHANGES = 200
 _MAX_EXAMINED_DIFFERENCES = 10 * _MAX_LISTED_CHANGES
 _MAX_LISTED_PATH_CHARACTERS = 500
-_ATTACHMENT_SAVE_SECONDS = 2
 log = logging.getLogger("fumehood")
 
 
@@ -51,11 +54,6 @@ class _Closable(Protocol):
         """Stop the object's work, and release its connections."""
 
 
-def _without_repeats(texts: Iterable[str]) -> list[str]:
-    """Return `texts` in their order, with only the first of any that are equal."""
-    return list(dict.fromkeys(texts))
-
-
 class Workspace(LiveSandbox):
     """The lane that has a sandbox's files and shell.
 
@@ -64,31 +62,26 @@ class Workspace(LiveSandbox):
 
     max_parallel_calls = 1
 
-    def __init__(self, services: Services, claim: Claim, token: str) -> None:
+    def __init__(self, facilities: Facilities, claim: Claim, token: str) -> None:
         """Continue from the checkpoint and the untold news in `claim`, under the lease `token`."""
-        super().__init__(services, claim, token)
+        super().__init__(facilities, claim, token)
         record = claim.record
-        self.history = History(services, claim, self.progress_reporter)
+        self.history = History(facilities, claim, self.progress_reporter)
         self._mirror: Mirror | None = None
         # A sandbox with no checkpoint keeps to this image. The next commit stores a new one.
         self._first_image = record.first_image
         self._is_first_image_stored = True
         # A rewind or a rebase leaves its step here, for the commit of its call.
         self._prepared_step: Step | None = None
-        # For each reader, these clauses name what was lost with earlier containers.
-        default_losses = [result_text.PROCESSES_LOST] if record.had_processes else []
-        self._untold_losses: dict[str, list[str]] = {
-            reader: record.news.get(reader, default_losses) for reader in _READERS
-        }
-        # A reader has been told that these paths are too long for a checkpoint.
-        self._reported_long_paths: list[str] = []
-        self._notes_for_next_reader: list[str] = []
-        self._notes_for_model = record.news.get("model", [])
-        # This has a marker for each process that an attachment is running beside the calls.
-        self._attached_processes: set[object] = set()
-        # If this is true, such a process has ended, and what it wrote has not been saved since.
-        self._has_attached_process_ended = False
-        self._attachments_saved_at = 0.0
+        self.news = UntoldNews(record)
+        self.side_saves = SideSaves()
+        # After a save in the middle of the running call, this is the state from before that call.
+        self._state_before_call: State | None = None
+        self._service_starter: ServiceStarter | None = None
+        # If this is true, starting the services has ended a container, and is not tried again.
+        self._skips_services = False
+        # If the current checkpoint has corrupt blocks, this is its state without their files.
+        self._salvaged_state: State | None = None
         # The key of each session is its server's settings. They all end with the container.
         self.mcp_sessions: dict[str, _Closable] = {}
         # These name the attachments that only keep the sandbox from parking when it is idle.
@@ -100,45 +93,100 @@ class Workspace(LiveSandbox):
         container = self._container
         return container.session if container and not container.session.broken else None
 
-    @contextlib.contextmanager
-    def tracking_attached_process(self) -> Iterator[None]:
-        """Record that an attachment runs a process during the block, so that its work is saved."""
-        marker = object()
-        self._attached_processes.add(marker)
-        try:
-            yield
-        finally:
-            self._has_attached_process_ended = True
-            self._attached_processes.remove(marker)
-
     @property
     def has_processes(self) -> bool:
         """Return whether the container may have processes, of a call or of an attachment."""
-        if super().has_processes:
-            return True
-        return self.has_container and bool(
-            self._attached_processes or self._has_attached_process_ended
-        )
+        return super().has_processes or (self.has_container and self.side_saves.has_attached_work)
+
+    def open(self) -> Container:
+        """Return the container, as for any lane. A corrupt block costs only the files it is in."""
+        try:
+            return super().open()
+        except Corrupt:
+            if self.history.is_new:
+                raise
+        tick = self.progress_reporter("looking for damaged files")
+        with self._discarding_on_failure():
+            salvaged = damage.salvage(self.history.trees(), self.history.current_state(), tick)
+        self._salvaged_state = salvaged.state
+        try:
+            container = super().open()
+        finally:
+            self._salvaged_state = None
+        if salvaged.lost:
+            self.news.record_losses([result_text.damage_loss(salvaged.lost, salvaged.reverted)])
+        return container
 
     @property
-    def is_attachment_save_due(self) -> bool:
-        """Return whether it is time to save what attachments' processes have written.
+    def declared_services(self) -> dict[str, ServiceDefinition]:
+        """Return the services that the policy declares for the open container, by name."""
+        assert self._service_starter
+        return self._service_starter.declared
 
-        No call may follow to save that, so it is saved every two seconds, and when a process ends.
-        """
-        if self._has_attached_process_ended:
-            return True
-        if not self._attached_processes:
+    @property
+    def awaits_services(self) -> bool:
+        """Return whether the container has services that have yet to be started."""
+        starter = self._service_starter
+        if not starter or self._skips_services:
             return False
-        return time.monotonic() - self._attachments_saved_at > _ATTACHMENT_SAVE_SECONDS
+        return starter.are_wanted and not starter.have_started
 
-    def commit_attachment_writes(self) -> None:
-        """Commit what attachments have written. Raises `Failure`, `Broken` or `LeaseLost`."""
-        self._has_attached_process_ended = False
-        self._attachments_saved_at = time.monotonic()
-        if session := self.session:
-            session.run(Look(op="look"), STALL_SECONDS)
-            self._commit_without_call(lambda: self.save("", "an attachment"))
+    def open_with_services(self, cancel: threading.Event) -> Container:
+        """Return the container as `open` does, once its services are ready or have failed.
+
+        Services that end the container itself are given up, so that they cannot block the sandbox.
+        """
+        container = self.open()
+        if self._skips_services or not self._service_starter:
+            return container
+        tick = self.progress_reporter("starting the services")
+        try:
+            self.news.tell_next_reader(*self._service_starter.start_missing(cancel, tick))
+            if not container.session.last_task_end["overflowed"]:
+                return container
+            cause = "they filled the disk"
+        except Broken as error:
+            cause = self.drop_broken_container(container, error).cause
+        self.roll_back()
+        self._skips_services = True
+        self.news.tell_next_reader(result_text.services_given_up_note(cause))
+        return self.open()
+
+    def save_between_calls(self) -> None:
+        """Commit what has been written since the last call, if it is time to look for that.
+
+        Raises `Failure`, `Broken` or `LeaseLost`.
+        """
+        self._save_other_work("")
+
+    def save_beside_call(self, call: str) -> None:
+        """Commit what others have written while `call` runs, if it is time to look for that.
+
+        The checkpoint then has a part of the call's work too, so there is none while the others
+        are idle. Raises `Failure`, `Broken` or `LeaseLost`.
+        """
+        self._save_other_work(call)
+
+    def _save_other_work(self, running_call: str) -> None:
+        """Look for changes if that is due, and commit them. `running_call` may be empty."""
+        if not self.side_saves.is_due(super().has_processes):
+            return
+        is_attached = self.side_saves.has_attached_work
+        with self.side_saves.looking():
+            session = self.session
+            if not session:
+                return
+            end = session.run(Look(op="look"), STALL_SECONDS)
+            has_changes = end["unsaved"] and (end["others_were_busy"] or not running_call)
+            self.side_saves.record_look(has_changes)
+            if has_changes or not running_call:
+                label = "an attachment" if is_attached else protocol.BACKGROUND_LABEL
+                self._commit_without_call(lambda: self._store_changes(running_call, label))
+
+    def has_saved_part_of(self, call: str) -> bool:
+        """Return whether the current checkpoint was taken in the middle of `call`."""
+        current = self.facilities.ledger.checkpoint(self.name, number=self.history.head)
+        return current is not None and current.call == call
 
     @functools.cached_property
     def _gate(self) -> Gate:
@@ -156,14 +204,14 @@ class Workspace(LiveSandbox):
         """
         history = self.history
         with self._discarding_on_failure():
-            state = history.current_state()
+            state = self._salvaged_state or history.current_state()
             if not history.is_new:
                 return blueprint.for_stored(self, self.policy, state, history.trees)
             plan = blueprint.for_new(self, self._first_image, history.trees)
         if plan.state.image != self._first_image:
             self._is_first_image_stored = False
         self._first_image = plan.state.image
-        self._notes_for_next_reader += plan.notes
+        self.news.tell_next_reader(*plan.notes)
         if plan.state.roots == State.empty(plan.layout).roots:
             history.assume_empty_state(plan.state)
         return plan
@@ -180,38 +228,10 @@ class Workspace(LiveSandbox):
     def _set_up_container(self, container: Container, plan: Blueprint) -> None:
         """Connect a new container to the sandbox's gate, and restore the state of `plan` in it."""
         container.session.serve = functools.partial(proxy.serve, self._gate)
-        initial = State.empty(plan.layout)._replace(image=plan.state.image)
-        started = time.monotonic()
-        if SYSTEM in plan.state.roots:
-            # Without root, the stored system is already in the container's image.
-            initial = initial._replace(roots=initial.roots | {SYSTEM: plan.state.roots[SYSTEM]})
-        mirror = Mirror(container.session, self.policy, self.history.trees, initial)
-        if plan.state != initial or self.policy.root:
-            with self._discarding_on_failure():
-                self._restore(container, mirror, plan.state)
-            seconds = round(time.monotonic() - started, 3)
-            self.services.metrics.record_restore(seconds)
-            log.info("restored", extra={"sandbox": self.name, "seconds": seconds})
-        self._mirror = mirror
-
-    def _restore(self, container: Container, mirror: Mirror, state: State) -> None:
-        """Write the files and shell of `state` into a new container, through its `mirror`.
-
-        Raises `Failure` if they do not fit, or if the container ends meanwhile.
-        """
-        tick = self.progress_reporter("restoring the files")
-        try:
-            if self.policy.root:
-                mirror.index_system(tick)
-            problem = mirror.push(state._replace(roots=mirror.state.roots | state.roots), tick)
-        except Broken as error:
-            cause = self.services.engine.post_mortem(container, error).cause
-            problem = f"the container ended because {cause}"
-        if problem:
-            raise Failure(
-                f"The checkpoint could not be restored with disk {self.policy.show('disk')} and "
-                f"memory {self.policy.show('memory')}: {problem}."
-            )
+        with self._discarding_on_failure():
+            self._mirror, notes = filling.fill(self, container, plan, self.history.trees)
+        self.news.tell_next_reader(*notes)
+        self._service_starter = ServiceStarter(container.session, self.policy, plan.image)
 
     def save(self, call: str, label: str) -> Saved | None:
         """Store what `call` changed as a checkpoint named `label`, which is not yet committed.
@@ -219,33 +239,48 @@ class Workspace(LiveSandbox):
         After a rewind or a rebase, this returns the step that it prepared. Returns None if nothing
         has changed. Raises `Failure` or `Broken` if the changes cannot be stored.
         """
+        self.side_saves.record_call()
         if step := self._prepared_step:
             self._prepared_step = None
             return Saved(step, [])
+        step = self._store_changes(call, label)
+        before = self._state_before_call
+        if not self._mirror or not (step or before):
+            return None
+        changes = self._changed_files(before or self._state_to_compare_with(), self._mirror.state)
+        return Saved(step, changes)
+
+    def _store_changes(self, call: str, label: str) -> Step | None:
+        """Store the container's changes as a checkpoint, and return the step to it, if any."""
         container = self._container
         mirror = self._mirror
         if not container or not mirror:
             return None
-        if overflowed := container.session.last_task_end["overflowed"]:
-            raise result_text.overflow_failure(overflowed, self.policy)
-        if container.session.last_task_end["unsaved"]:
+        session = container.session
+        if session.last_task_end["unsaved"] and not session.last_task_end["overflowed"]:
             mirror.pull(self.progress_reporter(_SAVING))
-        before = self.history.current_state()
-        if mirror.state == before:
+        # The save itself may be the first to find that the system has grown too large.
+        if overflowed := session.last_task_end["overflowed"]:
+            raise result_text.overflow_failure(overflowed, self.policy)
+        if mirror.state == self.history.current_state():
             return None
         faultpoints.reach("worker.before_store", f"{call} {label}")
-        step = self.history.store_checkpoint(mirror.state, call, label)
-        return Saved(step, self._changed_files(before, mirror.state))
+        return self.history.store_checkpoint(mirror.state, call, label)
+
+    def _state_to_compare_with(self) -> State:
+        """Return the current checkpoint's state, which for a new sandbox has its image's files."""
+        state = self.history.current_state()
+        if self.history.is_new and self._mirror and not self._mirror.state.inputs:
+            return state.with_workspace(self._mirror.state.base)
+        return state
 
     def _changed_files(self, old: State, new: State) -> list[list[str]]:
         """Return up to 200 files that differ between two states' workspaces, sorted by path.
 
         Each is a pair of "added", "changed" or "deleted", and a path. Nothing in .git is listed.
         """
-        # The files that a new sandbox got from its image are not changes.
-        old_tree = new.base if self.history.is_new and not new.inputs else old.workspace
         differences = self.history.trees().differences(
-            b"", old_tree, new.workspace, lambda found: not found[0].endswith(b"/.git")
+            b"", old.workspace, new.workspace, lambda found: not found[0].endswith(b"/.git")
         )
         changes = []
         for path, old_entry, new_entry in itertools.islice(differences, _MAX_EXAMINED_DIFFERENCES):
@@ -277,39 +312,78 @@ class Workspace(LiveSandbox):
         if kill:
             self._record_losses()
 
-        def pull_and_save() -> Saved | None:
+        def pull_and_store() -> Step | None:
             """Store the container's changes as a checkpoint. Returns None if there are none."""
             mirror.pull(self.progress_reporter(_SAVING), kill)
-            return self.save("", protocol.BACKGROUND_LABEL)
+            return self._store_changes("", protocol.BACKGROUND_LABEL)
 
-        self._has_attached_process_ended = False
-        self._commit_without_call(pull_and_save)
+        with self.side_saves.looking():
+            self._commit_without_call(pull_and_store)
 
-    def _commit_without_call(self, save: Callable[[], Saved | None]) -> None:
-        """Commit the checkpoint that `save` stores, if it stores one, without answering a call.
+    def commit_before_closing(self) -> None:
+        """Stop the services, and commit all that the next container will need.
 
-        If `save` raises `Failure` or `Broken`, readers will be told that the writes were lost, and
+        Raises `Failure`, `Broken` or `LeaseLost`.
+        """
+        had_processes = self.has_processes
+        if self._service_starter and self.is_open:
+            self._service_starter.stop_all()
+        if had_processes and not self.has_processes:
+            self._commit_without_call(lambda: self._store_changes("", protocol.BACKGROUND_LABEL))
+        self.commit_background_writes()
+        self._store_corrupt_blocks_anew()
+
+    def _store_corrupt_blocks_anew(self) -> None:
+        """Have the container send each of its files again that needs a block known to be bad."""
+        mirror = self._mirror
+        if not mirror or self.history.is_new:
+            return
+        trees = self.history.trees()
+        corrupt = trees.blocks.known_damage()
+        if paths := corrupt and damage.paths_in_state(trees, mirror.state, corrupt):
+            trees.store_cached_nodes(corrupt)
+            mirror.pull(self.progress_reporter(_SAVING), resend=paths)
+            trees.blocks.flush()
+            self._commit_without_call(lambda: self._store_changes("", protocol.BACKGROUND_LABEL))
+
+    def _commit_without_call(self, store: Callable[[], Step | None]) -> None:
+        """Commit the checkpoint that `store` stores, if it stores one, without answering a call.
+
+        If `store` raises `Failure` or `Broken`, readers will be told that the writes were lost, and
         the error is passed on. Raises `LeaseLost` if the ledger refuses the commit.
         """
         try:
-            saved = save()
+            step = store()
         except (Failure, Broken):
             self._record_losses(result_text.LATE_WRITES_LOST)
             raise
-        if saved and not self.commit(None, Result(""), saved):
+        if not step:
+            return
+        is_mid_call = step.move.checkpoint and step.move.checkpoint.call
+        if is_mid_call and not self._state_before_call:
+            self._state_before_call = self._state_to_compare_with()
+        if not self.commit(None, Result(""), Saved(step, [])):
             raise LeaseLost
 
-    def rebase(self, call: str, request: protocol.Rebase) -> None:
-        """End the container, and make the current files the base that `diff` compares with.
+    @property
+    def live_state(self) -> State:
+        """Return the state of the open container, as of its last save or restore."""
+        assert self._mirror
+        return self._mirror.state
 
-        The change counts once `call` is committed.
+    def replace_state(self, call: str, label: str, change: Callable[[State, Trees], State]) -> None:
+        """End the container, and go on from the state that `change` makes of its last one.
+
+        That state counts once `call` is committed, as a checkpoint named `label`.
         """
-        self.commit_background_writes()
+        if self.is_open:
+            self._commit_without_call(lambda: self._store_changes("", label))
+        self.commit_before_closing()
         self.close()
         old = self.history.current_state()
-        new = old._replace(base=old.workspace, shell=b"" if request.forgets_shell else old.shell)
+        new = change(old, self.history.trees())
         if new != old:
-            self._prepared_step = self.history.store_checkpoint(new, call, request.label)
+            self._prepared_step = self.history.store_checkpoint(new, call, label)
 
     def change_files(self, change: Callable[[State, Trees], State]) -> None:
         """Bring the open container to the state that `change` makes of its current one.
@@ -367,6 +441,9 @@ class Workspace(LiveSandbox):
         checkpoint is not kept.
         """
         self.commit_background_writes(kill=True)
+        self._skips_services = False
+        if self._service_starter:
+            self._service_starter.have_started = False
         step = self.history.step_back_to(number)
         if mirror := self._mirror:
             state = self.history.load_state(step.state_name)
@@ -382,7 +459,7 @@ class Workspace(LiveSandbox):
 
     def checkpoint_after(self, saved: Saved | None) -> int:
         """Return the number of the checkpoint in `saved`, or of the current one if that is None."""
-        return saved.step.move.head if saved else self.history.head
+        return saved.step.move.head if saved and saved.step else self.history.head
 
     def commit(self, call: str | None, result: Result, saved: Saved | None) -> bool:
         """Write a call's result and its checkpoint to the ledger together, and return True.
@@ -393,15 +470,19 @@ class Workspace(LiveSandbox):
         history = self.history
         step = saved.step if saved else None
         # If this worker is lost, so is the container, and the next worker must tell the readers.
-        news = {**self._untold_losses_with(self.volatile_losses()), "model": self._notes_for_model}
+        losses = self.volatile_losses()
+        if call:
+            self._state_before_call = None
+        elif self._state_before_call:
+            losses.append(result_text.CALL_CUT_OFF)
         commit_to_ledger = functools.partial(
-            self.services.ledger.commit,
+            self.facilities.ledger.commit,
             self.name,
             token=self.token,
             call=call,
             result=result,
             had_processes=self.has_processes,
-            news=news,
+            news=self.news.to_store(losses),
             first_image=None if self._is_first_image_stored else self._first_image,
         )
         move = step.move if step else None
@@ -409,7 +490,7 @@ class Workspace(LiveSandbox):
         if outcome == "behind":
             log.warning("Redis went back", extra={"sandbox": self.name})
             step = history.repair_after_redis_restore(step)
-            self._notes_for_next_reader.append(result_text.REDIS_WENT_BACK)
+            self.news.tell_next_reader(result_text.REDIS_WENT_BACK)
             outcome = commit_to_ledger(move=step.move)
         if outcome != "committed":
             self.roll_back()
@@ -426,6 +507,7 @@ class Workspace(LiveSandbox):
     def roll_back(self) -> None:
         """Go back to the last checkpoint, by dropping the container and all that is uncommitted."""
         self._prepared_step = None
+        self._state_before_call = None
         self.close()
         self.history.discard()
 
@@ -433,6 +515,7 @@ class Workspace(LiveSandbox):
         """Destroy the container, end the MCP sessions, and record for readers what that loses."""
         self._record_losses()
         self._mirror = None
+        self._service_starter = None
         while self.mcp_sessions:
             _, mcp_session = self.mcp_sessions.popitem()
             mcp_session.close()
@@ -443,20 +526,9 @@ class Workspace(LiveSandbox):
         container = self._container
         return result_text.volatile_losses(container.session.last_task_end) if container else []
 
-    def _untold_losses_with(self, losses: list[str]) -> dict[str, list[str]]:
-        """Return, for each reader, the losses that it has not been told of, and then `losses`."""
-        return {
-            reader: _without_repeats([*untold, *losses])
-            for reader, untold in self._untold_losses.items()
-        }
-
     def _record_losses(self, *other_losses: str) -> None:
         """Note for every reader the loss of all that only the container has, and `other_losses`."""
-        self._untold_losses = self._untold_losses_with([*self.volatile_losses(), *other_losses])
-
-    def tell_model(self, note: str) -> None:
-        """Queue a note for the next tool's result, on whichever worker. The last two are kept."""
-        self._notes_for_model = [*self._notes_for_model[-1:], note]
+        self.news.record_losses([*self.volatile_losses(), *other_losses])
 
     def take_news(self, reader: Reader, knows_of_lost_processes: bool) -> list[str]:
         """Return the notes that `reader` has yet to get, and count them as told.
@@ -464,24 +536,6 @@ class Workspace(LiveSandbox):
         They tell of losses, of paths too long to save, and of other events between calls. With
         `knows_of_lost_processes`, the loss of background processes is left out.
         """
-        losses = self._untold_losses[reader]
-        self._untold_losses[reader] = []
-        if knows_of_lost_processes:
-            losses = [loss for loss in losses if loss != result_text.PROCESSES_LOST]
-        news = [result_text.restore_note(losses)] if losses else []
-        news += _without_repeats(self._notes_for_next_reader)
-        self._notes_for_next_reader = []
-        news += self._take_long_path_notes()
-        if reader == "tool":
-            news += self._notes_for_model
-            self._notes_for_model = []
-        return news
-
-    def _take_long_path_notes(self) -> list[str]:
-        """Return notes on the paths that are too long to save, except those reported last time."""
         container = self._container
         long_paths = container.session.last_task_end["too_long"] if container else []
-        named = long_paths[: result_text.MAX_LONG_PATHS_NAMED]
-        new_paths = [path for path in named if path not in self._reported_long_paths]
-        self._reported_long_paths = named
-        return [result_text.long_path_note(path) for path in new_paths]
+        return self.news.take(reader, knows_of_lost_processes, long_paths)

@@ -21,6 +21,7 @@ from fumehood.sandbox.worker.attempt import Attempt
 from fumehood.sandbox.worker.handlers import json_tasks
 from fumehood.sandbox.worker.lanes.workspace import Workspace
 from fumehood.sandbox.worker.mcp.mcp_transports import HttpLink, ProcessLink, ServerLink
+from fumehood.tools.in_sandbox.image_files import MAX_PER_RESULT
 from fumehood.tools.result import NO_OUTPUT, Error, Failure, InvalidInput, Json, Result
 from fumehood.tools.spec import McpServer
 from fumehood.tools.text import clip, one_line, printable
@@ -28,7 +29,6 @@ from fumehood.tools.validate import parse_user_tools
 
 T = TypeVar("T")
 _MAX_TOOLS = 256
-_MAX_IMAGES = 8
 _MAX_INSTRUCTION_CHARACTERS = 8000
 _MAX_DESCRIPTION_CHARACTERS = 8000
 # The SDK would otherwise log what a server sends.
@@ -96,6 +96,7 @@ class _ServerSession:
         with self.link.listening(), contextlib.suppress(RuntimeError):
             answer = asyncio.run_coroutine_threadsafe(ask_once_connected(), self._loop)
             while not concurrent.futures.wait([answer], timeout=0.05).done and not self.is_over:
+                attempt.save_other_work()
                 if attempt.cancel.is_set():
                     raise Failure("the call was cancelled", "cancelled")
                 if time.monotonic() > attempt.deadline:
@@ -289,7 +290,7 @@ def _texts_and_images(answer: types.CallToolResult) -> tuple[list[str], list[Jso
         if isinstance(block, types.TextContent):
             texts.append(block.text)
         elif isinstance(block, types.ImageContent) and not answer.is_error:
-            image = result_text.image_block(block.data) if len(images) < _MAX_IMAGES else None
+            image = result_text.image_block(block.data) if len(images) < MAX_PER_RESULT else None
             if image:
                 images.append(image)
             else:

@@ -143,6 +143,7 @@ class ProcessLink(ServerLink):
             cwd=server["cwd"],
             user=None,
             terminal=None,
+            serves_tools=True,
             connections=[connection.number for connection in connections],
         )
         stderr_reader = threading.Thread(target=self._collect_stderr, name="mcp", daemon=True)

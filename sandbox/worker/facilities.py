@@ -22,7 +22,7 @@ from fumehood.sandbox.worker.worker_metrics import Metrics
 from fumehood.tools.result import Failure
 
 
-class Services:
+class Facilities:
     """The connections to Docker, Redis and the store, and all else that a worker's lanes share."""
 
     def __init__(self, url: str, config: WorkerConfig) -> None:
@@ -53,6 +53,8 @@ class Services:
         self.egress = Egress(options.rules, config.secrets, options.max_bytes, upstream=upstream)
         self.pool = Pool(self.engine, options.warm)
         self.metrics = Metrics()
+        # Each of these names an image and a way of starting it, whose start-up files set nothing.
+        self.plain_logins: set[tuple[object, ...]] = set()
         # Once this is set, running calls finish and every sandbox is parked.
         self.draining = threading.Event()
         # This is like `draining`, except that sandboxes with processes stay until they are idle.

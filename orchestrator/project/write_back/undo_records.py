@@ -1,0 +1,233 @@
+"""Keeps on the user's machine what each apply replaces, before it writes anything.
+
+Each record is a folder below FUMEHOOD_HOME, named by its time. It has the JSON of an `ApplyRecord`,
+and a zip file of the files' versions, named by their hashes. It counts once the JSON is there. A
+further, empty file says that the apply has been finished.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import stat
+import time
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import pydantic
+
+from fumehood.orchestrator.project.diff.comparison import Change
+from fumehood.orchestrator.project.diff.merging import content_of
+from fumehood.orchestrator.project.versions import Version
+from fumehood.sandbox.config import settings
+from fumehood.sandbox.config.disk import flush_to_disk
+from fumehood.sandbox.config.models import Model
+from fumehood.sandbox.contract.protocol import LINK
+from fumehood.sandbox.contract.records import check_version
+from fumehood.tools.result import Failure, Json
+
+_VERSION = 1
+# A record is kept for this long, and after that while it is among this many of the newest.
+_KEPT_SECONDS = 30 * 24 * 3600
+_KEPT_COUNT = 100
+_RECORD_FILE = "record.json"
+_VERSIONS_FILE = "versions.zip"
+_FINISHED_FILE = "finished"
+
+
+class KeptVersion(Model):
+    """One version of a file, as git's mode and the hash by which its content is kept."""
+
+    mode: str
+    digest: str
+
+
+class KeptWrite(Model):
+    """One file before and after an apply. None stands for its absence."""
+
+    path: str
+    before: KeptVersion | None
+    after: KeptVersion | None
+    # These were the file's permissions before.
+    permissions: int
+
+
+class ApplyRecord(Model):
+    """All that is needed to take one apply back."""
+
+    version: int = _VERSION
+    sandbox: str
+    # This tells the sandbox from a later one of the same name.
+    identity: str
+    folder: str
+    # This is the sandbox's record of what the folder or the branch had been given before.
+    given_before: Json | None
+    # The apply counted these of the sandbox's paths as given.
+    given_paths: list[str] = pydantic.Field(default_factory=list)
+    writes: list[KeptWrite] = pydantic.Field(default_factory=list)
+    # The apply staged its files in the folder of this name.
+    stage: str = ""
+    # For an apply to a branch, these are its name, and its tip before ("" if it was new) and after.
+    branch: str = ""
+    old_tip: str = ""
+    new_tip: str = ""
+
+
+class KeptApply(NamedTuple):
+    """A record, and the folder that it is kept in."""
+
+    place: Path
+    record: ApplyRecord
+
+    @property
+    def is_finished(self) -> bool:
+        """Return whether the apply came to its end, and no undo of it has begun."""
+        return (self.place / _FINISHED_FILE).exists()
+
+    def mark(self, is_finished: bool) -> None:
+        """Record that all files are written, or that they are about to be changed again."""
+        with _explaining_os_errors():
+            if is_finished:
+                (self.place / _FINISHED_FILE).touch()
+            else:
+                (self.place / _FINISHED_FILE).unlink(missing_ok=True)
+            _flush(self.place)
+
+    def unpack(self, spool: Path) -> list[Change]:
+        """Copy the kept versions below `spool`, and return the writes that the apply made."""
+        with zipfile.ZipFile(self.place / _VERSIONS_FILE) as archive:
+            archive.extractall(spool)
+
+        def version_of(kept: KeptVersion | None) -> Version | None:
+            """Return a kept version with its local copy."""
+            return Version(kept.mode, kept.digest, spool / kept.digest) if kept else None
+
+        return [
+            Change(write.path, version_of(write.before), version_of(write.after), None)
+            for write in self.record.writes
+        ]
+
+    def delete(self) -> None:
+        """Forget the apply."""
+        (self.place / _RECORD_FILE).unlink()
+        shutil.rmtree(self.place)
+
+
+def _records_folder() -> Path:
+    """Return the folder that has all the records. It may not exist yet."""
+    return settings.home() / "applies"
+
+
+def _flush(path: Path) -> None:
+    """Make a file or a folder outlast a power cut."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        flush_to_disk(fd)
+    finally:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def _explaining_os_errors() -> Iterator[None]:
+    """Turn an `OSError` in the block into a `Failure` that names the records' folder."""
+    try:
+        yield
+    except OSError as error:
+        raise Failure(
+            f"Cannot keep what an apply replaces in {_records_folder()}: {error.strerror}. Make "
+            "room there, or set FUMEHOOD_HOME."
+        ) from None
+
+
+@contextlib.contextmanager
+def locked() -> Iterator[None]:
+    """Keep every other apply and undo of this user waiting, for a block."""
+    with _explaining_os_errors():
+        settings.home().mkdir(0o700, parents=True, exist_ok=True)
+        _records_folder().mkdir(0o700, exist_ok=True)
+        fd = os.open(_records_folder(), os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
+def newest_first(only_unfinished: bool = False) -> Iterator[KeptApply]:
+    """Yield the kept applies. Raises `Failure` for one that a later release has made."""
+    for place in sorted(_records_folder().glob("[0-9]*"), reverse=True):
+        is_wanted = not (only_unfinished and (place / _FINISHED_FILE).exists())
+        if is_wanted and (place / _RECORD_FILE).exists():
+            fields = json.loads((place / _RECORD_FILE).read_bytes())
+            check_version(fields["version"], _VERSION, "The record of an apply")
+            yield KeptApply(place, ApplyRecord.parse(fields))
+
+
+def unfinished_in(folder: Path) -> list[KeptApply]:
+    """Return the applies to a folder, or to one in it, that were cut off. Hold the lock."""
+    unfinished = newest_first(only_unfinished=True)
+    return [kept for kept in unfinished if Path(kept.record.folder).is_relative_to(folder)]
+
+
+def refuse_if_half_applied(folder: Path) -> None:
+    """Raise `Failure` if an apply to a folder was cut off, so that its files are in doubt."""
+    if unfinished_in(folder):
+        with locked():  # The apply may only be under way.
+            if any(kept.record.writes for kept in unfinished_in(folder)):
+                raise Failure(
+                    f"An apply to {folder} was cut off halfway. First run `fumehood apply --undo` "
+                    "there, or apply again.",
+                    "tool_failed",
+                )
+
+
+def keep(record: ApplyRecord, writes: list[Change]) -> KeptApply:
+    """Store a record with both versions of each file that is about to be written. Hold the lock."""
+    _delete_old()
+    newest = max((int(place.name) for place in _records_folder().glob("[0-9]*")), default=0)
+    place = _records_folder() / f"{max(time.time_ns(), newest + 1):020}"
+    with _explaining_os_errors():
+        place.mkdir()
+        _pack_versions(place / _VERSIONS_FILE, writes)
+        record = record.replace(writes=[_describe(Path(record.folder), each) for each in writes])
+        draft = place / "draft"
+        draft.write_text(json.dumps(record.model_dump()))
+        _flush(place / _VERSIONS_FILE)
+        _flush(draft)
+        draft.rename(place / _RECORD_FILE)
+        _flush(place)
+        _flush(_records_folder())
+    return KeptApply(place, record)
+
+
+def _pack_versions(path: Path, writes: list[Change]) -> None:
+    """Write a zip file with the content of every version in `writes`, named by its hash."""
+    versions = {each.digest: each for write in writes for each in (write.old, write.new) if each}
+    with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
+        for digest, version in versions.items():
+            if version.mode == LINK:
+                archive.writestr(digest, content_of(version))
+            else:
+                archive.write(version.file, digest)
+
+
+def _describe(folder: Path, write: Change) -> KeptWrite:
+    """Return what a record says of one write, which has not been made yet."""
+    before, after = (
+        KeptVersion(mode=version.mode, digest=version.digest) if version else None
+        for version in (write.old, write.new)
+    )
+    permissions = stat.S_IMODE(os.lstat(folder / write.path).st_mode) if before else 0
+    return KeptWrite(path=write.path, before=before, after=after, permissions=permissions)
+
+
+def _delete_old() -> None:
+    """Delete the records of finished applies that are no longer kept, and any half-made record."""
+    long_ago = time.time_ns() - _KEPT_SECONDS * 10**9
+    for number, place in enumerate(sorted(_records_folder().glob("[0-9]*"), reverse=True)):
+        is_old = number >= _KEPT_COUNT and int(place.name) < long_ago
+        if (is_old and (place / _FINISHED_FILE).exists()) or not (place / _RECORD_FILE).exists():
+            shutil.rmtree(place, ignore_errors=True)

@@ -1,0 +1,139 @@
+"""Holds every process still during a save, in a way that programs do not notice.
+
+A signal would be noticed: `su` and `script` stop themselves when their child stops, and a
+full-screen program redraws after SIGCONT. So the guest attaches to each thread as a debugger does,
+which tells neither the thread nor its parent. Only a process that cannot be traced gets SIGSTOP and
+SIGCONT. Its parent is held first and released last, and so never sees it stand still.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+from fumehood.sandbox.guest.confinement import procs, system
+
+_PTRACE_DETACH = 17
+_PTRACE_SEIZE = 0x4206
+_PTRACE_INTERRUPT = 0x4207
+# With this flag, waitid reports threads as well as processes.
+_WAIT_FOR_ALL = 0x40000000
+# A thread that is busy in the kernel is waited for this long. It runs no code of its own meanwhile.
+_STOP_WAIT_SECONDS = 0.2
+# A thread in one of these states is gone, has ended, or is stopped by a signal or a debugger.
+_STILL_STATES = (b"", b"Z", b"X", b"T", b"t")
+_RUNNING_STATES = (b"R", b"D")
+
+_libc = ctypes.CDLL(None)
+_libc.ptrace.argtypes = (ctypes.c_long,) * 4
+# These threads are still traced, since they had not stopped by the time of their release.
+_stragglers: set[int] = set()
+
+
+@contextlib.contextmanager
+def all_held() -> Iterator[None]:
+    """Hold every process but the guest still for the length of a block."""
+    hold = _Hold()
+    try:
+        hold.take_all()
+        yield
+    finally:
+        hold.release_all()
+        procs.reap()
+
+
+class _Hold:
+    """The threads and processes that one save keeps still."""
+
+    def __init__(self) -> None:
+        self._seen_threads: set[int] = set()
+        self._traced_threads: list[int] = []
+        self._signalled_processes: list[int] = []
+
+    def take_all(self) -> None:
+        """Make every thread stand still, and also those that are started in the meantime."""
+        while found := self._unseen_threads():
+            self._seen_threads.update(thread for _, thread in found)
+            untraceable = set()
+            for pid, thread in found:
+                if procs.state_letter(thread) in _STILL_STATES:
+                    continue
+                if _interrupt(pid, thread):
+                    self._traced_threads.append(thread)
+                elif procs.state_letter(thread) not in _STILL_STATES:
+                    untraceable.add(pid)
+            _wait_until_still([thread for pid, thread in found if pid not in untraceable])
+            for pid in sorted(untraceable, key=procs.birth_order):
+                procs.kill(pid, signal.SIGSTOP)
+                self._signalled_processes.append(pid)
+                _wait_until_still(procs.threads_of(pid))
+
+    def _unseen_threads(self) -> list[tuple[int, int]]:
+        """Return the pid and the thread id of each thread that has not been dealt with yet."""
+        return [
+            (pid, thread)
+            for pid in procs.all_pids()
+            for thread in procs.threads_of(pid)
+            if thread not in self._seen_threads
+        ]
+
+    def release_all(self) -> None:
+        """Let everything go on: first the signalled processes, youngest first, then the rest."""
+        for pid in reversed(self._signalled_processes):
+            procs.kill(pid, signal.SIGCONT)
+            _wait_until_continued(pid)
+        _stragglers.update(self._traced_threads)
+        release_stragglers()
+
+
+def _interrupt(pid: int, thread: int) -> bool:
+    """Attach to a thread of the process `pid` and ask it to stop. Return whether that worked."""
+    if thread not in _stragglers:
+        with system.as_owner_of(pid):
+            if _libc.ptrace(_PTRACE_SEIZE, thread, 0, 0):
+                return False
+    _libc.ptrace(_PTRACE_INTERRUPT, thread, 0, 0)
+    return True
+
+
+def _wait_until_still(threads: list[int]) -> None:
+    """Wait briefly until none of the threads is running."""
+    deadline = time.monotonic() + _STOP_WAIT_SECONDS
+    for thread in threads:
+        while procs.state_letter(thread) in _RUNNING_STATES and time.monotonic() < deadline:
+            time.sleep(0.0001)
+
+
+def _wait_until_continued(pid: int) -> None:
+    """Wait briefly until a process that was sent SIGCONT no longer counts as stopped."""
+    deadline = time.monotonic() + _STOP_WAIT_SECONDS
+    while procs.state_letter(pid) == b"T" and time.monotonic() < deadline:
+        time.sleep(0.0001)
+
+
+def release_stragglers() -> None:
+    """Detach from each traced thread that has stopped or ended. Call this before `procs.reap`.
+
+    A thread can be released only once it has stopped, which the guest hears of by SIGCHLD.
+    """
+    for thread in list(_stragglers):
+        events = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT | _WAIT_FOR_ALL
+        try:
+            event = os.waitid(os.P_PID, thread, events)
+        except ChildProcessError:
+            _stragglers.remove(thread)
+            continue
+        if event:
+            # A thread that has ended cannot be detached. `procs.reap` passes it on to its parent.
+            _libc.ptrace(_PTRACE_DETACH, thread, 0, _intercepted_signal(event.si_status))
+            _stragglers.remove(thread)
+
+
+def _intercepted_signal(status: int) -> int:
+    """Return the signal that a traced thread was about to get when it stopped, or 0 for none."""
+    is_our_stop = bool(status >> 8)
+    return 0 if is_our_stop else status
