@@ -12,7 +12,7 @@ PARTS = {
     for part in (
         *(speed.call, speed.start, speed.throughput, speed.cli),
         *(kinds.kinds, inside.terminal, inside.port, recall.recall),
-        *(checkpoints.files, checkpoints.blocks, checkpoints.project),
+        *(checkpoints.files, checkpoints.blocks, checkpoints.project, checkpoints.repository),
         *(checkpoints.gigabyte, checkpoints.history),
         *(scale.density, scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),
     )

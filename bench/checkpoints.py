@@ -19,12 +19,24 @@ from bench import peers
 from bench.measure import bash, echo, figure, race, stack, timed
 from tests.support import fake_api
 from tests.support.fleet import FUMEHOOD, until
+from tests.support.helpers import host
 
 _FILL = """python3 -c '
 import os
 for n in range(100_000):
     os.makedirs(f"{n // 20}", exist_ok=True)
     open(f"{n // 20}/{n}", "w").write(os.urandom(1500).hex() + "\\n")'"""
+_WRITE_ROW = """python3 -c '
+import sqlite3
+with sqlite3.connect("0/db") as db:
+    db.execute("create table if not exists t (n)")
+    db.execute("insert into t values (1)")'"""
+# Each of these changes a folder's entries, and can be repeated.
+_FOLDER_WORK = {
+    "mkdir": "mkdir 0/new$((++made))",
+    "moving a folder": "if [ -d 1 ]; then mv 1 moved; else mv moved 1; fi",
+    "a SQLite write": _WRITE_ROW,
+}
 _GREP = "began=$EPOCHREALTIME; grep -r needle .; echo $began $EPOCHREALTIME"
 
 
@@ -47,7 +59,7 @@ def files() -> None:
             itertools.count(),
         )
         print(f"making and storing them: {timed(lambda: bash(full, _FILL, 600)) / 1000:.1f} s")
-        bash(empty, "mkdir 0; echo >0/0")
+        bash(empty, "mkdir 0 1; echo >0/0; for n in {1..20}; do seq 900 >1/$n; done")
 
         def edit(box: Any) -> int:
             return box.call("bash", {"command": f"echo {next(count)} >>0/0"}).checked().checkpoint
@@ -63,6 +75,12 @@ def files() -> None:
         print(
             f"/bin/echo hi: {statistics.median(took['echo']):.1f} ms, {ratio:.1f}x as fast as exec"
         )
+
+        for what, command in _FOLDER_WORK.items():
+            took |= race(
+                {box.name: (functools.partial(bash, box, command), 5) for box in (full, empty)}
+            )
+            _row(what, took["full"], took["empty"], "a small sandbox", 3)
 
         whole, own, rewinds, said = [], [], [], []
         for _ in range(7):
@@ -169,6 +187,36 @@ def project() -> None:
             _row(
                 f"a one-line {verb}", took[f"{verb} large"], took[f"{verb} tiny"], "the tiny one", 2
             )
+
+
+def repository() -> None:
+    """A one-line `sync` and `apply` in git repositories of 30,000 files and of 20."""
+    with stack() as fleet, _project(30_000, 500_000_000) as large, _project(20, 300_000) as tiny:
+        fleet.worker()
+        sides = {}
+        for name, folder in (("large", large), ("tiny", tiny)):
+            host(
+                "git init -q; git add .; git -c gc.auto=0 commit -qm first; git repack -adq", folder
+            )
+            sides[name] = (fleet.client.sandbox(name, inputs=folder), folder)
+        took = collections.defaultdict(list)
+        for _ in range(20):
+            status = functools.partial(subprocess.check_output, ["git", "status", "-s"], cwd=large)
+            took["status"].append(timed(status))
+            for name, (box, folder) in sides.items():
+                host("echo '# mine' >>0/0/1.py", folder)
+                took[f"sync {name}"].append(timed(functools.partial(_sync, box)))
+                bash(box, "echo '# more' >>0/0/0.py")
+                took[f"apply {name}"].append(timed(functools.partial(_apply, box, folder)))
+        for verb in ("sync", "apply"):
+            in_large, in_tiny = (statistics.median(took[f"{verb} {name}"]) for name in sides)
+            print(f"a one-line {verb}: {in_large:.0f} ms, and {in_tiny:.0f} ms in the tiny one")
+            _row("  the difference", [in_large - in_tiny], took["status"], "git status", 2)
+
+
+def _sync(box: Any) -> None:
+    if {"path": "0/0/1.py", "status": "changed"} not in box.sync():
+        raise RuntimeError("the edit was not synced")
 
 
 def _diff(box: Any) -> None:

@@ -24,7 +24,10 @@ def blocks(page):
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("usage", "tools", "python", "environments", "agents")),
+        *(
+            f"docs/{name}.md"
+            for name in ("usage", "tools", "python", "environments", "agents", "git", "services")
+        ),
     ],
 )
 def test_the_examples_run(page, engine, model, tmp_path):
@@ -44,6 +47,7 @@ def test_the_examples_run(page, engine, model, tmp_path):
         os.environ | {"FUMEHOOD_HOME": str(tmp_path / "home")},
         0,
     )
+    env |= {"GIT_AUTHOR_NAME": "t", "GIT_COMMITTER_NAME": "t", "EMAIL": "t@example.com"}
     if page != "README.md":  # Its commands start just as a user's do.
         env["PATH"] = path_with_preloaded_command(tmp_path / "bin")
     try:
