@@ -65,7 +65,8 @@ class Day:
         client.report = self.said.append
         # For each apply that can be undone, these are the files before it and after it.
         self.applies = []
-        # The user has committed these lines of the agent's and synced, so they are the user's own.
+        # These lines of the agent's are now the user's own. A sync has brought them in as commits,
+        # or after the agent had thrown them away.
         self.adopted = set()
         host(START, folder)
         box.copy_in(folder)
@@ -140,6 +141,7 @@ class Day:
         assert self.inside(f"git cat-file -t {head}") == "commit\n"
         assert not self.was_told("git failed")
         self.adopted |= lines_of("agent", self.here("git grep -h agent- HEAD"))
+        self.adopted |= lines_of("agent", after) - working
         if any(change["status"] == "conflict" for change in changes):
             self.inside(KEEP_BOTH_SIDES)
 

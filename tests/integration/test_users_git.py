@@ -158,6 +158,75 @@ def test_work_that_the_agent_discarded_is_safe_after_a_later_sync_too(box, proje
         apply(box)
 
 
+@pytest.mark.parametrize("leaving", ["git switch -qc hotfix", "true"])
+def test_stashed_work_is_kept_though_the_same_line_has_changed_since(box, project, leaving):
+    box.copy_in(project)
+    sh(box, edit("a", 2, "agent"))
+    apply(box)
+    host(f"git stash -q; {leaving}; {edit('a', 2, 'hotfix')}; git commit -qam hotfix", project)
+    with pytest.raises(Failure, match="--drop"):
+        box.sync()
+    box.sync(markers=True)
+    with pytest.raises(Failure, match="conflict markers"):
+        apply(box)
+
+
+def test_a_branch_has_the_agents_commits_after_an_apply_and_a_sync(box, project):
+    box.copy_in(project)
+    sh(box, "sed -i '2d; $a agent' a; echo 1 >new; git add .; git commit -qm agents")
+    apply(box)
+    box.sync()
+    assert apply(box, branch="fix") == ["a", "new"]
+    assert host("git log --format=%s main..fix", project) == "agents\n"
+
+
+@pytest.mark.parametrize("then", ["apply", "sync", "branch"])
+def test_a_branch_that_was_merged_counts_as_applied(box, project, then):
+    box.copy_in(project)
+    sh(box, edit("a", 2, "two"))
+    apply(box, branch="fix")
+    host("git merge -q fix", project)
+    sh(box, edit("a", "two", "TWO"))
+    if then != "apply":
+        box.sync()
+    assert apply(box, branch="fix" if then == "branch" else None) == ["a"]
+    assert host("git log --oneline main..fix", project).count("\n") == (then == "branch")
+
+
+@pytest.mark.parametrize("branch", [None, "fix"])
+@pytest.mark.parametrize("work", ["chmod +x a", "echo mine >>a"])
+def test_neither_a_mode_nor_a_branch_escapes_the_guard(box, project, work, branch):
+    host(work, project)
+    box.copy_in(project)
+    sh(box, "git checkout -q .")
+    with pytest.raises(Failure, match="--accept a"):
+        apply(box, branch=branch)
+
+
+def test_the_agent_may_delete_a_line_that_came_as_a_commit(box, project):
+    box.copy_in(project)
+    host("sed -i '5a import' a; git commit -qam pulled", project)
+    box.sync()
+    sh(box, "sed -i '/import/d; $a agent' a")
+    assert apply(box) == ["a"]
+
+
+def test_an_undo_waits_for_stashed_work_and_can_be_applied_again_after_a_sync(box, project):
+    box.copy_in(project)
+    sh(box, f"git mv a moved; {edit('moved', 2, 'two')}")
+    host(edit("a", 15, "mine"), project)
+    apply(box)
+    applied = tree(project)
+    host("git stash -qu", project)
+    with pytest.raises(Failure, match="Nothing was undone"):
+        box.undo_apply()
+    host("git stash pop -q", project)
+    box.sync()
+    box.undo_apply()
+    apply(box)
+    assert tree(project) == applied
+
+
 @pytest.mark.parametrize("by", ["apply", "sync"])
 @pytest.mark.parametrize("renamer", ["user", "agent"])
 def test_an_edit_follows_a_rename(box, project, by, renamer):

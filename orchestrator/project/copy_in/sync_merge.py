@@ -20,6 +20,7 @@ from fumehood.orchestrator.project.diff.merging import (
     version_with,
 )
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
+from fumehood.orchestrator.project.git.command import git
 from fumehood.orchestrator.project.git.version_diffs import find_renames
 from fumehood.orchestrator.project.versions import Version, is_same
 from fumehood.sandbox.contract.protocol import BASE, NOW
@@ -61,6 +62,7 @@ class SyncMerge:
         self.choices = choices
         self._spool = spool
         self._merger = Merger(plan.root, spool)
+        applied.adopt_branch(snapshot, plan.root)
         self._old_record = applied.load(snapshot, plan.root, spool)
         self._record = dict(self._old_record)
         self._conflicts: dict[str, Conflict] = {}
@@ -154,6 +156,8 @@ class SyncMerge:
         # Work that the agent has taken back itself is lost to nobody.
         if loss and is_same(target.agents, base):
             loss = ""
+        if loss == "perhaps" and self._is_put_aside(path, versions):
+            loss = "surely"
         if loss == "surely":
             self.lacking.append(path)
         elif loss:
@@ -171,9 +175,21 @@ class SyncMerge:
         new_base = self._new_base(path, versions)
         self.results[path] = Shared(new_base, merged)
         # The record goes on saying that the folder was given the work, so that `apply` asks first.
-        self._record[path] = Shared(new_base, merged)
+        # After a conflict, which the agent is to resolve, the work simply counts as not applied.
+        self._record[path] = Shared(new_base, users)
         with contextlib.suppress(Conflict):
             self._record[path] = Shared(new_base, self._merger.merge(path, base, shared, users))
+
+    def _is_put_aside(self, path: str, versions: _Sides) -> bool:
+        """Return whether applied work was left on another branch or in the stash, not rewritten."""
+        plan = self._plan
+        if not plan.earlier or not plan.position:
+            return False
+        if plan.position.branch != plan.earlier.position.branch:
+            return True
+        stashed = git(plan.root, "cat-file", "--filters", f"refs/stash:./{path}", ok=(0, 128))
+        base, shared = bytes_of(versions.base), bytes_of(versions.ancestor)
+        return bool(stashed) and not lost_edits.judge_content(base, shared, stashed, self._spool)
 
     def _merged(
         self, path: str, ancestor: Version | None, agents: Version | None, users: Version | None

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fumehood.orchestrator.project.diff.merging import Conflict, content_of, merge
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
+from fumehood.orchestrator.project.git.command import ask
 from fumehood.orchestrator.project.versions import Version
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import FILE, SYMLINK, Record
@@ -64,8 +65,43 @@ def save(snapshot: Snapshot, folder: Path, files: Mapping[str, Shared]) -> None:
 
     Raises `Failure` if the upload fails.
     """
-    record = {"paths": list(files), "tree": store(snapshot, list(files.values()))}
-    snapshot.set_applied(str(folder.resolve()), record)
+    snapshot.set_applied(str(folder.resolve()), _stored_record(snapshot, files))
+
+
+def _stored_record(snapshot: Snapshot, files: Mapping[str, Shared]) -> Json:
+    """Upload some files' versions, and return the record that names them."""
+    return {"paths": list(files), "tree": store(snapshot, list(files.values()))}
+
+
+def _last_branch_target(folder: Path) -> str:
+    """Return the name of the record of what a branch was given since the folder itself was."""
+    return f"{folder.resolve()}\0"
+
+
+def save_for_branch(
+    snapshot: Snapshot, folder: Path, files: Mapping[str, Shared], tip: str
+) -> None:
+    """Record what a branch has got with the commit `tip`, in case the folder later has that."""
+    snapshot.set_applied(
+        _last_branch_target(folder), _stored_record(snapshot, files) | {"tip": tip}
+    )
+
+
+def forget_branch(snapshot: Snapshot, folder: Path) -> None:
+    """Drop the record of `save_for_branch`, as the folder's own record is now the later one."""
+    if snapshot.applied_to(_last_branch_target(folder)):
+        snapshot.set_applied(_last_branch_target(folder), {})
+
+
+def adopt_branch(snapshot: Snapshot, folder: Path) -> None:
+    """Count the last branch's work as the folder's too, if it is merged or checked out there."""
+    record = snapshot.applied_to(_last_branch_target(folder))
+    if not record:
+        return
+    tip = record.pop("tip")
+    if ask(folder, "merge-base", tip, "HEAD") == tip:
+        snapshot.set_applied(str(folder.resolve()), record)
+        forget_branch(snapshot, folder)
 
 
 def store(snapshot: Snapshot, files: list[Shared]) -> str:

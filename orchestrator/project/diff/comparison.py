@@ -118,6 +118,7 @@ class Comparison:
             path: applied.Shared(change.old, change.new) for path, change in self._examined.items()
         }
         applied.save(self.snapshot, folder, files)
+        applied.forget_branch(self.snapshot, folder)
 
     def patch(self, files: list[Change], stat: bool = False) -> bytes:
         """Return changes as a patch for `git apply`, or with `stat` as git's summary of the patch.

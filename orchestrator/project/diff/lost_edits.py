@@ -34,6 +34,9 @@ def judge(
         return "surely"
     if edited and later and edited.digest == later.digest:
         return ""
+    if edited and later and not before:
+        # A new file is still there, so all that it may have lost is some lines.
+        return "perhaps" if judge_content(b"", content_of(edited), content_of(later), spool) else ""
     return judge_content(bytes_of(before), bytes_of(edited), bytes_of(later), spool)
 
 
@@ -105,8 +108,9 @@ def without_edit(before: bytes, edited: bytes, later: bytes) -> bytes:
         for number in reversed(written):
             del lines[places[number]]
         place = places.get(start, len(lines) if start == len(middle) else None)
-        if place is not None:
-            lines[place:place] = old[old_start:old_end]
+        removed = old[old_start:old_end]
+        if place is not None and lines[max(place - len(removed), 0) : place] != removed:
+            lines[place:place] = removed
     return b"".join(lines)
 
 

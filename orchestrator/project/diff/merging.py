@@ -21,6 +21,8 @@ _CONFLICT_COUNTS = tuple(range(128))
 _MAX_CANDIDATES = 100
 # git takes a file for binary if it has a NUL among this many of its first bytes.
 _SNIFFED_BYTES = 8000
+# A larger file is not searched for conflict markers.
+_MAX_MERGED_BYTES = 16 * 1024 * 1024
 
 
 class Conflict(Exception):
@@ -189,6 +191,13 @@ def is_text(version: Version) -> bool:
         return False
     with open(version.file, "rb") as file:
         return b"\0" not in file.read(_SNIFFED_BYTES)
+
+
+def has_markers(version: Version) -> bool:
+    """Return whether a version is text with a conflict as a merge of ours marks it."""
+    if not is_text(version) or version.file.stat().st_size > _MAX_MERGED_BYTES:
+        return False
+    return bool(re.search(rb"(?m)^<{7} yours\r?$", content_of(version)))
 
 
 def content_of(version: Version) -> bytes:

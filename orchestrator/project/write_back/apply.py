@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 from fumehood.orchestrator.api.interface import Api, Report
 from fumehood.orchestrator.project.copy_in.secret_files import secret_kind_by_name
+from fumehood.orchestrator.project.diff import applied
 from fumehood.orchestrator.project.diff.comparison import Change, Comparison
 from fumehood.orchestrator.project.diff.merging import (
     Conflict,
     can_be_marked,
     content_of,
     describe_conflicts,
+    has_markers,
     name_some,
 )
+from fumehood.orchestrator.project.git.version_diffs import find_renames
 from fumehood.orchestrator.project.guard import Guard
 from fumehood.orchestrator.project.versions import Version
 from fumehood.orchestrator.project.write_back import branch as branches
@@ -82,11 +85,13 @@ def apply(api: Api, changes: Comparison, choices: ApplyChoices, report: Report) 
             undo.take_back(api, cut_off, choices.accepted)
             report(f"an apply to {cut_off.record.folder} was cut off, and has been taken back")
         if choices.branch:
+            _refuse_taking_back_on_branch(changes, folder, guard)
             sandboxes = api.sandboxes
             committed = branches.commit(
                 sandboxes, folder, changes, choices.branch, objection, choices.squash
             )
             return Applied(committed, [])
+        applied.adopt_branch(changes.snapshot, folder)
         merge = FolderMerge(folder, changes, choices.again)
         _apply_to_folder(folder, changes, merge, guard, objection)
     if merge.lacking:
@@ -160,12 +165,22 @@ def _conflict_failure(
 def _why_unsafe(guard: Guard, change: Change) -> str | None:
     """Return why a change is unsafe to write, or None if it is safe.
 
-    It is unsafe if the guard objects, or if a Git LFS pointer would replace real content.
+    It is unsafe if the guard objects, if a Git LFS pointer would replace real content, or if it
+    brings a conflict that the agent has not resolved.
     """
     old = change.old
     new = change.new
     if old and new and _is_lfs_pointer(new) and not _is_lfs_pointer(old):
         return "a Git LFS pointer would replace its content"
+    if (
+        new
+        and not guard.is_accepted(change.path)
+        and has_markers(new)
+        and not (old and has_markers(old))
+    ):
+        return (
+            f"it still has conflict markers; to take them, add --accept {shlex.quote(change.path)}"
+        )
     link = os.fsdecode(content_of(new)) if new and new.mode == LINK else None
     objection = guard.objection(change.path, link)
     return objection.reason if objection else None
@@ -207,6 +222,26 @@ def _taken_back_conflicts(
     conflicts = {}
     for path, what in taken_back.find(folder, changes, wholes).items():
         target = merge.moved_by_user.get(path, path)
-        advice = f"if you want that, add --accept {shlex.quote(target)}"
-        conflicts[target] = Conflict(f"this would take back {what}; {advice}")
+        conflicts[target] = _taking_back(target, what)
     return conflicts
+
+
+def _refuse_taking_back_on_branch(changes: Comparison, folder: Path, guard: Guard) -> None:
+    """Raise `Failure` if a branch would undo work of the user's, and that is not accepted."""
+    wholes = {change.path: change for change in changes.files if not guard.is_accepted(change.path)}
+    gone = {path: change.old for path, change in wholes.items() if change.old and not change.new}
+    added = {each.path: each.new for each in changes.files if each.new and not each.old}
+    for path, new_path in find_renames(gone, added).items():
+        wholes[path] = replace(wholes[path], new=added[new_path])
+    if found := taken_back.find(folder, changes, wholes):
+        conflicts = {path: _taking_back(path, what) for path, what in found.items()}
+        raise Failure(
+            f"Nothing was applied, because of {describe_conflicts(conflicts)}.", "tool_failed"
+        )
+
+
+def _taking_back(path: str, what: str) -> Conflict:
+    """Return the conflict of a file whose change would undo `what`, which is some user's work."""
+    return Conflict(
+        f"this would take back {what}; if you want that, add --accept {shlex.quote(path)}"
+    )

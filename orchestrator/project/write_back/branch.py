@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fumehood.orchestrator.api.interface import SandboxApi
+from fumehood.orchestrator.project.diff import applied, lost_edits
 from fumehood.orchestrator.project.diff.comparison import Change, Comparison
 from fumehood.orchestrator.project.diff.merging import (
     Conflict,
@@ -138,6 +139,17 @@ class _CommitBuilder:
             "commit-tree", self._tree, *options, stdin=f"{message}\n".encode(), **author
         )
 
+    def is_behind(self, other: "_CommitBuilder") -> bool:
+        """Return whether this builder's tip is in the history of another's."""
+        return ask(self._folder, "merge-base", self.tip, other.tip) == self.tip
+
+    def move_to(self, other: "_CommitBuilder") -> None:
+        """Go on from another builder's tip, and with its files."""
+        self.tip = other.tip
+        self.files = dict(other.files)
+        self.run("read-tree", other.tip)
+        self._tree = self.run("write-tree", "--missing-ok")
+
     def _index_entry(self, path: str, blob: Blob) -> bytes:
         """Return the entry for `git update-index --index-info` that sets a path, or deletes it."""
         null_id = "0" * len(self._tree)
@@ -196,7 +208,7 @@ def commit(
     final = changes.files_including(paths)
     # A file that the branch has never been given starts from the version that went in.
     never_given = final.keys() - last_given.keys()
-    went_in = changes.as_last_copied(folder, never_given)
+    went_in = _users_versions(users, as_committed, folder, changes, never_given)
     for path in never_given:
         is_only_in_sandbox = final[path].was_generated and not builder.files.get(path)
         last_given[path] = (
@@ -209,6 +221,8 @@ def commit(
         new_ids = [agent_commit.id for agent_commit in agent_commits]
         record |= {"files": last_given, "commits": [*record["commits"], *new_ids]}
         changes.snapshot.set_applied(target, record)
+        given = {path: applied.Shared(change.old, change.new) for path, change in final.items()}
+        applied.save_for_branch(changes.snapshot, folder, given, builder.tip)
     return [
         Change(path, builder.read_blob(start_files.get(path)), builder.read_blob(blob), folder)
         for path, blob in sorted(builder.files.items())
@@ -281,7 +295,7 @@ def _commit_uncommitted(
     paths.update(change.path for change in changes.files)
     # What a sparse checkout has left off the disk was not deleted.
     paths -= repository.outside_sparse_checkout(folder)
-    versions = changes.as_last_copied(folder, paths)
+    versions = _users_versions(builder, builder.files, folder, changes, paths)
     files = {}
     for path in paths:
         if f"{path}/".startswith(builder.submodules):
@@ -292,6 +306,29 @@ def _commit_uncommitted(
         elif changes.origin.is_whole and not os.path.lexists(folder / path):
             files[path] = None
     builder.commit(files, "Uncommitted work that went into fumehood")
+
+
+def _users_versions(
+    builder: _CommitBuilder,
+    as_committed: Mapping[str, Blob],
+    folder: Path,
+    changes: Comparison,
+    paths: set[str],
+) -> dict[str, Version]:
+    """Return the user's own version of each path that has one, as of the folder's last copy.
+
+    Applied work in a file counts as theirs only if some of it is in the file `as_committed`.
+    """
+    versions = changes.as_last_copied(folder, paths)
+    applied_paths = paths.intersection(changes.applied_paths(folder))
+    bases = changes.snapshot.went_in(applied_paths, changes.spool)
+    for path in applied_paths:
+        sides = (bases.get(path), versions.get(path), builder.read_blob(as_committed.get(path)))
+        base, copied, committed = (lost_edits.bytes_of(side) or b"" for side in sides)
+        if lost_edits.without_edit(base, copied, committed) == committed:
+            versions.pop(path, None)
+            versions |= {path: bases[path]} if path in bases else {}
+    return versions
 
 
 def _agents_commits(
@@ -346,7 +383,9 @@ def _merge_users_edits(
         raise Failure(
             f"Nothing was applied, because of {describe_conflicts(obstacles)}.", "tool_failed"
         )
-    if files:
+    if builder.is_behind(new):
+        builder.move_to(new)  # The user has merged the branch, so there is nothing to merge.
+    elif files:
         builder.commit(files, "Merge your edits that went into fumehood", other_parent=new.tip)
     return bool(files)
 

@@ -55,15 +55,24 @@ def find(folder: Path, changes: Comparison, wholes: Mapping[str, Change]) -> dic
     traces = _ends_of_git_files(changes)
     stash = re.match(r"[0-9a-f]{40,64}", traces.get(_STASH_FILE, ""))
     # Each line of the log has HEAD's old id, and then its new one.
-    visited = re.findall(r"(?m)^[0-9a-f]{40,64} ([0-9a-f]{40,64}) ", traces.get(_HEAD_LOG_FILE, ""))
+    visits = re.findall(
+        r"(?m)^[0-9a-f]{40,64} ([0-9a-f]{40,64}) .*?(\tfumehood sync)?$",
+        traces.get(_HEAD_LOG_FILE, ""),
+    )
+    visited = [commit for commit, _ in visits]
+    visited_by_agent = [commit for commit, was_by_sync in visits if not was_by_sync]
     applied_before = set(changes.applied_paths(folder))
     copies = _last_position(changes)
     found = {}
     for repository, paths in _by_repository(folder, changes.origin.head, list(wholes)):
         inner = {name: wholes[path] for name, path in paths.items()}
-        earlier_commits = [*copies.earlier_commits, *visited]
-        for name in _lost_since(repository, inner, earlier_commits, visited, changes.spool):
-            found[paths[name]] = "commits of yours"
+        # What went in uncommitted can be discarded with no trace in the log.
+        at_risk = {
+            name: change for name, change in inner.items() if _was_uncommitted(change, copies)
+        }
+        for files, commits in ((inner, visited_by_agent), (at_risk, copies.earlier_commits)):
+            for name in _lost_since(repository, files, commits, visited, changes.spool):
+                found[paths[name]] = "commits of yours"
         for name, commit in _put_back_exactly(repository, inner):
             found[paths[name]] = f"your commit {commit[:10]}"
         has_stashed = bool(stash and not existing_objects(repository.folder, [stash[0]]))
@@ -90,16 +99,22 @@ def _last_position(changes: Comparison) -> GitPosition:
     return GitPosition()
 
 
+def _was_uncommitted(change: Change, copies: GitPosition) -> bool:
+    """Return whether a file may have gone in with uncommitted work, in any of a folder's copies."""
+    if copies.uncommitted is None:
+        return True
+    paths = {*copies.earlier_uncommitted, *copies.uncommitted}
+    return change.path in paths or not paths.isdisjoint(map(str, Path(change.path).parents))
+
+
 def _has_gone_back(repository: _Repository, name: str, change: Change, copies: GitPosition) -> bool:
     """Return whether a new path that went in uncommitted has lost lines, after any sync.
 
     The agent's git may have put back an earlier version, of which the user's has no record there.
     """
-    if not copies.earlier_commits:
-        return False
-    uncommitted = (*copies.earlier_uncommitted, *(copies.uncommitted or ()))
-    were_uncommitted = tuple(f"{path}/" for path in uncommitted)
-    if not (change.old and change.new and f"{change.path}/".startswith(were_uncommitted)):
+    if not (
+        copies.earlier_commits and change.old and change.new and _was_uncommitted(change, copies)
+    ):
         return False
     first_commit = commit_id(repository.folder, copies.earlier_commits[0])
     if not first_commit or _stored_content(repository, first_commit, name) is not None:
@@ -166,9 +181,9 @@ def _lost_since(
     `visited` has the commits on which the sandbox's HEAD has stood, in order. If the last of the
     user's lacks later ones, then lines that have merely been replaced count too.
     """
-    if not repository.commit:
+    if not repository.commit or not changes or not earlier_commits:
         return
-    known = existing_objects(repository.folder, filter(None, earlier_commits))
+    known = existing_objects(repository.folder, {*earlier_commits, *visited} - {""})
     stood_on = next((commit for commit in reversed(visited) if commit in known), None)
     commits = [commit for commit in dict.fromkeys(earlier_commits) if commit in known]
     del commits[1:-_MAX_EARLIER_COMMITS]
@@ -257,6 +272,10 @@ def _lacks_uncommitted(
     committed = _stored_content(repository, repository.commit, path) if repository.commit else None
     if lost_edits.judge_content(committed, users, agents, spool):
         return True
+    if change.old and change.new and change.old.mode != change.new.mode and repository.commit:
+        listed = for_paths(repository.folder, "ls-tree", repository.commit, paths=[path])
+        if listed.startswith(change.new.mode.encode()):
+            return True
     if agents is None or not is_users_alone:
         return False
     is_staged_version = users != agents and agents == _stored_content(repository, "", path)

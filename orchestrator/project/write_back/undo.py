@@ -108,6 +108,13 @@ def _restore_files(kept: KeptApply, accepted: Collection[str], spool: Path) -> l
             "tool_failed",
         )
     was_finished = kept.is_finished
+    if was_finished and reverse and not writes and not any(map(guard.is_accepted, reverse)):
+        raise Failure(
+            f"Nothing was undone in {folder}, as it does not have that apply's work now. If that "
+            "is in the stash or on another branch, bring it back first. To forget the apply, add "
+            f"--accept {shlex.quote(next(iter(reverse)))}.",
+            "tool_failed",
+        )
     kept.mark(is_finished=False)
     # With the apply's own name for its staging folder, an undo that is cut off can be repeated.
     writer = Writer(folder, is_users_own=True)
@@ -146,7 +153,10 @@ def _count_as_unapplied(api: Api, record: ApplyRecord, spool: Path) -> None:
     snapshot = Snapshot(api.files, record.sandbox)
     given = applied.load(snapshot, folder, spool)
     given_before = applied.fetch(snapshot, record.given_before, spool)
+    were_absent = {write.path for write in record.writes if not write.before}
     for path in given.keys() & record.given_paths:
         base = given[path].base
         given[path] = given_before.get(path, applied.Shared(base, base))
+        if path in were_absent:  # A sync may have given the base a file there since.
+            given[path] = applied.Shared(base, None)
     applied.save(snapshot, folder, given)

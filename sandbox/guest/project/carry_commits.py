@@ -103,6 +103,8 @@ class _Carry:
         users = {old["head"], new["head"], *old["refs"].values(), *new["refs"].values()}
         self._not_the_users = _lines(f"^{commit}" for commit in users if commit)
         self._carried_count = 0
+        # These sentences tell what became of commits of the agent's that were not carried over.
+        self._remarks: list[str] = []
 
     def run(self) -> str:
         """Move HEAD and the other refs, renew the index, and return a sentence on that, or ""."""
@@ -120,12 +122,14 @@ class _Carry:
         if tip != self._head or old["staged"] != new["staged"]:
             self._renew_index(tip, staged_by_agent)
         if tip == self._head:
-            return ""
+            if old["refs"] != new["refs"] or branch != self._branch:
+                self._remarks.insert(0, "In the sandbox, the user's branches are up to date.")
+            return " ".join(self._remarks)
         where = branch.rpartition("refs/heads/")[2] or "HEAD"
         note = f"In the sandbox, {where} now builds on the user's commit {new['head'][:10]}."
         if self._carried_count:
             note += f" The agent's own commits ({self._carried_count}) were carried over onto it."
-        return note
+        return " ".join([note, *self._remarks])
 
     def _own_commits(self, tip: str) -> list[list[str]]:
         """Return the agent's commits up to `tip`, oldest first, each as its id and its parents'."""
@@ -153,6 +157,8 @@ class _Carry:
             if was_empty or tree != _tree_of(onto):
                 onto = _copy_commit(commit, tree, [onto, *parents[1:]])
                 self._carried_count += 1
+            else:
+                self._remarks.append(f"Its commit {commit[:10]} had nothing left to add.")
             before = commit
         return onto
 
@@ -180,8 +186,9 @@ class _Carry:
         displaced = self._refs.get(branch) if branch != self._branch else None
         if displaced and self._own_commits(displaced):
             _git("update-ref", f"{branch}-before-sync", displaced)
+            self._remarks.append(f"The agent's earlier commits there are in {branch}-before-sync.")
         if branch:
-            _git("symbolic-ref", "HEAD", branch)
+            _git("symbolic-ref", "-m", _REASON, "HEAD", branch)
         options = ("-m", _REASON) if branch else ("-m", _REASON, "--no-deref")
         # `apply` reads from the log which of the user's commits the sandbox last stood on.
         for commit in filter(None, (self._new["head"], tip)):
