@@ -304,6 +304,7 @@ class Sandbox:
         quiet = [each._replace(is_announced=False) for each in inputs]
         with setup_cache.prepared(self._api, self.info().policy, quiet, self._report) as ready:
             kept = self._api.sandboxes.take_setup(self.name, ready)
+        self._report(f"{self.name} now has the set-up's result for these files")
         if kept:
             self._report(
                 f"the sandbox has changed these itself, so they stay: {name_some(kept)}; "

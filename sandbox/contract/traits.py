@@ -73,6 +73,9 @@ def traits_of(request: Request) -> Traits:
     if not isinstance(request, protocol.UseTool):
         return usual
     if not request.spec:
+        action = request.input.get("action") if isinstance(request.input, dict) else None
+        if request.name == "service" and action == "stop":
+            return Traits(needs_services=False)
         return TRAITS[request.name]
     if request.spec.server:
         # A remote server needs no container, but its calls still keep their place in the line.

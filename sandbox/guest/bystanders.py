@@ -21,7 +21,7 @@ class Bystanders:
         self._has_attachment_changed = False
 
     def note_attachment(self) -> None:
-        """Take note that a spawned process has started or ended."""
+        """Take note that a spawned process has started or ended, or a person has reached a port."""
         self._has_attachment_changed = True
 
     def mark_saved(self, counts: dict[int, bytes]) -> None:

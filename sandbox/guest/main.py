@@ -104,7 +104,7 @@ class Guest:
         del self.tasks[task.number]
         if task.number in self.attachments:
             self.attachments.remove(task.number)
-            if task.starts_processes and task.number not in self.tool_servers:
+            if task.number not in self.tool_servers:
                 self.bystanders.note_attachment()
             event_loop.send_json(wire.END, task.number, task.ending)
             return

@@ -69,7 +69,7 @@ def test_a_bad_line_is_named_before_anything_runs(cli, model, tmp_path, line, hi
 
 def test_the_cost_cap_covers_the_whole_batch_across_restarts(cli, model, tmp_path):
     api, command = model(script), (*write_tasks(tmp_path, 4), "-j", 1, "--json")
-    env = {"FUMEHOOD_PRICES": "1000,0"}  # a little over a dollar a request
+    env = {"FUMEHOOD_PRICES": "750,0"}  # a little over a dollar a request
     for _ in range(2):
         totals = json.loads(cli(*command, "--max-cost", 3, env=env, code=3).stdout)
         assert (totals["done"], totals["left"], len(api.requests)) == (1, 3, 3)

@@ -164,6 +164,7 @@ def test_a_worker_with_another_store_refuses_the_sandbox(fleet, tmp_path):
     right = fleet.worker()
     box = fleet.client.sandbox("x")
     sh(box, "echo 1 >f")
+    until(lambda: fleet.ledger.workers()[0]["stores"])
     fleet.worker(env={"FUMEHOOD_STORE": str(tmp_path / "other")})
     for _ in range(3):
         box.park()

@@ -55,6 +55,20 @@ def test_a_background_job_is_saved_by_itself(fleet, background, beside):
     assert box.read_bytes("f") == b"late\n"
 
 
+def test_what_a_service_writes_for_a_person_is_saved_beside_a_call(client, background):
+    with client.sandbox(services={"web": "python3 -m http.server 8000 2>>log"}) as box:
+        before = box.call("bash", {"command": "touch f"}).checkpoint
+        background(box.call, "bash", {"command": "touch /dev/shm/on; sleep 99"})
+        with box.spawn(["sh", "-c", "until [ -e /dev/shm/on ]; do sleep .05; done"]) as beside:
+            beside.wait()
+        time.sleep(2.5)
+        with box.forward(8000, 0) as forward:
+            httpx.get(f"{forward.url}/f")
+        until(lambda: box.info().checkpoint > before)
+        with box.fork(box.info().checkpoint) as copy:
+            assert b"GET /f" in copy.read_bytes("log")
+
+
 COUNTS_SIGNALS = "trap 'echo CONT >>/tmp/seen' CONT; for i in \\$(seq 40); do echo \\$i >/tmp/n; sleep .02; done; touch /tmp/end"
 
 

@@ -130,8 +130,22 @@ def test_an_init_script_may_leave_a_daemon_of_another_user(client):
         until(lambda: box.exec(GET.split()).exit_code)
 
 
+def test_a_daemon_is_ready_once_its_script_ends_and_is_known_by_its_port(client):
+    start = "setsid -f python3 -m http.server 8000 >/dev/null 2>&1; setsid -f sleep 99"
+    script = f"{start}; for i in $(seq 15); do sleep .1; done; echo x >>f"
+    with client.sandbox(services={"web": script}) as box:
+        assert sh(box, f"{GET}; pkill -f '^python3 -m http'; sleep .2") == "x\n"
+        assert sh(box, GET).startswith("x\nx\n[The service web ended")
+
+
+def test_stopping_a_service_does_not_start_it_first(client):
+    with client.sandbox(services={"db": "echo x >>starts; sleep 99"}) as box:
+        service(box, "stop", name="db")
+        assert sh(box, "ls") == "(no output)"
+
+
 def test_an_entrypoint_is_named_and_runs_on_request(client, engine):
-    script = r"#!/bin/sh\nexport FROM_ENTRY=1\ncd /tmp; echo up >f; python3 -m http.server 8000 &\nsleep 1; exec \"\$@\""
+    script = r"#!/bin/sh\nexport FROM_ENTRY=1\ncd /tmp; echo up >f; python3 -m http.server 8000 &\nsleep 1.5; exec \"\$@\""
     steps = f'RUN printf "{script}" >/entry && chmod +x /entry\nENTRYPOINT ["/entry"]\nCMD ["bash"]'
     image = derived(engine, "fumehood-test:entry", steps)
     with client.sandbox(image=image) as box:

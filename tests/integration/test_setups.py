@@ -114,6 +114,40 @@ def test_a_step_runs_again_for_a_file_that_it_read_and_says_which(
     assert f"step 2 of 2 of the set-up runs again, because {changed} has changed" in said
 
 
+@pytest.mark.parametrize(
+    ("step", "change"),
+    [
+        ("sh install", "touch conf/new"),
+        ("sh install", "echo 1 >conf/empty"),
+        ("sh install", "chmod +x conf/empty"),
+        ("tar c conf | tar xO", "echo 1 >conf/empty"),
+    ],
+)
+def test_a_step_runs_again_for_what_it_saw_without_reading(after_setup, tmp_path, step, change):
+    host(
+        "mkdir conf; touch conf/empty; echo 'ls conf/new; [ -s conf/empty -o -x conf/empty ]' >install",
+        tmp_path,
+    )
+    first = after_setup(f"{step}; {STAMP}", "cat /etc/stamp")
+    host(change, tmp_path)
+    assert after_setup(f"{step}; {STAMP}", "cat /etc/stamp") != first
+
+
+def test_a_part_that_the_agent_changed_stays_until_it_is_deleted(client, said, tmp_path):
+    host("echo 1 >lock", tmp_path)
+    with client.sandbox(setup="mkdir deps; cp lock deps/v", setup_allow=[], inputs=tmp_path) as box:
+        sh(box, "echo own >deps/v")
+        host("echo 2 >lock", tmp_path)
+        box.sync(redo_setup=True)
+        assert ("so they stay: /workspace/deps" in said[-1], box.read_bytes("deps/v")) == (
+            True,
+            b"own\n",
+        )
+        sh(box, "rm -r deps")
+        box.sync(redo_setup=True)
+        assert box.read_bytes("deps/v") == b"2\n"
+
+
 def test_other_hosts_make_another_set_up(after_setup):
     assert after_setup(STAMP, "cat /etc/stamp") != after_setup(
         STAMP, "cat /etc/stamp", setup_allow="example.com"

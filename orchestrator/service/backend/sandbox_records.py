@@ -115,7 +115,11 @@ class Sandboxes:
         """
         old = record.policy
         if changes.setup not in ((), old.setup):
-            raise InvalidInput(f"{record.name} exists, and a set-up can only start a sandbox")
+            raise InvalidInput(
+                f"{record.name} exists, and a set-up can only start a sandbox. To have these "
+                "steps, use another name. To go on without them, leave them out of the flags, or "
+                "work from a folder whose fumehood.toml lacks them"
+            )
         cleared = {name: value for name, value in changes.given().items() if value == ()}
         new = old.layered_with(changes).replace(**cleared)
         if new.given() == old.given():

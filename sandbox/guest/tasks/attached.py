@@ -119,8 +119,6 @@ class Dial(RunningTask):
     error "refused" if nothing listens, and "busy" if the server never accepted.
     """
 
-    starts_processes = False
-
     def __init__(self, number: int, task: DialTask, relay: SocketRelay) -> None:
         """Begin to connect to the first address."""
         super().__init__(number, task)

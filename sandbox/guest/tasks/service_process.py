@@ -48,6 +48,8 @@ class ServiceProcess:
         self.volatile_paths: set[bytes] = set()
         # These are the processes that it had once it was ready, with when each started.
         self._first_processes: dict[int, float] = {}
+        # It listened on these ports by then.
+        self._ports: set[int] = set()
         argv = _argv_of(definition)
         self._awaits_idle_shell = argv[-len(_IDLE_SHELL) :] == _IDLE_SHELL
         self._main = Helper(self._tag, self._program(argv), _KEPT_OUTPUT_BYTES)
@@ -73,11 +75,18 @@ class ServiceProcess:
         """Return whether the service has ended. One that only had a job to do first has not."""
         if self.exit_code != 0:
             return self.exit_code is not None
+        if self._ports:  # A daemon may have been restarted, and then has other processes.
+            return not self.is_listening
         alive = (
             procs.is_alive(pid) and procs.started_at(pid) == started
             for pid, started in self._first_processes.items()
         )
         return not any(alive) if self._first_processes else not self.is_ready
+
+    @property
+    def is_listening(self) -> bool:
+        """Return whether anything listens on a port that the service had once it was ready."""
+        return not self._ports.isdisjoint(listening_ports())
 
     def output(self) -> str:
         """Return the last of what the service has printed."""
@@ -115,6 +124,7 @@ class ServiceProcess:
                 yield from self._wait_untested(min(deadline, time.monotonic() + _UNTESTED_SECONDS))
         finally:
             self._first_processes = {pid: procs.started_at(pid) for pid in self._new_processes()}
+            self._ports = listening_ports() - self._ports_before
             self.volatile_paths = _volatile_paths() - self._volatile_before
 
     def _wait_for_port(self, port: int, deadline: float) -> Steps[None]:
@@ -154,13 +164,22 @@ class ServiceProcess:
             if (latest := [procs.page_faults(pid) for pid in pids]) != activity:
                 activity = latest
                 quiet_since = now
-            # An ENTRYPOINT may start a server long before it comes to its command.
-            is_listening = not self._awaits_idle_shell and listening_ports() - self._ports_before
+            is_listening = bool(listening_ports() - self._ports_before)
             is_quiet = now - quiet_since > _QUIET_SECONDS
-            if is_listening or is_quiet or now > deadline or any(map(_is_idle_shell, pids)):
+            if self._awaits_idle_shell:
+                # An ENTRYPOINT may start a server, or pause, long before it comes to its command.
+                is_settled = any(map(_is_idle_shell, pids)) or (is_listening and is_quiet)
+            else:
+                is_settled = is_quiet or (is_listening and not self._is_waiting_for_daemon(pids))
+            if is_settled or now > deadline:
                 break
             yield
         self.is_ready = not self.exit_code
+
+    def _is_waiting_for_daemon(self, pids: list[int]) -> bool:
+        """Return whether the command still runs, as an init script does, beside a daemon."""
+        has_daemon = any(self._main.pid not in procs.ancestry(pid) for pid in pids)
+        return has_daemon and self.exit_code is None
 
     def _has_ended(self) -> bool:
         """Return whether the command of a service that is starting has failed, or left nothing."""

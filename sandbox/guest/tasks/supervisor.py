@@ -190,6 +190,8 @@ class Supervisor:
             del self._record.services[name]
         if run := self._runs.pop(name, None):
             yield from run.stop()
+            if run.is_listening:
+                return f"The service {name} is stopped, but another process still has its port."
         return f"The service {name} is stopped."
 
     def _logs(self, name: str) -> str:

@@ -29,8 +29,6 @@ _EXIT_KILLED = 137
 class RunningTask:
     """A task that has started. Its `ending` is sent to the worker once it is `done`."""
 
-    starts_processes = True
-
     def __init__(self, number: int, task: GuestTask) -> None:
         """Start the clock of the task `number`. A subclass starts its process."""
         self.number = number

@@ -65,6 +65,8 @@ class ServiceStarter:
             task = ServicesTask(op="services", action="ensure", declared=self.declared)
             end = self._session.run(task, _MAX_START_SECONDS, cancel=cancel, meanwhile=tick)
             notes = end["notes"][:_MAX_NOTES]
+            if len(end["notes"]) > _MAX_NOTES:
+                notes.append("More services have failed. The service tool lists them.")
         self.have_started = True
         return [clip(readable(note), _MAX_NOTE_CHARACTERS) for note in notes]
 

@@ -2,7 +2,9 @@
 
 The guest sees reads by the times of access. It cannot see a look for a file that was not there, so
 two things stand in for that: the names in each folder that a step listed or read from, and the
-paths that its command and its scripts mention. Paths are relative to the workspace.
+paths that its command and the small files that it read mention.
+
+Paths are relative to the workspace.
 """
 
 import json
@@ -60,7 +62,8 @@ class Reads:
         Each of those starts with "r" if it was read or listed, and otherwise with "w".
         """
         self.command_words |= _words_of(command, workdir)
-        scripts = []
+        # Any of these may be a script or a Makefile. Those that surely are sort first.
+        small_files = []
         for marked in accessed:
             was_read = marked.startswith(b"r")
             path = os.fsdecode(marked[1:])
@@ -70,10 +73,11 @@ class Reads:
             self.used.add(path)
             if not is_folder(entry):
                 self.read_from.add(posixpath.dirname(path))
-                scripts += [entry] if _is_script(path, entry) else []
+                if _is_small_file(entry):
+                    small_files.append((not _is_script(path, entry), entry))
             elif was_read:
                 self.listed.add(path)
-        for entry in scripts[:_MAX_SCRIPTS]:
+        for _, entry in sorted(small_files)[:_MAX_SCRIPTS]:
             text = trees.read_bytes(ref_of(entry)).decode(errors="replace")
             self.script_words |= _words_of(text, workdir)
 
@@ -84,11 +88,15 @@ class Reads:
         return bool(endings & self.command_words or endings & self.script_words)
 
 
-def _is_script(path: str, entry: bytes) -> bool:
-    """Return whether an input is a small program, whose text may name files that it looks for."""
+def _is_small_file(entry: bytes) -> bool:
+    """Return whether an input is a regular file that is small enough to be searched for names."""
     meta = filestream.fields(entry)
-    is_runnable = path.endswith(_SCRIPT_SUFFIXES) or bool(meta.mode & stat.S_IXUSR)
-    return is_runnable and meta.kind == filestream.FILE and meta.size <= _MAX_SCRIPT_BYTES
+    return meta.kind == filestream.FILE and meta.size <= _MAX_SCRIPT_BYTES
+
+
+def _is_script(path: str, entry: bytes) -> bool:
+    """Return whether an input is executable, or has the name of a script."""
+    return path.endswith(_SCRIPT_SUFFIXES) or bool(filestream.fields(entry).mode & stat.S_IXUSR)
 
 
 def _words_of(text: str, workdir: str) -> set[str]:
@@ -116,8 +124,7 @@ def why_stale(trees: Trees, state: State, inputs: bytes, must_be_sure: bool) -> 
         )
         if before and after and before[0] == after[0]:
             verb = "has changed"
-            has_new_size = filestream.size_of(before) != filestream.size_of(after)
-            is_affected = is_affected or (has_new_size and path in reads.command_words)
+            is_affected = is_affected or _shows_without_reading(reads, path, before, after)
         else:
             verb = "is new" if after else "is gone"
             folder = posixpath.dirname(path)
@@ -126,6 +133,19 @@ def why_stale(trees: Trees, state: State, inputs: bytes, must_be_sure: bool) -> 
         if is_affected:
             return f"{one_line(encodable(path), 200)} {verb}"
     return ""
+
+
+def _shows_without_reading(reads: Reads, path: str, before: bytes, after: bytes) -> bool:
+    """Return whether a step may have seen a file's change in its size or its mode alone.
+
+    A test such as `[ -s FILE ]` sees that, and programs such as tar never open an empty file.
+    """
+    old, new = filestream.fields(before), filestream.fields(after)
+    if old.size != new.size and path in reads.command_words:
+        return True
+    is_in_view = reads.mentions(path) or posixpath.dirname(path) in reads.listed
+    has_new_mode = bool((old.mode ^ new.mode) & stat.S_IXUSR)
+    return is_in_view and (has_new_mode or bool(old.size) != bool(new.size))
 
 
 def _real_differences(trees: Trees, old: bytes, new: bytes, with_git: bool) -> Iterator[Difference]:

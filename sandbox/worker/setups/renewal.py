@@ -107,7 +107,11 @@ class _FolderMerge:
             if parts.isdisjoint(_folders_above(path)):
                 # What the earlier set-up left alone should be as the later one found it.
                 known = earlier.after if path in earlier_paths else later.before
-                self._renew_part(path, trees.find(known, path), trees.find(later.after, path))
+                wanted = trees.find(later.after, path)
+                if not trees.find(current, path) and not trees.find(later.before, path):
+                    self._changes.append((path, wanted))  # What was removed is simply made again.
+                else:
+                    self._renew_part(path, trees.find(known, path), wanted)
 
     def _parts_of(self, effect: _Effect) -> Iterator[bytes]:
         """Yield the topmost paths that a set-up has made, changed or removed, except git's own."""
@@ -129,9 +133,7 @@ class _FolderMerge:
         if not any(self._differences(path, current, wanted)):
             self._changes.append((path, current))  # The base may not have it yet.
             return
-        # A folder that the sandbox has removed is simply made again.
-        is_removed_folder = not current and is_folder(expected)
-        own = [] if is_removed_folder else list(self._differences(path, expected, current))
+        own = list(self._differences(path, expected, current))
         own = [change for change in own if b"/__pycache__/" not in change[0] + b"/"]
         if any(before or self._clashes(inner, path, after, wanted) for inner, before, after in own):
             self.kept.append(path)
