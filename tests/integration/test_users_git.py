@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -201,6 +202,21 @@ def test_neither_a_mode_nor_a_branch_escapes_the_guard(box, project, work, branc
     sh(box, "git checkout -q .")
     with pytest.raises(Failure, match="--accept a"):
         apply(box, branch=branch)
+
+
+def test_a_file_may_have_committed_work_applied_work_and_the_users_edit_at_once(box, project):
+    box.copy_in(project)
+    sh(box, edit("a", 1, "first"))
+    apply(box)
+    host("git commit -qam taken", project)
+    sh(box, edit("a", 10, "second"))
+    apply(box)
+    host(edit("a", 20, "mine"), project)
+    box.sync()
+    sh(box, edit("a", 30, "third"))
+    with box.changes() as changes:
+        assert re.findall(rb"(?m)^\+(\w+)", changes.patch()) == [b"second", b"third"]
+    assert apply(box) == ["a"]
 
 
 def test_the_agent_may_delete_a_line_that_came_as_a_commit(box, project):

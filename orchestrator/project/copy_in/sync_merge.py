@@ -20,7 +20,7 @@ from fumehood.orchestrator.project.diff.merging import (
     version_with,
 )
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
-from fumehood.orchestrator.project.git.command import git
+from fumehood.orchestrator.project.git.command import ONLY_LOOK, git
 from fumehood.orchestrator.project.git.version_diffs import find_renames
 from fumehood.orchestrator.project.versions import Version, is_same
 from fumehood.sandbox.contract.protocol import BASE, NOW
@@ -187,7 +187,7 @@ class SyncMerge:
             return False
         if plan.position.branch != plan.earlier.position.branch:
             return True
-        stashed = git(plan.root, "cat-file", "--filters", f"refs/stash:./{path}", ok=(0, 128))
+        stashed = self._content_in("refs/stash", path)
         base, shared = bytes_of(versions.base), bytes_of(versions.ancestor)
         return bool(stashed) and not lost_edits.judge_content(base, shared, stashed, self._spool)
 
@@ -221,6 +221,7 @@ class SyncMerge:
         if self._plan.is_committed(path):
             return users
         try:
+            base = self._with_committed_work(path, base, shared)
             return merge(shared, base, users, self._spool)
         except Conflict:
             if not shared or not users or not all(map(is_text, filter(None, versions))):
@@ -228,6 +229,33 @@ class SyncMerge:
         own = lost_edits.without_edit(bytes_of(base) or b"", content_of(shared), content_of(users))
         mode = base.mode if base and shared.mode == users.mode else users.mode
         return version_with(own, mode, self._spool) if own or base else None
+
+    def _with_committed_work(
+        self, path: str, base: Version | None, shared: Version | None
+    ) -> Version | None:
+        """Return `base` with as much of its applied edit to `shared` as the user has committed."""
+        if not self._plan.position or not shared or is_same(base, shared):
+            return base
+        committed = self._content_in("HEAD", path)
+        if not committed or not is_text(shared):
+            return base
+        before = bytes_of(base) or b""
+        without_work = lost_edits.without_edit(before, content_of(shared), committed)
+        if without_work == committed:
+            return base
+        mode = (base or shared).mode
+        sides = (
+            version_with(text, mode, self._spool) for text in (without_work, committed, before)
+        )
+        try:
+            return self._merger.merge(path, *sides)
+        except Conflict:
+            return shared
+
+    def _content_in(self, commit: str, path: str) -> bytes:
+        """Return a file as the user's git would check it out of a commit, or b"" if it cannot."""
+        name = f"{commit}:./{path}"
+        return git(self._plan.root, "cat-file", "--filters", name, ok=(0, 128), env=ONLY_LOOK)
 
     def save_record(self) -> None:
         """Store what the folder has been given, once the sandbox has taken the results."""

@@ -26,6 +26,7 @@ from fumehood.orchestrator.project.git.command import (
     split_names,
 )
 from fumehood.orchestrator.project.git.position import POSITION_FILE, GitPosition
+from fumehood.orchestrator.project.versions import Version
 from fumehood.sandbox.contract.protocol import NOW
 
 _STASH_FILE = ".git/refs/stash"
@@ -76,7 +77,7 @@ def find(folder: Path, changes: Comparison, wholes: Mapping[str, Change]) -> dic
         for name, commit in _put_back_exactly(repository, inner):
             found[paths[name]] = f"your commit {commit[:10]}"
         has_stashed = bool(stash and not existing_objects(repository.folder, [stash[0]]))
-        for name in _uncommitted_paths(repository, list(inner)):
+        for name in _uncommitted_paths(repository, inner):
             is_users_alone = paths[name] not in applied_before
             if _lacks_uncommitted(
                 repository, name, inner[name], is_users_alone, has_stashed, changes.spool
@@ -160,9 +161,7 @@ def _put_back_exactly(
     versions = {
         path: change.new for path, change in changes.items() if change.new and path in replaced
     }
-    listing = b"".join(os.fsencode(version.file) + b"\n" for version in versions.values())
-    blobs = git(repository.folder, "hash-object", "--no-filters", "--stdin-paths", stdin=listing)
-    for path, blob in zip(versions, blobs.decode().split(), strict=True):
+    for path, blob in _blob_ids(repository, versions).items():
         if blob in replaced[path]:
             committed = _stored_content(repository, repository.commit, path)
             if bytes_of(versions[path]) not in (committed, bytes_of(changes[path].old)):
@@ -245,14 +244,32 @@ def _replaced_blobs(repository: _Repository, paths: list[str]) -> dict[str, dict
     return replaced
 
 
-def _uncommitted_paths(repository: _Repository, paths: list[str]) -> list[str]:
-    """Return those of the paths that git does not track, or that differ from the commit."""
-    if not repository.commit:
-        return paths
-    compare = ("diff-index", "-z", "--name-only", "--relative", repository.commit)
-    changed = for_paths(repository.folder, *compare, paths=paths)
-    untracked = for_paths(repository.folder, "ls-files", "-z", "--others", paths=paths)
-    return sorted(set(split_names(changed + untracked)) & set(paths))
+def _uncommitted_paths(repository: _Repository, changes: Mapping[str, Change]) -> list[str]:
+    """Return the paths whose old version has other bytes or another mode than in the commit."""
+    committed = {}
+    if repository.commit:
+        listing = for_paths(
+            repository.folder, "ls-tree", "-z", repository.commit, paths=list(changes)
+        )
+        for row in split_names(listing):
+            fields, _, path = row.partition("\t")
+            mode, _, blob = fields.split()
+            committed[path] = (mode, blob)
+    versions = {path: change.old for path, change in changes.items() if change.old}
+    blobs = _blob_ids(repository, versions)
+    went_in = {path: (version.mode, blobs[path]) for path, version in versions.items()}
+    return [
+        path
+        for path, change in changes.items()
+        if went_in.get(path) != committed.get(path) and not change.was_generated
+    ]
+
+
+def _blob_ids(repository: _Repository, versions: Mapping[str, Version]) -> dict[str, str]:
+    """Return the id that each version's bytes would have in a repository, by path."""
+    listing = b"".join(os.fsencode(version.file) + b"\n" for version in versions.values())
+    blobs = git(repository.folder, "hash-object", "--no-filters", "--stdin-paths", stdin=listing)
+    return dict(zip(versions, blobs.decode().split(), strict=True))
 
 
 def _lacks_uncommitted(
