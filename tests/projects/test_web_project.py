@@ -112,7 +112,7 @@ def test_a_day_with_a_database(project, fleet, model):
     )
 
     workers[0].kill()
-    fleet.worker("--root")
+    fleet.worker("--root", "--allow", address)
     assert passes(sh(box, TESTS, timeout=300))
     cli("fork", run, "Add another.")
     assert passes(results(api.requests[6])[1]["content"])
