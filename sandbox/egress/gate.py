@@ -44,6 +44,8 @@ class Egress:
     upstream: Upstream = field(default_factory=lambda: Upstream({}))
     # If true, a rule that names an internal host may have it resolved by the upstream proxy.
     reaches_internal_names: bool = True
+    # This is called before each connection and each chunk. It may wait, or raise `Failure`.
+    before_traffic: Callable[[], None] = lambda: None
 
     def for_public_hosts_only(self) -> "Egress":
         """Return these settings without the secrets, and without any way to a private host."""
@@ -86,6 +88,7 @@ class Gate:
         if not any(rule.matches(host, port) for rule in self._rules):
             self.refuse(host, port, "it is not an allowed host", endpoint(host, shown_port))
         port = connect_port or port
+        self.egress.before_traffic()
         try:
             resolved = [host] if as_address(host) else self.egress.resolver(host, port)
         except OSError:
@@ -105,6 +108,7 @@ class Gate:
         if not usable or (is_proxied and usable != addresses):
             needed_rule = endpoint(str(addresses[0]), shown_port) if addresses else None
             self.refuse(host, port, "it resolves to a private or reserved address", needed_rule)
+        self.egress.before_traffic()  # Resolving the name may have taken long.
         self._record(host, port, allowed=True)
         return [str(address) for address in usable]
 
@@ -134,6 +138,7 @@ class Gate:
 
     def count(self, host: str, port: int, size: int) -> None:
         """Add `size` bytes to the call's traffic, and raise a `denied` failure past the limit."""
+        self.egress.before_traffic()
         with self._lock:
             self._bytes_moved += size
         if self._bytes_moved > self.egress.max_bytes:

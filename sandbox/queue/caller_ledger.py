@@ -19,6 +19,9 @@ from fumehood.tools.result import Json, Result
 # This is the outcome of `CallerLedger.fork`, which says what each word means.
 Forked = Literal["forked", "taken", "removed", "unknown"]
 
+# This many sandboxes may wait for a worker with room.
+MAX_WAITING = 10_000
+
 
 class CallerLedger(Ledger):
     """Runs the callers' steps, which are in `ledger_callers.lua`. Threads may share it."""
@@ -112,7 +115,7 @@ class CallerLedger(Ledger):
         durable: bool = False,
         read: Iterable[tuple[str, str]] = (),
         wait: float = 0,
-    ) -> tuple[Literal["queued", "lease_lost", "removed"], Progress]:
+    ) -> tuple[Literal["queued", "lease_lost", "removed", "full"], Progress]:
         """Record calls and enqueue their RQ jobs, in one step. A known id is left as it is.
 
         With `owner`, that must be the token of the sandbox's run. A `durable` call's result stays
@@ -120,9 +123,9 @@ class CallerLedger(Ledger):
         are forgotten first. With `wait`, the same round trip waits so many seconds for the first
         call's progress.
 
-        Returns the outcome and that progress. The outcome is "lease_lost" if `owner` is wrong, and
-        "removed" if the sandbox is gone. An `Outage` has the code `outcome_unknown` if the calls
-        may have been sent.
+        Returns the outcome and that progress. The outcome is "lease_lost" if `owner` is wrong,
+        "removed" if the sandbox is gone, and "full" if `MAX_WAITING` others wait for a worker. An
+        `Outage` has the code `outcome_unknown` if the calls may have been sent.
         """
         headers = [
             {
@@ -143,6 +146,7 @@ class CallerLedger(Ledger):
             sandbox=sandbox,
             owner=owner,
             durable=durable,
+            max_waiting=MAX_WAITING,
             read=_join_pairs(read),
             calls=json.dumps(headers),
             **requests,
@@ -161,6 +165,10 @@ class CallerLedger(Ledger):
         (streams,) = self._db.retry(lambda: self._db.send_once(_read_command(call, cursor, wait)))
         return ledger_replies.progress(streams, cursor)
 
+    def check_lease(self, sandbox: str, *, token: str) -> bool:
+        """Return whether a worker still holds a sandbox under a token, and is not dead."""
+        return bool(self._op("check_lease", sandbox=sandbox, token=token))
+
     def poll(self, call: str) -> CallStatus:
         """Return how a call stands. If its worker is dead, offer its sandbox to the others."""
         return CallStatus(**json.loads(self._op("poll", call=call)))
@@ -175,16 +183,16 @@ class CallerLedger(Ledger):
 
     def notify_attachment(
         self, sandbox: str, *, what: Literal["attach", "cancel"], attachment: str, writes: bool
-    ) -> bool:
+    ) -> str:
         """Ask a sandbox's worker to serve or to cancel an attachment, past any call that runs.
 
-        Returns False if no worker holds the sandbox. After an attachment that `writes`, the
-        sandbox counts as having had processes.
+        Returns the token of its lease, or "" if no worker holds the sandbox. After an attachment
+        that `writes`, the sandbox counts as having had processes.
         """
-        told = self._op(
+        token = self._op(
             "notify_attachment", sandbox=sandbox, what=what, attachment=attachment, writes=writes
         )
-        return bool(told)
+        return token.decode() if token else ""
 
     def knows(self, call: str) -> bool:
         """Return whether a call is unanswered, or has a result that is not yet forgotten."""

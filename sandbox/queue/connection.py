@@ -10,17 +10,17 @@ import contextlib
 import math
 import os
 import re
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
-from urllib.parse import urlsplit
 
 import redis
 from redis.connection import ConnectionInterface
 from redis.exceptions import NoScriptError
 
-from fumehood.tools.result import ErrorCode, Failure, InvalidInput
+from fumehood.sandbox.queue import addresses
+from fumehood.sandbox.queue.replication import Replicas
+from fumehood.tools.result import ErrorCode, Failure
 
 T = TypeVar("T")
 Command = tuple[Any, ...]
@@ -30,15 +30,10 @@ CONNECTION_LOST = (redis.ConnectionError, redis.TimeoutError, redis.InvalidRespo
 # These refusals end when Redis has its memory, its disk or its role back. From inside a script,
 # Redis 6.2 puts the code in the middle of the message.
 _TEMPORARY_REFUSAL = re.compile(r"OOM|READONLY|MASTERDOWN|NOREPLICAS|MISCONF|BUSY")
-_CONNECT_SECONDS = 3
-_REPLY_SECONDS = 10
 # An address that has never answered is more likely wrong than down, so it gets only this long.
 _FIRST_CONTACT_SECONDS = 3
 _RETRY_PAUSE_SECONDS = 0.1
-_MALFORMED_URL = (
-    "FUMEHOOD_REDIS_URL must look like redis://:password@host:6379/0, rediss://... or "
-    "unix:///path, with special characters in the password percent-encoded"
-)
+_MEANWHILE_SECONDS = 0.5
 
 
 def hash_fields(reply: list[bytes]) -> dict[str, bytes]:
@@ -65,28 +60,6 @@ class _ReplyLost(redis.ConnectionError):
     """Raised when a connection broke after a command was sent, so the command may have run."""
 
 
-def _parse_url(url: str) -> redis.ConnectionPool:
-    """Return a pool that makes connections to a URL. Raises `InvalidInput` if it is malformed."""
-    try:
-        parts = urlsplit(url)
-        # redis-py would take a path that is not a number for the database 0.
-        if parts.scheme != "unix" and not re.fullmatch(r"/?\d*/?", parts.path):
-            raise ValueError("the path is not a database's number")
-        pool = redis.ConnectionPool.from_url(
-            parts.scheme + url[len(parts.scheme) :],
-            socket_timeout=_REPLY_SECONDS,
-            socket_connect_timeout=_CONNECT_SECONDS,
-            max_connections=sys.maxsize,
-            driver_info=None,
-        )
-        # Our replies are read in the shapes of the older protocol, and as bytes.
-        pool.connection_kwargs.update(protocol=2, decode_responses=False)
-        pool.make_connection()  # This refuses an option that redis-py does not know.
-    except (ValueError, TypeError, redis.RedisError):
-        raise InvalidInput(_MALFORMED_URL) from None
-    return pool
-
-
 class Database:
     """Sends commands to one Redis database.
 
@@ -104,7 +77,8 @@ class Database:
         revive: Callable[[], object] = lambda: None,
         advice: str = "Start it, or check FUMEHOOD_REDIS_URL.",
     ) -> None:
-        self._pool = _parse_url(url)
+        self._pool = addresses.pool_for(url)
+        self._replicas = Replicas()
         # This is the URL without its password and its options, for messages.
         self.where = re.sub(r"//.*@", "//", url.partition("?")[0])
         self.retry_timeout = retry_timeout
@@ -136,7 +110,7 @@ class Database:
         Raises `Failure` if Redis refuses, and `Outage` after the retry timeout. An outage has the
         code `outcome_unknown` if `send_once` found that its commands may have run.
         """
-        first_failed_at = None
+        began = time.monotonic()
         code: ErrorCode = "unavailable"
         while True:
             try:
@@ -144,10 +118,9 @@ class Database:
             except redis.RedisError as error:
                 self._raise_unless_temporary(error)
                 self.lost_at = time.monotonic()
-                first_failed_at = first_failed_at or self.lost_at
                 if isinstance(error, _ReplyLost):
                     code = "outcome_unknown"
-                self._pause_or_give_up(error, self.lost_at - first_failed_at, code)
+                self._pause_or_give_up(error, self.lost_at - began, code)
             else:
                 self._has_answered = True
                 return value
@@ -178,17 +151,22 @@ class Database:
             raise Outage(str(cause), code if code == "outcome_unknown" else cause.code) from None
         time.sleep(_RETRY_PAUSE_SECONDS)
 
-    def send_once(self, *commands: Command, track_doubt: bool = False) -> list[Any]:
+    def send_once(
+        self, *commands: Command, track_doubt: bool = False, is_awaited: bool = True
+    ) -> list[Any]:
         """Send commands in one round trip, with no retry, and return their raw replies.
 
         Raises `redis.RedisError`. With `track_doubt`, the error tells `retry` whether the commands
-        may have run, and an idle connection is first checked so that this is seldom in doubt.
+        may have run, and an idle connection is first checked so that this is seldom in doubt. If
+        the commands' outcome `is_awaited`, this returns only once any replicas have it too.
         """
         connection = None
         try:
             connection = self._take_connection(checked=track_doubt)
             connection.send_packed_command(connection.pack_commands(commands))
             replies = [connection.read_response() for _ in commands]
+            if is_awaited:
+                self._replicas.await_copies(connection)
         except BaseException as error:
             if connection:
                 connection.disconnect()  # It may still have replies on their way.
@@ -231,6 +209,25 @@ class Database:
         """Note that a connection has broken, and close the idle ones, which may have too."""
         self.lost_at = time.monotonic()
         self.close()
+
+    def wait_for_item(self, key: str, seconds: float, meanwhile: Callable[[], bool]) -> None:
+        """Wait until a list has an item, which stays there. Redis has no work to do until then.
+
+        `meanwhile` is called twice a second, and ends the wait by returning False. So does a
+        broken connection of another thread's. Raises `redis.RedisError`.
+        """
+        began = time.monotonic()
+        connection = self._take_connection(checked=True)
+        with contextlib.ExitStack() as unless_answered:
+            unless_answered.callback(connection.disconnect)
+            connection.send_command("BLMOVE", key, key, "LEFT", "LEFT", seconds)
+            while not connection.can_read(_MEANWHILE_SECONDS):
+                is_overdue = time.monotonic() - began > seconds + addresses.REPLY_SECONDS
+                if is_overdue or self.lost_at > began or not meanwhile():
+                    return
+            connection.read_response()
+            unless_answered.pop_all()
+        self._idle_by_pid[os.getpid()].append(connection)
 
     def connect(self) -> ConnectionInterface:
         """Open a connection for the caller alone, with no retry. Raises `redis.RedisError`."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import redis
 from redis.exceptions import NoPermissionError
 
-from fumehood.sandbox.queue import keys
+from fumehood.sandbox.queue import keys, replication
 from fumehood.sandbox.queue.connection import Database, redis_words, text_fields
 
 # This is the oldest version of Redis that has all our commands.
@@ -45,7 +45,7 @@ class Fitness(NamedTuple):
         if self.unusable or accept_data_loss or not self.lossy:
             return self.unusable
         return (
-            f"{self.lossy} Change that. If the service cannot sync every write, start workers "
+            f"{self.lossy} Change that. If the service does not let you, start workers "
             "with --accept-data-loss."
         )
 
@@ -94,6 +94,11 @@ def _why_lossy(db: Database, info: dict[str, str], config: dict[str, str]) -> st
         if found != needed:
             fact = f"has `{name} {found}`" if found else f"does not reveal `{name}` to CONFIG GET"
             return f"{where} {fact}. Without `{name} {needed}`, a crash loses finished work."
+    if info.get("connected_slaves", "0") != "0" and replication.GOOD_REPLICAS not in info:
+        return (
+            f"{where} has replicas. Without `min-replicas-to-write 1`, a failover loses "
+            "finished work."
+        )
     return ""
 
 
@@ -106,14 +111,13 @@ def _read_settings(db: Database) -> tuple[dict[str, str], dict[str, str]]:
     info: dict[str, str] = {}
     config: dict[str, str] = {}
     with contextlib.suppress(redis.ResponseError):
-        lines = db.send_once(("INFO",))[0].decode(errors="replace").splitlines()
-        info = dict(line.split(":", 1) for line in lines if ":" in line)
+        info = replication.info_fields(db.send_once(("INFO",), is_awaited=False)[0])
     # Until Redis has read its log, it says that it keeps none.
     if info.get("loading") == "1":
         raise redis.BusyLoadingError("it is loading its data")
     with contextlib.suppress(redis.ResponseError):
         for pattern in ("*append*", "maxmemory-policy"):
-            config |= text_fields(db.send_once(("CONFIG", "GET", pattern))[0])
+            config |= text_fields(db.send_once(("CONFIG", "GET", pattern), is_awaited=False)[0])
     return info, config
 
 

@@ -76,7 +76,7 @@ local function sync_open_job(lane)
   if not has_pending_calls(lane) or is_held(lane) then
     call('ZREM', WAITING, lane)
     if call('HGET', RQ_JOB .. id, 'status') == 'queued' then rq.delete(queue, id) end
-  elseif not call('LPOS', RQ_QUEUE .. queue, id) then
+  elseif call('HGET', RQ_JOB .. id, 'status') ~= 'queued' or not call('LPOS', RQ_QUEUE .. queue, id) then
     if not is_containerless(lane) then call('ZADD', WAITING, 'NX', now(), lane) end
     local no_timeout = -1
     rq.enqueue(queue, id, 'open_sandbox', cjson.encode(lane), 'open ' .. lane, no_timeout)

@@ -84,12 +84,15 @@ function ops.forget(a) forget_results(a.read) end
 
 -- Record calls and enqueue their RQ jobs, leaving a known id as it is, and return 'queued'. Return
 -- 'removed' if the sandbox is gone, and 'lease_lost' if `owner` is not the token of its run: an
--- orchestrator that has lost the run's lease must not send an old call again.
+-- orchestrator that has lost the run's lease must not send an old call again. Return 'full'
+-- if too many lanes wait for a worker already, unless the calls are a run's, which can wait.
 function ops.submit(a)
   if a.owner and call('HGET', RUN .. a.sandbox, 'token') ~= a.owner then return 'lease_lost' end
   local version, policy = unpack(call('HMGET', SANDBOX .. a.sandbox, 'version', 'policy'))
   forget_results(a.read)
   if not version then return 'removed' end
+  local is_new_in_line = not a.durable and not is_held(a.sandbox) and not has_pending_calls(a.sandbox)
+  if is_new_in_line and call('ZCARD', WAITING) >= tonumber(a.max_waiting) then return 'full' end
   for index, header in ipairs(cjson.decode(a.calls)) do
     local lane = a.sandbox .. header.suffix
     if header.suffix ~= '' then
@@ -145,7 +148,9 @@ function ops.poll(a)
     return cjson.encode({state = 'gone'})
   end
   local worker = call('HGET', SANDBOX .. lane, 'worker')
-  if not worker or is_dead(worker) then end_lease(lane) end
+  -- A lane that waits is left to the sweep, since looking for its job would scan the whole queue.
+  local is_waiting = not worker and call('ZSCORE', WAITING, lane)
+  if not is_waiting and (not worker or is_dead(worker)) then end_lease(lane) end
   if call('EXISTS', CALL .. a.call) == 0 or finish_if_withdrawn(lane, a.call) then
     return cjson.encode({state = 'answered'})
   end
@@ -171,13 +176,21 @@ function ops.poll(a)
   return cjson.encode(status)
 end
 
--- Ask a sandbox's worker to serve or to cancel an attachment. Return 1, or 0 if no worker holds it.
+-- Ask a sandbox's worker to serve or to cancel an attachment. Return the token of its lease, or
+-- false if no worker holds it.
 function ops.notify_attachment(a)
   local token, worker = unpack(call('HMGET', SANDBOX .. a.sandbox, 'token', 'worker'))
-  if not token then return 0 end
+  if not token then return false end
   if a.writes then call('HSET', SANDBOX .. a.sandbox, 'background', 1) end
   notify_worker(worker, a.what, token, a.attachment)
-  return 1
+  return token
+end
+
+-- Return whether a lease still holds. If its worker is dead, first end it.
+function ops.check_lease(a)
+  local worker = call('HGET', SANDBOX .. a.sandbox, 'worker')
+  if worker and is_dead(worker) then end_lease(a.sandbox) end
+  return owns(a.sandbox, a.token)
 end
 
 -- Give a call a result in its worker's place. A running call is told to stop, and gets the result

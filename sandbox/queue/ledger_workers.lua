@@ -1,15 +1,16 @@
 -- These are the workers' steps of the ledger. ledger.lua has its states and invariants.
 
--- Record a worker's heartbeat, which renews all its leases. Return for how many milliseconds. A
--- Redis without an id gets the one that the worker knows.
+-- Record a worker's heartbeat, which renews all its leases. Return for how many milliseconds, and
+-- 1 if the last one had lapsed. A Redis without an id gets the one that the worker knows.
 function ops.beat(a)
   call('HSETNX', STACK, 'id', a.stack)
   local length = lease_length()
+  local was_missed = 1 - call('EXISTS', WORKER .. a.worker)
   call('SET', WORKER .. a.worker, a.state, 'PX', length)
   call('SADD', WORKERS, a.worker)
   call('HDEL', LAPSED, a.worker)
   rq.beat(a.worker, a.identity, length)
-  return length
+  return {length, was_missed}
 end
 
 -- End all of a worker's leases, and unlist the worker.

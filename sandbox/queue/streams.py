@@ -204,7 +204,7 @@ class Stream:
     def _publish(self, channel: str, frame: bytes) -> None:
         """Publish a frame on a channel. It gets one try, and is lost if Redis fails."""
         with contextlib.suppress(RedisError):  # The peer will ask for it again.
-            self._db.send_once(("PUBLISH", channel, frame))
+            self._db.send_once(("PUBLISH", channel, frame), is_awaited=False)
 
     def _listen(self, frames: Subscription) -> None:
         """Handle the peer's frames and send heartbeats, until the stream breaks.

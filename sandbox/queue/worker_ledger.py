@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, cast
 
 from redis import RedisError
@@ -16,6 +16,8 @@ from fumehood.sandbox.queue.ledger import REMOVED, LeaseLost, Ledger, ending_arg
 from fumehood.sandbox.queue.ledger_replies import Began, Claim, Move, Notice, Taken
 from fumehood.tools.result import Json, Result
 
+_IDLE_WAIT_SECONDS = 60
+
 
 class WorkerLedger(Ledger):
     """Runs the workers' steps, which are in `ledger_workers.lua`. Threads may share it."""
@@ -25,19 +27,22 @@ class WorkerLedger(Ledger):
         # This numbers the commits, so that Redis can tell a repeat of one from the next.
         self._commits = itertools.count()
 
-    def beat(self, state: WorkerState, *, identity: dict[str, str], stack: str) -> float:
-        """Send a heartbeat, which renews all of a worker's leases. Return for how many seconds.
+    def beat(
+        self, state: WorkerState, *, identity: dict[str, str], stack: str
+    ) -> tuple[float, bool]:
+        """Send a heartbeat, which renews all of a worker's leases.
 
-        `identity` is what RQ shows of the worker. `stack` is the id that Redis gets if it has none.
+        Returns for how many seconds, and whether the last one had lapsed. `identity` is what RQ
+        shows of the worker. `stack` is the id that Redis gets if it has none.
         """
-        milliseconds = self._op(
+        milliseconds, was_missed = self._op(
             "beat",
             worker=state["id"],
             state=json.dumps(state),
             identity=json.dumps(identity),
             stack=stack,
         )
-        return int(milliseconds) / 1000
+        return int(milliseconds) / 1000, bool(was_missed)
 
     def leave(self, worker: str) -> None:
         """End a worker's leases, and unlist it."""
@@ -119,6 +124,15 @@ class WorkerLedger(Ledger):
         began = ledger_replies.began(job[2]) if begin else None
         return Taken(job_id.decode(), data, began)
 
+    def await_job(self, sandbox: str, meanwhile: Callable[[], bool]) -> None:
+        """Wait for up to a minute until a sandbox has a job, or `meanwhile` returns False.
+
+        The job stays in its queue. Raises `RedisError`.
+        """
+        self._db.wait_for_item(
+            keys.RQ_QUEUE + keys.CALL_QUEUE + sandbox, _IDLE_WAIT_SECONDS, meanwhile
+        )
+
     def resync(self, claimed: SandboxRecord, *, running: Iterable[str]) -> bool:
         """Queue again the calls that were taken from Redis but never reached the worker.
 
@@ -165,7 +179,8 @@ class WorkerLedger(Ledger):
                     stream=stream,
                     offset=offset,
                     data=data,
-                )
+                ),
+                is_awaited=False,
             )
 
     def announce_stream(self, call: str, *, token: str) -> None:

@@ -1,6 +1,7 @@
 """Decides whether a worker has room for a sandbox, which to park, and which to leave to others."""
 
 import contextlib
+import time
 
 from fumehood.sandbox.contract.policy import Ceiling
 from fumehood.sandbox.contract.records import SandboxRecord, WorkerState
@@ -19,6 +20,8 @@ _WAIT_BEFORE_EVICTING_SECONDS = 0.2
 # A sandbox can be evicted once it has been idle for this long.
 _EVICTABLE_AFTER_SECONDS = 1
 _EVICTABLE_WITH_PROCESSES_AFTER_SECONDS = 15
+# A busy sandbox that has had its slot for this long gives way to one that has waited as long.
+_TURN_SECONDS = 5
 
 
 class Admission:
@@ -63,6 +66,7 @@ class Admission:
         """Ask idle sandboxes to park, if others are waiting for a slot or memory is short.
 
         The longest idle go first, and those with running processes, such as servers, go last.
+        If none is idle, busy ones take turns with those that wait.
         """
         if self.has_free_slot() or self._facilities.retiring.is_set():
             return
@@ -74,6 +78,9 @@ class Admission:
         slots_wanted -= len([lease for lease in leases if lease.is_evicted])
         evictable = [lease for lease in leases if _can_evict(lease)]
         evictable.sort(key=lambda lease: (lease.sandbox.has_processes, lease.idle_since))
+        if waited_seconds > _TURN_SECONDS:
+            busy = (lease for lease in leases if lease not in evictable and _has_had_turn(lease))
+            evictable += sorted(busy, key=lambda lease: lease.began_at)
         for lease in evictable[: max(slots_wanted, 0)]:
             lease.is_evicted = True
 
@@ -105,6 +112,15 @@ def _can_evict(lease: Lease) -> bool:
     if lease.sandbox.has_processes:
         return idle_seconds > _EVICTABLE_WITH_PROCESSES_AFTER_SECONDS
     return idle_seconds > _EVICTABLE_AFTER_SECONDS
+
+
+def _has_had_turn(lease: Lease) -> bool:
+    """Return whether a lease has lasted for a turn, and could park now at no loss but of time."""
+    is_between_calls = lease.idle_seconds(ignore_keep_open=True) > 0
+    has_lasted = time.monotonic() - lease.began_at > _TURN_SECONDS
+    return (
+        has_lasted and is_between_calls and not lease.is_evicted and not lease.sandbox.has_processes
+    )
 
 
 def _would_open(worker: WorkerState, record: SandboxRecord) -> bool:

@@ -18,6 +18,7 @@ from fumehood.sandbox.queue import fitness
 from fumehood.sandbox.queue.catalog import Account, Catalog
 from fumehood.sandbox.queue.connection import Database
 from fumehood.sandbox.queue.worker_ledger import WorkerLedger
+from fumehood.sandbox.worker.lease_clock import LeaseClock
 from fumehood.sandbox.worker.worker_metrics import Metrics
 from fumehood.tools.result import Failure
 
@@ -44,6 +45,7 @@ class Facilities:
         self.ledger = WorkerLedger(self.db)
         if options.lease:
             self.ledger.set_lease_seconds(options.lease)
+        self.lease_clock = LeaseClock()
         self.catalog = Catalog(self.db)
         self.stack = self.ledger.stack_id()
         self.store = open_store(settings.store(), self.stack)

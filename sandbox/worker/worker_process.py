@@ -156,6 +156,7 @@ class WorkerProcess:
         self._start_chore(self._listen, pause_seconds=0)
         self._start_chore(self._admission.make_room, pause_seconds=0.25)
         self._start_chore(self._audit, pause_seconds=0.5)
+        self._start_chore(self._confirm_leases, pause_seconds=0.25)
         self._start_chore(self._check_health, pause_seconds=2)
         self._start_chore(janitor.sweep, pause_seconds=2)
         self._start_chore(janitor.tidy, pause_seconds=2)
@@ -209,9 +210,11 @@ class WorkerProcess:
             policy=None if config.unlimited else ceiling,
             stores=facilities.store_ids.known,
         )
-        self._lease_seconds = self._ledger.beat(
+        sent_at = time.monotonic()
+        self._lease_seconds, was_missed = self._ledger.beat(
             state, identity=self._rq_identity, stack=facilities.stack
         )
+        facilities.lease_clock.renew(sent_at, self._lease_seconds, was_missed)
 
     def _check_health(self) -> None:
         """Check Docker and Redis for problems, and log and publish any change at once."""
@@ -239,6 +242,17 @@ class WorkerProcess:
                     if token not in self._leases_by_token:
                         self._ledger.release(lane, token=token)
 
+    def _confirm_leases(self) -> None:
+        """After a lapse of the heartbeat, find out which leases still hold, and drop the others."""
+        for lease in list(self._leases_by_token.values()):
+            if not lease.sandbox.confirm_lease():
+                self._revoke(lease)
+
+    def _revoke(self, lease: Lease) -> None:
+        """Forget a lease that the ledger has ended, and have its calls and its container end."""
+        self._leases_by_token.pop(lease.token, None)
+        threading.Thread(target=lease.revoke, daemon=True).start()
+
     def _listen(self) -> None:
         """Wait up to a second for a notice in the worker's inbox, and act on it.
 
@@ -251,8 +265,7 @@ class WorkerProcess:
         if not lease:
             return
         if notice.what == "revoke":
-            self._leases_by_token.pop(notice.token, None)
-            threading.Thread(target=lease.revoke, daemon=True).start()
+            self._revoke(lease)
         elif notice.what == "attach":
             lease.start_attachment(notice.call)
         else:

@@ -13,6 +13,8 @@ class Relay:
         self.path, self._target = Path(path), target
         self._links, self._listener = set(), None
         self.passed = 0  # bytes, both ways
+        self.flowing = threading.Event()  # Clearing this holds all bytes back, with no error.
+        self.flowing.set()
 
     def __enter__(self):
         self.start()
@@ -57,6 +59,7 @@ class Relay:
     def _pump(self, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 18):
+                self.flowing.wait()
                 sink.sendall(data)
                 self.passed += len(data)
         with contextlib.suppress(OSError):

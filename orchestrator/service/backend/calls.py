@@ -116,6 +116,10 @@ class Calls:
             raise RunLeaseLost
         if outcome == "removed":
             raise Failure(f"The sandbox {sandbox} was removed.")
+        if outcome == "full":
+            raise Failure(
+                "Too many sandboxes wait for a worker already. Try later, or add workers."
+            )
         return progress
 
     def _pop_read_results(self) -> Iterator[tuple[str, str]]:

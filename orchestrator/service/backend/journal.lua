@@ -230,11 +230,13 @@ end
 
 -- Return up to `limit` queued runs that no orchestrator drives, oldest first.
 function ops.unowned(a)
-  local max_examined = 5000
+  local page_size = 500
   local found = {}
-  for _, run in ipairs(call('ZRANGE', QUEUED, 0, max_examined - 1)) do
-    if not is_leased(OWNER .. run) then found[#found + 1] = run end
-    if #found >= tonumber(a.limit) then break end
+  for start = 0, call('ZCARD', QUEUED) - 1, page_size do
+    for _, run in ipairs(call('ZRANGE', QUEUED, start, start + page_size - 1)) do
+      if not is_leased(OWNER .. run) then found[#found + 1] = run end
+      if #found >= tonumber(a.limit) then return found end
+    end
   end
   return found
 end

@@ -25,6 +25,7 @@ from fumehood.tools.result import Failure
 
 # A worker gets this long to join an attachment's stream.
 _ANSWER_SECONDS = 5
+_LEASE_CHECK_SECONDS = 1
 # A sandbox gets this long to have a container to attach to.
 _OPEN_SECONDS = 600
 _RENEWALS_IN_A_LEASE = 4
@@ -38,12 +39,24 @@ class OpenAttachment(Stream):
         self._ledger = ledger
         self._sandbox = sandbox
         self._answer_due = time.monotonic() + _ANSWER_SECONDS
+        # The worker serves the attachment under the lease with this token.
+        self.lease_token = ""
+        self._has_lost_lease = False
+        self._lease_check_due = time.monotonic() + _LEASE_CHECK_SECONDS
         super().__init__(db, self.name, "caller", self._check_worker_answers, is_first=True)
 
     def _check_worker_answers(self) -> None:
-        """Raise `StreamBroken` if the worker has not joined the stream in time."""
+        """Raise `StreamBroken` if the worker has not joined the stream in time, or is lost."""
         if not self.traffic and time.monotonic() > self._answer_due:
             raise StreamBroken("The worker does not answer.")
+        if self.lease_token and time.monotonic() > self._lease_check_due:
+            self._lease_check_due = time.monotonic() + _LEASE_CHECK_SECONDS
+            if self._has_lost_lease:
+                raise StreamBroken("The sandbox's worker was lost.")
+            # The stream gets until the next check to bring its last messages.
+            self._has_lost_lease = not self._ledger.check_lease(
+                self._sandbox, token=self.lease_token
+            )
 
     def kill(self) -> None:
         """Kill every process that the attachment started. Its last message says how that ended."""
@@ -81,9 +94,10 @@ class Attachments:
         with contextlib.ExitStack() as on_failure, contextlib.suppress(StreamBroken):
             attachment = on_failure.enter_context(OpenAttachment(self._db, self._ledger, sandbox))
             writes = isinstance(request, SpawnProgram)
-            if not self._ledger.notify_attachment(
+            attachment.lease_token = self._ledger.notify_attachment(
                 sandbox, what="attach", attachment=attachment.name, writes=writes
-            ):
+            )
+            if not attachment.lease_token:
                 return None
             attachment.send(json.dumps(Opening(request=request).model_dump()).encode())
             welcome = Welcome.parse(json.loads(attachment.receive() or b""))

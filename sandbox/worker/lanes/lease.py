@@ -51,7 +51,10 @@ class Lease:
         self.running_calls: dict[str, threading.Event] = {}
         self.attachments: dict[str, threading.Event] = {}
         self.idle_since = time.monotonic()
+        self.began_at = self.idle_since
         self._resynced_at = self.idle_since
+        # The last wait for a job found none, so the next may last long.
+        self._is_quiet = False
         # If this is true, the lane has been asked to park, to make room for another.
         self.is_evicted = False
         self._facilities = facilities
@@ -142,7 +145,7 @@ class Lease:
         return self.idle_seconds() > self._max_idle_seconds
 
     def _take_and_start_call(self) -> None:
-        """Wait a moment for the lane's next call, and run it if one comes.
+        """Wait a while for the lane's next call, and run it if one comes.
 
         A workspace's call runs in this thread, and any other in a new one. After an outage of
         Redis, this only resyncs the lease.
@@ -156,6 +159,7 @@ class Lease:
         # A call that begins as it is taken counts as tried, even if this worker is frozen by then.
         # With a network that would make its outcome unknown, so there it begins in a second step.
         taken = self._take_job(begin=runs_in_order and sandbox.is_open and not sandbox.policy.allow)
+        self._is_quiet = not taken
         if not taken or taken.id in self.running_calls:
             return
         self.idle_since = time.monotonic()
@@ -179,13 +183,25 @@ class Lease:
         # Waiting for a permit leaves the job in its queue until it can start.
         with self._call_permits:
             try:
-                return self._ledger.take(self.sandbox.name, token=self.token, begin=begin)
+                if not self._is_quiet:
+                    return self._ledger.take(self.sandbox.name, token=self.token, begin=begin)
+                self._ledger.await_job(self.sandbox.name, self._keep_waiting)
+                if self._is_over or self._should_park():
+                    return None
+                # The container may have been dropped during the wait.
+                begin = begin and self.sandbox.is_open
+                return self._ledger.take(self.sandbox.name, token=self.token, begin=begin, wait=0)
             except LeaseLost:
                 self._resync()
             except RedisError:
                 time.sleep(0.1)
                 self._resync()
         return None
+
+    def _keep_waiting(self) -> bool:
+        """Save background work if that is due, and return whether to go on waiting for a call."""
+        self._save_between_calls()
+        return not self._is_over and not self._should_park()
 
     def _resync(self) -> None:
         """Confirm the lease with a Redis that may have restarted, or even gone back to a backup.

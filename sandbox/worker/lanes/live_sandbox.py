@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import dataclasses
 import functools
 import threading
 import time
@@ -18,9 +19,10 @@ from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes.blueprint import Blueprint
 from fumehood.sandbox.worker.lanes.history import Step
 from fumehood.sandbox.worker.lanes.news import Reader
-from fumehood.tools.result import Result
+from fumehood.tools.result import Failure, Result
 
 _REMEMBERED_CALLS = 200
+_LEASE_POLL_SECONDS = 0.05
 _FIRST_REPORT_SECONDS = 3
 _MAX_SECONDS_BETWEEN_REPORTS = 20
 
@@ -56,6 +58,8 @@ class LiveSandbox(abc.ABC):
         self.name = claim.record.name
         self._container: Container | None = None
         self.is_lease_over = False
+        # The lease is known to have outlasted this many lapses of the worker's heartbeat.
+        self._outlasted_lapses = facilities.lease_clock.lapses
         self._open_lock = threading.Lock()
         # This has the id and the `Began.sent` of each recently committed call. A Redis that was
         # restored from a backup may hand such a call out again.
@@ -78,8 +82,33 @@ class LiveSandbox(abc.ABC):
     @functools.cached_property
     def egress(self) -> Egress:
         """Return the worker's network settings, as far as this sandbox may use them."""
-        egress = self.facilities.egress
+        egress = dataclasses.replace(self.facilities.egress, before_traffic=self._await_sure_lease)
         return egress.for_public_hosts_only() if self.policy.public_hosts_only else egress
+
+    def _await_sure_lease(self) -> None:
+        """Wait while another worker may have this sandbox. Raises `Failure` once the lease is over.
+
+        So a worker that is cut off from Redis lets nothing out that its successor might repeat.
+        """
+        clock = self.facilities.lease_clock
+        while clock.has_run_out or clock.lapses != self._outlasted_lapses:
+            if self.is_lease_over:
+                raise Failure("The worker lost the sandbox.")
+            time.sleep(_LEASE_POLL_SECONDS)
+
+    def confirm_lease(self) -> bool:
+        """If the heartbeat has lapsed, ask the ledger about the lease. Return False if lost."""
+        lapses = self.facilities.lease_clock.lapses
+        if lapses == self._outlasted_lapses:
+            return True
+        record = self.facilities.ledger.record(self.name)
+        if not record or record.identity != self.record.identity:
+            return False
+        if record.token == self.token:
+            self._outlasted_lapses = lapses
+            return True
+        # A Redis that has counted fewer leases came back from a backup, and is yet to be told.
+        return record.leases < self.record.leases
 
     @property
     def has_container(self) -> bool:
