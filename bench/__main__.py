@@ -4,7 +4,7 @@ import sys
 
 import docker
 
-from bench import checkpoints, inside, kinds, recall, scale, speed
+from bench import bursts, checkpoints, inside, kinds, recall, scale, speed
 from tests.support.fleet import clear_environment
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
         *(kinds.kinds, inside.terminal, inside.port, recall.recall),
         *(checkpoints.files, checkpoints.blocks, checkpoints.project, checkpoints.repository),
         *(checkpoints.gigabyte, checkpoints.history),
+        *(bursts.forks, bursts.burst, bursts.thousand, bursts.through_commands),
         *(scale.density, scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),
     )
 }

@@ -126,7 +126,7 @@ def blocks() -> None:
 
 
 @contextlib.contextmanager
-def _project(count: int, size: int) -> Iterator[Path]:
+def source_files(count: int, size: int) -> Iterator[Path]:
     """A git repository's files. They are distinct, and compress about as source code does."""
     rng = random.Random(1)
     sources = sorted(Path(os.__file__).parent.glob("*.py"))
@@ -154,7 +154,11 @@ def _tar_in(fleet: Any, project: Path) -> float:
 
 def project() -> None:
     """A project of 30,000 files and 500 MB, beside one of 20 files."""
-    with stack() as fleet, _project(30_000, 500_000_000) as large, _project(20, 300_000) as tiny:
+    with (
+        stack() as fleet,
+        source_files(30_000, 500_000_000) as large,
+        source_files(20, 300_000) as tiny,
+    ):
         fleet.worker()
         tars, firsts, seconds, restores = [], [], [], []
 
@@ -191,7 +195,11 @@ def project() -> None:
 
 def repository() -> None:
     """A one-line `sync` and `apply` in git repositories of 30,000 files and of 20."""
-    with stack() as fleet, _project(30_000, 500_000_000) as large, _project(20, 300_000) as tiny:
+    with (
+        stack() as fleet,
+        source_files(30_000, 500_000_000) as large,
+        source_files(20, 300_000) as tiny,
+    ):
         fleet.worker()
         sides = {}
         for name, folder in (("large", large), ("tiny", tiny)):

@@ -28,10 +28,9 @@ def kinds() -> None:
         fleet.worker(*_LIMITS)
         calls, starts, memory = {}, {name: [] for name in found}, {}
         for name, policy in found.items():
-            before = set(fleet.containers())
             echo(box := boxes.enter_context(fleet.client.sandbox(**policy)))
             calls[name] = (lambda box=box: echo(box), 50)
-            (new,) = set(fleet.containers(all=False)) - before
+            new = fleet.containers(all=False)[0]  # Docker lists the newest first.
             stats = fleet.docker.api.stats(new, stream=False, one_shot=True)
             memory[name] = stats["memory_stats"]["usage"] / 2**20
         show(race(calls), "default")

@@ -81,11 +81,17 @@ class SandboxApi(Protocol):
     def find(self, name: str) -> replies.SandboxInfo | None:
         """Return a sandbox of any kind, or None if there is none of that name."""
 
-    def list_named(self) -> list[replies.SandboxInfo]:
+    def list_named(self, request: requests.SandboxQuery) -> list[replies.SandboxInfo]:
         """Return the sandboxes that users have named, by name."""
 
     def fork(self, name: str, request: requests.ForkSandbox) -> str:
         """Make a copy that shares the sandbox's stored data, and return its name."""
+
+    def fork_many(self, name: str, request: requests.ForkMany) -> list[str]:
+        """Make several temporary copies of one checkpoint, and return their names."""
+
+    def warm(self, name: str, request: requests.WarmContainers) -> None:
+        """Return once so many containers are ready for the sandbox's forks, or for ones like it."""
 
     def checkpoints(self, name: str) -> list[Checkpoint]:
         """Return the checkpoints that a sandbox keeps, oldest first."""

@@ -33,6 +33,9 @@ class SandboxInfo(Model):
     used: float
     # What the checkpoints use in the store, shared blocks included.
     bytes: int
+    labels: dict[str, str]
+    # The sandbox is deleted once it has gone unused for this many seconds.
+    ttl: float | None
 
 
 class OpenedSandbox(NamedTuple):
@@ -116,6 +119,9 @@ class RunInfo(Totals):
     used: float
     # What its checkpoints use in the store, shared blocks included.
     bytes: int
+    labels: dict[str, str]
+    # The run is deleted once it has gone unused for this many seconds.
+    ttl: float | None
     # Some process drives the run now.
     owned: bool
     # That process is, or will be, an orchestrator.
@@ -199,7 +205,7 @@ class StoredItem(TypedDict):
     """A run, a sandbox or a cached set-up, with what its checkpoints use in the store."""
 
     name: str
-    # This is "run", "named", "temporary" or "set-up".
+    # This is "run", "named", "temporary", "set-up" or "image".
     kind: str
     # Blocks that several share count for each of them.
     bytes: int

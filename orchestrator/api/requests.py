@@ -10,10 +10,11 @@ import pydantic
 from fumehood.orchestrator.agents.agent import Agent, AgentChanges, parse_dollars
 from fumehood.orchestrator.agents.toolbox import Toolbox, parse_timeout
 from fumehood.orchestrator.api.events import EndStatus
-from fumehood.orchestrator.api.replies import RunPlace
+from fumehood.orchestrator.api.replies import RunPlace, RunStatus
 from fumehood.sandbox.config.models import Model, parsed_by
 from fumehood.sandbox.config.values import number, quoted, strings, switch, text
 from fumehood.sandbox.contract import records
+from fumehood.sandbox.contract.keeping import Keeping, parse_labels
 from fumehood.sandbox.contract.policy import Hosts, Policy
 from fumehood.sandbox.contract.records import Source, StoredInput
 from fumehood.sandbox.contract.variables import parse_variables
@@ -23,6 +24,8 @@ from fumehood.tools.text import encodable
 
 # A task or a message has at most this many characters.
 MAX_TASK = 1_000_000
+# One request makes at most this many forks, or warms this many containers.
+MAX_AT_ONCE = 10_000
 
 
 def parse_message(value: Any, name: str) -> str:
@@ -78,6 +81,8 @@ _Timeout = Annotated[float, parsed_by(parse_timeout)]
 _User = Annotated[str | None, parsed_by(text)]
 _Argv = Annotated[tuple[str, ...], parsed_by(_parse_argv)]
 _Variables = Annotated[dict[str, str], parsed_by(parse_variables)]
+_Count = Annotated[int, parsed_by(number(0, MAX_AT_ONCE, whole=True), "n")]
+_Labels = Annotated[tuple[str, ...], parsed_by(parse_labels)]
 _TerminalSide = Annotated[int, parsed_by(number(1, 10_000, whole=True))]
 Port = Annotated[int, parsed_by(number(1, 65535, whole=True))]
 
@@ -127,6 +132,30 @@ class OpenSandbox(ApiRequest):
     name: _SandboxName | None = None
     policy: Policy = pydantic.Field(default_factory=Policy)
     first_content: FirstContent = pydantic.Field(default_factory=FirstContent)
+    keeping: Keeping = pydantic.Field(default_factory=Keeping)
+
+
+class ForkMany(ApiRequest):
+    """Several temporary copies of a sandbox at one checkpoint, by default the current one."""
+
+    count: _Count
+    checkpoint: Annotated[int | None, parsed_by(_parse_checkpoint)] = None
+
+
+class WarmContainers(ApiRequest):
+    """How many containers to have ready, for sandboxes that start as a given one is now."""
+
+    count: _Count
+
+
+class SandboxQuery(ApiRequest):
+    """Which named sandboxes to list, in the order of their names."""
+
+    limit: pydantic.NonNegativeInt | None = None
+    # The list goes on from the sandbox that follows this name.
+    after: Annotated[str | None, parsed_by(text)] = None
+    # A sandbox must have all of these.
+    labels: _Labels = ()
 
 
 class ForkSandbox(ApiRequest):
@@ -304,6 +333,7 @@ class NewRun(ApiRequest):
     place: RunPlace | None = None
     first_content: FirstContent = pydantic.Field(default_factory=FirstContent)
     has_check_inputs: bool = False
+    keeping: Keeping = pydantic.Field(default_factory=Keeping)
 
 
 class RunInputs(ApiRequest):
@@ -365,3 +395,8 @@ class RunQuery(ApiRequest):
 
     limit: pydantic.NonNegativeInt | None = None
     below: str | None = None
+    # The list goes on from the run that follows the one with this id.
+    after: Annotated[str | None, parsed_by(text)] = None
+    # A run must have all of these labels, and one of these statuses if there are any.
+    labels: _Labels = ()
+    statuses: Annotated[tuple[RunStatus, ...], parsed_by(strings)] = ()

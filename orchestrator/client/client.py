@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -31,6 +31,7 @@ from fumehood.orchestrator.project.copy_in.input_plan import Inputs
 from fumehood.orchestrator.project.write_back import undo
 from fumehood.orchestrator.service import service
 from fumehood.sandbox.config.values import strings
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import Verified
 from fumehood.tools.result import InvalidInput, Json
@@ -50,6 +51,9 @@ class SandboxRow(TypedDict):
     used: float
     # This is what the checkpoints use in the store, shared blocks included.
     bytes: int
+    labels: dict[str, str]
+    # The sandbox is deleted once it has gone unused for this many seconds.
+    ttl: float | None
 
 
 class Client:
@@ -96,7 +100,8 @@ class Client:
         options = SandboxOptions.load(keywords)
         choice = options.read_tools()
         inputs = options.chosen_inputs()
-        request = requests.OpenSandbox.parse({"name": name, "policy": options.part(Policy)})
+        fields = {"name": name, "policy": options.part(Policy), "keeping": options.part(Keeping)}
+        request = requests.OpenSandbox.parse(fields)
         content = requests.FirstContent(start_from=options.start_from)
         exists = bool(options.setup and name and self._api.sandboxes.find(name))
         with self._with_setup(content, Policy() if exists else request.policy, inputs) as content:
@@ -116,6 +121,18 @@ class Client:
             if inputs.paths and not is_a_new_copy:
                 box.copy_in(*inputs.paths, secrets=inputs.secrets)
         return box
+
+    def warm(self, n: int, **keywords: Unpack[SandboxKeywords]) -> None:
+        """Return once `n` containers are ready for sandboxes or runs that start with these options.
+
+        They are kept for five minutes. For a sandbox's forks, use `Sandbox.warm`. Raises `Failure`
+        if the workers lack the room.
+        """
+        request = requests.WarmContainers.parse({"count": n})
+        if not keywords.get("setup"):  # Inputs go into a container that is running already.
+            keywords["inputs"] = None
+        with self.sandbox(**keywords) as example:
+            example.warm(request.count)
 
     @contextlib.contextmanager
     def _with_setup(
@@ -167,8 +184,18 @@ class Client:
         """Return the sandbox of exactly this name, or None if there is none."""
         return self._api.sandboxes.find(name)
 
-    def sandboxes(self) -> list[SandboxRow]:
-        """Return the named sandboxes, by name."""
+    def sandboxes(
+        self,
+        limit: int | None = None,
+        *,
+        labels: Mapping[str, str] | Sequence[str] = (),
+        after: str | None = None,
+    ) -> list[SandboxRow]:
+        """Return the named sandboxes that have all the `labels`, by name.
+
+        To get the next page, give the last name of the one before as `after`.
+        """
+        query = requests.SandboxQuery.parse({"limit": limit, "labels": labels, "after": after})
         return [
             SandboxRow(
                 name=box.name,
@@ -178,8 +205,10 @@ class Client:
                 policy=box.policy.model_dump(mode="json"),
                 used=box.used,
                 bytes=box.bytes,
+                labels=box.labels,
+                ttl=box.ttl,
             )
-            for box in self._api.sandboxes.list_named()
+            for box in self._api.sandboxes.list_named(query)
         ]
 
     def start(self, task: str, *, warm: bool = False, **keywords: Unpack[RunKeywords]) -> Run:
@@ -243,9 +272,20 @@ class Client:
         """Return the run of exactly this id, or None if there is none."""
         return Run(self._api, self._report, run) if self._api.runs.find(run) else None
 
-    def runs(self, limit: int | None = None) -> list[RunInfo]:
-        """Return what `fumehood ps` lists, the newest first."""
-        return self._api.runs.query(requests.RunQuery.parse({"limit": limit}))
+    def runs(
+        self,
+        limit: int | None = None,
+        *,
+        labels: Mapping[str, str] | Sequence[str] = (),
+        status: str | Sequence[str] = (),
+        after: str | None = None,
+    ) -> list[RunInfo]:
+        """Return the runs that have all the `labels` and one of the statuses, the newest first.
+
+        To get the next page, give the last id of the one before as `after`.
+        """
+        fields = {"limit": limit, "labels": labels, "statuses": status, "after": after}
+        return self._api.runs.query(requests.RunQuery.parse(fields))
 
     def remove(self, names: Iterable[str] | str, dry_run: bool = False) -> list[str]:
         """Delete runs and named sandboxes, even ones at work, and return their full names.

@@ -7,6 +7,7 @@ from fumehood.orchestrator.api.requests import parse_run_id
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
 from fumehood.sandbox.config.models import Option, Options
 from fumehood.sandbox.config.values import strings, switch, text
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 
 
@@ -32,8 +33,8 @@ class InputOptions(Options):
         return Inputs(self.inputs, self.in_secrets)
 
 
-class StartOptions(InputOptions):
-    """What a new sandbox holds at first."""
+class StartOptions(Keeping, InputOptions):
+    """What a new sandbox holds at first, and how it is kept."""
 
     start_from: Annotated[
         str | None,

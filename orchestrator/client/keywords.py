@@ -16,6 +16,8 @@ class SandboxKeywords(TypedDict, total=False):
     inputs: Strings | None
     in_secrets: bool | None
     let_in: Strings | None
+    labels: Strings | Mapping[str, str] | None
+    ttl: float | str | None
     start_from: str | None
     search: str | None
     approve: Strings | None
@@ -47,6 +49,8 @@ class RunKeywords(TypedDict, total=False):
     inputs: Strings | None
     in_secrets: bool | None
     let_in: Strings | None
+    labels: Strings | Mapping[str, str] | None
+    ttl: float | str | None
     start_from: str | None
     id: str | None
     agent: Text | None

@@ -10,6 +10,7 @@ from fumehood.orchestrator.api.replies import RunPlace
 from fumehood.orchestrator.client.keyword_options import RunOptions
 from fumehood.orchestrator.project import user_folders
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 
 
@@ -27,6 +28,7 @@ class RunPlan:
     # A program made `id` up, so users may shorten it as they may one that the service made.
     is_id_generated: bool = False
     driving: requests.Driving = dataclasses.field(default_factory=requests.Driving)
+    keeping: Keeping = dataclasses.field(default_factory=Keeping)
 
     def to_request(self) -> requests.NewRun:
         """Return the request that starts the run, which does not yet name its set-up's cache.
@@ -48,6 +50,7 @@ class RunPlan:
                 "place": place,
                 "first_content": requests.FirstContent(start_from=self.start_from),
                 "has_check_inputs": bool(self.check_inputs),
+                "keeping": self.keeping,
             }
         )
 
@@ -67,5 +70,6 @@ def plan_run(
         check_inputs=options.check_in,
         start_from=options.start_from,
         id=options.id,
+        keeping=options.part(Keeping),
         driving=requests.Driving.parse(driving),
     )

@@ -262,6 +262,21 @@ class Sandbox:
         copy = self._api.sandboxes.fork(self.name, request)
         return Sandbox(self._api, self._report, copy, self._toolbox, is_temporary=name is None)
 
+    def forks(self, n: int, checkpoint: int | None = None) -> list["Sandbox"]:
+        """Return `n` copies of one checkpoint, as `fork` makes them. Each lasts until closed."""
+        request = requests.ForkMany.parse({"count": n, "checkpoint": checkpoint})
+        return [
+            Sandbox(self._api, self._report, copy, self._toolbox, is_temporary=True)
+            for copy in self._api.sandboxes.fork_many(self.name, request)
+        ]
+
+    def warm(self, n: int) -> None:
+        """Return once `n` containers are ready for forks of this sandbox as it is now.
+
+        They are kept for five minutes. Raises `Failure` if the workers lack the room.
+        """
+        self._api.sandboxes.warm(self.name, requests.WarmContainers.parse({"count": n}))
+
     def copy_in(self, *paths: StrPath, secrets: bool | Sequence[str] = False) -> None:
         """Copy folders or files into the workspace, as the state that `changes` compares with.
 

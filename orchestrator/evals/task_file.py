@@ -14,6 +14,7 @@ from fumehood.orchestrator.client.keyword_options import CheckInputOptions, Inpu
 from fumehood.orchestrator.client.run_plan import RunPlan
 from fumehood.sandbox.config import userfiles
 from fumehood.sandbox.config.values import MIB, quoted, strings
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import InvalidInput, Json
 
@@ -23,7 +24,7 @@ _MAX_FILE_BYTES = 256 * MIB
 _NEXT_LINE = re.compile(r"[ \t\r\n]*+([^\n]*+)")
 
 
-class BatchOptions(CheckInputOptions, AgentOptions, InputOptions):
+class BatchOptions(Keeping, CheckInputOptions, AgentOptions, InputOptions):
     """The options that hold for every task of a batch, unless its line says otherwise."""
 
 
@@ -100,7 +101,8 @@ def _parse_task(
         raise InvalidInput('"check_in" needs "check"')
     chosen_inputs = shared.chosen_inputs()._replace(paths=inputs, is_announced=False)
     fingerprint = hashlib.sha256(json.dumps([text, own_inputs]).encode()).hexdigest()[:16]
-    return BatchTask(task_id, RunPlan(text, agent, chosen_inputs, check_inputs), fingerprint)
+    plan = RunPlan(text, agent, chosen_inputs, check_inputs, keeping=shared.part(Keeping))
+    return BatchTask(task_id, plan, fingerprint)
 
 
 def _existing_paths(folder: Path, own: tuple[str, ...], shared: tuple[str, ...]) -> tuple[str, ...]:

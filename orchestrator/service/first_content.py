@@ -3,6 +3,7 @@
 from fumehood.orchestrator.api.requests import FirstContent
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.sandbox.contract import protocol
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import Kind, SandboxRecord
 from fumehood.tools.result import InvalidInput
@@ -12,12 +13,31 @@ _NOT_INHERITED = ("allow", "root", "setup_allow")
 
 
 def create(
-    backend: Backend, name: str, kind: Kind, user: str, asked: Policy, content: FirstContent
+    backend: Backend,
+    name: str,
+    kind: Kind,
+    user: str,
+    asked: Policy,
+    content: FirstContent,
+    keeping: Keeping,
 ) -> SandboxRecord:
     """Make a sandbox with the `asked` policy and its first `content`, and return its record.
 
-    Nothing is left if that fails.
+    It gets the labels and the time to live of `keeping`, not those of a source. Nothing is left if
+    that fails.
     """
+    record = _create(backend, name, kind, user, asked, content)
+    if content != FirstContent():
+        backend.ledger.set_keeping(name, keeping=keeping)
+    else:
+        backend.sandboxes.change_keeping(record, keeping)
+    return record
+
+
+def _create(
+    backend: Backend, name: str, kind: Kind, user: str, asked: Policy, content: FirstContent
+) -> SandboxRecord:
+    """Make a sandbox that is empty or a copy, as `content` says, and return its record."""
     if content.start_from and asked.setup:
         raise InvalidInput("--from and --setup each say how the sandbox starts; give only one")
     if bool(asked.setup) != bool(content.set_up_in):

@@ -1,6 +1,7 @@
 """Implements `RunApi`."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -27,8 +28,12 @@ from fumehood.orchestrator.service.file_service import FileService
 from fumehood.orchestrator.service.following import Follower
 from fumehood.orchestrator.service.leftovers import Leftovers
 from fumehood.sandbox.config.settings import NO_KEY, has_model_key
+from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.telemetry import tracing
 from fumehood.tools.result import Failure, InvalidInput
+
+# This many runs may be left to the orchestrators at once.
+MAX_SUBMITTED = 100_000
 
 
 class RunService:
@@ -51,7 +56,10 @@ class RunService:
             raise InvalidInput("--check-in needs --check")
         request.agent.check_consistent()
         _check_priced(prices.with_own_prices(request.agent), request.driving)
-        return self._needs_orchestrator(request.driving)
+        detach = self._needs_orchestrator(request.driving)
+        if detach and self._journal.count_submitted() >= MAX_SUBMITTED:
+            raise Failure(f"{MAX_SUBMITTED:,} runs are queued already. Try later.")
+        return detach
 
     def reserve(self, request: requests.NewRun) -> str | None:
         """Make a new run's sandbox, so that inputs can be uploaded to it before `start`.
@@ -69,7 +77,9 @@ class RunService:
                     return None
                 self._clear_way_for(run)
             policy = request.agent.policy
-            first_content.create(backend, run, "run", self._user, policy, request.first_content)
+            first_content.create(
+                backend, run, "run", self._user, policy, request.first_content, request.keeping
+            )
             self._reserved[run] = request.replace(driving=driving)
             lock.callback(self._reserved.pop, run)
             self._leftovers.add(run, lock.pop_all())
@@ -217,12 +227,19 @@ class RunService:
 
     def query(self, request: requests.RunQuery) -> list[RunInfo]:
         """Return the rows of runs, the newest first."""
+        self._backend.ledger.expire()
         if request.below is None:
-            runs = self._journal.ids(request.limit)
+            rows = self._journal.rows(request.after)
         else:
-            below = [run for run in self._journal.ids() if run.startswith(f"{request.below}.")]
-            runs = below[: request.limit or None]
-        return [info for run in runs if (info := self._journal.info(run))]
+            below = (run for run in self._journal.ids() if run.startswith(f"{request.below}."))
+            rows = filter(None, map(self._journal.info, below))
+        matching = (
+            row
+            for row in rows
+            if not request.statuses or row["status"] in request.statuses
+            if has_labels(row["labels"], request.labels)
+        )
+        return list(itertools.islice(matching, request.limit or None))
 
     def describe(self, run: str, turn: int | None = None) -> RunDetails:
         """Return what a run's journal adds up to, now or after one of its turns."""

@@ -12,7 +12,7 @@ from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import Attachment, OnOutput
 from fumehood.orchestrator.api.replies import Completed, OpenedSandbox, SandboxInfo
 from fumehood.orchestrator.runs import tool_loading
-from fumehood.orchestrator.service import first_content, setups
+from fumehood.orchestrator.service import first_content, setups, warming
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.sandbox_records import (
     NameTaken,
@@ -23,6 +23,7 @@ from fumehood.orchestrator.service.backend.transfers import Piece
 from fumehood.orchestrator.service.leftovers import Leftovers
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import attachments, protocol
+from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.contract.records import Checkpoint, Kind
 from fumehood.tools.result import Failure, InvalidInput, Result
@@ -51,10 +52,17 @@ class SandboxService:
             if request.first_content.start_from:
                 raise NameTaken(existing.name)
             self._sandboxes.change_policy(existing, request.policy)
+            self._sandboxes.change_keeping(existing, request.keeping)
             return OpenedSandbox(existing.name, is_new=False)
         name, kind = self._name_and_kind(request.name)
         record = first_content.create(
-            self._backend, name, kind, self._user, request.policy, request.first_content
+            self._backend,
+            name,
+            kind,
+            self._user,
+            request.policy,
+            request.first_content,
+            request.keeping,
         )
         # Another client may just have made a sandbox of this name, with other options.
         if kind == "named" and request.first_content == requests.FirstContent():
@@ -90,10 +98,29 @@ class SandboxService:
         record = self._sandboxes.find(name)
         return self._sandboxes.info(record) if record else None
 
-    def list_named(self) -> list[SandboxInfo]:
+    def list_named(self, request: requests.SandboxQuery) -> list[SandboxInfo]:
         """Return the sandboxes that users have named, sorted by name."""
-        records = self._sandboxes.all()
-        return [self._sandboxes.info(record) for record in records if record.kind == "named"]
+        matching = [
+            record
+            for record in self._sandboxes.all()
+            if record.kind == "named" and record.name > (request.after or "")
+            if has_labels(record.labels, request.labels)
+        ]
+        return [self._sandboxes.info(record) for record in matching[: request.limit or None]]
+
+    def fork_many(self, name: str, request: requests.ForkMany) -> list[str]:
+        """Make several temporary copies of one checkpoint, and return their names."""
+        source = self._usable(name)
+        checkpoint = request.checkpoint
+        if checkpoint is None:
+            checkpoint = self._sandboxes.save(source).head
+        one = requests.ForkSandbox(checkpoint=checkpoint)
+        return [self.fork(source, one) for _ in range(request.count)]
+
+    def warm(self, name: str, request: requests.WarmContainers) -> None:
+        """Return once so many containers are ready for the sandbox's forks, or for ones like it."""
+        if request.count:
+            warming.warm(self._backend, self._user, self._usable(name), request.count)
 
     def fork(self, name: str, request: requests.ForkSandbox) -> str:
         """Make a copy that shares the sandbox's stored data, and return its name."""

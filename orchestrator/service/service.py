@@ -46,6 +46,7 @@ class Service:
 
     def resolve(self, request: requests.Lookup) -> str:
         """Return the exact name of the run or the sandbox that a user means."""
+        self.backend.ledger.expire()
         return names.resolve(self.backend, self._user, request)
 
     def remove_unused(self, request: requests.RemovalFilter) -> Removed:
@@ -69,7 +70,7 @@ class Service:
         if request.of == "sandboxes":
             last_used = {
                 box.name: box.used
-                for box in self.sandboxes.list_named()
+                for box in self.sandboxes.list_named(requests.SandboxQuery())
                 if request.all_users or box.creator in own
             }
         else:

@@ -78,10 +78,36 @@ class Blocks:
         self._confirmed_packs: set[str] = set()
         self._bytes_since_flush = 0
         self._caches_new_packs = True
+        self._on_put: Callable[[bytes], None] | None = None
 
     def put(self, data: bytes) -> bytes:
         """Queue a block to be stored, and return its hash. It is durable only after `flush`."""
+        if self._on_put:
+            self._on_put(data)
         return self._add_to_batch(data, b"")
+
+    @contextlib.contextmanager
+    def recording(self, max_bytes: int) -> Iterator[list[bytes]]:
+        """Yield a list that gets each block that is `put` during the `with`.
+
+        The list is left empty if the blocks come to more than `max_bytes`.
+        """
+        recorded: list[bytes] = []
+        room = max_bytes
+
+        def record(data: bytes) -> None:
+            """Add a block to the list, or empty the list once there is no room."""
+            nonlocal room
+            room -= len(data)
+            recorded.append(data)
+            if room < 0:
+                recorded.clear()
+
+        self._on_put = record
+        try:
+            yield recorded
+        finally:
+            self._on_put = None
 
     def put_frame(self, frame: bytes) -> tuple[bytes, bytes]:
         """Queue a block that came as an LZ4 frame to be stored. Return its hash and its plain data.

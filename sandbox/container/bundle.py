@@ -1,8 +1,10 @@
 """Packs our Python modules into one message, so that an image needs only python3 and bash."""
 
 import functools
+import marshal
 import re
 from pathlib import Path
+from typing import Any
 
 from fumehood import tools
 from fumehood.sandbox import guest
@@ -17,6 +19,8 @@ def r(n):
  return b
 exec(r(int(r(10))))"""
 
+# Every Python that a guest runs on reads this version of marshal's format.
+_MARSHAL_VERSION = 4
 _GUEST_FOLDER = Path(guest.__file__).parent
 _TOOLS_FOLDER = Path(tools.__file__).parent
 
@@ -27,11 +31,11 @@ _TOOLS_PACKAGE_SOURCE = (
 )
 
 
-def _boot_message(sources: dict[str, str], entry: str) -> bytes:
+def _boot_message(sources: dict[str, str], entry: str, compiled: bytes = b"") -> bytes:
     """Return the message that makes `BOOT` call `main()` of the module named `entry`.
 
     `sources` maps each module's dotted name to its source. A parent package that `sources` lacks
-    is added as an empty module.
+    is added as an empty module. `compiled` has further modules, as a guest's bytecode.
     """
     packages = set()
     for name in sources:
@@ -39,8 +43,10 @@ def _boot_message(sources: dict[str, str], entry: str) -> bytes:
             packages.add(name[: dot.start()])
     modules = dict.fromkeys(sorted(packages), "") | sources
     loader = (_GUEST_FOLDER / "loader.py").read_text()
-    code = f"{loader}\nstart({modules!r}, {entry!r})".encode()
-    return b"%010d" % len(code) + code
+    # The data follows the code, where `BOOT`'s function reads it sooner than Python could parse it.
+    data = marshal.dumps((modules, entry, compiled), _MARSHAL_VERSION)
+    code = f"{loader}\nstart(*marshal.loads(r({len(data)})))".encode()
+    return b"%010d" % len(code) + code + data
 
 
 def _tool_sources(*names: str) -> dict[str, str]:
@@ -55,6 +61,25 @@ def _tool_sources(*names: str) -> dict[str, str]:
 @functools.cache
 def guest_program() -> bytes:
     """Return the message that starts the guest, when sent to the stdin of a running `BOOT`."""
+    return _boot_message(_guest_sources(), f"{guest.__name__}.main")
+
+
+def compiled_guest_program(bytecode: Any) -> bytes:
+    """Return a message that starts the guest sooner, in the Python that made `bytecode`.
+
+    That came from a guest, so it is only passed on, and only to guests of the same image.
+    """
+    try:
+        names, code = bytecode
+        sources = {name: text for name, text in _guest_sources().items() if name not in names}
+        return _boot_message(sources, f"{guest.__name__}.main", bytes.fromhex(code))
+    except (TypeError, ValueError):
+        return guest_program()
+
+
+@functools.cache
+def _guest_sources() -> dict[str, str]:
+    """Return the source of every module that the guest may import, by its dotted name."""
     file_tools = ("files", "search", "image_files", "notebooks")
     sources = _tool_sources(*(f"in_sandbox.{name}" for name in file_tools))
     sources[filestream.__name__] = Path(filestream.__file__).read_text()
@@ -62,7 +87,7 @@ def guest_program() -> bytes:
         if path.stem not in ("messages", "__init__"):
             parts = path.relative_to(_GUEST_FOLDER).with_suffix("").parts
             sources[".".join([guest.__name__, *parts])] = path.read_text()
-    return _boot_message(sources, f"{guest.__name__}.main")
+    return sources
 
 
 @functools.cache

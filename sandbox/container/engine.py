@@ -5,7 +5,7 @@ import logging
 import re
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from http import HTTPStatus
@@ -14,9 +14,18 @@ from typing import Any, NamedTuple
 import docker
 
 from fumehood.sandbox.config.values import MIB, show_size
-from fumehood.sandbox.container import accounts, bundle, diagnosis, disks, lockdown, runtime
+from fumehood.sandbox.container import (
+    accounts,
+    bundle,
+    diagnosis,
+    disks,
+    hosts_file,
+    lockdown,
+    runtime,
+)
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.session import Overdue, Session
+from fumehood.sandbox.container.watch_budget import WatchBudget
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import DEFAULT_DISK, Policy
 from fumehood.sandbox.guest.messages import Hello
@@ -36,7 +45,7 @@ _MAX_CONCURRENT_STARTS = 8
 _MAX_API_CONNECTIONS = 32
 _API_TIMEOUT_SECONDS = 60
 _PROBE_TIMEOUT_SECONDS = 5
-_COMMIT_TIMEOUT_SECONDS = 3600
+_IMAGE_TIMEOUT_SECONDS = 3600
 _HELLO_TIMEOUT_SECONDS = 30
 # A container whose channel was closed has this long to remove itself, before it is killed.
 _EXIT_GRACE_SECONDS = 1.5
@@ -49,6 +58,10 @@ _OUT_OF_MEMORY_WINDOW_SECONDS = 3
 _MAX_ERROR_CHARACTERS = 400
 _MAX_CRASH_CHARACTERS = 300
 _SHORT_ID_LENGTH = 12
+# The guest's bytecode is kept for this many images.
+_MAX_COMPILED_GUESTS = 32
+# A container is started again at most this often, after the engine has shown what it lacks.
+_MAX_RESTARTS = 3
 
 # Such a function opens a block in which a container can be given its saved folders. The block
 # gets their Docker mounts by path, or None if the folders are to be in memory.
@@ -65,12 +78,29 @@ class _NoIpv6(Failure):
     """The engine's kernel has no IPv6, so a container cannot be given the address ::1."""
 
 
+class _NoHostsFile(Failure):
+    """A container for which Docker sets up no network could not be given its /etc/hosts."""
+
+
+class _Wanted(NamedTuple):
+    """The container that is to be started."""
+
+    policy: Policy
+    # This is Docker's description of the image.
+    image: Json
+    layout: Layout
+    # These mounts take the place of the tmpfs of some saved folders, or are further ones.
+    volumes: Sequence[Json]
+
+
 @dataclass
 class Container:
     """A running container, and the conversation with its guest."""
 
     id: str
     session: Session
+    # This is called once the container has been destroyed.
+    on_destroyed: Callable[[], None] = lambda: None
 
 
 class Death(NamedTuple):
@@ -124,11 +154,20 @@ class Engine:
         self.runtime = runtime.Runtime(self.api, self.info)
         # The worker sets this to return the id of the default image, in which helpers run.
         self.default_image: Callable[[], str] = str
+        # The worker sets this to load an image from the store by its id, and say if it was there.
+        self.load_stored_image: Callable[[str, Callable[[str], object]], bool] = lambda *_: False
         # Every container gets these labels.
         self.labels: dict[str, str] = {}
         # The images with these ids have proved to need fumehood's own Python and bash.
         self._unfit_image_ids: set[str] = set()
         self._has_ipv6 = True
+        self._hosts_file = hosts_file.HostsFile(self.api)
+        self._can_skip_network = True
+        # This has the message that starts a guest from bytecode, by image and by runtime volume.
+        self._compiled_guests: dict[tuple[str, str | None], bytes] = {}
+        self.watch_budget = WatchBudget()
+        # This set has one marker for each start that is under way or waits for its turn.
+        self._starts: set[object] = set()
         # This set has one marker for each `keeping_unstarted` block that is in progress.
         self._creations: set[object] = set()
         self._start_slots = threading.Semaphore(_MAX_CONCURRENT_STARTS)
@@ -168,17 +207,42 @@ class Engine:
             )
         return policy.replace(cpus=min(policy.cpus, float(self.info["NCPU"])))
 
-    def start(self, policy: Policy, image: Json, layout: Layout) -> Container:
+    @property
+    def has_starts_in_line(self) -> bool:
+        """Return whether more containers are to be started than can be at once."""
+        return len(self._starts) > _MAX_CONCURRENT_STARTS
+
+    def can_share_folders(self, policy: Policy) -> bool:
+        """Return whether a sandbox's saved folders may be overlays on a shared base."""
+        dialect = lockdown.dialect(self.info, policy.runtime)
+        return policy.disk <= self._max_tmpfs and not (dialect.is_gvisor or dialect.is_podman)
+
+    def start(
+        self, policy: Policy, image: Json, layout: Layout, volumes: Sequence[Json] = ()
+    ) -> Container:
         """Start a sandbox's container, check its lockdown, and return it ready for tasks.
 
-        `image` is Docker's description of the image. Raises `Failure`, and leaves nothing behind.
+        `image` is Docker's description of the image. Each of `volumes` takes the place of any tmpfs
+        at its path. Raises `Failure`, and leaves nothing behind.
         """
-        with self.keeping_unstarted():
-            try:
-                return self._start_on_any_storage(policy, image, layout)
-            except _NoIpv6:
-                self._has_ipv6 = False
-            return self._start_on_any_storage(policy, image, layout)
+        wanted = _Wanted(policy, image, layout, volumes)
+        marker = object()
+        self._starts.add(marker)
+        has_lacked_hosts_file = False
+        with self.keeping_unstarted(), contextlib.ExitStack() as at_end:
+            at_end.callback(self._starts.remove, marker)
+            for _ in range(_MAX_RESTARTS):
+                try:
+                    return self._start_on_any_storage(wanted)
+                except _NoIpv6:
+                    self._has_ipv6 = False
+                except _NoHostsFile as lack:
+                    self._hosts_file.forget()
+                    if has_lacked_hosts_file:
+                        log.warning("starts are slower", extra={"error": str(lack)})
+                        self._can_skip_network = False
+                    has_lacked_hosts_file = True
+            return self._start_on_any_storage(wanted)
 
     @contextlib.contextmanager
     def keeping_unstarted(self) -> Iterator[None]:
@@ -194,15 +258,16 @@ class Engine:
         finally:
             self._creations.remove(marker)
 
-    def _start_on_any_storage(self, policy: Policy, image: Json, layout: Layout) -> Container:
+    def _start_on_any_storage(self, wanted: _Wanted) -> Container:
         """Start a container, with its files on the engine's disk if `policy.disk` is large.
 
         The files are in memory if the quota is small, or if the engine can give no disk. Raises
         `Failure` if they fit in neither place, or if the container does not start.
         """
+        policy = wanted.policy
         if policy.disk > self._max_tmpfs:
             try:
-                return self._start_on_disk(policy, image, layout)
+                return self._start_on_disk(wanted)
             except disks.NoDisk as lack:
                 if policy.disk > self.info["MemTotal"]:
                     raise Failure(
@@ -211,9 +276,9 @@ class Engine:
                         "denied",
                     ) from None
                 log.warning("files kept in memory", extra={"error": str(lack)})
-        return self._start_any_image(policy, image, layout, contextlib.nullcontext)
+        return self._start_any_image(wanted, contextlib.nullcontext)
 
-    def _start_on_disk(self, policy: Policy, image: Json, layout: Layout) -> Container:
+    def _start_on_disk(self, wanted: _Wanted) -> Container:
         """Start a container whose saved folders are on loop devices on the engine's disk.
 
         Raises `NoDisk` if the engine cannot provide the devices, and `Failure` for other causes.
@@ -223,22 +288,18 @@ class Engine:
             raise disks.NoDisk("Podman gives a container no volume with a quota")
         helper_runtime = "runc" if dialect.is_gvisor else None
         return self._start_any_image(
-            policy,
-            image,
-            layout,
-            lambda: self._loop_device_mounts(policy, image, layout, helper_runtime),
+            wanted, lambda: self._loop_device_mounts(wanted, helper_runtime)
         )
 
     @contextlib.contextmanager
-    def _loop_device_mounts(
-        self, policy: Policy, image: Json, layout: Layout, helper_runtime: str | None
-    ) -> Iterator[Json]:
+    def _loop_device_mounts(self, wanted: _Wanted, helper_runtime: str | None) -> Iterator[Json]:
         """Make a loop device for each saved folder, and yield their Docker mounts by path.
 
         The mounts are good only within the block, while a helper container keeps the devices.
         The helper runs under `helper_runtime`, or the engine's default for None. Raises `NoDisk`
         if the devices cannot be made, and `Failure` if the helper dies during the block.
         """
+        policy, image, layout, _ = wanted
         with contextlib.ExitStack() as undo:
             try:
                 options, host_options = disks.helper_options(self.default_image(), helper_runtime)
@@ -260,26 +321,25 @@ class Engine:
             # The helper removes itself once its session has ended.
             helper.end(Broken("it has done its work"))
 
-    def _start_any_image(
-        self, policy: Policy, image: Json, layout: Layout, provide_mounts: _ProvideMounts
-    ) -> Container:
+    def _start_any_image(self, wanted: _Wanted, provide_mounts: _ProvideMounts) -> Container:
         """Start a container on the image's own Python and bash, or on fumehood's if those fail.
 
         A sandbox with root always gets fumehood's, since root could change the image's Python
         under the guest. Raises `Failure`.
         """
-        if not policy.root and image["Id"] not in self._unfit_image_ids:
+        image = wanted.image
+        if not wanted.policy.root and image["Id"] not in self._unfit_image_ids:
             with contextlib.suppress(_UnfitImage):
-                return self._start_guest(policy, image, layout, provide_mounts, None)
+                return self._start_guest(wanted, provide_mounts, None)
             self._unfit_image_ids.add(image["Id"])
         volume = self._runtime_volume(image)
         try:
-            return self._start_guest(policy, image, layout, provide_mounts, volume)
+            return self._start_guest(wanted, provide_mounts, volume)
         except Failure:
             # Another stack's gc may have removed the volume just before it was mounted.
             if self.problem() or self.runtime.seems_intact(volume):
                 raise
-        return self._start_guest(policy, image, layout, provide_mounts, self._runtime_volume(image))
+        return self._start_guest(wanted, provide_mounts, self._runtime_volume(image))
 
     def _runtime_volume(self, image: Json) -> str:
         """Return the name of the volume with fumehood's Python and bash. Raises `Failure`."""
@@ -290,24 +350,25 @@ class Engine:
             raise self.failure(what, error) from None
 
     def _start_guest(
-        self,
-        policy: Policy,
-        image: Json,
-        layout: Layout,
-        provide_mounts: _ProvideMounts,
-        runtime_volume: str | None,
+        self, wanted: _Wanted, provide_mounts: _ProvideMounts, runtime_volume: str | None
     ) -> Container:
         """Try once to start a locked-down container, boot its guest, and check the lockdown.
 
         `runtime_volume` names the volume with fumehood's Python and bash, or is None to use the
         image's. Raises `_UnfitImage` if those programs do not work, and `Failure` for other causes.
         """
+        policy, image, layout, volumes = wanted
+        dialect = lockdown.dialect(self.info, policy.runtime)
+        skips_network = self._can_skip_network and not (dialect.is_gvisor or dialect.is_podman)
         python = runtime.PYTHON if runtime_volume else ["python3"]
         with self._start_slots, contextlib.ExitStack() as undo:
             with provide_mounts() as disk_mounts:
                 options, host_options = lockdown.container_options(
-                    policy, image, layout, self.info, disk_mounts
+                    policy, image, layout, self.info, disk_mounts, volumes
                 )
+                options["network_disabled"] = skips_network
+                if skips_network and not policy.root:
+                    host_options["mounts"].append(self._hosts_mount(image))
                 if not self._has_ipv6:
                     del host_options["sysctls"][lockdown.IPV6_SYSCTL]
                 if runtime_volume:
@@ -316,12 +377,28 @@ class Engine:
                 options["command"] = ["fumehood-guest"]
                 container = self._launch(options, host_options, undo)
             hello = self._hello_task(policy, image, layout, is_on_disk=bool(disk_mounts))
-            facts = self._boot_guest(container, hello)
+            if skips_network and policy.root:
+                hello["hosts"] = hosts_file.CONTENT
+            facts = self._boot_guest(container, hello, (image["Id"], runtime_volume))
             if not facts.get("bash"):
                 raise _UnfitImage("The sandbox has no bash.")
+            if skips_network and not facts.get("knows_localhost"):
+                raise _NoHostsFile("The sandbox got no /etc/hosts.")
             lockdown.check_guest(facts, self.info, policy)
+            self.watch_budget.learn_limits(facts.get("inotify"))
+            container.session.watch_budget = self.watch_budget
             undo.pop_all()
         return container
+
+    def _hosts_mount(self, image: Json) -> Any:
+        """Return the mount of /etc/hosts for a container of an image. Raises `Failure`."""
+        try:
+            return self._hosts_file.mount(image["Id"], self.labels)
+        except ERRORS as error:
+            failure = self.failure("Docker could not create the sandbox", error)
+            if self.problem() or isinstance(error, docker.errors.ImageNotFound):
+                raise failure from None
+            raise _NoHostsFile(str(failure)) from None
 
     def _launch(self, options: Json, host_options: Json, undo: contextlib.ExitStack) -> Container:
         """Create a container with Docker's options, attach to it, and start it.
@@ -336,6 +413,8 @@ class Engine:
             undo.callback(self.remove, container_id)
             session = Session(self._open_channel(container_id), self._max_connections)
         except ERRORS as error:
+            if hosts_file.VOLUME in str(error):
+                raise _NoHostsFile(_docker_message(error)) from None
             raise self.failure("Docker could not create the sandbox", error) from None
         undo.callback(session.end, Broken("it did not start"))
         try:
@@ -345,6 +424,8 @@ class Engine:
             # A runtime that quotes the name python3 got as far as looking for that program.
             if re.search(r"""["`]python3["`]""", complaint):
                 raise _UnfitImage(complaint) from None
+            if hosts_file.VOLUME in str(error):
+                raise _NoHostsFile(complaint) from None
             if "disable_ipv6" in complaint:
                 raise _NoIpv6(complaint) from None
             if "/dev/loop" in complaint:
@@ -390,31 +471,57 @@ class Engine:
             max_files=0 if mounts_limit_files else policy.max_files * 5 // 6,
             gvisor_user=account.uid if dialect.is_gvisor else 0,
             gvisor_groups=[account.gid, *account.other_groups],
+            hosts="",
+            wants_bytecode=False,
         )
 
-    def _boot_guest(self, container: Container, hello: Hello) -> Json:
+    def _boot_guest(
+        self, container: Container, hello: Hello, python: tuple[str, str | None]
+    ) -> Json:
         """Send the guest's program and `hello` to a new container, and return the guest's facts.
 
-        The facts are what the guest sees of its own lockdown. Raises `_UnfitImage` if the guest
-        does not answer.
+        The facts are what the guest sees of its own lockdown. `python` is the image's id and the
+        runtime volume, if any. Raises `_UnfitImage` if the guest does not answer.
         """
+        compiled = self._compiled_guests.get(python)
+        hello["wants_bytecode"] = not compiled
         try:
             # If the container has exited, reading the answer fails too, and finds out why.
             with contextlib.suppress(Exited):
-                container.session.channel.send_raw(bundle.guest_program())
-            return container.session.run(hello, _HELLO_TIMEOUT_SECONDS)["facts"]
+                container.session.channel.send_raw(compiled or bundle.guest_program())
+            facts = container.session.run(hello, _HELLO_TIMEOUT_SECONDS)["facts"]
         except Broken as error:
             cause = self.post_mortem(container, error).cause
             cure = diagnosis.cure_for(self.info, cause)
             message = f"The sandbox ended as it started, because {cause}. {cure}"
             raise _UnfitImage(message.strip()) from None
+        if not compiled:
+            if len(self._compiled_guests) >= _MAX_COMPILED_GUESTS:
+                self._compiled_guests.clear()
+            self._compiled_guests[python] = bundle.compiled_guest_program(facts.pop("bytecode", ""))
+        return facts
+
+    def volume_paths(self, container: Container) -> dict[str, str]:
+        """Return where the engine has each of a container's volumes, by the path in the container.
+
+        Raises `Failure`.
+        """
+        try:
+            mounts = self.api.inspect_container(container.id)["Mounts"]
+        except ERRORS as error:
+            raise self.failure("Docker could not describe a container", error) from None
+        return {mount["Destination"]: mount["Source"] for mount in mounts}
 
     def commit(self, container: Container, tag: str) -> None:
         """Make an image called `tag` of a container's system files. Raises Docker's errors."""
-        client = docker.from_env(timeout=_COMMIT_TIMEOUT_SECONDS, version=self.api.api_version)
-        with contextlib.closing(client):
-            repository, _, version = tag.partition(":")
-            client.api.commit(container.id, repository, version)
+        repository, _, version = tag.partition(":")
+        with self.patient_api() as api:
+            api.commit(container.id, repository, version)
+
+    def patient_api(self) -> contextlib.closing[Any]:
+        """Return a client for a block, which waits as long as work on a whole image may take."""
+        client = docker.from_env(timeout=_IMAGE_TIMEOUT_SECONDS, version=self.api.api_version)
+        return contextlib.closing(client.api)
 
     def post_mortem(self, container: Container, error: Broken) -> Death:
         """End a broken container, and return why it broke. Its guest's stderr goes to the log."""
@@ -468,13 +575,17 @@ class Engine:
         """
         container.session.end(Broken("it was closed"))
         is_stuck = isinstance(container.session.broken, Overdue)
-        if not is_stuck and self._wait_until_removed(container.id, _EXIT_GRACE_SECONDS):
-            return
+        if is_stuck or not self._wait_until_removed(container.id, _EXIT_GRACE_SECONDS):
+            self._kill(container.id)
+        container.on_destroyed()
+
+    def _kill(self, container_id: str) -> None:
+        """Kill a container, and wait a while for it to remove itself."""
         with contextlib.suppress(*ERRORS):
-            self.api.kill(container.id)
+            self.api.kill(container_id)
         # Each wait is short, since one that begins just as the removal ends can miss it.
         for _ in range(_KILL_WAIT_SECONDS):
-            if self._wait_until_removed(container.id, seconds=1):
+            if self._wait_until_removed(container_id, seconds=1):
                 break
 
     def _wait_until_removed(self, container_id: str, seconds: float) -> bool:

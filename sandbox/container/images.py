@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -114,7 +114,7 @@ def prepare(
                 "--with can change.",
                 "invalid_input",
             )
-        return contents.with_account(engine, _pinned_image(engine, pin, pin.final, progress)), pin
+        return contents.with_account(engine, _pinned_image(engine, pin, progress, True)), pin
     base = _base_image(engine, policy.image, pin, progress)
     image = base
     if policy.packages:
@@ -142,7 +142,7 @@ def _base_image(engine: Engine, name: str | None, pin: Pin | None, progress: Pro
         is_default = name.partition(":")[0] == _DEFAULT_REPOSITORY
         if not is_default:
             if pin:
-                return _pinned_image(engine, pin, pin.id, progress)
+                return _pinned_image(engine, pin, progress)
             return _named_image(engine, name, progress)
         if found := _find_image(engine, pin.id if pin else name):
             return found
@@ -171,24 +171,42 @@ def _named_image(engine: Engine, name: str, progress: Progress) -> Json:
     return _find_image(engine, name) or image
 
 
-def _pinned_image(engine: Engine, pin: Pin, image_id: str, progress: Progress) -> Json:
-    """Return Docker's description of the image `image_id`, which is `pin.id` or `pin.final`.
+def _pinned_image(engine: Engine, pin: Pin, progress: Progress, has_system: bool = False) -> Json:
+    """Return Docker's description of a pin's image, with its packages if the sandbox `has_system`.
 
-    Raises `Failure` if the engine lacks the image, and it cannot be pulled by the pin's digest.
+    Raises `Failure` if the engine and the store lack the image, and the pin has no digest to pull.
     """
+    image_id = pin.final if has_system else pin.id
 
-    def pull_by_digest() -> None:
-        """Pull the pinned image, or raise `Failure` if it did not come from a registry."""
-        if not pin.digest or image_id != pin.id:
-            short_id = image_id[:_SHORT_ID_LENGTH]
+    def fetch() -> None:
+        """Pull the pinned image, or load it from the store. Raises `Failure` if neither has it."""
+        if pin.digest and image_id == pin.id:
+            _pull(engine, pin.digest, progress)
+        elif not engine.load_stored_image(image_id, progress):
+            other_way = "" if has_system else ", or name another with --image"
             raise Failure(
-                f"This sandbox's image is not on the Docker engine. It is {short_id}, which was "
-                f"{pin.name or 'the default image'} when the sandbox began. Load it there, or name "
-                "another with --image."
+                f"This sandbox's image is not on the Docker engine. It is "
+                f"{image_id[:_SHORT_ID_LENGTH]}, which was {pin.name or 'the default image'} when "
+                f"the sandbox began. Load it there{other_way}."
             )
-        _pull(engine, pin.digest, progress)
 
-    return _ensure_image(engine, image_id, pull_by_digest)
+    return _ensure_image(engine, image_id, fetch)
+
+
+def save(engine: Engine, image_id: str) -> Iterator[bytes]:
+    """Yield an image as `docker save` writes it. Raises `Failure`."""
+    try:
+        with engine.patient_api() as api:
+            yield from api.get_image(image_id)
+    except ERRORS as error:
+        raise engine.failure("Docker could not save the sandbox's image", error) from None
+
+
+def load(engine: Engine, image_id: str, saved: Iterator[bytes]) -> None:
+    """Give the engine an image that `save` has written, under a tag. Raises Docker's errors."""
+    with engine.patient_api() as api:
+        _follow_steps(api.load_image(saved), lambda _: None)
+    engine.api.tag(image_id, _DEFAULT_REPOSITORY, f"stored-{_short_hash(image_id)}")
 
 
 def system_tag(image_id: str, system: str) -> str:

@@ -6,9 +6,10 @@ Throughout, `engine_info` is the answer of `docker info`, and `image` that of `d
 import math
 import posixpath
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from docker.types import LogConfig, Ulimit
+from docker.types import DriverConfig, LogConfig, Mount, Ulimit
 
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.container import accounts, diagnosis
@@ -40,6 +41,9 @@ _GVISOR_PROGRAMS = ("runsc", "io.containerd.runsc.v1", "containerd-shim-runsc-v1
 _GVISOR_MEMORY_MARGIN = 256 * MIB
 _GVISOR_BASE_THREADS = 256
 _GVISOR_THREADS_PER_PROCESS = 8
+
+# With these, an overlay's folders can be renamed, its hard links hold, and its inodes stay.
+_OVERLAY_OPTIONS = "redirect_dir=on,index=on,xino=on,metacopy=off"
 
 _MIN_SHARED_MEMORY = 128 * MIB
 _RUN_FOLDER_SIZE = 32 * MIB
@@ -100,12 +104,18 @@ def dialect(engine_info: Json, runtime: str | None) -> Dialect:
 
 
 def container_options(
-    policy: Policy, image: Json, layout: Layout, engine_info: Json, disk_mounts: Json | None = None
+    policy: Policy,
+    image: Json,
+    layout: Layout,
+    engine_info: Json,
+    disk_mounts: Json | None = None,
+    volumes: Sequence[Json] = (),
 ) -> tuple[Json, Json]:
     """Return the arguments for Docker's `create_container`, and those for `create_host_config`.
 
     Together they lock a sandbox down. `disk_mounts` maps the path of each saved folder to its
-    mount, or is None if those folders are to be in memory.
+    mount, or is None if those folders are to be in memory. Each of `volumes` is in memory too, and
+    takes the place of any tmpfs at its path.
     """
     image_config = image.get("Config") or {}
     account = accounts.of_sandbox(image, policy.root)
@@ -115,13 +125,15 @@ def container_options(
     tmpfs_sizes = _tmpfs_sizes(policy, layout, is_on_disk)
     memory = _memory_limit(policy, tmpfs_sizes, is_on_disk, engine_dialect)
     # An image's VOLUME would be writable disk without a quota, so a read-only tmpfs covers it.
-    volumes = {posixpath.normpath(path) for path in image_config.get("Volumes") or ()}
-    tmpfs = dict.fromkeys(volumes - set(disk_mounts or ()), "ro,size=4k")
+    of_image = {posixpath.normpath(path) for path in image_config.get("Volumes") or ()}
+    tmpfs = dict.fromkeys(of_image - set(disk_mounts or ()), "ro,size=4k")
     if engine_dialect.is_podman and not policy.root:
         # Podman would otherwise mount these folders itself, with no limit on their size.
         tmpfs |= dict.fromkeys({"/run", "/var/tmp"} - set(layout.saved), "size=64k,mode=755")
     for path, size in tmpfs_sizes.items():
         tmpfs[path] = _tmpfs_options(path, size, account, engine_dialect)
+    for volume in volumes:
+        tmpfs.pop(volume["Target"], None)
 
     security_options = ["no-new-privileges"]
     if _is_unconfined_by_default(engine_info):
@@ -143,7 +155,7 @@ def container_options(
         "extra_hosts": {HOSTNAME: "127.0.0.1"},
         "read_only": not policy.root,
         "tmpfs": tmpfs,
-        "mounts": list((disk_mounts or {}).values()),
+        "mounts": [*(disk_mounts or {}).values(), *volumes],
         "cap_drop": ["ALL"],
         "cap_add": _capabilities(policy, engine_dialect),
         "group_add": list(map(str, account.other_groups)),
@@ -164,6 +176,29 @@ def container_options(
         "auto_remove": True,
     }
     return container, host
+
+
+def tmpfs_volume(path: str, size: int, owner: ImageAccount) -> Mount:
+    """Return the mount of a new tmpfs that the engine can name, so that it can be a layer."""
+    options = _tmpfs_options(path, size, owner, Dialect(is_podman=False, is_gvisor=False))
+    return _local_volume(path, type="tmpfs", device="tmpfs", o=options)
+
+
+def overlay_volumes(path: str, base: str, layer: str, upper_path: str) -> list[Mount]:
+    """Return the mounts of an overlay at `path`, and of its upper layer, read-only at `upper_path`.
+
+    `base` and `layer` are folders of the engine. The layer has the folders "upper" and "work". Both
+    must have been made by code that is trusted, since the engine follows any link in them.
+    """
+    folders = f"lowerdir={base},upperdir={layer}/upper,workdir={layer}/work"
+    options = f"nosuid,nodev,strictatime,{folders},{_OVERLAY_OPTIONS}"
+    upper = _local_volume(upper_path, type="none", device=f"{layer}/upper", o="bind,ro")
+    return [_local_volume(path, type="overlay", device="overlay", o=options), upper]
+
+
+def _local_volume(path: str, **options: str) -> Mount:
+    """Return the mount of a volume with no name, which is removed with its container."""
+    return Mount(path, None, no_copy=True, driver_config=DriverConfig("local", options))
 
 
 def _tmpfs_sizes(policy: Policy, layout: Layout, is_on_disk: bool) -> dict[str, int]:
@@ -346,6 +381,7 @@ def check_guest(facts: Json, engine_info: Json, policy: Policy) -> None:
         "it has capabilities": facts.get("CapBnd") != f"{capability_mask:016x}",
         "the engine hides its cgroup, so its memory cannot be limited": facts.get("blind"),
         "its folders have no quota": lacks_quota,
+        "it has a network": facts.get("routes"),
         "it has no seccomp filter": not is_filtered,
         "its swap cannot be limited": not is_swap_limited,
     }

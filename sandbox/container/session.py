@@ -16,8 +16,9 @@ from typing import Any, cast, get_origin, get_type_hints
 
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.connections import Connections, Serve
+from fumehood.sandbox.container.watch_budget import WatchBudget
 from fumehood.sandbox.guest import wire
-from fumehood.sandbox.guest.messages import GuestTask, MakeDisks, Restore, SaveTask, TaskEnd
+from fumehood.sandbox.guest.messages import GuestTask, Look, MakeDisks, TaskEnd, TaskOnIndex
 
 # A sink is called with the payload of each of a task's frames of one kind, such as its stdout.
 Sink = Callable[[bytes], None]
@@ -107,6 +108,9 @@ class Session:
         self.last_task_end = parse_end(b"{}")
         # This serves the connections to the proxy port that all tasks share.
         self.serve: Serve | None = None
+        # The guest takes its inotify watches from this budget. Without one, it gets none.
+        self.watch_budget: WatchBudget | None = None
+        self._has_rested = False
         self.connections = Connections(channel, self._server_for, max_connections)
         self._listeners: dict[int, _TaskListener] = {}
         self._task_numbers = itertools.count(1)
@@ -139,7 +143,7 @@ class Session:
         """
         message = {**task, "timeout": timeout, "stdin": stdin is not None, "own_proxy": bool(serve)}
         listener = _TaskListener(sinks or {}, serve, is_attachment=task["op"] in ("spawn", "dial"))
-        with self._running_task(message, listener) as number:
+        with self._running_task(message, listener, may_open_watcher=self._has_rested) as number:
             deadline = time.monotonic() + timeout + GRACE_SECONDS
             if started:
                 started.set()
@@ -169,7 +173,7 @@ class Session:
 
     def save_or_restore(
         self,
-        task: SaveTask | Restore,
+        task: TaskOnIndex,
         progress: Callable[[], None],
         sink: Sink | None = None,
         input_chunks: Iterable[bytes] | None = None,
@@ -184,7 +188,7 @@ class Session:
         """
         listener = _TaskListener({wire.FILES: sink} if sink else {}, serve=None)
         self._trust_pulses_until = time.monotonic() + _MAX_PULSING_SECONDS
-        with self._running_task({**task}, listener) as number:
+        with self._running_task({**task}, listener, may_open_watcher=True) as number:
             if input_chunks is not None:
                 # An empty chunk marks the end of the input.
                 for chunk in itertools.chain(input_chunks, [b""]):
@@ -205,14 +209,24 @@ class Session:
                     raise Broken(f"its checkpoint made no progress for {STALL_SECONDS:g} s")
                 progress()
 
+    def give_watches_back(self) -> None:
+        """Have an idle guest close its inotify instance if the budget is tight. Raises `Broken`."""
+        if self.watch_budget and self.watch_budget.is_tight and self.last_task_end["watches"]:
+            self._has_rested = not self.run(Look(op="look", rests=True), STALL_SECONDS)["watches"]
+
     @contextlib.contextmanager
-    def _running_task(self, task: dict[str, Any], listener: _TaskListener) -> Iterator[int]:
+    def _running_task(
+        self, task: dict[str, Any], listener: _TaskListener, may_open_watcher: bool
+    ) -> Iterator[int]:
         """Send a task to the guest, and route its frames to `listener` during the `with` block.
 
         Gives the task's number. Any exception in the block ends the session, and is raised again.
         """
         number = next(self._task_numbers)
         self._listeners[number] = listener
+        self._has_rested = False
+        if self.watch_budget:
+            task["watches"] = self.watch_budget.allow(self, may_open_watcher)
         try:
             self.channel.send(wire.START, number, json.dumps(task).encode())
             yield number
@@ -239,6 +253,8 @@ class Session:
             end = parse_end(payload)
             if not listener.is_attachment:
                 self.last_task_end = end
+                if self.watch_budget:
+                    self.watch_budget.record(self, end["watches"])
             return end
         if self.broken:
             raise self.broken
@@ -319,5 +335,7 @@ class Session:
         """
         self.broken = self.broken or reason
         self.channel.hang_up()
+        if self.watch_budget:
+            self.watch_budget.record(self, 0)
         for listener in list(self._listeners.values()):
             listener.ends.put(None)

@@ -351,6 +351,26 @@ class Park(_Request):
     label: str = BACKGROUND_LABEL
 
 
+class Warm(_Request):
+    """Have `count` containers ready for sandboxes like this one. Answer with how many are."""
+
+    op: Literal["warm"] = "warm"
+    count: int
+    timeout: float = 3600
+
+
+class StoreHistory(_Request):
+    """Move the journal of the sandbox's run, which has ended, from Redis to the store."""
+
+    op: Literal["store_history"] = "store_history"
+
+
+class FetchHistory(_Request):
+    """Bring the journal of the sandbox's run back from the store, if it is there."""
+
+    op: Literal["fetch_history"] = "fetch_history"
+
+
 class CollectGarbage(_Request):
     """Delete the stored blocks that no sandbox needs."""
 
@@ -385,12 +405,12 @@ class Changed(NamedTuple):
 
 
 _InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
-_Upkeep = CollectGarbage | VerifyStore | MeasureRoom
+_Upkeep = CollectGarbage | VerifyStore | MeasureRoom | StoreHistory | FetchHistory
 OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | _Upkeep
 _OnSetup = RunSetupStep | RefreshSetup | TakeSetup
 _OnInputs = FillWorkspace | LayInput | SyncInput | PutFiles
 OnHistory = _OnInputs | _OnSetup | Save | Rebase | Rewind | Park
-Request = _InContainer | OnStore | OnHistory | FindImage | DescribeServer
+Request = _InContainer | OnStore | OnHistory | FindImage | DescribeServer | Warm
 _RequestByOp = Annotated[Request, pydantic.Discriminator("op")]
 
 

@@ -1,21 +1,26 @@
 """What the ledger says of sandboxes, checkpoints and workers."""
 
 import dataclasses
+import json
 import re
 from typing import Any, Literal, NamedTuple, NotRequired
 
 from typing_extensions import TypedDict
 
 from fumehood.sandbox.config.values import quoted
-from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.policy import Ceiling, Policy
 from fumehood.tools.result import Failure, InvalidInput, Json
 
 # This is the format version of a sandbox's record and its list of checkpoints.
 VERSION = 2
+# This is the format version of a run's record and its events. Version 2 has no "redo", and never
+# has its history in the store.
+RUN_VERSION = 3
 
-# A temporary sandbox keeps little history. The last two are a sandbox's other lanes, each with a
-# record and a lease of its own: "side" is the stateless lane, and "bare" the containerless one.
-Kind = Literal["named", "run", "temporary", "side", "bare"]
+# A temporary sandbox keeps little history. A sandbox's other lanes each have a record and a lease
+# of their own: "side" is the stateless lane, and "bare" the containerless one. An "image" record
+# only keeps an image in the store.
+Kind = Literal["named", "run", "temporary", "side", "bare", "image"]
 
 
 class Pin(NamedTuple):
@@ -67,6 +72,13 @@ class SandboxRecord(NamedTuple):
     creator: str | None
     # This is the image of the first container. It counts until a checkpoint names one.
     first_image: Pin | None
+    labels: dict[str, str]
+    # The sandbox is removed once it has gone unused for this many seconds.
+    ttl: float | None
+    # A sandbox shares this with its forks, and theirs. It is empty if there has been no fork.
+    family: str
+    # Only the worker with this id is to take the sandbox.
+    assignee: str | None
 
     def check_version(self) -> None:
         """Raise `Failure` if a later release made the sandbox."""
@@ -141,7 +153,8 @@ class EngineItem(TypedDict):
     """An image or a volume that fumehood has made on a Docker engine."""
 
     name: str
-    # This is "system" for a set-up's image, "packages" for one of `--with`, "default" or "runtime".
+    # This is "system" for a set-up's image, "packages" for one of `--with`, "default", "runtime",
+    # or "base" for files that forks share.
     kind: str
     # An image's bytes leave out those of the image that it is built on.
     bytes: int
@@ -180,6 +193,19 @@ class WorkerState(TypedDict):
     # These are the fields of the worker's `Ceiling`, or None if it has none.
     policy: Json | None
     stores: list[str]
+    # This is the `problem` if that lies with the store, and otherwise empty.
+    store_problem: NotRequired[str]
+    # These name the families and the images that the worker could open at little cost.
+    has_ready: NotRequired[list[str]]
+
+
+def would_grant(worker: WorkerState, policy: Policy) -> bool:
+    """Return whether a worker is fit for work, and would grant a sandbox a policy."""
+    try:
+        Ceiling.parse(worker["policy"] or {}).grant(policy, unlimited=worker["policy"] is None)
+    except Failure:
+        return False
+    return not worker["draining"] and not worker.get("problem")
 
 
 def check_version(found: Any, known: int, what: str) -> None:
@@ -189,6 +215,11 @@ def check_version(found: Any, known: int, what: str) -> None:
     """
     if int(found) > known:
         raise Failure(f"{what} has format version {int(found)}. Upgrade fumehood to open it.")
+
+
+def child_named_by(event: bytes) -> str | None:
+    """Return the id of the child that a stored event of a journal starts, or None for any other."""
+    return str(json.loads(event)["run"]) if event.startswith(b'{"type": "child"') else None
 
 
 def is_setup_cache(record: SandboxRecord) -> bool:

@@ -17,6 +17,8 @@ class Traits(NamedTuple):
     repeatable: bool = False
     # If true, the sandbox's services are started first, since the request runs programs.
     needs_services: bool = True
+    # If true, a new container gets no shared base, whose files would keep no times of access.
+    needs_own_files: bool = False
 
 
 _REPEATABLE = Traits(repeatable=True)
@@ -50,7 +52,8 @@ TRAITS: dict[type[Request] | str, Traits] = {
     protocol.LayInput: _ON_FILES,
     protocol.SyncInput: _ON_FILES,
     protocol.PutFiles: _ON_FILES,
-    protocol.RunSetupStep: Traits(),
+    protocol.RunSetupStep: Traits(needs_own_files=True),
+    protocol.Warm: _ON_CHECKPOINTS,
     protocol.RefreshSetup: _ON_CHECKPOINTS,
     protocol.TakeSetup: _ON_CHECKPOINTS,
     protocol.Save: _ON_CHECKPOINTS,

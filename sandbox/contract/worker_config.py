@@ -90,8 +90,15 @@ class WorkerOptions(MetricsOptions, Ceiling):
         float, Option(number(0.1, 10**7), "SECONDS", "Park a sandbox after this long.")
     ] = 300.0
     warm: Annotated[
-        int, Option(number(0, 100, whole=True), "N", "Containers started ahead under load.")
-    ] = 4
+        int,
+        Option(number(0, 1000, whole=True), "N", "Containers started ahead under load, at most."),
+    ] = 32
+    max_copy: Annotated[
+        int,
+        Option(
+            size(), "SIZE", "A fork copies a folder up to this size, and shares a larger.", "4m"
+        ),
+    ] = 4 * MIB
     max_connections: Annotated[
         int, Option(number(1, 1000, whole=True), "N", "Of a sandbox at once; more wait.")
     ] = 64
@@ -114,6 +121,15 @@ class WorkerOptions(MetricsOptions, Ceiling):
     expire_runs: Annotated[
         float | None,
         Option(duration, "AGE", "Delete runs that ended this long ago, such as 30d.", "never"),
+    ] = None
+    store_history: Annotated[
+        float | None,
+        Option(
+            duration,
+            "AGE",
+            "Move a run's history from Redis to the store this long after its end.",
+            "1h, or 7d on the local stack",
+        ),
     ] = None
     lease: Annotated[
         float | None,
@@ -147,6 +163,14 @@ class WorkerConfig:
     secrets: tuple[Secret, ...]
     # On the local stack the user is the operator, so no ceiling applies.
     unlimited: bool
+
+    @property
+    def history_seconds(self) -> float:
+        """Return how long an ended run's history stays in Redis.
+
+        On the local stack that is long, since reading it back would start the worker and Docker.
+        """
+        return self.options.store_history or (7 * 86400 if self.unlimited else 3600)
 
 
 def read(path: Path) -> WorkerOptions:

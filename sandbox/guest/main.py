@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -137,10 +138,25 @@ class Guest:
 
     def start_task(self, number: int, task: GuestTask) -> None:
         """Start a task from the worker. A save, a restore or a look is finished here too."""
+        tracker = self.checkpointer.tracker
+        places.max_watches = task.get("watches", 0)
+        tracker.wake()
         if task["op"] == "save":
             self.save(number, task)
         elif task["op"] == "restore":
             self.restore(number, task)
+        elif task["op"] == "describe_index":
+            self.send_end(number, self.checkpointer.describe_index(number, task), had_jobs=False)
+            procs.release_free_memory()
+        elif task["op"] == "adopt_index":
+            ending = self.checkpointer.adopt_index(task, self.restore_input(number))
+            self.send_end(number, ending, had_jobs=False)
+        elif task["op"] == "look" and task.get("rests"):
+            status = self.status()
+            if not (self.tasks or status["background"] or status["unsaved"]):
+                tracker.rest()
+                status["watches"] = 0
+            self.send_end(number, status)
         elif task["op"] == "look":
             counts = self.count_bystanders_work(self.other_processes())
             self.send_end(number, {"others_were_busy": self.bystanders.were_busy(counts)})
@@ -295,7 +311,9 @@ class Guest:
             volatile.append("descriptors")
         if self.limits.system_growth and self.limits.system_growth.has_edited_engine_files:
             volatile.append("hosts")
+        watcher = self.checkpointer.tracker.watcher
         return {
+            "watches": watcher.watch_count if watcher else 0,
             "overflowed": overflowed,
             "background": bool(running or had_jobs),
             "has_jobs": bool(self.jobs_among(running)),
@@ -344,7 +362,22 @@ def _lockdown_facts(guest: Guest) -> dict[str, Any]:
         "bash": bool(places.bash_argv()),
         "blind": guest.limits.is_memory_hidden,
         "sizes": {path: _disk_size(path) for path in places.saved_folders},
+        "routes": [line for line in _read_lines("/proc/net/route")[1:] if line.split()[0] != "lo"],
+        "knows_localhost": any("localhost" in line for line in _read_lines("/etc/hosts")),
+        "inotify": [
+            *_read_lines("/proc/sys/fs/inotify/max_user_instances"),
+            *_read_lines("/proc/sys/fs/inotify/max_user_watches"),
+        ],
     }
+
+
+def _read_lines(path: str) -> list[str]:
+    """Return the lines of a text file, or none if it cannot be read."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().splitlines()
+    except OSError:
+        return []
 
 
 def _disk_size(path: str) -> int:
@@ -380,6 +413,9 @@ def main() -> None:
     places.configure(hello)
     guest = Guest(hello)
     facts = _lockdown_facts(guest)
+    if hello["wants_bytecode"]:
+        importer: Any = sys.meta_path[0]
+        facts["bytecode"] = importer.bytecode()
     call_filter.install()  # This comes after the facts, which must show the engine's own filter.
     if facts["bash"]:
         guest.shell.start()

@@ -17,6 +17,8 @@ class _Task(TypedDict, total=False):
     limit: int
     # If true along with `limit`, samples of the output are also sent as it comes.
     live: bool
+    # From now on the guest may have this many inotify watches. With 0 it may open no instance.
+    watches: int
 
 
 class Hello(_Task):
@@ -46,6 +48,10 @@ class Hello(_Task):
     gvisor_user: int
     # Under gVisor, commands get the first of these as their gid, and the rest as further groups.
     gvisor_groups: list[int]
+    # If this is not empty, the guest writes it to /etc/hosts.
+    hosts: str
+    # If true, the `facts` include the guest's own compiled code.
+    wants_bytecode: bool
 
 
 class Bash(_Task):
@@ -103,6 +109,8 @@ class Look(_Task):
     """A task that only reports the sandbox's status. It may come while another task runs."""
 
     op: Literal["look"]
+    # If true, an idle guest gives its inotify instance back until its next task.
+    rests: NotRequired[bool]
 
 
 class Login(_Task):
@@ -186,6 +194,22 @@ class Restore(_Task):
     afresh: bool
 
 
+class DescribeIndex(_Task):
+    """A task that sends a description of the index, for other guests to adopt."""
+
+    op: Literal["describe_index"]
+    # These saved folders are to be a shared base. With none, the untouched system is described.
+    roots: list[str]
+
+
+class AdoptIndex(_Task):
+    """A task that takes the description in its input into the index. It comes without a WANT."""
+
+    op: Literal["adopt_index"]
+    # The upper layers of the described roots are mounted here. With none, it is of the system.
+    uppers: list[str]
+
+
 class MakeDisks(_Task):
     """A task for the helper in `loopdevices.py`, not for the guest, that makes loop devices.
 
@@ -201,7 +225,8 @@ class MakeDisks(_Task):
 ChildTask = Program | FileTool | Transfer
 _Attachment = SpawnTask | DialTask
 TaskInSteps = Login | KeepExports | ServicesTask
-GuestTask = Hello | Bash | ChildTask | SaveTask | Restore | Look | TaskInSteps | _Attachment
+TaskOnIndex = SaveTask | Restore | DescribeIndex | AdoptIndex
+GuestTask = Hello | Bash | ChildTask | TaskOnIndex | Look | TaskInSteps | _Attachment
 
 
 class TaskEnd(TypedDict, total=False):
@@ -239,6 +264,8 @@ class TaskEnd(TypedDict, total=False):
     unsaved: bool
     # The container uses this many bytes of memory.
     memory: int
+    # The guest has this many inotify watches.
+    watches: int
     error: str
     facts: dict[str, Any]
     # The sandbox has these things that no checkpoint contains: "shm", "sockets", "descriptors",

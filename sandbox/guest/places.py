@@ -26,6 +26,8 @@ image_functions = ""
 _overridden: dict[str, str] = {}
 # Mapping a file is sure to move its time of access, unless it was opened with O_NOATIME.
 trusts_atime = True
+# The guest may have this many inotify watches. Each task says anew how many.
+max_watches = 0
 # The last restore ended at this time. Any file that is used later gets a later time.
 restored_at_ns = 0
 # This is PATH as the image set it.
@@ -46,6 +48,10 @@ def configure(hello: Hello) -> None:
     _image_path = os.environ.get("PATH", os.defpath)
     os.environ["PATH"] = f"{home}/.local/bin:{_image_path}"
     os.environ.update(policy_env)
+    if hello["hosts"]:
+        with open("/etc/hosts", "w") as file:
+            file.write(hello["hosts"])
+        os.chmod("/etc/hosts", 0o644)
     is_on_disk = bool(hello["reserve"])
     if is_on_disk:
         for folder in saved_folders:

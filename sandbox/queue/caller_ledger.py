@@ -1,17 +1,19 @@
 """The callers' side of the ledger: making sandboxes, submitting calls, and reading results."""
 
 import json
+import math
 import secrets
 from collections.abc import Iterable, Sequence
 from typing import Literal, cast
 
 from fumehood.sandbox.contract import protocol, records
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.contract.records import Kind, SandboxRecord
 from fumehood.sandbox.contract.traits import traits_of
 from fumehood.sandbox.queue import keys, ledger_replies
-from fumehood.sandbox.queue.connection import Command
+from fumehood.sandbox.queue.connection import Command, Database
 from fumehood.sandbox.queue.ledger import LANE_SUFFIXES, Ledger, ending_arguments
 from fumehood.sandbox.queue.ledger_replies import CallStatus, Progress
 from fumehood.tools.result import Json, Result
@@ -19,12 +21,20 @@ from fumehood.tools.result import Json, Result
 # This is the outcome of `CallerLedger.fork`, which says what each word means.
 Forked = Literal["forked", "taken", "removed", "unknown"]
 
-# This many sandboxes may wait for a worker with room.
+# This is the outcome of `CallerLedger.submit`, which says what each word means.
+Submitted = Literal["queued", "lease_lost", "removed", "line_full", "lane_full"]
+
+# This many sandboxes of one user may wait for a worker, and this many calls in one lane.
 MAX_WAITING = 10_000
 
 
 class CallerLedger(Ledger):
     """Runs the callers' steps, which are in `ledger_callers.lua`. Threads may share it."""
+
+    def __init__(self, db: Database) -> None:
+        super().__init__(db)
+        # The sandboxes that are made here take turns with those of their user's other clients.
+        self._client = secrets.token_hex(4)
 
     def create(self, sandbox: str, *, kind: Kind, policy: Policy, creator: str) -> SandboxRecord:
         """Make a sandbox and return its record. One that exists is left as it is."""
@@ -35,6 +45,7 @@ class CallerLedger(Ledger):
             kind=kind,
             policy=json.dumps(policy.model_dump()),
             creator=creator,
+            client=self._client,
             nonce=secrets.token_hex(8),
         )
         return ledger_replies.record(sandbox, fields)
@@ -42,6 +53,16 @@ class CallerLedger(Ledger):
     def set_policy(self, sandbox: str, *, policy: Policy) -> None:
         """Change the policy of every lane of a sandbox, and end their leases."""
         self._op("set_policy", sandbox=sandbox, policy=json.dumps(policy.model_dump()))
+
+    def set_keeping(self, sandbox: str, *, keeping: Keeping) -> None:
+        """Replace a sandbox's labels and its time to live."""
+        labels = json.dumps(keeping.label_values)
+        ttl = None if keeping.ttl is None else math.ceil(keeping.ttl * 1000)
+        self._op("set_keeping", sandbox=sandbox, labels=labels, ttl=ttl)
+
+    def assign(self, sandbox: str, *, worker: str) -> None:
+        """Leave a sandbox to one worker, for as long as that is fit for work."""
+        self._op("assign", sandbox=sandbox, worker=worker)
 
     def set_head(self, sandbox: str, *, checkpoint: int) -> bool:
         """Make a checkpoint a sandbox's current one.
@@ -75,6 +96,7 @@ class CallerLedger(Ledger):
             checkpoint=checkpoint,
             policy=None if policy is None else json.dumps(policy.model_dump()),
             creator=creator,
+            client=self._client,
             nonce=secrets.token_hex(8),
             head_only=head_only,
         )
@@ -115,7 +137,7 @@ class CallerLedger(Ledger):
         durable: bool = False,
         read: Iterable[tuple[str, str]] = (),
         wait: float = 0,
-    ) -> tuple[Literal["queued", "lease_lost", "removed", "full"], Progress]:
+    ) -> tuple[Submitted, Progress]:
         """Record calls and enqueue their RQ jobs, in one step. A known id is left as it is.
 
         With `owner`, that must be the token of the sandbox's run. A `durable` call's result stays
@@ -124,8 +146,8 @@ class CallerLedger(Ledger):
         call's progress.
 
         Returns the outcome and that progress. The outcome is "lease_lost" if `owner` is wrong,
-        "removed" if the sandbox is gone, and "full" if `MAX_WAITING` others wait for a worker. An
-        `Outage` has the code `outcome_unknown` if the calls may have been sent.
+        "removed" if the sandbox is gone, and "line_full" or "lane_full" if `MAX_WAITING` sandboxes
+        or calls wait. An `Outage` has the code `outcome_unknown` if the calls may have been sent.
         """
         headers = [
             {
@@ -146,7 +168,7 @@ class CallerLedger(Ledger):
             sandbox=sandbox,
             owner=owner,
             durable=durable,
-            max_waiting=MAX_WAITING,
+            bound=MAX_WAITING,
             read=_join_pairs(read),
             calls=json.dumps(headers),
             **requests,

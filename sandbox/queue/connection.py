@@ -33,7 +33,8 @@ _TEMPORARY_REFUSAL = re.compile(r"OOM|READONLY|MASTERDOWN|NOREPLICAS|MISCONF|BUS
 # An address that has never answered is more likely wrong than down, so it gets only this long.
 _FIRST_CONTACT_SECONDS = 3
 _RETRY_PAUSE_SECONDS = 0.1
-_MEANWHILE_SECONDS = 0.5
+# A burst may open many connections. No more than this many are kept afterwards.
+_MAX_IDLE_CONNECTIONS = 128
 
 
 def hash_fields(reply: list[bytes]) -> dict[str, bytes]:
@@ -178,7 +179,11 @@ class Database:
                 if connection and track_doubt and not was_refused:
                     raise _ReplyLost(str(error)) from None
             raise
-        self._idle_by_pid[os.getpid()].append(connection)
+        idle = self._idle_by_pid[os.getpid()]
+        if len(idle) < _MAX_IDLE_CONNECTIONS:
+            idle.append(connection)
+        else:
+            connection.disconnect()
         return replies
 
     def _load_scripts_and_send(self, commands: tuple[Command, ...], track_doubt: bool) -> list[Any]:
@@ -209,25 +214,6 @@ class Database:
         """Note that a connection has broken, and close the idle ones, which may have too."""
         self.lost_at = time.monotonic()
         self.close()
-
-    def wait_for_item(self, key: str, seconds: float, meanwhile: Callable[[], bool]) -> None:
-        """Wait until a list has an item, which stays there. Redis has no work to do until then.
-
-        `meanwhile` is called twice a second, and ends the wait by returning False. So does a
-        broken connection of another thread's. Raises `redis.RedisError`.
-        """
-        began = time.monotonic()
-        connection = self._take_connection(checked=True)
-        with contextlib.ExitStack() as unless_answered:
-            unless_answered.callback(connection.disconnect)
-            connection.send_command("BLMOVE", key, key, "LEFT", "LEFT", seconds)
-            while not connection.can_read(_MEANWHILE_SECONDS):
-                is_overdue = time.monotonic() - began > seconds + addresses.REPLY_SECONDS
-                if is_overdue or self.lost_at > began or not meanwhile():
-                    return
-            connection.read_response()
-            unless_answered.pop_all()
-        self._idle_by_pid[os.getpid()].append(connection)
 
     def connect(self) -> ConnectionInterface:
         """Open a connection for the caller alone, with no retry. Raises `redis.RedisError`."""

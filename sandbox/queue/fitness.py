@@ -26,7 +26,7 @@ COMMANDS = f"""
     SRANDMEMBER {_KEY}, SREM {_KEY} x, SUBSCRIBE {keys.NEWS}, TIME, XADD {_KEY} * x 1,
     XREAD STREAMS {_KEY} 0, ZADD {_KEY} 1 x, ZCARD {_KEY}, ZPOPMIN {_KEY}, ZRANGE {_KEY} 0 1,
     ZRANGEBYSCORE {_KEY} 0 1, ZREM {_KEY} x, ZREMRANGEBYSCORE {_KEY} 0 1, ZREVRANGE {_KEY} 0 1,
-    ZSCORE {_KEY} x
+    ZSCORE {_KEY} x, SCARD {_KEY}, ZREVRANGEBYSCORE {_KEY} 1 0
 """
 # With these settings, Redis syncs each write to disk before it replies.
 _SYNC_SETTINGS = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}

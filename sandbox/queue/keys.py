@@ -27,6 +27,16 @@ PENDING = _prefix + "pending:"
 KEPT_OPEN = _prefix + "kept-open:"
 # This sorted set has the lanes that wait for a container, by time.
 WAITING = _prefix + "waiting"
+# This set has the users whose lanes wait.
+WAITING_USERS = _prefix + "waiting-users"
+# This sorted set has a user's lanes that wait, by their turn.
+LINE = _prefix + "line:"
+# This hash has the last turn that each client of a user was given.
+TURNS = _prefix + "turns:"
+# This set has a user's lanes that take a slot on some worker.
+SLOTS = _prefix + "slots:"
+# This sorted set has the sandboxes with a time to live, by when to look at them next.
+EXPIRING = _prefix + "expiring"
 
 # The catalog of blocks
 
@@ -72,7 +82,7 @@ WORKER = _prefix + "worker:"
 LAPSED = _prefix + "lapsed"
 # This set has the names of the lanes that a worker holds.
 HELD = _prefix + "held:"
-# This list has a worker's notices of cancellations, revoked tokens and attachments.
+# This list has a worker's notices of new calls, cancellations, revoked tokens and attachments.
 INBOX = _prefix + "inbox:"
 
 # The names of RQ queues
@@ -111,7 +121,9 @@ RUN = _prefix + "run:"
 RECENT = _prefix + "recent:"
 # This hash has what each run has spent of a shared budget. It expires.
 BUDGET = _prefix + "budget:"
-# This list has a run's events as JSON. It never expires.
+# This sorted set has the runs whose journals are in Redis, by the microsecond of their last use.
+HISTORIES = _prefix + "histories"
+# This list has a run's events as JSON, unless they have been moved to the store.
 JOURNAL = _prefix + "journal:"
 # This string is the lease of the process whose token is in a run's record. It expires.
 OWNER = _prefix + "owner:"

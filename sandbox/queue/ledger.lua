@@ -25,8 +25,8 @@
 --
 -- The invariants:
 --
---   1. A call gets one result. Only `finish` writes it, and in the same step deletes the record
---      that any other writer would need.
+--   1. A call gets one result. Only `write_result` writes it, and in the same step deletes the
+--      record that any other writer would need.
 --   2. A lane has at most one token. Every write of a worker names its token, so a worker that has
 --      lost its lease changes nothing.
 --   3. A checkpoint and the result that showed it are written in one step, by `commit`.
@@ -61,8 +61,8 @@ local function open_job_of(lane)
   return OPEN_QUEUE, id
 end
 
--- Put a notice in a worker's inbox, unless its heartbeat has lapsed. `what` is 'cancel', 'revoke' or
--- 'attach', `token` names the lease, and `id` is that of a call or an attachment, if there is one.
+-- Put a notice in a worker's inbox, unless its heartbeat has lapsed. `what` is 'wake', 'cancel',
+-- 'revoke' or 'attach'. `token` names the lease, and `id` is that of a call or an attachment, if any.
 local function notify_worker(worker, what, token, id)
   if call('EXISTS', WORKER .. worker) == 1 then
     call('RPUSH', INBOX .. worker, cjson.encode({what, token, id or ''}))
@@ -74,26 +74,35 @@ end
 local function sync_open_job(lane)
   local queue, id = open_job_of(lane)
   if not has_pending_calls(lane) or is_held(lane) then
-    call('ZREM', WAITING, lane)
+    leave_line(lane)
     if call('HGET', RQ_JOB .. id, 'status') == 'queued' then rq.delete(queue, id) end
-  elseif call('HGET', RQ_JOB .. id, 'status') ~= 'queued' or not call('LPOS', RQ_QUEUE .. queue, id) then
-    if not is_containerless(lane) then call('ZADD', WAITING, 'NX', now(), lane) end
+    return
+  end
+  if not is_containerless(lane) then join_line(lane) end
+  if call('HGET', RQ_JOB .. id, 'status') ~= 'queued' or not call('LPOS', RQ_QUEUE .. queue, id) then
     local no_timeout = -1
+    rq.delete(queue, id)
+    rq.list_queue(queue)
     rq.enqueue(queue, id, 'open_sandbox', cjson.encode(lane), 'open ' .. lane, no_timeout)
   end
 end
 
 -- Give a call its result, which is JSON. This is the only place that does so, and it deletes the
 -- call's record, so the first result wins. `failure` is as for `rq.finish`.
-local function finish(lane, id, result, failure)
+local function write_result(lane, id, result, failure, is_durable)
   local sandbox = lane:match('[^/]*')
   call('XADD', RESULT .. id, '*', 'result', result)
   call('SADD', UNREAD .. sandbox, id)
   -- A run's call is durable, which means that its result is kept until it is journaled.
-  if call('HGET', CALL .. id, 'durable') ~= '1' then call('EXPIRE', RESULT .. id, DAY) end
+  if not is_durable then call('EXPIRE', RESULT .. id, DAY) end
   call('DEL', CALL .. id)
   call('LREM', PENDING .. lane, 1, id)
   rq.finish(queue_of(lane), id, 'run_call', failure)
+end
+
+-- Give a call a result that does not come from its worker, and bring its lane's queues up to date.
+local function finish(lane, id, result, failure)
+  write_result(lane, id, result, failure, call('HGET', CALL .. id, 'durable') == '1')
   if not is_held(lane) then
     rq.drop_queue_later(queue_of(lane))
     sync_open_job(lane)
@@ -124,7 +133,8 @@ local function end_lease(lane)
   local worker = call('HGET', SANDBOX .. lane, 'worker')
   if worker then
     call('SREM', HELD .. worker, lane)
-    call('HDEL', SANDBOX .. lane, 'token', 'worker', 'note', 'saving')
+    free_slot(lane)
+    call('HDEL', SANDBOX .. lane, 'token', 'worker', 'note', 'saving', 'resting')
     rq.remove_listener(worker, queue_of(lane))
     rq.drop_queue_later(queue_of(lane))
     requeue(lane, {})
@@ -135,7 +145,7 @@ end
 -- End a lane's lease, and tell the worker that held it.
 local function revoke(lane)
   local token, worker = unpack(call('HMGET', SANDBOX .. lane, 'token', 'worker'))
-  if token then notify_worker(worker, 'revoke', token) end
+  if worker then notify_worker(worker, 'revoke', token) end
   end_lease(lane)
 end
 
@@ -163,11 +173,12 @@ local function trash_v1_checkpoints(lane)
   end
 end
 
--- Make a lane's record, unless it exists. `nonce` tells it from an earlier one of the same name.
-local function create_lane(lane, version, kind, policy, nonce)
+-- Make a lane's record, unless it exists. `nonce` tells it from an earlier one of the same name. It
+-- counts for the user `creator` and that user's `client`.
+local function create_lane(lane, version, kind, policy, nonce, creator, client)
   if call('HSETNX', SANDBOX .. lane, 'version', version) == 1 then
     call('HSET', SANDBOX .. lane, 'kind', kind, 'policy', policy, 'head', 0, 'last', 0,
-      'used', now(), 'nonce', nonce)
+      'used', now(), 'nonce', nonce, 'creator', creator, 'client', client)
     call('SADD', SANDBOXES, lane)
   end
 end
@@ -177,7 +188,8 @@ local function grant_lease(lane, worker, token)
   call('HSET', SANDBOX .. lane, 'token', token, 'worker', worker, 'used', now())
   call('SADD', HELD .. worker, lane)
   call('SADD', WORKERS, worker)
-  call('ZREM', WAITING, lane)
+  leave_line(lane)
+  if not is_containerless(lane) then take_slot(lane) end
   call('ZREM', RESTING_QUEUES, queue_of(lane))
   rq.add_listener(worker, queue_of(lane))
 end
@@ -200,7 +212,6 @@ local function begin_attempt(lane, token, id)
   attempts = tonumber(attempts or 0)
   if last_token ~= token then attempts = attempts + 1 end
   call('HSET', CALL .. id, 'token', token, 'attempts', attempts)
-  call('HDEL', SANDBOX .. lane, 'opens')
   return {attempts, math.max(now() - sent, 0), sent}
 end
 
@@ -228,6 +239,7 @@ local function remove_run(run)
   call('ZREM', RECENT .. (creator or adopter or ''), run)
   call('DEL', RUN .. run, JOURNAL .. run, OWNER .. run, DECISIONS .. run, MAIL .. run)
   call('ZREM', RUNS, run)
+  call('ZREM', HISTORIES, run)
   call('ZREM', QUEUED, run)
 end
 
@@ -236,6 +248,7 @@ function ops.remove(a)
   for _, id in ipairs(call('SMEMBERS', UNREAD .. a.sandbox)) do call('DEL', RESULT .. id, BLOB .. id) end
   for _, suffix in ipairs(LANES) do remove_lane(a.sandbox .. suffix, a.result, a.failure) end
   call('DEL', UNREAD .. a.sandbox, KEPT_OPEN .. a.sandbox)
+  call('ZREM', EXPIRING, a.sandbox)
   remove_run(a.sandbox)
 end
 
@@ -271,6 +284,26 @@ function ops.remove_unused(a)
     ops.remove({sandbox = name, result = a.result, failure = a.failure})
   end
   return 1
+end
+
+-- Delete the sandboxes and runs that have gone unused for their time to live, and return their names.
+-- One that is in use is looked at again a second later.
+function ops.expire(a)
+  local batch_size = 200
+  local removed = {}
+  for _, name in ipairs(call('ZRANGEBYSCORE', EXPIRING, 0, now(), 'LIMIT', 0, batch_size)) do
+    local ttl, used = unpack(call('HMGET', SANDBOX .. name, 'ttl', 'used'))
+    local last_use = math.max(used or 0, call('HGET', RUN .. name, 'updated') or 0)
+    if not ttl then
+      call('ZREM', EXPIRING, name)
+    elseif last_use + ttl > now() or is_in_use({name}) then
+      call('ZADD', EXPIRING, math.max(last_use + ttl, now() + 1000), name)
+    else
+      ops.remove({sandbox = name, result = a.result, failure = a.failure})
+      removed[#removed + 1] = name
+    end
+  end
+  return removed
 end
 
 -- Return how many lanes wait for a container, and for how many milliseconds the first has waited.

@@ -33,7 +33,7 @@ class Ledger:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        shared = ("leases.lua", "rq.lua", "pins.lua", "ledger.lua")
+        shared = ("leases.lua", "rq.lua", "pins.lua", "line.lua", "ledger.lua")
         self._op = Script(db, *shared, "ledger_callers.lua", "ledger_workers.lua")
 
     def lease_seconds(self) -> float:
@@ -95,6 +95,13 @@ class Ledger:
         names = json.dumps(list(family))
         ending = ending_arguments(REMOVED)
         return bool(self._op("remove_unused", family=names, dry_run=dry_run, **ending))
+
+    def expire(self) -> list[str]:
+        """Delete the sandboxes and runs that have gone unused for their `ttl`. Return the names."""
+        removed: list[str] = []
+        while names := self._op("expire", **ending_arguments(REMOVED)):
+            removed += map(bytes.decode, names)
+        return removed
 
     def worker_ids(self) -> set[str]:
         """Return the ids of the workers that are alive, or have not yet been found dead."""

@@ -3,8 +3,7 @@
 -- Make a sandbox unless it exists, and return the fields of its record.
 function ops.create(a)
   if call('EXISTS', SANDBOX .. a.sandbox) == 0 then
-    create_lane(a.sandbox, a.version, a.kind, a.policy, a.nonce)
-    call('HSET', SANDBOX .. a.sandbox, 'creator', a.creator)
+    create_lane(a.sandbox, a.version, a.kind, a.policy, a.nonce, a.creator, a.client)
   end
   return call('HGETALL', SANDBOX .. a.sandbox)
 end
@@ -18,6 +17,26 @@ function ops.set_policy(a)
       revoke(lane)
     end
   end
+end
+
+-- Have a sandbox expire once it has gone unused for its time to live, if it has one.
+local function schedule_expiry(sandbox)
+  local ttl = call('HGET', SANDBOX .. sandbox, 'ttl')
+  if ttl then call('ZADD', EXPIRING, now() + ttl, sandbox) end
+end
+
+-- Replace a sandbox's labels, and its time to live in milliseconds, unless the sandbox is gone.
+function ops.set_keeping(a)
+  if call('EXISTS', SANDBOX .. a.sandbox) == 0 then return end
+  call('HSET', SANDBOX .. a.sandbox, 'labels', a.labels, 'used', now())
+  call('HDEL', SANDBOX .. a.sandbox, 'ttl')
+  if a.ttl then call('HSET', SANDBOX .. a.sandbox, 'ttl', a.ttl) end
+  schedule_expiry(a.sandbox)
+end
+
+-- Leave a sandbox to one worker for as long as that lives, unless the sandbox is gone.
+function ops.assign(a)
+  if call('EXISTS', SANDBOX .. a.sandbox) == 1 then call('HSET', SANDBOX .. a.sandbox, 'assignee', a.worker) end
 end
 
 -- Store the record of what a target has been given from a sandbox, unless the sandbox is gone.
@@ -63,15 +82,19 @@ function ops.fork(a)
   local must_be_stored = a.checkpoint and a.checkpoint ~= '0'
   if must_be_stored and call('HEXISTS', CHECKPOINTS .. a.source, a.checkpoint) == 0 then return 'unknown' end
   call('HSET', SANDBOX .. a.source, 'shared', 1)
+  call('HSETNX', SANDBOX .. a.source, 'family', a.nonce)
   call('COPY', SANDBOX .. a.source, SANDBOX .. a.sandbox)
   if a.head_only and call('HGET', SANDBOX .. a.source, 'head') ~= '0' then
     copy_head_only(a.source, a.sandbox)
   else
     for _, prefix in ipairs({CHECKPOINTS, INPUTS}) do call('COPY', prefix .. a.source, prefix .. a.sandbox) end
   end
-  call('HDEL', SANDBOX .. a.sandbox, 'token', 'worker', 'note', 'opens', 'committed', 'saving', 'bytes')
+  call('HDEL', SANDBOX .. a.sandbox, 'token', 'worker', 'note', 'opens', 'committed', 'saving', 'bytes',
+    'resting', 'assignee')
   ops.share_packs(a)
-  call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce, 'creator', a.creator)
+  call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce, 'creator', a.creator,
+    'client', a.client)
+  schedule_expiry(a.sandbox)
   if a.checkpoint then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
   if a.policy then call('HSET', SANDBOX .. a.sandbox, 'policy', a.policy) end
   call('SADD', SANDBOXES, a.sandbox)
@@ -82,31 +105,49 @@ end
 -- Delete the results that a caller has read.
 function ops.forget(a) forget_results(a.read) end
 
+-- Record a call and enqueue its RQ job, unless its id is known. Have a worker hear of it: the lane's
+-- own if that has stopped waiting for calls, or any if the lane has none.
+local function enqueue_call(lane, header, request, is_durable, token, worker, is_resting)
+  if call('EXISTS', CALL .. header.id, RESULT .. header.id) > 0 then return end
+  call('HSET', CALL .. header.id, 'box', lane, 'run', header.run, 'durable', is_durable or '0',
+    'sent', now(), 'timeout', header.timeout)
+  call('RPUSH', PENDING .. lane, header.id)
+  -- Only a run's call can have had an earlier job.
+  if is_durable then rq.delete(queue_of(lane), header.id) end
+  rq.enqueue(queue_of(lane), header.id, 'run_call', request, header.description, header.timeout)
+  if not token then
+    rq.list_queue(queue_of(lane))
+    sync_open_job(lane)
+  elseif is_resting then
+    notify_worker(worker, 'wake', token)
+  end
+end
+
 -- Record calls and enqueue their RQ jobs, leaving a known id as it is, and return 'queued'. Return
 -- 'removed' if the sandbox is gone, and 'lease_lost' if `owner` is not the token of its run: an
--- orchestrator that has lost the run's lease must not send an old call again. Return 'full'
--- if too many lanes wait for a worker already, unless the calls are a run's, which can wait.
+-- orchestrator that has lost the run's lease must not send an old call again. Return 'line_full' if
+-- too many of its user's lanes wait for a worker, and 'lane_full' if too many calls wait in it. A
+-- run's calls are never refused for that, since runs have a bound of their own.
 function ops.submit(a)
   if a.owner and call('HGET', RUN .. a.sandbox, 'token') ~= a.owner then return 'lease_lost' end
-  local version, policy = unpack(call('HMGET', SANDBOX .. a.sandbox, 'version', 'policy'))
+  local version, token, worker, resting =
+    unpack(call('HMGET', SANDBOX .. a.sandbox, 'version', 'token', 'worker', 'resting'))
   forget_results(a.read)
   if not version then return 'removed' end
-  local is_new_in_line = not a.durable and not is_held(a.sandbox) and not has_pending_calls(a.sandbox)
-  if is_new_in_line and call('ZCARD', WAITING) >= tonumber(a.max_waiting) then return 'full' end
   for index, header in ipairs(cjson.decode(a.calls)) do
     local lane = a.sandbox .. header.suffix
-    if header.suffix ~= '' then
-      local kind = header.suffix:sub(2)
-      create_lane(lane, version, kind, policy, header.id)
+    if index > 1 or header.suffix ~= '' then
+      local policy = call('HGET', SANDBOX .. a.sandbox, 'policy')
+      create_lane(lane, version, header.suffix:sub(2), policy, header.id, caller_of(a.sandbox))
+      token, worker, resting = unpack(call('HMGET', SANDBOX .. lane, 'token', 'worker', 'resting'))
     end
-    if call('EXISTS', CALL .. header.id, RESULT .. header.id) == 0 then
-      call('HSET', CALL .. header.id, 'box', lane, 'run', header.run, 'durable', a.durable or 0,
-        'sent', now(), 'timeout', header.timeout)
-      call('RPUSH', PENDING .. lane, header.id)
-      local request = a['request' .. index]
-      rq.enqueue(queue_of(lane), header.id, 'run_call', request, header.description, header.timeout)
-      if not is_held(lane) then sync_open_job(lane) end
+    if not a.durable then
+      local pending = call('LLEN', PENDING .. lane)
+      if pending >= tonumber(a.bound) then return 'lane_full' end
+      local joins_line = not token and pending == 0 and not is_containerless(lane)
+      if joins_line and count_waiting((caller_of(lane))) >= tonumber(a.bound) then return 'line_full' end
     end
+    enqueue_call(lane, header, a['request' .. index], a.durable, token, worker, resting)
   end
   return 'queued'
 end
@@ -172,6 +213,7 @@ function ops.poll(a)
     status.token = token
     status.timeout = tonumber(timeout)
   end
+  if token then status.store_problem = cjson.decode(call('GET', WORKER .. worker) or '{}').store_problem end
   describe_workers(status)
   return cjson.encode(status)
 end

@@ -31,6 +31,8 @@ class CallStatus(NamedTuple):
     # The `current` call runs under the lease of this token, and has this timeout in seconds.
     token: str = ""
     timeout: float = 0
+    # This says why the worker that holds the lane cannot use the store, if it cannot.
+    store_problem: str = ""
 
 
 class Progress(NamedTuple):
@@ -86,13 +88,22 @@ class Taken(NamedTuple):
     began: Began | None = None
 
 
-class Notice(NamedTuple):
-    """Tells a worker to stop a call or an attachment, drop a sandbox, or serve an attachment."""
+class OpenJob(NamedTuple):
+    """Holds the RQ job that asks for a worker to take a lane."""
 
-    what: Literal["cancel", "revoke", "attach"]
+    id: str
+    data: bytes
+    # The lane has waited for this many seconds.
+    waited: float
+
+
+class Notice(NamedTuple):
+    """Tells a worker of a new call, or to stop one, drop a sandbox, or serve an attachment."""
+
+    what: Literal["wake", "cancel", "revoke", "attach"]
     # The notice is about the lease of this token.
     token: str
-    # This is the id of the call or the attachment. It is empty for "revoke".
+    # This is the id of the call or the attachment. It is empty for "wake" and "revoke".
     call: str
 
 
@@ -118,6 +129,10 @@ def record(name: str, reply: Any) -> SandboxRecord:
         opens=int(fields.get("opens", 0)),
         creator=fields.get("creator") or None,
         first_image=validate(Pin, json.loads(fields["image"])) if "image" in fields else None,
+        labels=json.loads(fields.get("labels", "{}")),
+        ttl=int(fields["ttl"]) / 1000 if "ttl" in fields else None,
+        family=fields.get("family", ""),
+        assignee=fields.get("assignee"),
     )
 
 

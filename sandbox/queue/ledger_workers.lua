@@ -22,11 +22,41 @@ function ops.leave(a)
   rq.remove_worker(a.worker)
 end
 
--- Put a lane's "open" job back for another worker.
-function ops.decline(a) sync_open_job(a.sandbox) end
+-- Return the id and the data of the "open" job whose turn it is, and for how many milliseconds its
+-- lane has waited, or false if there is none. The job stays in its queue until its lane is claimed.
+-- The lanes that are keys of the JSON object `skipped` are passed over.
+function ops.next_open_job(a)
+  local id
+  local since = now()
+  if a.queue == OPEN_QUEUE and call('EXISTS', WAITING_USERS) == 1 then
+    local lane
+    lane, since = next_in_line(cjson.decode(a.skipped))
+    if not lane then return false end
+    sync_open_job(lane)
+    id = select(2, open_job_of(lane))
+  else
+    id = call('LINDEX', RQ_QUEUE .. a.queue, 0)
+  end
+  if not id then return false end
+  return {id, call('HGET', RQ_JOB .. id, 'data') or '', now() - since}
+end
+
+-- Leave a lane to another worker. A containerless one goes to the end of its queue, and any other
+-- to the end of its client's turns.
+function ops.decline(a)
+  if is_containerless(a.sandbox) then
+    rq.delete(open_job_of(a.sandbox))
+  else
+    leave_line_of((caller_of(a.sandbox)), a.sandbox)
+  end
+  sync_open_job(a.sandbox)
+end
 
 -- Delete an RQ job that is not one of ours.
-function ops.discard_job(a) rq.delete(a.queue, a.job) end
+function ops.discard_job(a)
+  rq.delete(a.queue, a.job)
+  call('LREM', RQ_QUEUE .. a.queue, 0, a.job)
+end
 
 -- Give a worker a lane's lease under a new token. Return the fields of the lane's record and the
 -- JSON of its current checkpoint, or false if another token holds the lane or no call waits.
@@ -44,9 +74,8 @@ function ops.claim(a)
     call('HINCRBY', STACK, 'opens', 1)
     requeue(lane, {})
     local queue, id = open_job_of(lane)
-    call('LREM', RQ_QUEUE .. queue, 0, id)
-    call('LREM', RQ_QUEUE .. queue .. ':intermediate', 0, id)
-    rq.start(queue, id, a.worker, a.token)
+    call('LREM', RQ_QUEUE .. queue, 1, id)
+    rq.start(id, a.worker)
     rq.finish(queue, id, 'open_sandbox')
   end
   local head = call('HGET', SANDBOX .. lane, 'head')
@@ -54,23 +83,38 @@ function ops.claim(a)
 end
 
 -- Take the next job from a lane's queue. Return its id, its data and, with `begin`, the reply of
--- `begin_attempt`. Return an empty list if there is no call, and false if the lease is lost.
+-- `begin_attempt`. Return false if the lease is lost. Return an empty list if there is no call, and
+-- mark the lane as resting, so that the next call's caller wakes its worker.
 function ops.take(a)
-  local token, worker = unpack(call('HMGET', SANDBOX .. a.sandbox, 'token', 'worker'))
+  local token, worker, resting, opens =
+    unpack(call('HMGET', SANDBOX .. a.sandbox, 'token', 'worker', 'resting', 'opens'))
   if token ~= a.token then return false end
   local queue = queue_of(a.sandbox)
   local id = call('LPOP', RQ_QUEUE .. queue)
-  if not id then return {} end
-  local call_lane = call('HGET', CALL .. id, 'box')
-  local data = call('HGET', RQ_JOB .. id, 'data')
-  if call_lane ~= a.sandbox or not data then
+  local data = id and call('HGET', RQ_JOB .. id, 'data')
+  while id and not (data and call('HGET', CALL .. id, 'box') == a.sandbox) do
     -- The job was put there by hand, or it is a failed call that was sent again with RQ's tools.
-    if not call_lane then rq.delete(queue, id) end
+    if call('EXISTS', CALL .. id) == 0 then rq.delete(queue, id) end
+    id = call('LPOP', RQ_QUEUE .. queue)
+    data = id and call('HGET', RQ_JOB .. id, 'data')
+  end
+  if not id then
+    call('HSET', SANDBOX .. a.sandbox, 'resting', 1)
     return {}
   end
-  rq.start(queue, id, worker, token)
+  if resting then call('HDEL', SANDBOX .. a.sandbox, 'resting') end
+  if opens and a.begin then call('HDEL', SANDBOX .. a.sandbox, 'opens') end
+  rq.start(id, worker)
   if not a.begin then return {id, data} end
   return {id, data, begin_attempt(a.sandbox, token, id)}
+end
+
+-- Have RQ list some calls as executing. `calls` is JSON, with the lane, token and id of each.
+function ops.list_as_executing(a)
+  for _, running in ipairs(cjson.decode(a.calls)) do
+    local lane, token, id = unpack(running)
+    if owns(lane, token) then rq.add_execution(queue_of(lane), id, a.worker, token) end
+  end
 end
 
 -- Queue a lane's unanswered calls afresh, less those in `running`, and return 1. Return 0 if the
@@ -97,6 +141,7 @@ end
 -- Count a call's attempt and return the reply of `begin_attempt`, or false if the lease is lost.
 function ops.begin(a)
   if not owns(a.sandbox, a.token) then return false end
+  call('HDEL', SANDBOX .. a.sandbox, 'opens')
   return begin_attempt(a.sandbox, a.token, a.call)
 end
 
@@ -131,24 +176,39 @@ end
 
 -- Write a checkpoint and a call's result together, and return 'committed'. Write nothing and return
 -- 'refused' if the lease is lost or the call has another result, or 'behind' if the lane's head and
--- last checkpoint are not those in `after`.
+-- last checkpoint are not those in `after`. The lane was last used `idle` milliseconds ago.
 function ops.commit(a)
   local lane = a.sandbox
-  local token, committed, head, last = unpack(call('HMGET', SANDBOX .. lane, 'token', 'committed', 'head', 'last'))
+  local token, committed, head, last, opens, note, saving =
+    unpack(call('HMGET', SANDBOX .. lane, 'token', 'committed', 'head', 'last', 'opens', 'note', 'saving'))
   if token ~= a.token then return 'refused' end
   -- The nonce shows a repeat of this very commit, after its reply was lost.
   if committed == a.nonce then return 'committed' end
   -- A call whose record lacks this token already has a result.
-  if a.call and call('HGET', CALL .. a.call, 'token') ~= a.token then return 'refused' end
+  local attempt = a.call and call('HMGET', CALL .. a.call, 'token', 'durable')
+  if attempt and attempt[1] ~= a.token then return 'refused' end
   if a.after and a.after ~= head .. ' ' .. last then return 'behind' end
-  call('HSET', SANDBOX .. lane, 'committed', a.nonce, 'background', a.had_processes or 0, 'news', a.news, 'used', now())
-  call('HDEL', SANDBOX .. lane, 'opens', 'note', 'saving')
+  call('HSET', SANDBOX .. lane, 'committed', a.nonce, 'background', a.had_processes or '0', 'news', a.news,
+    'used', now() - (a.idle or 0))
+  if opens or note or saving then call('HDEL', SANDBOX .. lane, 'opens', 'note', 'saving') end
   if a.first_image then call('HSET', SANDBOX .. lane, 'image', a.first_image) end
   if a.checkpoint then call('HSET', CHECKPOINTS .. lane, a.head, a.checkpoint) end
   if a.head then call('HSET', SANDBOX .. lane, 'head', a.head, 'last', a.last) end
   for number in (a.drops or ''):gmatch('%d+') do call('HDEL', CHECKPOINTS .. lane, number) end
-  if a.call then finish(lane, a.call, a.result, a.failure) end
+  if a.call then write_result(lane, a.call, a.result, a.failure, attempt[2] == '1') end
   return 'committed'
+end
+
+-- Make the record of a stored image if need be, and let a token store blocks for it. The token is a
+-- lock's, and belongs to no lease.
+function ops.hold_image_record(a)
+  create_lane(a.name, a.version, 'image', '{}', a.token, '', '')
+  call('HSET', SANDBOX .. a.name, 'token', a.token, 'used', now())
+end
+
+-- Take a token from the record of a stored image.
+function ops.release_image_record(a)
+  if owns(a.name, a.token) then call('HDEL', SANDBOX .. a.name, 'token', 'saving') end
 end
 
 -- Return the name and the token of each lane that a worker holds.
@@ -172,7 +232,7 @@ function ops.sweep()
   for _, worker in ipairs(call('SMEMBERS', WORKERS)) do
     if is_dead(worker) then ops.leave({worker = worker}) end
   end
-  -- An "open" job may have died with the worker that had taken it.
+  -- An "open" job may have been deleted with RQ's tools.
   for _, lane in ipairs(call('ZRANGE', WAITING, 0, batch_size - 1)) do sync_open_job(lane) end
   for _, queue in ipairs(call('ZRANGEBYSCORE', RESTING_QUEUES, 0, now(), 'LIMIT', 0, batch_size)) do
     if call('EXISTS', RQ_QUEUE .. queue) == 0 then rq.drop_queue(queue) else rq.drop_queue_later(queue) end

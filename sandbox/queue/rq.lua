@@ -1,11 +1,14 @@
 -- These functions write RQ's records of jobs and workers, in the same step as the ledger's own.
--- So `rq info` and RQ's classes always agree with the ledger.
+-- So `rq info` and RQ's classes agree with the ledger. Two records come a moment later, because
+-- they cost much: that a job is executing, and the list of the queues of a worker with many.
 
 -- Each queue keeps this many finished jobs, and as many failed ones, for this long.
 local KEEP_JOBS = 50
 local KEEP_SECONDS = 3600
 -- This long after its last heartbeat, stock RQ counts a started job as failed.
 local ABANDONED_SECONDS = 60
+-- With more queues than this, a worker's list of them is written only with its heartbeat.
+local MAX_QUEUES_LISTED_AT_ONCE = 32
 local rq = {}
 
 -- Return milliseconds since 1970 as RQ writes a time, such as 2026-01-31T12:00:00.000000Z. Redis's
@@ -40,7 +43,7 @@ end
 local function executions_key(worker) return RQ_WORKER .. worker .. ':executions' end
 
 -- Take a job out of RQ's registries of started and ended jobs. Return the worker that was running
--- it and whether RQ lists that worker, or false if the job was not running.
+-- it, or false if the job was not running.
 function rq.stop(queue, id)
   local token, worker, status = unpack(call('HMGET', RQ_JOB .. id, 'token', 'worker_name', 'status'))
   if status == 'failed' or status == 'finished' or status == 'canceled' then
@@ -48,7 +51,7 @@ function rq.stop(queue, id)
     call('DEL', RQ_RESULTS .. id)
     call('PERSIST', RQ_JOB .. id)
   end
-  if not token then return false end
+  if not token then return status == 'started' and worker end
   local execution = id .. ':' .. token
   call('ZREM', RQ_STARTED .. queue, execution)
   call('DEL', RQ_EXECUTION .. execution, RQ_EXECUTIONS .. id)
@@ -56,25 +59,27 @@ function rq.stop(queue, id)
   call('HDEL', RQ_JOB .. id, 'token')
   local is_listed = call('EXISTS', RQ_WORKER .. worker) == 1
   if is_listed and call('EXISTS', executions_key(worker)) == 0 then call('HSET', RQ_WORKER .. worker, 'state', 'idle') end
-  return worker, is_listed
+  return worker
 end
 
 -- Delete a job, and take it out of its queue and the registries.
 function rq.delete(queue, id)
+  if call('EXISTS', RQ_JOB .. id) == 0 then return end
   rq.stop(queue, id)
   call('LREM', RQ_QUEUE .. queue, 0, id)
   call('LREM', RQ_QUEUE .. queue .. ':intermediate', 0, id)
   call('DEL', RQ_JOB .. id)
 end
 
--- Make a job at the end of a queue, in place of any with its id. `func` and `argument` are as for
--- `job_data`, and `timeout` is in seconds.
+-- Have RQ list a queue.
+function rq.list_queue(queue) call('SADD', RQ_QUEUES, RQ_QUEUE .. queue) end
+
+-- Make a new job at the end of a queue. `func` and `argument` are as for `job_data`, and `timeout`
+-- is in seconds.
 function rq.enqueue(queue, id, func, argument, description, timeout)
-  if call('EXISTS', RQ_JOB .. id) == 1 then rq.delete(queue, id) end
   local time = rq.timestamp(now())
   call('HSET', RQ_JOB .. id, 'status', 'queued', 'origin', queue, 'description', description,
     'created_at', time, 'enqueued_at', time, 'timeout', math.ceil(timeout), 'data', job_data(func, argument))
-  call('SADD', RQ_QUEUES, RQ_QUEUE .. queue)
   call('RPUSH', RQ_QUEUE .. queue, id)
 end
 
@@ -83,16 +88,22 @@ function rq.requeue(queue, id)
   rq.stop(queue, id)
   call('HSET', RQ_JOB .. id, 'status', 'queued', 'origin', queue)
   call('HDEL', RQ_JOB .. id, 'started_at', 'ended_at', 'worker_name')
-  call('SADD', RQ_QUEUES, RQ_QUEUE .. queue)
+  rq.list_queue(queue)
   call('RPUSH', RQ_QUEUE .. queue, id)
 end
 
--- Record that a worker has started a job. The lease's token is the id of the execution.
-function rq.start(queue, id, worker, token)
+-- Record that a worker has started a job.
+function rq.start(id, worker)
+  call('HSET', RQ_JOB .. id, 'status', 'started', 'started_at', rq.timestamp(now()), 'worker_name', worker)
+end
+
+-- Record that a job is executing and its worker is busy, unless the job has ended. The lease's token
+-- is the id of the execution.
+function rq.add_execution(queue, id, worker, token)
+  if call('HGET', RQ_JOB .. id, 'status') ~= 'started' then return end
   local execution = id .. ':' .. token
   local seconds = now() / 1000
-  local time = rq.timestamp(now())
-  call('HSET', RQ_JOB .. id, 'status', 'started', 'started_at', time, 'worker_name', worker, 'token', token)
+  call('HSET', RQ_JOB .. id, 'token', token)
   call('ZADD', RQ_STARTED .. queue, seconds + ABANDONED_SECONDS, execution)
   call('ZADD', RQ_EXECUTIONS .. id, '+inf', token)
   call('HSET', RQ_EXECUTION .. execution, 'created_at', seconds, 'last_heartbeat', seconds, 'worker_name', worker)
@@ -105,26 +116,27 @@ end
 -- may hold secrets.
 function rq.finish(queue, id, func, failure)
   local status = 'finished'
-  local result_type = 1
+  local result_type = '1'
   local registry = RQ_FINISHED .. queue
   local counter = 'successful_job_count'
   if failure then
     status = 'failed'
-    result_type = 2
+    result_type = '2'
     registry = RQ_FAILED .. queue
     counter = 'failed_job_count'
   end
-  local worker, is_listed = rq.stop(queue, id)
+  local worker = rq.stop(queue, id)
   if not worker then call('LREM', RQ_QUEUE .. queue, 0, id) end
   call('HSET', RQ_JOB .. id, 'status', status, 'ended_at', rq.timestamp(now()), 'data', job_data(func, ''))
   call('XADD', RQ_RESULTS .. id, '*', 'type', result_type, 'worker_name', worker or '', 'exc_string', failure or '')
   call('ZADD', registry, now() / 1000 + KEEP_SECONDS, id)
-  for _, key in ipairs({RQ_JOB .. id, RQ_RESULTS .. id, registry}) do call('EXPIRE', key, KEEP_SECONDS) end
+  call('EXPIRE', RQ_JOB .. id, KEEP_SECONDS)
+  call('EXPIRE', RQ_RESULTS .. id, KEEP_SECONDS)
   if call('ZCARD', registry) > KEEP_JOBS then
     local oldest = call('ZPOPMIN', registry)[1]
     call('DEL', RQ_JOB .. oldest, RQ_RESULTS .. oldest)
   end
-  if is_listed then call('HINCRBY', RQ_WORKER .. worker, counter, 1) end
+  if worker and call('EXISTS', RQ_WORKER .. worker) == 1 then call('HINCRBY', RQ_WORKER .. worker, counter, '1') end
 end
 
 -- Delete and unlist a queue, with its finished and failed jobs.
@@ -150,16 +162,25 @@ function rq.update_queues_of(worker)
   return names
 end
 
+-- Bring the list of a worker's queues up to date if it is short, or else leave that to its heartbeat.
+function rq.note_new_queues_of(worker)
+  if call('SCARD', HELD .. worker) <= MAX_QUEUES_LISTED_AT_ONCE then
+    rq.update_queues_of(worker)
+  elseif call('EXISTS', RQ_WORKER .. worker) == 1 then
+    call('HSET', RQ_WORKER .. worker, 'has_new_queues', 1)
+  end
+end
+
 -- Record that a worker listens to a queue.
 function rq.add_listener(worker, queue)
   call('SADD', RQ_WORKERS .. ':' .. queue, RQ_WORKER .. worker)
-  rq.update_queues_of(worker)
+  rq.note_new_queues_of(worker)
 end
 
 -- Record that a worker no longer listens to a queue.
 function rq.remove_listener(worker, queue)
   call('SREM', RQ_WORKERS .. ':' .. queue, RQ_WORKER .. worker)
-  rq.update_queues_of(worker)
+  rq.note_new_queues_of(worker)
 end
 
 -- Renew RQ's record of a worker for so many milliseconds, and the heartbeats of its running jobs. A
@@ -178,9 +199,11 @@ function rq.beat(worker, fields, milliseconds)
     call('HSET', key, 'state', state)
     call('SADD', RQ_WORKERS, key)
     for _, queue in ipairs(rq.update_queues_of(worker)) do
-      call('SADD', RQ_QUEUES, RQ_QUEUE .. queue)
+      rq.list_queue(queue)
       call('SADD', RQ_WORKERS .. ':' .. queue, key)
     end
+  elseif call('HDEL', key, 'has_new_queues') == 1 then
+    rq.update_queues_of(worker)
   end
   for _, execution in ipairs(executions) do
     local id = execution:match('[^:]*')

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, cast
 
 from redis import RedisError
@@ -11,12 +11,10 @@ from redis import RedisError
 from fumehood.sandbox.contract import records
 from fumehood.sandbox.contract.records import Checkpoint, Pin, SandboxRecord, WorkerState
 from fumehood.sandbox.queue import keys, ledger_replies
-from fumehood.sandbox.queue.connection import Database, hash_fields
+from fumehood.sandbox.queue.connection import Command, Database, hash_fields
 from fumehood.sandbox.queue.ledger import REMOVED, LeaseLost, Ledger, ending_arguments
-from fumehood.sandbox.queue.ledger_replies import Began, Claim, Move, Notice, Taken
+from fumehood.sandbox.queue.ledger_replies import Began, Claim, Move, Notice, OpenJob, Taken
 from fumehood.tools.result import Json, Result
-
-_IDLE_WAIT_SECONDS = 60
 
 
 class WorkerLedger(Ledger):
@@ -70,25 +68,26 @@ class WorkerLedger(Ledger):
         message = self._db("BLPOP", keys.INBOX + worker, 1)
         return Notice(*json.loads(message[1])) if message else None
 
-    def take_open_job(self, queue: str) -> Taken | None:
-        """Take the next "open" job from a shared queue, as RQ's reliable dequeue does.
+    def next_open_job(self, queue: str, *, skipped: Iterable[str] = ()) -> OpenJob | None:
+        """Return the "open" job whose turn it is, which stays queued until its lane is claimed.
 
-        Returns None if no job comes within a second. The wait gets one try, and raises
-        `RedisError`.
+        The `skipped` lanes are passed over. Returns None if there is no other job, after waiting
+        up to a second for one. This gets one try, and raises `RedisError`.
         """
-        key = keys.RQ_QUEUE + queue
-        (job,) = self._db.send_once(("BLMOVE", key, f"{key}:intermediate", "LEFT", "RIGHT", 1))
-        if job is None:
+        as_keys = json.dumps(dict.fromkeys(skipped, True))
+        choose = self._op.command("next_open_job", queue=queue, skipped=as_keys)
+        _, found = self._db.send_once(_await_job_command(queue, 1), choose, is_awaited=False)
+        if not found:
             return None
-        job = job.decode(errors="replace")
-        return Taken(job, self._db("HGET", keys.RQ_JOB + job, "data") or b"")
+        job_id, data, waited_milliseconds = found
+        return OpenJob(job_id.decode(errors="replace"), data, waited_milliseconds / 1000)
 
     def discard_job(self, job: str, *, queue: str) -> None:
         """Delete an RQ job that is not one of ours."""
         self._op("discard_job", job=job, queue=queue)
 
     def decline(self, sandbox: str) -> None:
-        """Put a sandbox's "open" job back for another worker."""
+        """Leave a sandbox to another worker, and let those behind it go first."""
         self._op("decline", sandbox=sandbox)
 
     def claim(self, sandbox: str, *, worker: str, token: str) -> Claim | None:
@@ -109,11 +108,8 @@ class WorkerLedger(Ledger):
         With `begin`, the call's attempt is counted too. Raises `LeaseLost`. This gets one try, and
         after a `RedisError` the caller must `resync`.
         """
-        # Moving the first job onto itself waits for one without taking it, so a worker that has
-        # lost the lease can steal nothing. Redis runs the script as the job arrives, so the two
-        # share one synced write.
-        key = keys.RQ_QUEUE + keys.CALL_QUEUE + sandbox
-        peek = [("BLMOVE", key, key, "LEFT", "LEFT", wait)] if wait else []
+        # Redis runs the script as the job arrives, so the two share one synced write.
+        peek = [_await_job_command(keys.CALL_QUEUE + sandbox, wait)] if wait else []
         take = self._op.command("take", sandbox=sandbox, token=token, begin=begin)
         job = self._db.send_once(*peek, take)[-1]
         if job is None:
@@ -124,14 +120,17 @@ class WorkerLedger(Ledger):
         began = ledger_replies.began(job[2]) if begin else None
         return Taken(job_id.decode(), data, began)
 
-    def await_job(self, sandbox: str, meanwhile: Callable[[], bool]) -> None:
-        """Wait for up to a minute until a sandbox has a job, or `meanwhile` returns False.
+    def with_jobs(self, lanes: Collection[str]) -> list[str]:
+        """Return those of some lanes whose queues have a job. If none has, that is one command."""
+        queues = {lane: keys.RQ_QUEUE + keys.CALL_QUEUE + lane for lane in lanes}
+        if not queues or not self._db("EXISTS", *queues.values()):
+            return []
+        found = self._db.pipeline(("EXISTS", queue) for queue in queues.values())
+        return list(itertools.compress(queues, found))
 
-        The job stays in its queue. Raises `RedisError`.
-        """
-        self._db.wait_for_item(
-            keys.RQ_QUEUE + keys.CALL_QUEUE + sandbox, _IDLE_WAIT_SECONDS, meanwhile
-        )
+    def list_as_executing(self, worker: str, *, calls: list[tuple[str, str, str]]) -> None:
+        """Have RQ list calls as executing. Each is given by its lane, its token and its id."""
+        self._op("list_as_executing", worker=worker, calls=json.dumps(calls))
 
     def resync(self, claimed: SandboxRecord, *, running: Iterable[str]) -> bool:
         """Queue again the calls that were taken from Redis but never reached the worker.
@@ -199,11 +198,12 @@ class WorkerLedger(Ledger):
         after: tuple[int, int] | None = None,
         move: Move | None = None,
         first_image: Pin | None = None,
+        idle_seconds: float = 0,
     ) -> Literal["committed", "refused", "behind"]:
         """Write a call's result and the sandbox's move to a checkpoint together, or else nothing.
 
         Without a `call`, no result is written. `had_processes`, `news` and `first_image` go into
-        the fields of those names in the sandbox's record.
+        the fields of those names in the sandbox's record. Its last use was `idle_seconds` ago.
 
         Returns "refused" if the lease is lost or the call has another result. Returns "behind" if
         the head and the last checkpoint that Redis has for the sandbox are not those in `after`.
@@ -218,6 +218,7 @@ class WorkerLedger(Ledger):
             news=json.dumps(news or {}),
             after=f"{after[0]} {after[1]}" if after else None,
             first_image=json.dumps(first_image) if first_image else None,
+            idle=round(idle_seconds * 1000) or None,
             head=move.head if move else None,
             last=move.last if move else None,
             checkpoint=json.dumps(vars(move.checkpoint)) if move and move.checkpoint else None,
@@ -225,6 +226,14 @@ class WorkerLedger(Ledger):
             **ending_arguments(result),
         )
         return cast(Literal["committed", "refused", "behind"], outcome.decode())
+
+    def hold_image_record(self, name: str, *, token: str) -> None:
+        """Make the record of a stored image if need be, and let `token` store blocks for it."""
+        self._op("hold_image_record", name=name, token=token, version=records.VERSION)
+
+    def release_image_record(self, name: str, *, token: str) -> None:
+        """End what `hold_image_record` has allowed."""
+        self._op("release_image_record", name=name, token=token)
 
     def leases_of(self, worker: str) -> dict[str, str]:
         """Return the names of the lanes that a worker holds according to Redis, by token."""
@@ -272,3 +281,12 @@ class WorkerLedger(Ledger):
         )
         if not is_written:
             raise LeaseLost
+
+
+def _await_job_command(queue: str, seconds: float) -> Command:
+    """Return the command that waits for a queue to have a job, and leaves the job where it is.
+
+    It moves the first job onto itself. So a worker that has lost a lease can steal nothing.
+    """
+    key = keys.RQ_QUEUE + queue
+    return ("BLMOVE", key, key, "LEFT", "LEFT", seconds)

@@ -1,13 +1,12 @@
-"""Decides whether a worker has room for a sandbox, which to park, and which to leave to others."""
+"""Decides whether a worker has room for a sandbox, and which to park."""
 
+import collections
 import contextlib
+import math
 import time
 
-from fumehood.sandbox.contract.policy import Ceiling
-from fumehood.sandbox.contract.records import SandboxRecord, WorkerState
 from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes.lease import Lease
-from fumehood.tools.result import Failure
 
 # No sandbox is admitted while the worker's sandboxes use more than this share of the engine's
 # memory, or while less than the second share of it is free.
@@ -22,24 +21,40 @@ _EVICTABLE_AFTER_SECONDS = 1
 _EVICTABLE_WITH_PROCESSES_AFTER_SECONDS = 15
 # A busy sandbox that has had its slot for this long gives way to one that has waited as long.
 _TURN_SECONDS = 5
+# Even a full worker may keep this many spare containers, for the slots that come free.
+_MIN_SPARES = 4
+_RECOUNT_SECONDS = 0.5
 
 
 class Admission:
     """Shares out a worker's slots. Only a lease that may need a container takes a slot."""
 
-    def __init__(self, worker_id: str, facilities: Facilities, leases: dict[str, Lease]) -> None:
+    def __init__(self, facilities: Facilities, leases: dict[str, Lease]) -> None:
         """Watch `leases`, the worker's own dict of leases by token, which other threads change."""
-        self._worker_id = worker_id
         self._facilities = facilities
         self._leases = leases
+        self._counted_memory = 0
+        self._counted_at = -math.inf
 
     def leases_in_slots(self) -> list[Lease]:
         """Return the leases that take a slot, which are all but those of containerless lanes."""
         return [lease for lease in list(self._leases.values()) if lease.takes_slot]
 
     def memory_in_use(self) -> int:
-        """Return how many bytes of memory the worker's sandboxes used as of their last tasks."""
-        return sum(lease.sandbox.memory_in_use for lease in self.leases_in_slots())
+        """Return the bytes of memory that the bases use, and the sandboxes at their last tasks."""
+        of_sandboxes = sum(lease.sandbox.memory_in_use for lease in self.leases_in_slots())
+        return of_sandboxes + self._facilities.bases.memory_in_use
+
+    def room_for_spares(self) -> int:
+        """Return how many spare containers the worker has the slots and the memory for."""
+        if self._is_short_of_memory():
+            return 0
+        return max(self._facilities.config.options.capacity - len(self._leases) + 1, _MIN_SPARES)
+
+    def trim_bases(self) -> None:
+        """Free the shared bases that are long unused, or whose memory is needed."""
+        bases = self._facilities.bases
+        bases.trim(is_memory_short=bool(bases.memory_in_use) and self._is_short_of_memory())
 
     def has_free_slot(self) -> bool:
         """Return whether the worker has the capacity and the memory for another sandbox.
@@ -58,7 +73,11 @@ class Admission:
     def _is_short_of_memory(self) -> bool:
         """Return whether the sandboxes use too much of the engine's memory, or little is free."""
         total: int = self._facilities.engine.info["MemTotal"]
-        if self.memory_in_use() > total * _MAX_USED_MEMORY_SHARE:
+        # Adding up a thousand sandboxes takes a while, and this is asked for each that starts.
+        if time.monotonic() > self._counted_at + _RECOUNT_SECONDS:
+            self._counted_memory = self.memory_in_use()
+            self._counted_at = time.monotonic()
+        if self._counted_memory > total * _MAX_USED_MEMORY_SHARE:
             return True
         return _free_memory(total) < total * _MIN_FREE_MEMORY_SHARE
 
@@ -66,7 +85,8 @@ class Admission:
         """Ask idle sandboxes to park, if others are waiting for a slot or memory is short.
 
         The longest idle go first, and those with running processes, such as servers, go last.
-        If none is idle, busy ones take turns with those that wait.
+        If none is idle, busy ones take turns with those that wait, first those of the user who has
+        the most.
         """
         if self.has_free_slot() or self._facilities.retiring.is_set():
             return
@@ -79,29 +99,12 @@ class Admission:
         evictable = [lease for lease in leases if _can_evict(lease)]
         evictable.sort(key=lambda lease: (lease.sandbox.has_processes, lease.idle_since))
         if waited_seconds > _TURN_SECONDS:
-            busy = (lease for lease in leases if lease not in evictable and _has_had_turn(lease))
-            evictable += sorted(busy, key=lambda lease: lease.began_at)
+            slots = collections.Counter(lease.sandbox.record.creator for lease in leases)
+            busy = [lease for lease in leases if not _can_evict(lease) and _has_had_turn(lease)]
+            busy.sort(key=lambda lease: (-slots[lease.sandbox.record.creator], lease.began_at))
+            evictable += busy
         for lease in evictable[: max(slots_wanted, 0)]:
-            lease.is_evicted = True
-
-    def should_leave_to_another_worker(self, lane: str) -> bool:
-        """Return whether this worker would refuse a lane's sandbox, while another would open it.
-
-        A worker refuses a sandbox whose policy it cannot grant, or whose store it lacks.
-        """
-        facilities = self._facilities
-        record = facilities.ledger.record(lane.partition("/")[0])
-        if not record:
-            return False
-        with contextlib.suppress(Failure):
-            facilities.config.options.grant(record.policy, facilities.config.unlimited)
-            if record.store:
-                facilities.store_ids.confirm(record.store)
-            return False
-        others = (
-            worker for worker in facilities.ledger.workers() if worker["id"] != self._worker_id
-        )
-        return any(_would_open(worker, record) for worker in others)
+            lease.evict()
 
 
 def _can_evict(lease: Lease) -> bool:
@@ -121,17 +124,6 @@ def _has_had_turn(lease: Lease) -> bool:
     return (
         has_lasted and is_between_calls and not lease.is_evicted and not lease.sandbox.has_processes
     )
-
-
-def _would_open(worker: WorkerState, record: SandboxRecord) -> bool:
-    """Return whether a worker is fit for work, grants a sandbox's policy, and has its store."""
-    try:
-        ceiling = Ceiling.parse(worker["policy"] or {})
-        ceiling.grant(record.policy, unlimited=worker["policy"] is None)
-    except Failure:
-        return False
-    is_fit = not worker["draining"] and not worker.get("problem")
-    return is_fit and (not record.store or record.store in worker["stores"])
 
 
 def _free_memory(engine_memory: int) -> float:

@@ -1,10 +1,13 @@
 """What all the sandboxes of one worker share."""
 
+import contextlib
+import math
 import threading
+import time
 import urllib.request
 
 from fumehood.sandbox.checkpoints.blocks import Blocks
-from fumehood.sandbox.checkpoints.store import StoreIds, open_store
+from fumehood.sandbox.checkpoints.store import ID_PREFIX, StoreIds, open_store
 from fumehood.sandbox.checkpoints.tree import NodeCache, Trees
 from fumehood.sandbox.config import settings
 from fumehood.sandbox.container import images
@@ -18,9 +21,15 @@ from fumehood.sandbox.queue import fitness
 from fumehood.sandbox.queue.catalog import Account, Catalog
 from fumehood.sandbox.queue.connection import Database
 from fumehood.sandbox.queue.worker_ledger import WorkerLedger
+from fumehood.sandbox.worker.bases.base_cache import BaseCache
+from fumehood.sandbox.worker.image_listings import ImageListings
 from fumehood.sandbox.worker.lease_clock import LeaseClock
+from fumehood.sandbox.worker.stored_images import StoredImages
 from fumehood.sandbox.worker.worker_metrics import Metrics
-from fumehood.tools.result import Failure
+from fumehood.tools.result import Failure, Json
+
+# A store that has not answered a probe for this long makes its worker unfit.
+_STORE_PATIENCE_SECONDS = 3
 
 
 class Facilities:
@@ -34,7 +43,7 @@ class Facilities:
         options = config.options
         self.config = config
         self.engine = Engine(options.max_connections, options.max_tmpfs)
-        self.engine.default_image = self._prepare_default_image
+        self.engine.default_image = lambda: str(self._default_image()["Id"])
         self.db = Database(url, retry_timeout=float("inf"))
         # Each of these says what is wrong, or is "". While there is a problem, no work is taken.
         self.engine_problem = ""
@@ -54,7 +63,15 @@ class Facilities:
         upstream = Upstream(urllib.request.getproxies_environment())
         self.egress = Egress(options.rules, config.secrets, options.max_bytes, upstream=upstream)
         self.pool = Pool(self.engine, options.warm)
+        self.bases = BaseCache(self.engine, options.max_copy, self._default_image)
+        self.image_listings = ImageListings()
+        self.stored_images = StoredImages(self.engine, self.ledger, self.catalog, self.trees)
+        self.engine.load_stored_image = self.stored_images.load
+        # The probe of the store that is under way began at this time of the monotonic clock.
+        self._store_probed_at = math.inf
         self.metrics = Metrics()
+        # This has the lane, the token and the id of each call that is running.
+        self.running_calls: set[tuple[str, str, str]] = set()
         # Each of these names an image and a way of starting it, whose start-up files set nothing.
         self.plain_logins: set[tuple[object, ...]] = set()
         # Once this is set, running calls finish and every sandbox is parked.
@@ -62,10 +79,30 @@ class Facilities:
         # This is like `draining`, except that sandboxes with processes stay until they are idle.
         self.retiring = threading.Event()
 
-    def _prepare_default_image(self) -> str:
-        """Return the id of the default policy's image, which is made first if need be."""
-        _, pin = images.prepare(self.engine, Policy(), lambda _progress: None)
-        return pin.id
+    def _default_image(self) -> Json:
+        """Return Docker's description of the default image, which is built first if need be."""
+        image, _ = images.prepare(self.engine, Policy(), lambda _progress: None)
+        return image
+
+    def probe_store(self) -> None:
+        """Ask the store a question, and wait for as long as it takes to answer."""
+        self._store_probed_at = time.monotonic()
+        # A store that answers with an error is reported by the calls that use it.
+        with contextlib.suppress(OSError):
+            self.store.size(ID_PREFIX)
+        self._store_probed_at = math.inf
+
+    @property
+    def store_problem(self) -> str:
+        """Return a message if the store does not answer, or else an empty string."""
+        if time.monotonic() - self._store_probed_at < _STORE_PATIENCE_SECONDS:
+            return ""
+        return "The checkpoint store failed to answer its worker. Check FUMEHOOD_STORE."
+
+    @property
+    def problem(self) -> str:
+        """Return why the worker cannot take a sandbox, or an empty string if it can."""
+        return self.redis_problem or self.engine_problem or self.store_problem
 
     def trees(self, lane: str, token: str, store_id: str | None) -> Trees:
         """Return access to the stored trees and blocks for `lane`, under the lease with `token`.

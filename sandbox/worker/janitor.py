@@ -6,15 +6,20 @@ import math
 import time
 
 from fumehood.sandbox.checkpoints.gc import Collector, empty_trash
+from fumehood.sandbox.contract.protocol import Call, StoreHistory
+from fumehood.sandbox.queue.caller_ledger import CallerLedger
 from fumehood.sandbox.queue.catalog import TIDY
+from fumehood.sandbox.queue.histories import Histories
 from fumehood.sandbox.worker.facilities import Facilities
-from fumehood.sandbox.worker.setups.caches import Caches
+from fumehood.sandbox.worker.setups.caches import MAX_IDLE_SECONDS, Caches
 
 _SWEEPS_PER_CONTAINER_CHECK = 3
 _MAX_SECONDS_BETWEEN_EXPIRIES = 600
 _SECONDS_BETWEEN_CACHE_CHECKS = 300
 # After tidying the store, the janitor rests this many times as long as it worked.
 _REST_FACTOR = 5
+# The janitor waits this long for a history to be stored, before it goes on to the next.
+_STORE_HISTORY_SECONDS = 8
 log = logging.getLogger("fumehood")
 
 
@@ -24,6 +29,8 @@ class Janitor:
     def __init__(self, facilities: Facilities) -> None:
         self._facilities = facilities
         self._ledger = facilities.ledger
+        self._as_caller = CallerLedger(facilities.db)
+        self._histories = Histories(facilities.db)
         self._sweep_count = 0
         self._caches = Caches(facilities)
         self._caches_trimmed_at = -math.inf
@@ -32,14 +39,25 @@ class Janitor:
         self._earlier_strays: set[str] = set()
 
     def sweep(self) -> None:
-        """Do one round of the quick clean-ups.
-
-        They end dead workers' leases, delete expired runs, and empty the store's trash. Every
-        third round also removes stray containers.
-        """
+        """End dead workers' leases, and delete what has expired. This needs only Redis."""
         self._ledger.sweep()
+        for name in self._ledger.expire():
+            log.info("expired", extra={"sandbox": name})
         if max_age := self._facilities.config.options.expire_runs:
             self._expire_runs(max_age)
+
+    def store_histories(self) -> None:
+        """Have the histories of runs that ended a while ago moved to the store, one at a time."""
+        if self._facilities.problem:
+            return
+        for run in self._histories.due(age=self._facilities.config.history_seconds):
+            call = Call(StoreHistory())
+            _, progress = self._as_caller.submit(run, [call], wait=_STORE_HISTORY_SECONDS)
+            if progress.result:
+                self._as_caller.forget([(run, call.id)])
+
+    def free_containers_and_trash(self) -> None:
+        """Empty the store's trash. Every third time, also remove stray containers."""
         # A store that fails is reported by the calls that use it.
         with contextlib.suppress(OSError):
             self._empty_trash()
@@ -92,7 +110,9 @@ class Janitor:
         if store_id and is_due and not facilities.engine_problem:
             self._caches_trimmed_at = time.monotonic()
             self._caches.drop_old_setups()
-            self._caches.keep_images_in_budget(facilities.trees("", "", store_id))
+            trees = facilities.trees("", "", store_id)
+            self._caches.keep_images_in_budget(trees)
+            self._caches.drop_stored_images(trees, unused_for=MAX_IDLE_SECONDS)
 
     def _expire_runs(self, max_age: float) -> None:
         """Delete the ended runs that are unused for `max_age` seconds, if a check is due."""

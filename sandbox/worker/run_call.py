@@ -110,6 +110,7 @@ def _prepare_container(
         traits = traits_of(request)
         if not traits.needs_container:
             return None
+        sandbox.needs_own_files = traits.needs_own_files
         return sandbox.open_with_services(cancel) if traits.needs_services else sandbox.open()
     except Failure as failure:
         return failure

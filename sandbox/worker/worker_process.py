@@ -1,6 +1,7 @@
 """A worker: takes sandboxes while it has room, keeps its leases alive, and leaves on request."""
 
 import contextlib
+import functools
 import logging
 import os
 import resource
@@ -23,9 +24,11 @@ from fumehood.sandbox.contract.worker_config import WorkerConfig
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import CONNECTION_LOST
 from fumehood.sandbox.worker.admission import Admission
+from fumehood.sandbox.worker.dispatcher import Dispatcher
 from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.janitor import Janitor
 from fumehood.sandbox.worker.lanes.lease import Lease
+from fumehood.sandbox.worker.placement import Placement
 
 # A heartbeat also carries the load that `fumehood status` shows, so it is never rarer than this.
 _LONGEST_BEAT_SECONDS = 1.0
@@ -39,6 +42,8 @@ _DEFAULT_OPEN_FILES = 10240
 # After an outage of Redis, workers that have a sandbox alive get this long to say so, before
 # another takes its lease. See `WorkerLedger.resync`.
 _RESYNC_GRACE_SECONDS = 1
+# A worker that leaves a lane to others, or that has starts in line, takes no other for this long.
+_GIVE_WAY_SECONDS = 0.05
 log = logging.getLogger("fumehood")
 
 
@@ -76,7 +81,11 @@ class WorkerProcess:
         facilities.engine.labels = {STACK_LABEL: facilities.stack, WORKER_LABEL: self.id}
         self._leases_by_token: dict[str, Lease] = {}
         self._lease_threads: set[threading.Thread] = set()
-        self._admission = Admission(self.id, facilities, self._leases_by_token)
+        self._admission = Admission(facilities, self._leases_by_token)
+        self._placement = Placement(self.id, facilities)
+        facilities.pool.room = self._admission.room_for_spares
+        self._reported_problem = ""
+        self._announced_as_ready: set[str] = set()
         self._stopped = threading.Event()
         # This lock keeps `_audit` from releasing a lease that is claimed but not yet listed here.
         self._claim_lock = threading.Lock()
@@ -136,7 +145,7 @@ class WorkerProcess:
         ready()
         try:
             self._keep_admitting(
-                keys.OPEN_QUEUE, lambda: not facilities.engine_problem and admission.has_free_slot()
+                keys.OPEN_QUEUE, lambda: not facilities.problem and admission.has_free_slot()
             )
         finally:
             if not self._is_leaving:
@@ -145,6 +154,7 @@ class WorkerProcess:
             facilities.pool.close()
             for thread in list(self._lease_threads):
                 thread.join()
+            facilities.bases.close()
             self._stopped.set()
             heartbeats.join()
             self._ledger.leave(self.id)
@@ -153,12 +163,20 @@ class WorkerProcess:
     def _start_chores(self) -> None:
         """Start a thread for each of the worker's periodic chores."""
         janitor = Janitor(self._facilities)
-        self._start_chore(self._listen, pause_seconds=0)
+        dispatcher = Dispatcher(self.id, self._facilities, self._leases_by_token)
+        self._start_chore(dispatcher.listen, pause_seconds=0)
+        self._start_chore(dispatcher.announce_conditions, pause_seconds=0.1)
+        self._start_chore(dispatcher.list_executing_calls, pause_seconds=0.1)
+        self._start_chore(dispatcher.confirm_leases, pause_seconds=0.25)
+        self._start_chore(dispatcher.wake_lanes_with_jobs, pause_seconds=1)
         self._start_chore(self._admission.make_room, pause_seconds=0.25)
         self._start_chore(self._audit, pause_seconds=0.5)
-        self._start_chore(self._confirm_leases, pause_seconds=0.25)
         self._start_chore(self._check_health, pause_seconds=2)
+        self._start_chore(self._facilities.probe_store, pause_seconds=2)
         self._start_chore(janitor.sweep, pause_seconds=2)
+        self._start_chore(janitor.free_containers_and_trash, pause_seconds=2)
+        self._start_chore(janitor.store_histories, pause_seconds=2)
+        self._start_chore(self._admission.trim_bases, pause_seconds=2)
         self._start_chore(janitor.tidy, pause_seconds=2)
         self._start_chore(janitor.trim_caches, pause_seconds=2)
 
@@ -205,11 +223,14 @@ class WorkerProcess:
             memory=self._admission.memory_in_use(),
             engine_memory=facilities.engine.info["MemTotal"],
             draining=self._is_leaving,
-            problem=facilities.redis_problem or facilities.engine_problem,
+            problem=facilities.problem,
+            store_problem=facilities.store_problem,
             accepts_data_loss=config.options.accept_data_loss,
             policy=None if config.unlimited else ceiling,
             stores=facilities.store_ids.known,
+            has_ready=self._placement.has_ready(),
         )
+        self._announced_as_ready = set(state["has_ready"])
         sent_at = time.monotonic()
         self._lease_seconds, was_missed = self._ledger.beat(
             state, identity=self._rq_identity, stack=facilities.stack
@@ -217,14 +238,13 @@ class WorkerProcess:
         facilities.lease_clock.renew(sent_at, self._lease_seconds, was_missed)
 
     def _check_health(self) -> None:
-        """Check Docker and Redis for problems, and log and publish any change at once."""
+        """Check Docker and Redis, and log and publish any change in the worker's fitness."""
         facilities = self._facilities
-        problems_before = (facilities.engine_problem, facilities.redis_problem)
         facilities.engine_problem = facilities.engine.problem()
         facilities.check_redis()
-        problems_now = (facilities.engine_problem, facilities.redis_problem)
-        if problems_now != problems_before:
-            problem = " ".join(problems_now).strip()
+        problem = facilities.problem
+        if problem != self._reported_problem:
+            self._reported_problem = problem
             log.warning(
                 "worker unfit" if problem else "worker fit", extra={"error": problem or None}
             )
@@ -241,37 +261,6 @@ class WorkerProcess:
                 for token, lane in self._ledger.leases_of(self.id).items():
                     if token not in self._leases_by_token:
                         self._ledger.release(lane, token=token)
-
-    def _confirm_leases(self) -> None:
-        """After a lapse of the heartbeat, find out which leases still hold, and drop the others."""
-        for lease in list(self._leases_by_token.values()):
-            if not lease.sandbox.confirm_lease():
-                self._revoke(lease)
-
-    def _revoke(self, lease: Lease) -> None:
-        """Forget a lease that the ledger has ended, and have its calls and its container end."""
-        self._leases_by_token.pop(lease.token, None)
-        threading.Thread(target=lease.revoke, daemon=True).start()
-
-    def _listen(self) -> None:
-        """Wait up to a second for a notice in the worker's inbox, and act on it.
-
-        A notice revokes a lease, asks for an attachment, or cancels a call or an attachment.
-        """
-        notice = self._ledger.next_notice(self.id)
-        if not notice:
-            return
-        lease = self._leases_by_token.get(notice.token)
-        if not lease:
-            return
-        if notice.what == "revoke":
-            self._revoke(lease)
-        elif notice.what == "attach":
-            lease.start_attachment(notice.call)
-        else:
-            cancel = lease.running_calls.get(notice.call) or lease.attachments.get(notice.call)
-            if cancel:
-                cancel.set()
 
     def _keep_admitting(self, queue: str, has_room: Callable[[], bool]) -> None:
         """Take "open" jobs from `queue` whenever `has_room()`, until the worker is leaving."""
@@ -290,26 +279,30 @@ class WorkerProcess:
 
     def _take_open_job(self, queue: str) -> None:
         """Wait up to a second for an "open" job, and perform it if genuine, or else discard it."""
-        taken = self._ledger.take_open_job(queue)
-        if not taken:
+        found = self._ledger.next_open_job(queue, skipped=self._placement.refused_lanes())
+        if not found:
+            if self._placement.refused_lanes():
+                time.sleep(_GIVE_WAY_SECONDS)
             return
-        job = jobs.OwnJob(taken.id, taken.data, jobs.open_sandbox, self._claim_lane)
+        claim = functools.partial(self._claim_lane, found.waited)
+        job = jobs.OwnJob(found.id, found.data, jobs.open_sandbox, claim)
         if job.is_genuine():
             job.perform()
-        elif taken.data:
-            # A job without data needs no discarding, since its calls were cancelled meanwhile.
-            log.warning("job refused", extra={"call": taken.id})
-            self._ledger.discard_job(taken.id, queue=queue)
+            return
+        if found.data:  # A job has no data if its calls were cancelled meanwhile.
+            log.warning("job refused", extra={"call": found.id})
+        self._ledger.discard_job(found.id, queue=queue)
 
-    def _claim_lane(self, lane: str) -> None:
-        """Take the lease on a lane and serve it in a new thread, or leave it to another worker."""
-        is_just_after_outage = (
-            time.monotonic() - self._facilities.db.lost_at < _RESYNC_GRACE_SECONDS
-        )
-        is_unfit = self._is_leaving or self._facilities.redis_problem
-        if is_just_after_outage or is_unfit or self._admission.should_leave_to_another_worker(lane):
-            self._ledger.decline(lane)
-            time.sleep(0.2)
+    def _claim_lane(self, waited: float, lane: str) -> None:
+        """Take the lease on a lane and serve it in a new thread, or leave it to another worker.
+
+        The lane has `waited` for so many seconds.
+        """
+        facilities = self._facilities
+        is_just_after_outage = time.monotonic() - facilities.db.lost_at < _RESYNC_GRACE_SECONDS
+        is_unfit = self._is_leaving or facilities.redis_problem
+        if is_just_after_outage or is_unfit or self._placement.leaves_to_others(lane, waited):
+            time.sleep(_GIVE_WAY_SECONDS)
             return
         token = secrets.token_hex(8)
         with self._claim_lock:
@@ -321,6 +314,10 @@ class WorkerProcess:
         thread = threading.Thread(target=self._serve_lease, args=(lease,), name=lane, daemon=True)
         self._lease_threads.add(thread)
         thread.start()
+        if not set(self._placement.has_ready()) <= self._announced_as_ready:
+            self._send_heartbeat()
+        if lease.takes_slot and facilities.engine.has_starts_in_line:
+            time.sleep(_GIVE_WAY_SECONDS)
 
     def _serve_lease(self, lease: Lease) -> None:
         """Answer a lease's calls until it ends, then log how it ended and forget it."""

@@ -36,10 +36,14 @@ while True:
 MAP_ONCE = "import mmap, sys; f = open(sys.argv[1], 'r+b'); mmap.mmap(f.fileno(), 0)[0] = {}"
 
 
-@pytest.fixture(params=["scanned", "watched"])
+@pytest.fixture(params=["scanned", "watched", "shared"])
 def box(client, request):
     with client.sandbox(f"saving-{request.param}") as box:
         sh(box, MANY_FILES if request.param == "watched" else "true")
+        if request.param == "shared":  # A sandbox that has been forked opens on a base.
+            sh(box, "mkdir base; head -c 5M /dev/zero >base/large")
+            box.fork().close()
+            box.park()
         yield box
         box.remove()
 
@@ -285,20 +289,14 @@ def report_progress():
 IMPATIENT_WORKER = f"""
 from fumehood.sandbox.container import bundle, session
 session.STALL_SECONDS = 5
-pack = bundle._boot_message
-def pack_slow_guest(sources, entry):
-    sources["fumehood.sandbox.guest.event_loop"] += {SLOW_GUEST!r}
-    return pack(sources, entry)
-bundle._boot_message = pack_slow_guest
+bundle._guest_sources()["fumehood.sandbox.guest.event_loop"] += {SLOW_GUEST!r}
 """
 
 
 def test_a_slow_save_finishes_as_long_as_it_makes_progress(fleet, monkeypatch):
     """Every patience is cut to a few seconds, which the save outlasts."""
     monkeypatch.setattr("fumehood.orchestrator.service.backend.call_watch.OVERDUE_SECONDS", 9)
-    (fleet.folder / "sitecustomize.py").write_text(IMPATIENT_WORKER)
-    search_path = [str(fleet.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
-    fleet.worker(env={"PYTHONPATH": os.pathsep.join(search_path)})
+    fleet.worker(env=fleet.patched_with(IMPATIENT_WORKER))
     box, notes = fleet.client.sandbox("x"), []
     sh(box, "true")
     fleet.client.report = notes.append

@@ -297,6 +297,12 @@ class Fleet:
     def worker(self, *flags, **options):
         return self.serve("worker", "--warm", "0", *flags, **options)
 
+    def patched_with(self, code):
+        """Return the variables that make a process run some code as it starts."""
+        (self.folder / "sitecustomize.py").write_text(code)
+        search_path = [str(self.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return {"PYTHONPATH": os.pathsep.join(search_path)}
+
     def orchestrator(self, model, **options):
         return self.serve("orchestrator", env=model.env, **options)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 import click
 
 from fumehood.orchestrator.api.events import EndStatus
-from fumehood.orchestrator.api.replies import RunInfo
+from fumehood.orchestrator.api.replies import ACTIVE, RunInfo
 from fumehood.orchestrator.api.requests import RemovalFilter
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import run_tree, terminal
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fumehood.orchestrator.client.client import SandboxRow
 
 COMMANDS: list[click.Command] = []
+_DEFAULT_RUNS = 50
 
 
 @command(COMMANDS)
@@ -27,26 +28,61 @@ COMMANDS: list[click.Command] = []
     "-n",
     "--limit",
     type=click.IntRange(0),
-    default=50,
-    help="The newest N runs; 0 for all. Default: 50.",
+    help="List only N; 0 for all. Default: 50 runs, or all sandboxes.",
+)
+@click.option("--after", metavar="ID", help="Go on from the last one of an earlier list.")
+@click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="Only what has this label. Repeatable.",
+)
+@click.option(
+    "--status",
+    multiple=True,
+    type=click.Choice([*ACTIVE, *get_args(EndStatus), "crashed"], case_sensitive=False),
+    help="Only runs with this status. Repeatable.",
 )
 @click.option("-s", "--sandboxes", is_flag=True, help="List named sandboxes in place of runs.")
-def ps(limit: int, sandboxes: bool) -> None:
-    """List runs, or named sandboxes.
+def ps(
+    limit: int | None,
+    after: str | None,
+    labels: tuple[str, ...],
+    status: tuple[str, ...],
+    sandboxes: bool,
+) -> None:
+    """List runs, the newest first, or named sandboxes.
 
-    STORED counts what several of them share for each. BY appears if several users made them.
+    STORED counts what several of them share for each. BY appears if several users made them, and
+    LABELS if any has one.
     """
+    if sandboxes and status:
+        raise InvalidInput("a sandbox has no status; use --label")
+    if limit is None and not sandboxes:
+        limit = _DEFAULT_RUNS
+    # One more row than is shown tells whether there is a next page.
+    asked = limit + 1 if limit else None
     if sandboxes:
-        boxes = connect().sandboxes()
-        terminal.print_result(boxes, _sandbox_table(boxes))
+        boxes = connect().sandboxes(asked, labels=labels, after=after)
+        names = [box["name"] for box in boxes]
+        terminal.print_result(boxes[: limit or None], _sandbox_table(boxes[: limit or None]))
     else:
-        runs = connect().runs(limit)
-        terminal.print_result(runs, _run_table(runs))
+        runs = connect().runs(asked, labels=labels, status=status, after=after)
+        names = [run["id"] for run in runs]
+        terminal.print_result(runs[: limit or None], _run_table(runs[: limit or None]))
+    if len(names) == asked:
+        terminal.note(f"there are more; add --after {names[-2]}")
+
+
+def _show_labels(labels: dict[str, str]) -> str:
+    """Return labels as one cell of a table."""
+    return ",".join(f"{name}={text}" if text else name for name, text in labels.items()) or "-"
 
 
 def _sandbox_table(boxes: list[SandboxRow]) -> str:
     """Return the table of `ps -s`."""
-    header = ["SANDBOX", "BY", "WORKER", "CHECKPOINT", "STORED", "USED", "POLICY"]
+    header = ["SANDBOX", "BY", "WORKER", "CHECKPOINT", "STORED", "USED", "LABELS", "POLICY"]
     rows = [
         [
             box["name"],
@@ -55,16 +91,17 @@ def _sandbox_table(boxes: list[SandboxRow]) -> str:
             box["checkpoint"],
             show_size(box["bytes"]),
             terminal.age(box["used"]),
+            _show_labels(box["labels"]),
             Policy.parse(box["policy"]).describe(),
         ]
         for box in boxes
     ]
-    return _table_without_sole_creator(header, rows, width=400)
+    return _table_of_telling_columns(header, rows, width=400)
 
 
 def _run_table(runs: list[RunInfo]) -> str:
     """Return the table of `ps`, with each child below its parent."""
-    header = ["RUN", "BY", "STATUS", "STARTED", "TURNS", "COST", "STORED", "TASK"]
+    header = ["RUN", "BY", "STATUS", "STARTED", "TURNS", "COST", "STORED", "LABELS", "TASK"]
     rows = []
     for depth, run in run_tree.with_depths(runs):
         branch = f"{'·' * (depth - 1)}└ " if depth else ""
@@ -78,20 +115,25 @@ def _run_table(runs: list[RunInfo]) -> str:
                 run["turns"],
                 terminal.dollars(run["cost"]) if has_cost else "-",
                 show_size(run["bytes"]),
+                _show_labels(run["labels"]),
                 run["task"],
             ]
         )
-    return _table_without_sole_creator(header, rows, width=70)
+    return _table_of_telling_columns(header, rows, width=70)
 
 
-def _table_without_sole_creator(
+def _table_of_telling_columns(
     header: list[str], rows: Sequence[Sequence[object]], width: int
 ) -> str:
-    """Return a table, without its second column, BY, unless that names several users."""
-    creators = {row[1] for row in rows} - {"-"}
-    if len(creators) > 1:
-        return terminal.table(header, rows, width)
-    return terminal.table([header[0], *header[2:]], ([row[0], *row[2:]] for row in rows), width)
+    """Return a table, without BY unless that names several users, or LABELS unless there is one."""
+    fewest_values = {"BY": 2, "LABELS": 1}
+    kept = [
+        column
+        for column, title in enumerate(header)
+        if len({row[column] for row in rows} - {"-"}) >= fewest_values.get(title, 0)
+    ]
+    kept_rows = ([row[column] for column in kept] for row in rows)
+    return terminal.table([header[column] for column in kept], kept_rows, width)
 
 
 @command(COMMANDS)

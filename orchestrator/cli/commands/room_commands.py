@@ -16,6 +16,8 @@ _KINDS_IN_WORDS = {
     "named": "sandbox",
     "temporary": "unnamed sandbox",
     "set-up": "cached set-up",
+    "image": "an image for --root",
+    "base": "files that forks share, in memory",
     "system": "a set-up's image",
     "packages": "an image of --with",
     "default": "default image",

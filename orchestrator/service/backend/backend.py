@@ -14,6 +14,7 @@ from fumehood.orchestrator.service.backend.open_attachment import Attachments
 from fumehood.orchestrator.service.backend.sandbox_records import Sandboxes
 from fumehood.orchestrator.service.backend.transfers import Transfers
 from fumehood.sandbox.config import settings
+from fumehood.sandbox.contract.protocol import Call, FetchHistory
 from fumehood.sandbox.queue import fitness
 from fumehood.sandbox.queue.caller_ledger import CallerLedger
 from fumehood.sandbox.queue.connection import Database
@@ -56,7 +57,7 @@ class Backend:
         self.transfers = Transfers(self.calls, report)
         self.attachments = Attachments(self._db, self.ledger, self.calls)
         self.sandboxes = Sandboxes(self.ledger, self.calls, self.attachments)
-        self.runs = Journal(self._db)
+        self.runs = Journal(self._db, self._fetch_history)
         self.memories = Memories(self._db)
 
     @property
@@ -97,6 +98,14 @@ class Backend:
         """Start the local stack's worker again if it has stopped, with the settings that it had."""
         if self._local:
             self._local.start("worker", renew=False)
+
+    def _fetch_history(self, run: str) -> None:
+        """Have a worker bring a run's history back from the store. Raises `Failure`."""
+        self.ensure_worker()
+        result = self.calls.call(run, Call(FetchHistory()))
+        if result.error:
+            why = result.error.message
+            raise Failure(f"The history of {run} is in the store, and was not fetched. {why}")
 
     def lock(self, name: str, waiting_note: str) -> contextlib.AbstractContextManager[object]:
         """Return the named lock that all clients share. A wait for it reports the note once."""

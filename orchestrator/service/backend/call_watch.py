@@ -10,7 +10,7 @@ from fumehood.sandbox.queue import fitness
 from fumehood.sandbox.queue.caller_ledger import CallerLedger
 from fumehood.sandbox.queue.connection import Database
 from fumehood.sandbox.queue.ledger_replies import CallStatus
-from fumehood.tools.result import Result
+from fumehood.tools.result import ErrorCode, Result
 
 # A call is given up this long after its timeout, if it shows no sign of life.
 # That is more than S3 may take.
@@ -22,6 +22,8 @@ _DEFAULT_WAIT_SECONDS = 600
 _NO_WORKER_SECONDS = 20
 # It waits only this long if a worker has said why it is unfit.
 _UNFIT_WORKER_SECONDS = 5
+# A call is given up once its worker's store has been silent for its timeout, and this much more.
+_SILENT_STORE_SECONDS = 5
 
 
 class WorkerAvailability:
@@ -107,6 +109,8 @@ class CallWatch:
         self._running_attempt = ("", "")
         self._polled_at = time.monotonic()
         self._progress_at = self._polled_at
+        # The store of the lane's worker was last known to answer at this time.
+        self._store_answered_at = self._polled_at
 
     def record_progress(self) -> None:
         """Note that the call has just shown a sign of progress, so that its wait counts anew."""
@@ -131,8 +135,13 @@ class CallWatch:
         if reason and reason != self._reported_reason:
             self._report(reason)
             self._reported_reason = reason
-            if status.note:  # A new note from the worker is a sign of progress.
+            if reason == status.note:  # A new note from the worker is a sign of progress.
                 self._progress_at = now
+        if not status.store_problem:
+            self._store_answered_at = now
+        elif now - self._store_answered_at > self._call.request.timeout + _SILENT_STORE_SECONDS:
+            code: ErrorCode = "outcome_unknown" if status.may_have_acted else "unavailable"
+            return Result.failed(code, f"{status.store_problem} The call changed no file.")
         waited = now - self._progress_at
         if status.state == "running" and waited > status.timeout + OVERDUE_SECONDS:
             # The stuck call is this one, or one ahead of it whose caller is gone.
@@ -143,6 +152,8 @@ class CallWatch:
 
 def _why_waiting(status: CallStatus, waited: float) -> str:
     """Return a line that tells the user why a call has waited so many seconds, or "" for none."""
+    if status.store_problem:
+        return f"waiting: {status.store_problem}"
     if status.state != "unowned" or waited < 1:
         return status.note
     if not status.workers:

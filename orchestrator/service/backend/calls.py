@@ -116,10 +116,12 @@ class Calls:
             raise RunLeaseLost
         if outcome == "removed":
             raise Failure(f"The sandbox {sandbox} was removed.")
-        if outcome == "full":
+        if outcome == "line_full":
             raise Failure(
-                "Too many sandboxes wait for a worker already. Try later, or add workers."
+                "Too many sandboxes of yours wait for a worker already. Try later, or add workers."
             )
+        if outcome == "lane_full":
+            raise Failure(f"Too many calls wait in the sandbox {sandbox} already. Try later.")
         return progress
 
     def _pop_read_results(self) -> Iterator[tuple[str, str]]:

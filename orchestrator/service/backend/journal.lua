@@ -58,8 +58,10 @@ local function release(run, status)
 end
 
 -- Make a run that `token` owns, unless the run exists. Its journal starts with the event `first`,
--- or with `count` events of the run `source`. Return the length of a lease in milliseconds.
+-- or with `count` events of the run `source`. Return the length of a lease in milliseconds, or false
+-- if the source's history is in the store.
 function ops.create(a)
+  if a.source and call('HEXISTS', RUN .. a.source, 'history') == 1 then return false end
   if call('HSETNX', RUN .. a.run, 'version', a.version) == 0 then return lease_length() end
   call('HSET', RUN .. a.run, 'task', a.task, 'setup', a.setup, 'created', now(),
     'status', 'running', 'token', a.token, 'creator', a.creator)
@@ -69,6 +71,7 @@ function ops.create(a)
   if not is_child then mark_used(a.run, a.creator, 'NX') end
   call('SET', OWNER .. a.run, a.token, 'PX', lease_length())
   call('ZADD', RUNS, microseconds(), a.run)
+  call('ZADD', HISTORIES, microseconds(), a.run)
   if a.source then
     call('COPY', JOURNAL .. a.source, JOURNAL .. a.run)
     call('LTRIM', JOURNAL .. a.run, 0, a.count - 1)
@@ -90,12 +93,13 @@ function ops.mark_used(a)
 end
 
 -- Take a run's lease for `token`. Return its length in milliseconds, or 0 if the run is missing,
--- is owned, or is not queued though an orchestrator asks.
+-- is owned, or is not queued though an orchestrator asks. Return false if its history is in the store.
 -- A run is in QUEUED only while orchestrators are meant to drive it. So one that a person has
 -- taken up is not picked up again, unattended, if that person's process dies.
 function ops.claim(a)
   if owns(a) then return lease_length() end
   if call('EXISTS', RUN .. a.run) == 0 or is_leased(OWNER .. a.run) then return 0 end
+  if call('HEXISTS', RUN .. a.run, 'history') == 1 then return false end
   if not a.as_orchestrator then
     call('HDEL', RUN .. a.run, 'cancel')
     call('ZREM', QUEUED, a.run)
@@ -262,14 +266,16 @@ local function last_used(run)
 end
 
 -- Return what `fumehood ps` shows of a run: some fields of its record, whether it is owned, whether
--- it is queued, its count of events, the time of its last use, and its stored bytes.
+-- it is queued, its count of events, the time of its last use, its stored bytes, and its sandbox's
+-- labels and time to live.
 function ops.info(a)
   local fields = call('HMGET', RUN .. a.run, 'status', 'task', 'created', 'totals', 'creator')
   -- Redis replies with 1 for true, and with nil for false.
   local is_owned = is_leased(OWNER .. a.run)
   local is_queued = call('ZSCORE', QUEUED, a.run) ~= false
-  local event_count = call('LLEN', JOURNAL .. a.run)
-  return {fields, is_owned, is_queued, event_count, last_used(a.run), sandbox_bytes(a.run)}
+  local event_count = tonumber(call('HGET', RUN .. a.run, 'length') or call('LLEN', JOURNAL .. a.run))
+  local keeping = call('HMGET', SANDBOX .. a.run, 'labels', 'ttl')
+  return {fields, is_owned, is_queued, event_count, last_used(a.run), sandbox_bytes(a.run), keeping}
 end
 
 -- Return the orchestrators that were heard from lately, after noting one as `alive` or `gone`.

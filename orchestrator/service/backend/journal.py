@@ -1,16 +1,20 @@
-"""Keeps runs in Redis. Each has a record, a journal that never expires, and one owner at a time.
+"""Keeps runs in Redis. Each has a record, a journal, and one owner at a time.
+
+A worker moves the history of a run that ended a while ago to the store. Whatever needs that history
+has it fetched first.
 
 `journal.lua` opens with a run's states, and each change is one atomic step there.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, NotRequired, cast
+from typing import Any, Literal, NamedTuple, NotRequired, cast
 
 import pydantic
 from typing_extensions import TypedDict
@@ -21,15 +25,15 @@ from fumehood.orchestrator.api.replies import RunInfo, RunPlace, RunStatus, Tota
 from fumehood.orchestrator.api.requests import SharedBudget
 from fumehood.orchestrator.service.backend.calls import RunLeaseLost
 from fumehood.sandbox.config.models import Model, validate
+from fumehood.sandbox.config.values import quoted
+from fumehood.sandbox.contract import records
 from fumehood.sandbox.contract.protocol import Call, LayInput
-from fumehood.sandbox.contract.records import Source, StoredInput, check_version
+from fumehood.sandbox.contract.records import RUN_VERSION, Source, StoredInput
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import Database, Subscription
 from fumehood.sandbox.queue.scripts import Script
 from fumehood.tools.result import InvalidInput
 
-# This is the format version of a run's record and its events. Version 2 has no "redo".
-VERSION = 3
 # A run's record has this many characters of its task, for listings.
 _TASK_PREVIEW = 500
 # A user's recent runs are read this many at a time.
@@ -185,8 +189,10 @@ class RunLease:
 class Journal:
     """Makes, reads and leases the runs in Redis, and keeps their mail and approvals."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, fetch_history: Callable[[str], None]) -> None:
+        """Take `fetch_history`, which has a run's history brought back from the store."""
         self._db = db
+        self._fetch_history = fetch_history
         self._op = Script(db, "leases.lua", Path(__file__).with_name("journal.lua"))
 
     def create(self, run: str, setup: RunSetup, origin: RunOrigin, *, first: Event) -> RunLease:
@@ -205,10 +211,11 @@ class Journal:
         `start` is either the `first` event as JSON, or a `source` run and a `count` of its events.
         """
         token = secrets.token_hex(8)
-        milliseconds = self._op(
+        create = functools.partial(
+            self._op,
             "create",
             run=run,
-            version=VERSION,
+            version=RUN_VERSION,
             task=setup.task[:_TASK_PREVIEW].encode(errors="replace"),
             setup=json.dumps(setup.model_dump()),
             token=token,
@@ -217,6 +224,8 @@ class Journal:
             is_id_chosen=origin.is_id_chosen,
             **start,
         )
+        while (milliseconds := create()) is None:
+            self._fetch_history(str(start["source"]))
         return RunLease(self._db, self._op, run, token, milliseconds / 1000)
 
     def claim(self, run: str, *, as_orchestrator: bool = False) -> RunLease | None:
@@ -225,7 +234,9 @@ class Journal:
         An orchestrator gets only a run that is queued.
         """
         token = secrets.token_hex(8)
-        milliseconds = self._op("claim", run=run, token=token, as_orchestrator=as_orchestrator)
+        arguments: dict[str, Any] = {"token": token, "as_orchestrator": as_orchestrator}
+        while (milliseconds := self._op("claim", run=run, **arguments)) is None:
+            self._fetch_history(run)
         if not milliseconds:
             return None
         return RunLease(self._db, self._op, run, token, milliseconds / 1000)
@@ -233,6 +244,28 @@ class Journal:
     def ids(self, limit: int | None = None) -> list[str]:
         """Return the ids of the runs, the newest first."""
         return [run.decode() for run in self._db("ZREVRANGE", keys.RUNS, 0, (limit or 0) - 1)]
+
+    def rows(self, after: str | None = None) -> Iterator[RunInfo]:
+        """Yield the runs' rows, the newest first, from the one that follows the run `after`.
+
+        Raises `InvalidInput` if there is no such run.
+        """
+        bound = b"+inf"
+        if after is not None:
+            time_of_start = self._db("ZSCORE", keys.RUNS, after)
+            if not time_of_start:
+                raise InvalidInput(f"there is no run {quoted(after)} to go on after")
+            bound = b"(" + time_of_start
+        while True:
+            page = self._db(
+                "ZREVRANGEBYSCORE", keys.RUNS, bound, "-inf", "WITHSCORES", "LIMIT", 0, _PAGE
+            )
+            runs = [run.decode() for run in page[::2]]
+            replies = self._db.pipeline(self._op.command("info", run=run) for run in runs)
+            yield from filter(None, map(self._row_of, runs, replies))
+            if len(runs) < _PAGE:
+                return
+            bound = b"(" + page[-1]
 
     def exists(self, run: str) -> bool:
         """Return whether there is a run of exactly this id."""
@@ -259,7 +292,11 @@ class Journal:
 
     def info(self, run: str) -> RunInfo | None:
         """Return a run's row in `fumehood ps`, or None if there is no such run."""
-        fields, is_owned, is_queued, events, used, size = self._op("info", run=run)
+        return self._row_of(run, self._op("info", run=run))
+
+    def _row_of(self, run: str, reply: Any) -> RunInfo | None:
+        """Return a run's row from the reply of the op `info`, or None if there is no such run."""
+        fields, is_owned, is_queued, events, used, size, (labels, ttl) = reply
         status, task, created, stored_totals, creator = fields
         if status is None:
             return None
@@ -276,6 +313,8 @@ class Journal:
             "created": int(created) / 1000,
             "used": used / 1000,
             "bytes": size,
+            "labels": json.loads(labels or "{}"),
+            "ttl": int(ttl) / 1000 if ttl else None,
             "owned": bool(is_owned),
             "detached": bool(is_queued),
             "events": events,
@@ -299,11 +338,20 @@ class Journal:
         version = self._db("HGET", keys.RUN + run, "version")
         if version is None:
             raise InvalidInput(f"the run {run} was removed")
-        check_version(version, VERSION, f"The run {run}")
+        records.check_version(version, RUN_VERSION, f"The run {run}")
+
+    def _read_history(self, run: str, *command: Any) -> Any:
+        """Return the reply to a command that reads a run's history, which is fetched if need be."""
+        is_stored = ("HEXISTS", keys.RUN + run, "history")
+        while True:
+            was_stored, reply, is_stored_now = self._db.pipeline([is_stored, command, is_stored])
+            if not was_stored and not is_stored_now:
+                return reply
+            self._fetch_history(run)
 
     def setup(self, run: str) -> RunSetup:
         """Return what a run was started with. Raises as `check_version` does."""
-        stored = self._db("HGET", keys.RUN + run, "setup")
+        stored = self._read_history(run, "HGET", keys.RUN + run, "setup")
         self.check_version(run)
         return RunSetup.parse(json.loads(stored))
 
@@ -311,13 +359,17 @@ class Journal:
         """Return a slice of a run's journal. Raises `InvalidInput` if an event is malformed."""
         if end is not None and end <= start:
             return []
-        stored = self._db("LRANGE", keys.JOURNAL + run, start, (end or 0) - 1)
+        stored = self._read_history(run, "LRANGE", keys.JOURNAL + run, start, (end or 0) - 1)
         return validate(EventList, [json.loads(text) for text in stored])
 
     def children_named(self, run: str) -> list[str]:
         """Return the ids of the children that a run's journal names, even if it is malformed."""
-        stored = self._db("LRANGE", keys.JOURNAL + run, 0, -1)
-        return [json.loads(text)["run"] for text in stored if text.startswith(b'{"type": "child"')]
+        events, of_stored_history = self._db.pipeline(
+            [("LRANGE", keys.JOURNAL + run, 0, -1), ("HGET", keys.RUN + run, "children")]
+        )
+        if of_stored_history:
+            return list(json.loads(of_stored_history))
+        return list(filter(None, map(records.child_named_by, events)))
 
     @contextlib.contextmanager
     def news(self, run: str) -> Iterator[Callable[[float], News | None]]:

@@ -9,6 +9,7 @@ from fumehood.orchestrator.api.replies import SandboxInfo
 from fumehood.orchestrator.service.backend.calls import Calls
 from fumehood.orchestrator.service.backend.open_attachment import Attachments
 from fumehood.sandbox.contract import protocol, records
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.contract.records import Kind, SandboxRecord
@@ -76,7 +77,10 @@ class Sandboxes:
 
     def find(self, name: str) -> SandboxRecord | None:
         """Return a sandbox's record, or None if there is none of that name."""
-        return None if "/" in name else self._ledger.record(name)
+        record = None if "/" in name else self._ledger.record(name)
+        if record and record.ttl and name in self._ledger.expire():
+            return None
+        return record if record and record.kind != "image" else None
 
     def get(self, name: str) -> SandboxRecord:
         """Return a sandbox's record. Raises `Failure` if it was removed."""
@@ -87,6 +91,7 @@ class Sandboxes:
 
     def all(self) -> list[SandboxRecord]:
         """Return the record of every sandbox, sorted by name."""
+        self._ledger.expire()
         return [record for record in self._ledger.records() if "/" not in record.name]
 
     def info(self, record: SandboxRecord) -> SandboxInfo:
@@ -106,7 +111,15 @@ class Sandboxes:
             policy=record.policy if is_readable else Policy(),
             used=record.used,
             bytes=size,
+            labels=record.labels,
+            ttl=record.ttl,
         )
+
+    def change_keeping(self, record: SandboxRecord, changes: Keeping) -> None:
+        """Add labels to those of a sandbox, and give it another time to live if one is given."""
+        if changes.given():
+            old = Keeping.parse({"labels": record.labels, "ttl": record.ttl})
+            self._ledger.set_keeping(record.name, keeping=old.layered_with(changes))
 
     def change_policy(self, record: SandboxRecord, changes: Policy) -> None:
         """Give a sandbox other options. If it cannot open with them, it keeps its old ones.

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 ROOT = b"/."
 # This is the position of the mount point in a line of /proc/self/mountinfo.
 _MOUNT_POINT = 4
+_ENGINES_FILES = (b"/.dockerenv", b"/etc/hosts", b"/etc/resolv.conf")
 _PASSWD_FIELDS = 7
 _GROUP_FIELDS = 4
 _PR_SET_DUMPABLE = 4
@@ -26,7 +27,7 @@ def foreign_paths() -> set[bytes]:
     """
     with open("/proc/self/mountinfo", "rb") as file:
         mount_points = [_unescape_octal(line.split()[_MOUNT_POINT]) for line in file]
-    return {ROOT + path for path in (*mount_points, b"/.dockerenv") if path != b"/"}
+    return {ROOT + path for path in (*mount_points, *_ENGINES_FILES) if path != b"/"}
 
 
 def _unescape_octal(path: bytes) -> bytes:

@@ -17,7 +17,14 @@ from fumehood.sandbox.guest.snapshot.tracker import Tracker
 from fumehood.sandbox.guest.tasks.shell import Shell
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import Hello, Restore, SaveTask, TaskEnd
+    from fumehood.sandbox.guest.messages import (
+        AdoptIndex,
+        DescribeIndex,
+        Hello,
+        Restore,
+        SaveTask,
+        TaskEnd,
+    )
 
 # A task's end names at most this many of the paths that are too long to save.
 _MAX_REPORTED_PATHS = 3
@@ -128,6 +135,9 @@ class Checkpointer:
             return {"error": str(error)}
         if self._max_files and self.tracker.index.is_larger_than(self._max_files):
             return {"error": f"there are more files than the limit of {self._max_files:,}"}
+        for path, layer in self.tracker.index.layers.items():
+            if layer.is_over_quota():
+                return {"error": f"{os.fsdecode(path)} holds more than its disk allows"}
         if (record := self._record.dump()) != self._saved_record:
             self._saved_record = record
             out.add(filestream.meta(filestream.SESSION), b"", record)
@@ -164,6 +174,45 @@ class Checkpointer:
             # Every event was caused by this restore, which has already updated the index.
             self.tracker.drain_events()
             self.tracker.watcher.clear()
+        elif self.tracker.watcher and files.has_unsealed:
+            self.tracker.watcher.has_lost_events = True
+        return {}
+
+    def describe_index(self, number: int, task: DescribeIndex) -> TaskEnd:
+        """Send what other guests need of the index, in FILES frames of the task `number`."""
+        from fumehood.sandbox.guest.snapshot import shared_index
+
+        index = self.tracker.index
+        try:
+            if roots := [os.fsencode(root) for root in task["roots"]]:
+                description = shared_index.describe_base(index, roots)
+                self.tracker = Tracker([])  # A base never changes, so its index can go.
+                self._hidden_writers = HiddenWriters(self.tracker.index)
+            else:
+                description = shared_index.describe_system(index)
+        except OSError as error:
+            return {"error": str(error)}
+        for start in range(0, len(description), wire.CHUNK):
+            event_loop.send(wire.FILES, number, description[start : start + wire.CHUNK])
+        return {}
+
+    def adopt_index(self, task: AdoptIndex, chunks: Iterable[bytes]) -> TaskEnd:
+        """Take another guest's description of a base or of the system into the index."""
+        from fumehood.sandbox.guest.snapshot import shared_index
+
+        with event_loop.enlarged_input_pipe():
+            description = b"".join(chunks)
+        try:
+            if uppers := [os.fsencode(upper) for upper in task["uppers"]]:
+                shared_index.adopt_base(self.tracker.index, description, uppers)
+            else:
+                shared_index.adopt_system(self.tracker.index, description)
+        except OSError as error:
+            return {"error": str(error)}
+        # A watcher that is open already would lack the new folders.
+        self.tracker.rest()
+        self.tracker.wake()
+        self.tracker.update_watcher()
         return {}
 
     def _remove_volatile_files(self) -> None:

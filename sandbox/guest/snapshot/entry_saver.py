@@ -95,6 +95,10 @@ class EntrySaver:
         """
         entry = folder.files.get(name)
         inode = info.st_ino
+        # A base's file is copied up before it can be written, which gives it a new ctime.
+        is_in_base = entry and index.is_in_base(entry)
+        if entry and is_in_base and entry.startswith(index.stamp(info)[: index.UNCHANGED_PREFIX]):
+            return
         if entry and stamp_prefix and inode not in self._inodes_to_read:
             if inode in self._open_inodes:
                 stamp_prefix = UNREAD_PREFIX
@@ -118,18 +122,11 @@ class EntrySaver:
         else:
             self._index.sockets.add(path)
 
-    def _link_id(self, info: os.stat_result) -> int:
-        """Return the random odd id that all of a file's hard links share, or 0 if it has one."""
-        if info.st_nlink == 1:
-            return 0
-        new_id = int.from_bytes(os.urandom(8), "big") | 1
-        return self._index.link_ids.setdefault((info.st_dev, info.st_ino), new_id)
-
     def _save_symlink_or_fifo(
         self, path: bytes, info: os.stat_result, old_meta_and_hash: bytes
     ) -> bytes:
         """Write a symlink or FIFO unless it matches `old_meta_and_hash`. Return its new entry."""
-        meta = index.meta_of(info, self._link_id(info))
+        meta = index.meta_of(info, self._index.link_id_of(info))
         target = os.readlink(path) if stat.S_ISLNK(info.st_mode) else b""
         meta_and_hash = meta + sha256(target)[:HASH_PREFIX]
         if meta_and_hash != old_meta_and_hash:
@@ -143,7 +140,7 @@ class EntrySaver:
 
         A file of at most one block is not written if it matches `old_meta_and_hash`.
         """
-        meta = self._meta_to_save(path, info, self._link_id(info))
+        meta = self._meta_to_save(path, info, self._index.link_id_of(info))
         if not info.st_size:
             if meta != old_meta_and_hash:
                 self.out.add(meta, path)

@@ -3,7 +3,8 @@
 A process is hidden after it has changed its user, as the workers of nginx do, or has asked for
 that, as ssh-agent does. The files are then asked instead of the process. The kernel refuses a lease
 on a file that anyone has open for writing, and a mapping keeps its file open. The system's overlay
-hides mappings from leases, but there the first write through one moves the file's ctime.
+hides mappings from leases, but there the first write through one moves the file's ctime. In an
+overlay on a shared base, the files of the upper layer are asked.
 """
 
 from __future__ import annotations
@@ -50,17 +51,23 @@ class HiddenWriters:
     def _search(self, since: float) -> set[OpenFile]:
         """Return the files that are open for writing, and the system's that changed `since`."""
         found = set()
-        folders = list(self._index.roots)
-        for folder in folders:  # The list grows as folders are found.
+        layers = self._index.layers
+        # Each folder has its own path, and the one at which its files can be asked.
+        folders = [
+            (root, layers[root].upper_path(root) if root in layers else root)
+            for root in self._index.roots
+        ]
+        for folder, asked_folder in folders:  # The list grows as folders are found.
             event_loop.report_progress()
             with contextlib.suppress(OSError):
-                for name, info in index.list_folder(folder):
+                for name, info in index.list_folder(asked_folder):
                     path = folder + b"/" + name
+                    asked = asked_folder + b"/" + name
                     if path in self._index.skipped:
                         continue
                     if stat.S_ISDIR(info.st_mode):
-                        folders.append(path)
-                    elif stat.S_ISREG(info.st_mode) and _may_be_mapped(path, info, since):
+                        folders.append((path, asked))
+                    elif stat.S_ISREG(info.st_mode) and _may_be_mapped(asked, info, since):
                         found.add(OpenFile(path, info.st_ino, is_mapped=True))
         return found
 

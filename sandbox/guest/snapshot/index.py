@@ -5,6 +5,8 @@ A file's entry is one bytes object, since there may be a million. It has three p
     stamp   the inode, ctime and atime, which tell whether the file needs to be read again
     meta    the kind, mode, owner, mtime, size and link id, as `filestream.META` packs them
     hash    the start of the SHA-256 of the content, only if that is small
+
+A file that is still a shared base's has its bytes on disk in place of the hash. See layers.py.
 """
 
 from __future__ import annotations
@@ -13,9 +15,13 @@ import os
 import stat
 import struct
 import time
+from typing import TYPE_CHECKING
 
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import FIFO, FILE, FOLDER, META, OWN, SYMLINK
+
+if TYPE_CHECKING:
+    from fumehood.sandbox.guest.snapshot.layers import Layer
 
 # A checkpoint can contain these types of file. Each maps to the kind of its record.
 RECORD_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: SYMLINK, stat.S_IFIFO: FIFO}
@@ -31,6 +37,10 @@ UNCHANGED_PREFIX = 16
 UNREAD_PREFIX = STAMP_SIZE
 # An entry keeps this many bytes of a hash.
 HASH_PREFIX = 16
+BASE_BYTES = struct.Struct("<Q")
+_SIZE_OF_BASE_ENTRY = STAMP_SIZE + META.size + BASE_BYTES.size
+# No file matches this entry.
+UNKNOWN_ENTRY = bytes(STAMP_SIZE + META.size)
 # The clock that gives files their times moves on at least once in this many nanoseconds.
 CLOCK_TICK_NS = 20_000_000
 
@@ -45,7 +55,7 @@ _own_gid = 0
 class IndexedFolder:
     """A folder of the index. `files` has the entry of everything in it that is not a folder."""
 
-    __slots__ = ("files", "folders", "inode", "meta", "path", "root")
+    __slots__ = ("files", "folders", "inode", "meta", "path", "root", "sealed")
 
     def __init__(self, path: bytes, root: bytes, inode: int = 0) -> None:
         """Make an empty folder at the absolute `path`, which is in the saved folder `root`."""
@@ -55,12 +65,22 @@ class IndexedFolder:
         self.meta = b""
         self.files: dict[bytes, bytes] = {}
         self.folders: dict[bytes, IndexedFolder] = {}
+        # A folder that is still a shared base's has no `files`, but the bytes and the number of its
+        # entries here.
+        self.sealed: tuple[int, int] | None = None
 
     def walk(self) -> list[IndexedFolder]:
         """Return this folder and every folder below it, parents first."""
         found = [self]
         for folder in found:
             found += folder.folders.values()
+        return found
+
+    def walk_unsealed(self) -> list[IndexedFolder]:
+        """Return this folder and those below it whose files are indexed, parents first."""
+        found = [self]
+        for folder in found:
+            found += [inner for inner in folder.folders.values() if not inner.sealed]
         return found
 
 
@@ -77,6 +97,8 @@ class Index:
             info = os.lstat(root.path)
             root.inode = info.st_ino
             root.meta = meta_of(info)
+        # Each root that is an overlay on a shared base has its layer here, by its path.
+        self.layers: dict[bytes, Layer] = {}
         # Each file with several names has a link id, kept here by device and inode.
         self.link_ids: dict[tuple[int, int], int] = {}
         # These paths are below the system's root but no part of the system, such as mounts.
@@ -95,6 +117,13 @@ class Index:
         moved = self.moved_system_bytes
         self.moved_system_bytes = 0
         return moved
+
+    def link_id_of(self, info: os.stat_result) -> int:
+        """Return the random odd id that all of a file's hard links share, or 0 if it has one."""
+        if info.st_nlink == 1:
+            return 0
+        new_id = int.from_bytes(os.urandom(8), "big") | 1
+        return self.link_ids.setdefault((info.st_dev, info.st_ino), new_id)
 
     def root_of(self, path: bytes) -> IndexedFolder | None:
         """Return the root that is or contains `path`, or None if the path is not saved."""
@@ -117,11 +146,16 @@ class Index:
         return folder
 
     def is_larger_than(self, limit: int) -> bool:
-        """Return whether the index has more than `limit` files and folders, counting no further."""
+        """Return whether the index has more than `limit` files and folders, counting no further.
+
+        What is in a sealed folder does not count.
+        """
         room = limit
         folders = list(self.roots.values())
         for folder in folders:
             room -= len(folder.files) + 1
+            if folder.sealed:
+                continue
             if room < len(folder.folders):
                 return True
             folders += folder.folders.values()
@@ -173,6 +207,16 @@ def has_other_names(entry: bytes) -> bool:
     """Return whether a file's index entry says that the file has several hard links."""
     *_, link_id = META.unpack_from(entry, STAMP_SIZE)
     return bool(link_id)
+
+
+def is_in_base(entry: bytes) -> bool:
+    """Return whether a file's index entry says that the file is still a shared base's."""
+    return len(entry) == _SIZE_OF_BASE_ENTRY
+
+
+def bytes_in_base(entry: bytes) -> int:
+    """Return how much room a file takes in a shared base, which is 0 if it is not there."""
+    return BASE_BYTES.unpack(entry[-BASE_BYTES.size :])[0] if is_in_base(entry) else 0
 
 
 def size_of(entry: bytes) -> int:

@@ -48,6 +48,8 @@ class Restorer:
         self._current_hash = b""
         # This has the data of the SHELL and the SESSION record by their kind, if they came.
         self.states: dict[int, bytes] = {}
+        # If this is true, a folder of a shared base was opened, which nothing was watching.
+        self.has_unsealed = False
 
     def apply(self, records: Iterable[Record]) -> None:
         """Make every change that `records` describe. Raises `OSError` if one cannot be made.
@@ -117,6 +119,9 @@ class Restorer:
             old_mode = META.unpack(folder.meta)[_MODE_FIELD]
             if old_mode & stat.S_IRWXU != stat.S_IRWXU:
                 os.chmod(path, stat.S_IRWXU)
+        if folder.sealed:
+            self._index.layers[folder.root].unseal(folder)
+            self.has_unsealed = True
         self._folders[path] = folder
         return folder
 

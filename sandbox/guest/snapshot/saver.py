@@ -21,6 +21,8 @@ _GRAFT_META = filestream.meta(GRAFT)
 # A folder's owner needs these permissions to list it.
 _LISTABLE = stat.S_IRUSR | stat.S_IXUSR
 _MAX_NAME_BYTES = 255
+# Below a folder whose path has at most this many bytes, every path of a base can be saved.
+_MAX_SEALED_PATH = MAX_PATH - 2 * (_MAX_NAME_BYTES + 2)
 
 
 class Saver:
@@ -167,7 +169,8 @@ class Saver:
 
         A file is read unless the first `stamp_prefix` bytes of its stamp are as in the index.
         With 0 every file is read, except in the system, whose disk gives any write a new time.
-        Each folder is added to `watcher`, if there is one.
+        Each folder is added to `watcher`, if there is one. A sealed folder is not entered, unless
+        it has changed.
         """
         is_system = root.path == system.ROOT
         if is_system and not stamp_prefix:
@@ -178,10 +181,18 @@ class Saver:
         sockets = self._index.sockets
         sockets -= {path for path in sockets if path.startswith(root.path + b"/")}
         too_long = []
+        layer = self._index.layers.get(root.path)
         waiting = collections.deque([(root, os.lstat(root.path))])
         while waiting:
             folder, folder_info = waiting.popleft()
+            may_stay_sealed = folder.sealed and len(folder.path) <= _MAX_SEALED_PATH
+            if layer and may_stay_sealed and not layer.has_changed(folder.path):
+                if any(inner.path != folder.path + b"/" + n for n, inner in folder.folders.items()):
+                    self._rename_folders_below(folder)
+                continue
             self._enter(folder, folder_info)
+            if layer and folder.sealed:
+                layer.unseal(folder)
             if watcher:
                 watcher.watch(folder)
             names = set()

@@ -14,17 +14,23 @@ States
                                                                   only a root that is in doubt
     UNWATCHED  no watcher, and more      is always False          reads every file
                files than that
+    RESTING    no process runs, and the  is not called            is not called
+               watcher was given back
 
     SMALL     -> WATCHED     the tree has grown, and the host had an inotify instance and watches
     SMALL     -> UNWATCHED   the tree has grown, and the host had none to spare
     WATCHED   -> UNWATCHED   a new folder could not be watched, so the watcher was closed
     UNWATCHED -> WATCHED     a minute has passed, and this time the host had enough
     UNWATCHED -> SMALL       the tree has shrunk
+    WATCHED   -> RESTING     the sandbox is idle, and the worker is short of instances or watches
+    RESTING   -> WATCHED     a task has come. If the worker has nothing to spare, it is UNWATCHED.
 
-The state is not stored: it follows from `watcher` and the size of the index. A watcher is opened
-or closed only by `update_watcher`, when the guest starts and after each save and restore. SMALL
-exists because a host has few instances, often 128 for each user. A WATCHED tree that shrinks keeps
-its watcher.
+The first three states follow from `watcher` and the size of the index. A watcher is opened only by
+`update_watcher`, when the index is up to date. SMALL exists because a host has few instances, often
+128 for each user. A WATCHED tree that shrinks keeps its watcher.
+
+In a root that is an overlay on a shared base, all of this holds for the folders that have changed.
+The others are neither indexed nor watched. See layers.py.
 
 Invariants
 ----------
@@ -32,7 +38,7 @@ Invariants
 1. After a save or a restore that succeeded, the index describes the worker's checkpoint. Nothing
    else changes the index.
 2. `is_clean` may say False when nothing has changed, but never True when something has.
-3. Between tasks, a watcher watches every folder of the index. One that cannot is closed.
+3. Between tasks, a watcher watches every unsealed folder of the index. One that cannot is closed.
 4. `_open_since_save` has every file that was seen open for writing or mapped, at the last save or
    at any check since.
 5. No other process runs during a save, so a checkpoint shows one moment.
@@ -96,6 +102,7 @@ class Tracker:
         self.too_long: dict[bytes, list[bytes]] = {}
         self._open_since_save: set[OpenFile] = set()
         self._next_watch_attempt = 0.0
+        self._is_resting = False
         self.update_watcher()
 
     @property
@@ -103,13 +110,41 @@ class Tracker:
         """Return whether reading the whole tree is cheap enough to need no watcher."""
         if not places.trusts_atime or self.index.is_larger_than(_MAX_SMALL_ENTRIES):
             return False
-        folders = [folder for root in self.index.roots.values() for folder in root.walk()]
-        sizes = [index.size_of(entry) for folder in folders for entry in folder.files.values()]
+        entries = [entry for folder in self._unsealed() for entry in folder.files.values()]
+        sizes = [index.size_of(entry) for entry in entries if not index.is_in_base(entry)]
         return sum(map(bool, sizes)) <= _MAX_SMALL_FILES and sum(sizes) <= _MAX_SMALL_BYTES
+
+    def _unsealed(self) -> list[IndexedFolder]:
+        """Return the folders of every root whose files are indexed."""
+        return [folder for root in self.index.roots.values() for folder in root.walk_unsealed()]
 
     def _within_roots(self, files: set[OpenFile]) -> set[OpenFile]:
         """Return those of the `files` that are in a saved folder."""
-        return {file for file in files if self.index.root_of(file.path)}
+        found = set()
+        for file in files:
+            root = self.index.root_of(file.path)
+            if root:
+                found.add(file)
+            # Before Linux 6.8, a mapping shows the inode of an overlay's layer, not the overlay's.
+            if root and file.is_mapped and root.path in self.index.layers:
+                with contextlib.suppress(OSError):
+                    found.add(file._replace(inode=os.lstat(file.path).st_ino))
+        return found
+
+    def rest(self) -> None:
+        """Give the watcher back to the host. Nothing may be unsaved, and no process may run."""
+        if self.watcher:
+            self.watcher.close()
+            self.watcher = None
+            self._is_resting = True
+
+    def wake(self) -> None:
+        """Open a watcher again after `rest`. Call this before anything can change a file."""
+        if self._is_resting:
+            self._is_resting = False
+            self._next_watch_attempt = 0
+            self.update_watcher()
+            self._next_watch_attempt = 0
 
     def drain_events(self) -> None:
         """Read any queued inotify events. Call this often, as the kernel keeps only so many."""
@@ -131,9 +166,33 @@ class Tracker:
         try:
             if self.watcher:
                 return not self.watcher.has_changes and all(map(self._has_same_stamp, open_now))
-            return self._is_small and all(map(_matches_disk, self.index.roots.values()))
+            return self._is_small and all(map(self._matches_disk, self._unsealed()))
         except OSError:
             return False
+
+    def _matches_disk(self, folder: IndexedFolder) -> bool:
+        """Return whether a folder of a small tree is on disk as the index has it, to the last byte.
+
+        Raises `OSError` if something in the index is gone, or cannot be read.
+        """
+        if index.meta_of(os.lstat(folder.path)) != folder.meta or attributes.names_of(folder.path):
+            return False
+        entries = index.list_folder(folder.path)
+        if len(entries) != len(folder.files) + len(folder.folders):
+            return False
+        for name, info in entries:
+            path = folder.path + b"/" + name
+            if inner := folder.folders.get(name):
+                if inner.sealed and self.index.layers[folder.root].has_changed(path):
+                    return False
+                continue
+            entry = folder.files.get(name, b"")
+            if not entry.startswith(index.stamp(info)[: index.UNCHANGED_PREFIX]):
+                return False
+            has_content = stat.S_ISREG(info.st_mode) and info.st_size
+            if has_content and not index.is_in_base(entry) and not _has_hash_of(entry, path):
+                return False
+        return True
 
     def _locate(self, file: OpenFile) -> tuple[IndexedFolder | None, bytes, bytes | None]:
         """Return an open file's folder, name and index entry, with None for what is not indexed."""
@@ -167,6 +226,7 @@ class Tracker:
         if watcher and not watcher.has_lost_events:
             doubted = self._add_suspects_to_events(watcher, suspects)
             doubted.update(path for path, too_long in self.too_long.items() if too_long)
+            doubted |= _roots_with_touched_seals(watcher)
             if may_have_linked:
                 doubted |= watcher.unseen
             touched = watcher.touched
@@ -188,6 +248,13 @@ class Tracker:
     def _forget_content(self, path: bytes) -> OpenFile:
         """Make the index forget a file's hash, and return it as a suspect, so that it is sent."""
         file = OpenFile(path, 0, is_mapped=True)
+        root = self.index.root_of(path)
+        if root and root.path in self.index.layers:
+            # A folder that has moved away is found by the scan, which the missing entry calls for.
+            with contextlib.suppress(OSError):
+                self.index.layers[root.path].unseal_down_to(path)
+            if self.watcher:
+                self.watcher.has_lost_events = True
         folder, name, entry = self._locate(file)
         if not folder or not entry:
             return file
@@ -233,41 +300,27 @@ class Tracker:
         The index must be up to date, and every folder readable.
         """
         if not self.watcher and time.monotonic() >= self._next_watch_attempt:
-            if self._is_small:
+            if not places.max_watches or self._is_small:
                 return
             self._next_watch_attempt = time.monotonic() + _RETRY_SECONDS
             with contextlib.suppress(OSError):
-                self.watcher = Watcher()
-                for root in self.index.roots.values():
-                    for folder in root.walk():
-                        self.watcher.watch(folder)
+                self.watcher = Watcher(self.index)
+                for folder in self._unsealed():
+                    self.watcher.watch(folder)
         if self.watcher and not self.watcher.is_complete:
             self.watcher.close()
             self.watcher = None
             self._next_watch_attempt = time.monotonic() + _RETRY_SECONDS
 
 
-def _matches_disk(root: IndexedFolder) -> bool:
-    """Return whether a small tree on disk is as the index has it, to the last byte.
-
-    Raises `OSError` if something in the index is gone, or cannot be read.
-    """
-    for folder in root.walk():
-        if index.meta_of(os.lstat(folder.path)) != folder.meta or attributes.names_of(folder.path):
-            return False
-        entries = index.list_folder(folder.path)
-        if len(entries) != len(folder.files) + len(folder.folders):
-            return False
-        for name, info in entries:
-            if name in folder.folders:
-                continue
-            entry = folder.files.get(name, b"")
-            if not entry.startswith(index.stamp(info)[: index.UNCHANGED_PREFIX]):
-                return False
-            has_content = stat.S_ISREG(info.st_mode) and info.st_size
-            if has_content and not _has_hash_of(entry, folder.path + b"/" + name):
-                return False
-    return True
+def _roots_with_touched_seals(watcher: Watcher) -> set[bytes]:
+    """Return the paths of the roots in which an event has named a sealed folder."""
+    return {
+        folder.root
+        for folder, names in watcher.touched.items()
+        for name in names
+        if name in folder.folders and folder.folders[name].sealed
+    }
 
 
 def _has_hash_of(entry: bytes, path: bytes) -> bool:

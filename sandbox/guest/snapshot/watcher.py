@@ -7,7 +7,8 @@ import ctypes
 import os
 import struct
 
-from fumehood.sandbox.guest.snapshot.index import IndexedFolder
+from fumehood.sandbox.guest import places
+from fumehood.sandbox.guest.snapshot.index import Index, IndexedFolder
 
 # These are the flags of inotify(7).
 _IN_MODIFY = 0x2
@@ -26,6 +27,7 @@ _IN_ISDIR = 0x40000000
 # After one of these events, a name may have new content.
 _WRITES = _IN_MODIFY | _IN_CLOSE_WRITE | _IN_MOVED_TO | _IN_CREATE
 _WATCH_MASK = _WRITES | _IN_ATTRIB | _IN_MOVED_FROM | _IN_DELETE | _IN_ONLYDIR | _IN_DONT_FOLLOW
+_UPPER_WATCH_MASK = _IN_MOVED_TO | _IN_CREATE | _IN_ONLYDIR | _IN_DONT_FOLLOW
 # An event starts with its watch, its mask, a cookie, and the length of the name that follows.
 _EVENT_HEADER = struct.Struct("iIII")
 # At most this many names are remembered between two saves.
@@ -45,12 +47,15 @@ class Watcher:
     folder or under a name that is gone. With `has_lost_events`, anything may have happened.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, file_index: Index) -> None:
         """Open an inotify instance. Raises `OSError` if the host has none to spare."""
+        self._index = file_index
         self._fd = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._fd < 0:
             raise OSError("no inotify instance is free")
         self._folders_by_watch: dict[int, IndexedFolder] = {}
+        # These watches are on upper layers, where a sealed folder appears once it changes.
+        self._folders_by_upper_watch: dict[int, IndexedFolder] = {}
         # This stays true while every folder that was asked for is watched.
         self.is_complete = True
         self.clear()
@@ -67,11 +72,22 @@ class Watcher:
         """Return whether the events read since the last `clear` show that a file may differ."""
         return bool(self.touched or self.has_lost_events)
 
+    @property
+    def watch_count(self) -> int:
+        """Return how many of the host's inotify watches this takes."""
+        return len(self._folders_by_watch) + len(self._folders_by_upper_watch)
+
     def watch(self, folder: IndexedFolder) -> None:
         """Watch one folder, without its subfolders. If that fails, `is_complete` becomes false."""
         if self.is_complete:
             watch = _libc.inotify_add_watch(self._fd, folder.path, _WATCH_MASK)
             self._folders_by_watch[watch] = folder
+            self.is_complete = watch >= 0 and self.watch_count <= places.max_watches
+        layer = self._index.layers.get(folder.root)
+        if layer and self.is_complete and any(inner.sealed for inner in folder.folders.values()):
+            upper = layer.upper_path(folder.path)
+            watch = _libc.inotify_add_watch(self._fd, upper, _UPPER_WATCH_MASK)
+            self._folders_by_upper_watch[watch] = folder
             self.is_complete = watch >= 0
 
     def identify(self, path: bytes) -> IndexedFolder | None:
@@ -109,13 +125,20 @@ class Watcher:
             end += _EVENT_HEADER.size + name_length
             if mask & _IN_IGNORED:
                 self._folders_by_watch.pop(watch, None)
+                self._folders_by_upper_watch.pop(watch, None)
             elif mask & _IN_Q_OVERFLOW or self._name_count > _MAX_NAMES:
                 self.has_lost_events = True
             elif not mask & ignored_mask:
-                folder = self._folders_by_watch.get(watch)
-                if folder:
-                    name = data[end - name_length : end].rstrip(b"\0")
+                name = data[end - name_length : end].rstrip(b"\0")
+                if folder := self._folders_by_watch.get(watch):
                     self._record_event(folder, name, mask)
+                elif folder := self._folders_by_upper_watch.get(watch):
+                    self._record_copy_up(folder, name)
+
+    def _record_copy_up(self, folder: IndexedFolder, name: bytes) -> None:
+        """Mark a name that has appeared in an upper layer as touched, if its folder is sealed."""
+        if name in folder.folders and folder.folders[name].sealed:
+            self.touched.setdefault(folder, {}).setdefault(name, False)
 
     def _record_event(self, folder: IndexedFolder, name: bytes, mask: int) -> None:
         """Mark `name` in `folder` as touched, and note if the event may hide a hard link."""

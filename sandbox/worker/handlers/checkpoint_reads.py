@@ -17,7 +17,7 @@ from fumehood.sandbox.contract.filestream import FILE, FOLDER, META, SYMLINK, Re
 from fumehood.sandbox.contract.protocol import Changed
 from fumehood.sandbox.worker import result_text
 from fumehood.sandbox.worker.attempt import Attempt
-from fumehood.sandbox.worker.handlers import receive_upload, upkeep
+from fumehood.sandbox.worker.handlers import receive_upload, run_histories, upkeep
 from fumehood.tools.result import Failure, Result
 
 _CHANGES_PER_MESSAGE = 1000
@@ -56,6 +56,11 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
                 return Result("Done.", upkeep.verify(attempt, trees))
             case protocol.MeasureRoom():
                 return Result("Done.", upkeep.measure(attempt, trees))
+            case protocol.StoreHistory():
+                return Result("Done.", run_histories.store(attempt, trees))
+            case protocol.FetchHistory():
+                run_histories.fetch(attempt, trees)
+                return Result("Done.")
             case _:
                 assert_never(request)
     except Failure:

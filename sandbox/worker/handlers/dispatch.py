@@ -92,6 +92,8 @@ def execute(attempt: Attempt) -> Executed:
             return Executed(steps.refresh(attempt, request))
         case protocol.TakeSetup():
             return Executed(renewal.take(attempt, request))
+        case protocol.Warm():
+            return Executed(Result("Done.", attempt.sandbox.warm(request.count, attempt.cancel)))
         case protocol.Park():
             attempt.sandbox.commit_before_closing()
             return Executed(Result("Parked.", attempt.sandbox.volatile_losses()))
@@ -103,6 +105,8 @@ def execute(attempt: Attempt) -> Executed:
             | protocol.CollectGarbage()
             | protocol.VerifyStore()
             | protocol.MeasureRoom()
+            | protocol.StoreHistory()
+            | protocol.FetchHistory()
         ):
             return Executed(checkpoint_reads.execute(attempt, request))
         case _:

@@ -23,6 +23,7 @@ def collect_garbage(attempt: Attempt, trees: Trees) -> Json:
     """Free the blocks, images and volumes that nothing needs, and return the counts."""
     caches = Caches(attempt.facilities)
     caches.drop_old_setups()
+    caches.drop_stored_images(trees)
     counts = _collector(attempt, trees, "looking for blocks that nothing needs").collect()
     freed = caches.free_unused(trees)
     freed_bytes = sum(item["bytes"] for item in freed)

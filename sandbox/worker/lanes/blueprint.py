@@ -1,23 +1,30 @@
 """Works out what container a sandbox needs, from its policy and its checkpoint."""
 
+import contextlib
 import os
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from fumehood.sandbox.checkpoints import archives
 from fumehood.sandbox.checkpoints.builder import Allowance, Builder
 from fumehood.sandbox.checkpoints.state import SYSTEM, State
-from fumehood.sandbox.checkpoints.tree import Trees
+from fumehood.sandbox.checkpoints.tree import Trees, folder_ref
 from fumehood.sandbox.container import contents, images
 from fumehood.sandbox.container.channel import Broken
+from fumehood.sandbox.container.engine import Engine
+from fumehood.sandbox.container.pool import Recipe, plain_recipe
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import Pin
+from fumehood.sandbox.worker.bases.shared_base import SharedBase
 from fumehood.sandbox.worker.facilities import Facilities
+from fumehood.sandbox.worker.image_listings import MAX_LISTING_BYTES, ImageListing
 from fumehood.sandbox.worker.lanes.mirror import Mirror
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import one_line
+
+_STORING_IMAGE = "putting the image into the store; this happens once"
 
 
 class OpeningSandbox(Protocol):
@@ -47,6 +54,14 @@ class Blueprint(NamedTuple):
     notes: tuple[str, ...] = ()
     # A new sandbox takes its environment from the start-up files, of the system and of this home.
     login_home: str | None = None
+    # The container's large folders are overlays on this base. Without one, all files are copied.
+    base: SharedBase | None = None
+
+    def recipe(self, engine: Engine) -> Recipe:
+        """Return how the container is started."""
+        if self.base:
+            return self.base.recipe(self.policy, self.image)
+        return plain_recipe(engine, self.policy, self.image, self.layout)
 
     @property
     def layout(self) -> Layout:
@@ -65,6 +80,8 @@ def for_new(
     policy = sandbox.policy
     engine = sandbox.facilities.engine
     image, pin = images.prepare(engine, policy, sandbox.report, first_image)
+    if policy.root:
+        sandbox.facilities.stored_images.keep(pin, sandbox.progress_reporter(_STORING_IMAGE))
     survey = contents.survey(engine, image, policy)
     state = State.empty(survey.layout)._replace(image=pin)
     # With root, empty folders are copied too, since even they have an owner.
@@ -80,23 +97,33 @@ def for_new(
 
 
 def _with_image_files(
-    sandbox: OpeningSandbox, image: Json, folders: Iterable[str], state: State, trees: Trees
+    sandbox: OpeningSandbox, image: Json, folders: tuple[str, ...], state: State, trees: Trees
 ) -> State:
     """Store what `image` has in `folders`, and return `state` with those files added.
 
     Raises `Failure` if they do not fit the sandbox's disk.
     """
     policy = sandbox.policy
+    listings = sandbox.facilities.image_listings
+    key = ("folders", image["Id"], state.layout, folders, policy.root, policy.disk)
+    if known := listings.get(key):
+        return state._replace(roots=known.put_into(trees.blocks))
     builder = Builder(trees, state.roots, Allowance(policy), {})
     tick = sandbox.progress_reporter("copying the image's files")
     try:
-        with contents.opened(sandbox.facilities.engine, image) as files:
+        with (
+            contents.opened(sandbox.facilities.engine, image) as files,
+            trees.blocks.recording(MAX_LISTING_BYTES) as blocks,
+        ):
             for folder in folders:
                 with files.archive(folder) as archive:
                     if archive:
                         parent = os.fsencode(folder).rpartition(b"/")[0]
                         archives.add(builder, archive, parent, tick, keeps_owners=policy.root)
-        return state._replace(roots=builder.finish())
+            roots = builder.finish()
+        if blocks or not any(map(folder_ref, roots.values())):
+            listings.keep(key, ImageListing(roots, blocks))
+        return state._replace(roots=roots)
     except ValueError as error:
         raise Failure(f"The image's files cannot be copied: {error}. Raise --disk.") from None
 
@@ -118,6 +145,10 @@ def for_stored(
     image, pin = images.prepare(
         sandbox.facilities.engine, policy, sandbox.report, state.image, has_system
     )
+    if has_system or policy.root:
+        # A store that is full must not keep anyone from a sandbox whose image is here.
+        with contextlib.suppress(Failure):
+            sandbox.facilities.stored_images.keep(pin, sandbox.progress_reporter(_STORING_IMAGE))
     if has_system and not policy.root:
         image = _image_with_system(sandbox, policy, image, state, trees)
     return Blueprint(policy, image, state._replace(image=pin))

@@ -10,9 +10,10 @@ from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import Container
 from fumehood.sandbox.container.session import STALL_SECONDS, Session
 from fumehood.sandbox.guest.messages import Login
+from fumehood.sandbox.worker.image_listings import MAX_LISTING_BYTES, ImageListing
 from fumehood.sandbox.worker.lanes.blueprint import Blueprint
 from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox
-from fumehood.sandbox.worker.lanes.mirror import Mirror, Tick
+from fumehood.sandbox.worker.lanes.mirror import Mirror, Tick, adopt_index, describe_index
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
 
@@ -29,6 +30,8 @@ def fill(
     """
     policy = sandbox.policy
     initial = State.empty(plan.layout)._replace(image=plan.state.image)
+    if plan.base:
+        initial = plan.base.laid_into(initial)
     if SYSTEM in plan.state.roots:
         # Without root, the stored system is already in the container's image.
         initial = initial._replace(roots=initial.roots | {SYSTEM: plan.state.roots[SYSTEM]})
@@ -37,6 +40,8 @@ def fill(
     problem = ""
     notes: list[str] = []
     try:
+        if policy.root:
+            _index_system(sandbox, container.session, mirror, plan, trees(), tick)
         if plan.state != initial or policy.root:
             problem = _restore(sandbox, mirror, plan.state, tick)
         if not problem:
@@ -52,11 +57,33 @@ def fill(
     return mirror, notes
 
 
+def _index_system(
+    sandbox: LiveSandbox,
+    session: Session,
+    mirror: Mirror,
+    plan: Blueprint,
+    trees: Trees,
+    tick: Tick,
+) -> None:
+    """Give a root container and its mirror a listing of the system. An image is read only once."""
+    listings = sandbox.facilities.image_listings
+    key = ("system", plan.image["Id"], plan.layout, plan.policy.runtime)
+    known = listings.get(key)
+    if known and not adopt_index(session, [], known.description, tick):
+        mirror.state = mirror.state._replace(
+            roots=mirror.state.roots | known.put_into(trees.blocks)
+        )
+        return
+    with trees.blocks.recording(MAX_LISTING_BYTES) as blocks:
+        mirror.index_system(tick)
+    if blocks and not known:
+        system = {SYSTEM: mirror.state.roots[SYSTEM]}
+        listings.keep(key, ImageListing(system, blocks, describe_index(session, [], tick)))
+
+
 def _restore(sandbox: LiveSandbox, mirror: Mirror, state: State, tick: Tick) -> str:
     """Write the files and shell of `state` through `mirror`. Return why that failed, or ""."""
     started = time.monotonic()
-    if sandbox.policy.root:
-        mirror.index_system(tick)
     problem = mirror.push(state._replace(roots=mirror.state.roots | state.roots), tick)
     if not problem:
         seconds = round(time.monotonic() - started, 3)

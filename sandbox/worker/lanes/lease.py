@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -29,6 +30,8 @@ from fumehood.tools.spec import BUILTIN
 _CONTAINERLESS_IDLE_SECONDS = 5
 # A request to park that spares attachments waits this long for them to end.
 _ATTACHMENT_GRACE_SECONDS = 1
+# A resting lane in which something runs looks this often whether there is work to save.
+_BUSY_REST_SECONDS = 0.5
 log = logging.getLogger("fumehood")
 
 
@@ -53,8 +56,11 @@ class Lease:
         self.idle_since = time.monotonic()
         self.began_at = self.idle_since
         self._resynced_at = self.idle_since
-        # The last wait for a job found none, so the next may last long.
-        self._is_quiet = False
+        # While this is true the lane does not wait on Redis, and `wake` must tell it of a call.
+        self.is_resting = False
+        self._may_have_job = False
+        # This is set to have a resting lane look up.
+        self._alarm = threading.Event()
         # If this is true, the lane has been asked to park, to make room for another.
         self.is_evicted = False
         self._facilities = facilities
@@ -62,6 +68,8 @@ class Lease:
         self._max_idle_seconds = (
             facilities.config.options.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
         )
+        # Nothing expires while a worker holds it.
+        self._max_idle_seconds = min(self._max_idle_seconds, claim.record.ttl or math.inf)
         # Each running call takes one permit.
         self._call_permits = threading.Semaphore(self.sandbox.max_parallel_calls)
         # These are the ids of the calls that ask to park the lane.
@@ -85,6 +93,16 @@ class Lease:
             self.sandbox.is_lease_over = True
             self._ledger.release(self.sandbox.name, token=self.token)
 
+    def wake(self) -> None:
+        """Have the lane look for a job, if it is resting."""
+        self._may_have_job = True
+        self._alarm.set()
+
+    def evict(self) -> None:
+        """Ask the lane to park, to make room for another."""
+        self.is_evicted = True
+        self._alarm.set()
+
     def cancel_calls(self) -> None:
         """Cancel every call that is running in the lane."""
         for cancel in list(self.running_calls.values()):
@@ -93,6 +111,7 @@ class Lease:
     def revoke(self) -> None:
         """Cancel the calls and drop the container at once, since the ledger has ended the lease."""
         self._is_over = True
+        self._alarm.set()
         self.cancel_calls()
         self.sandbox.close()
 
@@ -124,11 +143,13 @@ class Lease:
                 self.idle_since = time.monotonic()
                 del self.attachments[name]
                 sandbox.keep_open_attachments.discard(name)
+                self._alarm.set()
 
         # The request to attach may have been sent twice.
         if name not in self.attachments:
             self.attachments[name] = threading.Event()
             threading.Thread(target=serve_and_forget, name="attachment", daemon=True).start()
+            self._alarm.set()
 
     def _save_between_calls(self) -> None:
         """Commit what has been written in a workspace since its last call, if it is time to."""
@@ -152,6 +173,7 @@ class Lease:
         """
         sandbox = self.sandbox
         runs_in_order = sandbox.max_parallel_calls == 1
+        self._may_have_job = False
         if self._facilities.db.lost_at > self._resynced_at:
             # The connection was lost since the last resync, as when Redis restarts during a call.
             self._resync()
@@ -159,7 +181,6 @@ class Lease:
         # A call that begins as it is taken counts as tried, even if this worker is frozen by then.
         # With a network that would make its outcome unknown, so there it begins in a second step.
         taken = self._take_job(begin=runs_in_order and sandbox.is_open and not sandbox.policy.allow)
-        self._is_quiet = not taken
         if not taken or taken.id in self.running_calls:
             return
         self.idle_since = time.monotonic()
@@ -178,30 +199,35 @@ class Lease:
         """Return the lane's next RQ job once there is room to run it, or None if none comes soon.
 
         With `begin`, its attempt is counted in the same step. If Redis fails or denies the lease,
-        this resyncs and returns None.
+        this resyncs and returns None. If no job comes, the lane rests before this returns.
         """
         # Waiting for a permit leaves the job in its queue until it can start.
         with self._call_permits:
             try:
-                if not self._is_quiet:
-                    return self._ledger.take(self.sandbox.name, token=self.token, begin=begin)
-                self._ledger.await_job(self.sandbox.name, self._keep_waiting)
-                if self._is_over or self._should_park():
-                    return None
-                # The container may have been dropped during the wait.
-                begin = begin and self.sandbox.is_open
-                return self._ledger.take(self.sandbox.name, token=self.token, begin=begin, wait=0)
+                if taken := self._ledger.take(self.sandbox.name, token=self.token, begin=begin):
+                    return taken
             except LeaseLost:
                 self._resync()
+                return None
             except RedisError:
                 time.sleep(0.1)
                 self._resync()
+                return None
+        self._rest()
         return None
 
-    def _keep_waiting(self) -> bool:
-        """Save background work if that is due, and return whether to go on waiting for a call."""
-        self._save_between_calls()
-        return not self._is_over and not self._should_park()
+    def _rest(self) -> None:
+        """Sleep until the lane may have a job or should park. Meanwhile, save other work."""
+        self.is_resting = True
+        while not (self._may_have_job or self._is_over or self._should_park()):
+            is_busy = self.sandbox.has_processes or self.attachments or self.running_calls
+            if isinstance(self.sandbox, Workspace) and not self.attachments:
+                self._commit_or_roll_back(self.sandbox.give_watches_back)
+            until_idle = self._max_idle_seconds - self.idle_seconds()
+            self._alarm.wait(_BUSY_REST_SECONDS if is_busy else until_idle)
+            self._alarm.clear()
+            self._save_between_calls()
+        self.is_resting = False
 
     def _resync(self) -> None:
         """Confirm the lease with a Redis that may have restarted, or even gone back to a backup.
@@ -223,6 +249,8 @@ class Lease:
         An unexpected error is logged, and ends the lease.
         """
         handler = functools.partial(self._answer_call, taken.id, taken.began)
+        running_call = (self.sandbox.name, self.token, taken.id)
+        self._facilities.running_calls.add(running_call)
         try:
             job = jobs.OwnJob(taken.id, taken.data, jobs.run_call, handler)
             if job.is_genuine():
@@ -236,8 +264,10 @@ class Lease:
             log.exception("call abandoned", extra={"sandbox": self.sandbox.name, "call": taken.id})
         finally:
             self.idle_since = time.monotonic()
+            self._facilities.running_calls.discard(running_call)
             del self.running_calls[taken.id]
             self._call_permits.release()
+            self._alarm.set()
 
     def _answer_call(self, call: str, began: Began | None, fields: Json) -> None:
         """Decode the request in `fields`, answer its call, and log, measure and trace the outcome.
@@ -301,6 +331,7 @@ class Lease:
 
     def _park(self) -> None:
         """Commit background jobs' writes, end the container, and tell the ledger what was lost."""
+        self.sandbox.unused_seconds = self.idle_seconds()
         self._commit_or_roll_back(self.sandbox.commit_before_closing)
         self.sandbox.close()
         self.sandbox.commit(None, Result(""), None)

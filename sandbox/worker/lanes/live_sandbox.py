@@ -59,7 +59,11 @@ class LiveSandbox(abc.ABC):
         self._container: Container | None = None
         self.is_lease_over = False
         # The lease is known to have outlasted this many lapses of the worker's heartbeat.
-        self._outlasted_lapses = facilities.lease_clock.lapses
+        self.outlasted_lapses = facilities.lease_clock.lapses
+        # When the lane parks, this is for how many seconds it has gone unused.
+        self.unused_seconds = 0.0
+        # If this is true, the next container must have its own copy of every file.
+        self.needs_own_files = False
         self._open_lock = threading.Lock()
         # This has the id and the `Began.sent` of each recently committed call. A Redis that was
         # restored from a backup may hand such a call out again.
@@ -91,7 +95,7 @@ class LiveSandbox(abc.ABC):
         So a worker that is cut off from Redis lets nothing out that its successor might repeat.
         """
         clock = self.facilities.lease_clock
-        while clock.has_run_out or clock.lapses != self._outlasted_lapses:
+        while clock.has_run_out or clock.lapses != self.outlasted_lapses:
             if self.is_lease_over:
                 raise Failure("The worker lost the sandbox.")
             time.sleep(_LEASE_POLL_SECONDS)
@@ -99,13 +103,13 @@ class LiveSandbox(abc.ABC):
     def confirm_lease(self) -> bool:
         """If the heartbeat has lapsed, ask the ledger about the lease. Return False if lost."""
         lapses = self.facilities.lease_clock.lapses
-        if lapses == self._outlasted_lapses:
+        if lapses == self.outlasted_lapses:
             return True
         record = self.facilities.ledger.record(self.name)
         if not record or record.identity != self.record.identity:
             return False
         if record.token == self.token:
-            self._outlasted_lapses = lapses
+            self.outlasted_lapses = lapses
             return True
         # A Redis that has counted fewer leases came back from a backup, and is yet to be told.
         return record.leases < self.record.leases
@@ -173,8 +177,7 @@ class LiveSandbox(abc.ABC):
                 self.drop_broken_container(container, container.session.broken)
             elif container:
                 return container
-            plan = self._blueprint()
-            container = self.facilities.pool.take(plan.policy, plan.image, plan.layout)
+            container, plan = self._start_container(self._blueprint())
             try:
                 self._set_up_container(container, plan)
             except BaseException:
@@ -183,6 +186,41 @@ class LiveSandbox(abc.ABC):
                 raise
             self._container = container
             return container
+
+    def _start_container(self, plan: Blueprint) -> tuple[Container, Blueprint]:
+        """Return a container for `plan`, with the plan that it follows. Raises `Failure`.
+
+        If the plan's base cannot be used, the container gets none, and the files are copied.
+        """
+        facilities = self.facilities
+        if plan.base:
+            try:
+                container = facilities.pool.take(plan.recipe(facilities.engine))
+            except Failure as failure:
+                facilities.bases.record_failure(plan.base, failure)
+                plan = plan._replace(base=None)
+            else:
+                facilities.bases.record_success()
+                return container, plan
+        return facilities.pool.take(plan.recipe(facilities.engine)), plan
+
+    def warm(self, count: int, cancel: threading.Event) -> int:
+        """Have `count` containers ready for sandboxes like this one. Return how many have room.
+
+        Raises `Failure` if they cannot start, or once `cancel` is set.
+        """
+        tick = self.progress_reporter(f"starting {count} containers")
+
+        def progress() -> None:
+            """Tell the caller that the starts go on. Raises `Failure` if it has cancelled."""
+            if cancel.is_set():
+                raise Failure("The call was cancelled.", "cancelled")
+            tick()
+
+        # The first start shows whether the base works, and checks the policy as any sandbox's.
+        container, plan = self._start_container(self._blueprint())
+        recipe = plan.recipe(self.facilities.engine)
+        return self.facilities.pool.reserve(recipe, container, count, progress)
 
     def drop_broken_container(self, container: Container, error: Broken) -> Death:
         """Return why a container broke with `error`, and drop it if it is still the lane's."""

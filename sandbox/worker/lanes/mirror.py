@@ -13,7 +13,8 @@ from fumehood.sandbox.container.session import Session
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK, BLOCK_SIZE, FILE, Record
 from fumehood.sandbox.contract.policy import Policy
-from fumehood.sandbox.guest.messages import Restore, SaveTask
+from fumehood.sandbox.guest import wire
+from fumehood.sandbox.guest.messages import AdoptIndex, DescribeIndex, Restore, SaveTask
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
 
@@ -22,6 +23,38 @@ Tick = Callable[[], None]
 
 _MAX_SAVE_TRIES = 3
 _MAX_ERROR_CHARACTERS = 300
+_MAX_DESCRIPTION_BYTES = 512 * 1024 * 1024
+
+
+def describe_index(session: Session, roots: list[str], tick: Tick) -> bytes:
+    """Return a guest's description of the saved folders `roots`, or with none, of its system.
+
+    Raises `Failure` if the guest cannot give one, and `Broken` if it fails.
+    """
+    description = bytearray()
+
+    def collect(chunk: bytes) -> None:
+        """Add a chunk to the description. Raises `Broken` if that has passed its limit."""
+        description.extend(chunk)
+        if len(description) > _MAX_DESCRIPTION_BYTES:
+            raise Broken("it sent an index without end")
+
+    end = session.save_or_restore(DescribeIndex(op="describe_index", roots=roots), tick, collect)
+    if end["error"]:
+        why = one_line(end["error"], _MAX_ERROR_CHARACTERS)
+        raise Failure(f"The files could not be listed: {why}.")
+    return bytes(description)
+
+
+def adopt_index(session: Session, uppers: list[str], description: bytes, tick: Tick) -> str:
+    """Give a guest what `describe_index` has returned. Return why it refused that, or "".
+
+    `uppers` has the places of the upper layers of a base's folders. Raises `Broken`.
+    """
+    chunks = (description[at : at + wire.CHUNK] for at in range(0, len(description), wire.CHUNK))
+    task = AdoptIndex(op="adopt_index", uppers=uppers)
+    end = session.save_or_restore(task, tick, input_chunks=chunks)
+    return one_line(end["error"], _MAX_ERROR_CHARACTERS)
 
 
 class Mirror:

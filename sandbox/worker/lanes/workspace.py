@@ -159,6 +159,12 @@ class Workspace(LiveSandbox):
         """
         self._save_other_work("")
 
+    def give_watches_back(self) -> None:
+        """Have the guest close its inotify instance if that is needed, and no process runs."""
+        session = self.session
+        if session and not self.has_processes:
+            session.give_watches_back()
+
     def save_beside_call(self, call: str) -> None:
         """Commit what others have written while `call` runs, if it is time to look for that.
 
@@ -206,7 +212,7 @@ class Workspace(LiveSandbox):
         with self._discarding_on_failure():
             state = self._salvaged_state or history.current_state()
             if not history.is_new:
-                return blueprint.for_stored(self, self.policy, state, history.trees)
+                return self._on_base(blueprint.for_stored(self, self.policy, state, history.trees))
             plan = blueprint.for_new(self, self._first_image, history.trees)
         if plan.state.image != self._first_image:
             self._is_first_image_stored = False
@@ -215,6 +221,23 @@ class Workspace(LiveSandbox):
         if plan.state.roots == State.empty(plan.layout).roots:
             history.assume_empty_state(plan.state)
         return plan
+
+    def _on_base(self, plan: Blueprint) -> Blueprint:
+        """Return `plan` with a shared base for its large folders, if it can have one.
+
+        A new base is worth making only for a sandbox that is a fork, or that has some.
+        """
+        if self.needs_own_files:
+            return plan
+        base = self.facilities.bases.choose(
+            plan.policy,
+            plan.image,
+            plan.state,
+            self.history.trees,
+            may_make=bool(self.record.family),
+            tick=self.progress_reporter("restoring the files"),
+        )
+        return plan._replace(base=base)
 
     @contextlib.contextmanager
     def _discarding_on_failure(self) -> Iterator[None]:
@@ -482,6 +505,7 @@ class Workspace(LiveSandbox):
             call=call,
             result=result,
             had_processes=self.has_processes,
+            idle_seconds=self.unused_seconds,
             news=self.news.to_store(losses),
             first_image=None if self._is_first_image_stored else self._first_image,
         )

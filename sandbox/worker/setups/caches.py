@@ -18,10 +18,11 @@ from fumehood.sandbox.container.engine import ERRORS
 from fumehood.sandbox.container.images import OwnImage
 from fumehood.sandbox.contract import records
 from fumehood.sandbox.contract.records import EngineItem
+from fumehood.sandbox.worker import stored_images
 from fumehood.sandbox.worker.facilities import Facilities
 
 # A cached set-up is dropped once it has not been used for this long.
-_MAX_IDLE_SECONDS = 30 * 24 * 3600
+MAX_IDLE_SECONDS = 30 * 24 * 3600
 # To keep the budget, nothing is dropped that was made or used this recently.
 _RECENT_SECONDS = 600
 
@@ -53,8 +54,26 @@ class Caches:
                 shares[pack] = max(size, shares.get(pack, 0))
             idle = time.time() - record.used
             is_over_budget = sum(shares.values()) > self._budget and idle > _RECENT_SECONDS
-            if is_over_budget or idle > _MAX_IDLE_SECONDS:
+            if is_over_budget or idle > MAX_IDLE_SECONDS:
                 ledger.remove_unused([record.name])
+
+    def drop_stored_images(self, trees: Trees, unused_for: float = 0) -> None:
+        """Remove the stored images that are so many seconds old, and that no system needs."""
+        facilities = self._facilities
+        everything = facilities.ledger.records()
+        stored = [record for record in everything if record.kind == "image"]
+        # A sandbox with root that is open may be about to save its first system.
+        is_root_open = any(each.token and each.stored_policy.get("root") for each in everything)
+        if not stored or is_root_open:
+            return
+        self._needed_names(trees)
+        with_systems = [needs for needs in self._needs_by_state.values() if needs.system_tag]
+        needed = {stored_images.record_name(needs.image_id) for needs in with_systems}
+        for record in stored:
+            is_old = time.time() - record.used >= unused_for
+            is_being_stored = facilities.catalog.locks.holder(record.name)
+            if is_old and record.name not in needed and not is_being_stored:
+                facilities.ledger.remove(record.name)
 
     def keep_images_in_budget(self, trees: Trees) -> None:
         """Remove the system images that nothing needs, and the least recently used past budget."""
@@ -78,7 +97,8 @@ class Caches:
         """Remove every image and volume of ours that no sandbox needs, and return those."""
         own = images.list_own(self._engine)
         needed = self._needed_names(trees)
-        freed = []
+        freed = self._facilities.bases.list_items()
+        self._facilities.bases.close()
         # A system image may be built on one of `--with`, so it goes first.
         for image in sorted(own, key=lambda each: each.kind != "system"):
             item = _item_of(image, needed)
@@ -92,6 +112,7 @@ class Caches:
         """Return the images and volumes that fumehood has made on the engine."""
         needed = self._needed_names(trees)
         items = [_item_of(image, needed) for image in images.list_own(self._engine)]
+        items += self._facilities.bases.list_items()
         try:
             return items + self._engine.runtime.list_volumes()
         except ERRORS as error:

@@ -1,0 +1,1 @@
+"""Shared bases: large folders that are restored once, and that many sandboxes have overlays on."""

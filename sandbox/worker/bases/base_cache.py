@@ -1,0 +1,216 @@
+"""Chooses the base that a sandbox is opened on, makes one if need be, and frees unused ones.
+
+A sandbox may get a base that differs a little from its checkpoint, and then has the difference
+restored into its own layer. It never gets one with a name that it lacks, because its layer would
+show that name as removed.
+"""
+
+import collections
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from fumehood.sandbox.checkpoints.blocks import Damaged
+from fumehood.sandbox.checkpoints.state import SYSTEM, State
+from fumehood.sandbox.checkpoints.tree import Trees, folder_ref, is_folder
+from fumehood.sandbox.container import accounts
+from fumehood.sandbox.container.engine import Engine
+from fumehood.sandbox.contract import filestream
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.records import EngineItem
+from fumehood.sandbox.worker.bases.shared_base import BaseKind, SharedBase
+from fumehood.sandbox.worker.lanes.mirror import Tick
+from fumehood.tools.result import Failure, Json
+
+# Copying an entry costs about as much as copying this many bytes.
+_BYTES_PER_ENTRY = 8192
+# An overlay cannot move a folder whose path in the base is longer than this.
+_MAX_FOLDER_PATH = 255
+# A base that no new sandbox has used for this long is freed.
+_KEEP_SECONDS = 600
+# The bases may take this share of the engine's memory.
+_MEMORY_SHARE = 0.25
+# A sandbox is compared with this many bases, the most recently used ones.
+_MAX_COMPARED = 8
+# After failures in a row, no base is tried for this long, and then four times as long each time.
+_FIRST_PAUSE_SECONDS = 15
+_MAX_PAUSE_SECONDS = 86400
+log = logging.getLogger("fumehood")
+
+
+class BaseCache:
+    """One worker's shared bases. Threads may share it."""
+
+    def __init__(self, engine: Engine, max_copy: int, trusted_image: Callable[[], Json]) -> None:
+        """Share what would cost more to copy than `max_copy` bytes.
+
+        Keepers and holders run in the image that `trusted_image` returns.
+        """
+        self._engine = engine
+        self._max_copy = max_copy
+        self._trusted_image = trusted_image
+        self._bases: dict[str, SharedBase] = {}
+        # Whoever makes a base of some trees has their lock, and the others wait for that base.
+        self._making_locks: dict[object, threading.Lock] = collections.defaultdict(threading.Lock)
+        self._pause_seconds = 0.0
+        self._paused_until = 0.0
+
+    def choose(
+        self,
+        policy: Policy,
+        image: Json,
+        state: State,
+        trees: Callable[[], Trees],
+        may_make: bool,
+        tick: Tick,
+    ) -> SharedBase | None:
+        """Return the base on which to open `state`, or None if its files are to be copied.
+
+        If no base is close enough, one is made, provided that `may_make` is true. Raises `Failure`
+        if the store fails.
+        """
+        is_possible = self._engine.can_share_folders(policy) and not self._is_paused
+        if not is_possible or not (may_make or self._bases):
+            return None
+        kind = BaseKind(accounts.of_sandbox(image, policy.root), state.layout, policy.disk)
+        refs = {path: folder_ref(entry) for path, entry in state.roots.items() if path != SYSTEM}
+        large = {path: ref for path, ref in refs.items() if self._is_large(trees, path, ref)}
+        if not large:
+            return None
+        if (found := self._find(kind, large, trees())) or not may_make:
+            return found
+        key = (kind, *large.items())
+        lock = self._making_locks[key]
+        while not lock.acquire(timeout=0.5):
+            tick()
+        try:
+            return self._find(kind, large, trees()) or self._make(kind, large, trees, tick)
+        finally:
+            self._making_locks.pop(key, None)
+            lock.release()
+
+    @property
+    def _is_paused(self) -> bool:
+        """Return whether bases have failed so often that sandboxes are to be copied for now."""
+        return time.monotonic() < self._paused_until
+
+    def _is_large(self, trees: Callable[[], Trees], path: bytes, ref: bytes) -> bool:
+        """Return whether the tree `ref`, which belongs at `path`, costs too much to copy."""
+        if not ref or any(base.refs.get(path) == ref for base in list(self._bases.values())):
+            return bool(ref)
+        return _cost_of_change(trees(), b"", ref, self._max_copy, may_link=True) > self._max_copy
+
+    def _find(self, kind: BaseKind, refs: dict[bytes, bytes], trees: Trees) -> SharedBase | None:
+        """Return a base that has just the trees `refs`, or else one that is close, or None."""
+        fitting = [
+            base
+            for base in list(self._bases.values())
+            if base.kind == kind and base.refs.keys() == refs.keys() and base.is_usable
+        ]
+        fitting.sort(key=lambda base: (base.refs != refs, -base.used_at))
+        for base in fitting[:_MAX_COMPARED]:
+            try:
+                costs = [
+                    _cost_of_change(trees, base.refs[path], ref, self._max_copy)
+                    for path, ref in refs.items()
+                ]
+            except Damaged:  # The base's trees have left the store with their last sandbox.
+                self._drop(base)
+                continue
+            if sum(costs) <= self._max_copy:
+                base.used_at = time.monotonic()
+                return base
+        return None
+
+    def _make(
+        self, kind: BaseKind, refs: dict[bytes, bytes], trees: Callable[[], Trees], tick: Tick
+    ) -> SharedBase | None:
+        """Make and return a base of the trees `refs`, or return None if they cannot be shared."""
+        if self._is_paused or any(_has_long_folder_path(trees(), ref) for ref in refs.values()):
+            return None
+        try:
+            base = SharedBase(self._engine, self._trusted_image(), kind, refs, trees, tick)
+        except Damaged:
+            raise
+        except Failure as failure:
+            self.record_failure(None, failure)
+            return None
+        self._bases[base.name] = base
+        log.info("base made", extra={"base": base.name, "bytes": base.size})
+        return base
+
+    def record_failure(self, base: SharedBase | None, failure: Failure) -> None:
+        """Drop a base that has failed. If that keeps happening, copy for longer and longer."""
+        log.warning("files are copied", extra={"error": str(failure)})
+        if base and not self._drop(base):
+            return
+        self._paused_until = time.monotonic() + self._pause_seconds
+        longer = max(4 * self._pause_seconds, _FIRST_PAUSE_SECONDS)
+        self._pause_seconds = min(longer, _MAX_PAUSE_SECONDS)
+
+    def record_success(self) -> None:
+        """Note that a sandbox was opened on a base, so the engine can do that."""
+        self._pause_seconds = 0
+
+    def _drop(self, base: SharedBase) -> bool:
+        """Free a base and return True, or return False if another thread already has."""
+        is_first = self._bases.pop(base.name, None) is not None
+        if is_first:
+            base.close()
+        return is_first
+
+    @property
+    def memory_in_use(self) -> int:
+        """Return how many bytes of the engine's memory the bases take."""
+        return sum(base.size for base in list(self._bases.values()))
+
+    def list_items(self) -> list[EngineItem]:
+        """Return the bases, as `fumehood df` lists them."""
+        return [
+            EngineItem(name=base.name, kind="base", bytes=base.size, in_use=False)
+            for base in list(self._bases.values())
+        ]
+
+    def trim(self, is_memory_short: bool) -> None:
+        """Free the bases that are broken or long unused, and the stalest while memory is short."""
+        room = self._engine.info["MemTotal"] * _MEMORY_SHARE
+        newest_first = sorted(self._bases.copy().values(), key=lambda base: -base.used_at)
+        for place, base in enumerate(newest_first):
+            room -= base.size
+            is_stale = time.monotonic() - base.used_at > _KEEP_SECONDS
+            lacks_room = place > 0 and (room < 0 or is_memory_short)
+            if is_stale or lacks_room or not base.is_usable:
+                self._drop(base)
+
+    def close(self) -> None:
+        """Free every base. The sandboxes that are open on one keep their files."""
+        for base in list(self._bases.values()):
+            self._drop(base)
+
+
+def _cost_of_change(
+    trees: Trees, old: bytes, new: bytes, limit: int, may_link: bool = False
+) -> float:
+    """Return about how many bytes it costs to turn one tree into another, counted up to `limit`.
+
+    The cost is infinite if a name must be removed. Unless `may_link` is true, so it is if a file
+    with several names differs, since those can only be made together.
+    """
+    cost = 0
+    for _, before, after in trees.differences(b"", old, new, lambda _: True):
+        if not after or (is_folder(before) and not is_folder(after)):
+            return float("inf")
+        links = (filestream.fields(entry).link for entry in (before, after) if entry)
+        if not may_link and any(links):
+            return float("inf")
+        cost += _BYTES_PER_ENTRY + filestream.size_of(after)
+        if cost > limit:
+            break
+    return cost
+
+
+def _has_long_folder_path(trees: Trees, ref: bytes) -> bool:
+    """Return whether a tree has a folder that an overlay could not move."""
+    entries = trees.differences(b"", b"", ref, lambda _: True)
+    return any(len(path) > _MAX_FOLDER_PATH and is_folder(entry) for path, _, entry in entries)
