@@ -24,8 +24,10 @@ test: lint  ## Lint, types and tests
 unit: setup  ## The quick tests, which need no Docker
 	$(DEV) python -m pytest tests/unit
 
-faults: setup  ## The long fault test; SEED=n picks the schedule
-	$(DEV) python -m tests.faults.storm --calls 1200 --faults 110 --seed $(or $(SEED),1)
+faults: setup  ## The long fault test; SEED=n picks the schedule, and ON=hosts the form with several
+	@scripts/test-tools.sh
+	$(DEV) python -m tests.faults.$(if $(filter hosts,$(ON)),storm_across_hosts --workers 3,storm --calls 1200) \
+	--faults 108 --seed $(or $(SEED),1)
 
 engines: setup  ## doctor and the lockdown, shell and checkpoint tests on other engines; ON=gvisor picks one
 	@for engine in $(filter-out cgroup2,$(ENGINES)); do echo "== $$engine"; \

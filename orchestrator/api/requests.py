@@ -121,7 +121,7 @@ class FirstContent(ApiRequest):
     """The sandbox that a new one starts as a copy of. With neither field, it starts empty."""
 
     start_from: str | None = None
-    # The sandbox that holds the result of the policy's set-up, with the inputs. See `set_up`.
+    # The sandbox that holds the inputs, and the result of any set-up. See `set_up`.
     set_up_in: str | None = None
 
 

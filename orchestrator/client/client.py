@@ -143,7 +143,8 @@ class Client:
         That sandbox lasts for the block. `content` stays as it is if the policy has no set-up, or
         if the new sandbox starts from another one.
         """
-        if not policy.setup or content.start_from:  # The service refuses the two together.
+        # The service refuses a set-up together with `start_from`.
+        if not policy.setup or content != requests.FirstContent():
             yield content
             return
         with setup_cache.prepared(self._api, policy, [inputs], self._report) as ready:
@@ -230,6 +231,14 @@ class Client:
     def check(self, plan: RunPlan) -> None:
         """Raise what would keep a run from starting, such as a missing key, and start nothing."""
         self._api.runs.check(plan.to_request())
+
+    def prepared(self, plan: RunPlan) -> contextlib.AbstractContextManager[str]:
+        """Return a context manager that gives a sandbox with a plan's inputs and set-up.
+
+        Within its block, runs with that policy and those inputs can name it as `prepared_in`. They
+        then share its files, and the inputs are read only once.
+        """
+        return setup_cache.prepared(self._api, plan.agent.policy, [plan.inputs], self._report)
 
     def launch(self, plan: RunPlan) -> Run:
         """Begin a run that is planned in full. `start` and `submit` make the plan from keywords."""

@@ -29,6 +29,8 @@ class RunPlan:
     is_id_generated: bool = False
     driving: requests.Driving = dataclasses.field(default_factory=requests.Driving)
     keeping: Keeping = dataclasses.field(default_factory=Keeping)
+    # This sandbox already has the inputs and the set-up's result. See `Client.prepared`.
+    prepared_in: str | None = None
 
     def to_request(self) -> requests.NewRun:
         """Return the request that starts the run, which does not yet name its set-up's cache.
@@ -48,7 +50,9 @@ class RunPlan:
                 "id": self.id,
                 "is_id_generated": self.is_id_generated,
                 "place": place,
-                "first_content": requests.FirstContent(start_from=self.start_from),
+                "first_content": requests.FirstContent(
+                    start_from=self.start_from, set_up_in=self.prepared_in
+                ),
                 "has_check_inputs": bool(self.check_inputs),
                 "keeping": self.keeping,
             }

@@ -15,6 +15,7 @@ from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.events import INFRASTRUCTURE, was_cut_short
 from fumehood.orchestrator.client.run_plan import RunPlan
 from fumehood.orchestrator.evals.results_folder import ResultsFolder
+from fumehood.orchestrator.evals.shared_starts import SharedStarts
 from fumehood.orchestrator.evals.task_file import BatchTask
 from fumehood.tools.result import Failure, InvalidInput, Json
 
@@ -69,8 +70,9 @@ class Batch:
             self._driving = self._driving_with_cap()
             unfinished = [task for task in self._tasks if task.id not in self.results]
             unfinished.sort(key=lambda task: task.id in self._stuck_task_ids)
+            starts = SharedStarts(self._client, (task.plan for task in unfinished))
             try:
-                futures = [pool.submit(self._run_task, task) for task in unfinished]
+                futures = [pool.submit(self._run_task, task, starts) for task in unfinished]
                 for future in concurrent.futures.as_completed(futures):
                     if result := future.result():
                         on_result(result)
@@ -79,6 +81,7 @@ class Batch:
                 pool.shutdown(cancel_futures=True)
                 finished = (task for task in self._tasks if task.id in self.results)
                 self._folder.write_summary(self.results[task.id] for task in finished)
+                starts.close()
         if self._outage:
             raise self._outage
 
@@ -118,7 +121,12 @@ class Batch:
             task.plan, id=self._run_id(task), is_id_generated=True, driving=self._driving
         )
 
-    def _run_task(self, task: BatchTask) -> Json | None:
+    def _launch(self, task: BatchTask, starts: SharedStarts) -> Run:
+        """Begin a task's run, from the files that it shares with other tasks if there are such."""
+        with starts.applied_to(self._plan_of(task)) as plan:
+            return self._client.launch(plan)
+
+    def _run_task(self, task: BatchTask, starts: SharedStarts) -> Json | None:
         """Run a task to its end, and return its result, or None if it is left for next time."""
         run_id = self._run_id(task)
         run = self._client.run_by_id(run_id)
@@ -129,7 +137,7 @@ class Batch:
             if self._halt.is_set() or (self._cap and self.cost >= self._cap):
                 return None
             try:
-                run = self._resume(task, run) if run else self._client.launch(self._plan_of(task))
+                run = self._resume(task, run) if run else self._launch(task, starts)
             except InvalidInput as error:  # This is the task's own fault, as with a huge input.
                 refusal = {
                     "status": "failed",

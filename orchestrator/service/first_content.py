@@ -40,8 +40,10 @@ def _create(
     """Make a sandbox that is empty or a copy, as `content` says, and return its record."""
     if content.start_from and asked.setup:
         raise InvalidInput("--from and --setup each say how the sandbox starts; give only one")
-    if bool(asked.setup) != bool(content.set_up_in):
-        raise InvalidInput("a policy with a set-up, and no other, starts from that set-up's result")
+    if asked.setup and not content.set_up_in:
+        raise InvalidInput("a policy with a set-up starts from that set-up's result")
+    if content.start_from and content.set_up_in:
+        raise InvalidInput("a sandbox starts as a copy of only one other")
     source_name = content.start_from or content.set_up_in
     if not source_name:
         return backend.sandboxes.create(name, kind, asked.with_default_image(), user)

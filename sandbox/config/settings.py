@@ -18,7 +18,8 @@ _PROFILE_FILES = ("active_config", "configs/default.json")
 _MAX_SECONDS = 10**9
 VARIABLES = {
     "FUMEHOOD_HOME": "The folder for all local state. Default: the user's data folder.",
-    "FUMEHOOD_REDIS_URL": "A fleet's Redis, such as `rediss://:password@redis.example.com`. "
+    "FUMEHOOD_REDIS_URL": "A fleet's Redis, such as `rediss://:password@redis.example.com`, or "
+    "its Sentinels, as `redis+sentinel://:password@host1,host2/name`. "
     "Unset: a private Redis and worker start by themselves.",
     "FUMEHOOD_USER": "Who you are, in records and for `last`. Default: your login name, and on a "
     "fleet `@` and this machine's name.",

@@ -29,7 +29,9 @@ Command = tuple[Any, ...]
 CONNECTION_LOST = (redis.ConnectionError, redis.TimeoutError, redis.InvalidResponse)
 # These refusals end when Redis has its memory, its disk or its role back. From inside a script,
 # Redis 6.2 puts the code in the middle of the message.
-_TEMPORARY_REFUSAL = re.compile(r"OOM|READONLY|MASTERDOWN|NOREPLICAS|MISCONF|BUSY")
+_TEMPORARY_REFUSAL = re.compile(
+    r"OOM|READONLY|MASTERDOWN|NOREPLICAS|MISCONF|BUSY|UNBLOCKED|WAIT cannot be used with replica"
+)
 # An address that has never answered is more likely wrong than down, so it gets only this long.
 _FIRST_CONTACT_SECONDS = 3
 _RETRY_PAUSE_SECONDS = 0.1

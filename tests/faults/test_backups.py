@@ -1,8 +1,12 @@
 """Redis goes back to a backup, while the store and the workers go on."""
 
+import shutil
+import subprocess
+
 import pytest
 
-from tests.support.fleet import until
+from tests.support.fake_api import DONE, bash, turn_of
+from tests.support.fleet import Fleet, until
 from tests.support.helpers import sh
 
 
@@ -79,3 +83,44 @@ def test_a_call_of_the_backup_is_answered_even_if_another_ran_through_the_restor
     fleet.restart_redis(backup)
     second.result()
     until(lambda: not fleet.ledger.is_busy("x"))
+
+
+def test_a_fleet_is_restored_elsewhere_as_the_manual_says(fleet, model, tmp_path):
+    model([[bash("echo kept >f")], DONE])
+    fleet.worker("--store-history", "1s")
+    run = fleet.client.start("Go.")
+    assert run.wait().status == "done"
+    events = list(run.events(follow=False))
+    until(lambda: not fleet.redis.keys("fumehood:journal:*"))
+    (new := tmp_path / "new").mkdir()
+    fleet.redis.config_set("repl-diskless-sync-delay", 0)
+    dump = ["redis-cli", "-p", str(fleet.port), "-a", fleet.password, "--rdb", new / "dump.rdb"]
+    subprocess.run(dump, check=True, capture_output=True)
+    shutil.copytree(fleet.store, new / "store")
+    with Fleet(new, ["--appendonly", "no"]) as restored:
+        restored.redis.config_set("appendonly", "yes")
+        restored.worker()
+        assert "all are sound" in restored.cli("verify").stdout
+        again = restored.client.find_run(run.id)
+        assert list(again.events(follow=False)) == events
+        assert again.sandbox.read_bytes("f") == b"kept\n"
+
+
+def test_workers_and_orchestrators_are_replaced_one_by_one_with_no_failed_call(fleet, model):
+    api = model(
+        lambda request: (
+            DONE if (n := turn_of(request)) == 25 else [bash(f"echo {n} >>log; sleep .2")]
+        )
+    )
+    old = [fleet.worker(), fleet.worker(), fleet.orchestrator(api)]
+    runs = [fleet.client.submit("Go.") for _ in range(4)]
+    until(lambda: all(run.info()["calls"] for run in runs))
+    for process, start_new in zip(
+        old, [fleet.worker, fleet.worker, lambda: fleet.orchestrator(api)], strict=True
+    ):
+        start_new()
+        fleet.drain(process)
+    for run in runs:
+        assert run.wait().status == "done"
+        assert all(e["success"] for e in run.events(follow=False) if e["type"] == "result")
+        assert run.sandbox.read_bytes("log").split() == [b"%d" % n for n in range(25)]

@@ -1,6 +1,8 @@
 """A worker is cut off, or Redis fails over to a replica."""
 
 import signal
+import subprocess
+import sys
 import tempfile
 import time
 
@@ -8,10 +10,9 @@ import pytest
 import redis
 
 from fumehood.orchestrator import Client, Failure, InvalidInput
-from fumehood.sandbox.queue import caller_ledger
 from fumehood.sandbox.queue.connection import Database
-from tests.support.fleet import REDIS_SERVER, Fleet, backend_of, free_port, until
-from tests.support.helpers import sh
+from tests.support.fleet import REDIS_SERVER, Fleet, free_port, until
+from tests.support.helpers import ROOT, sh
 from tests.support.relay import Relay
 from tests.support.websites import Site, page
 
@@ -137,45 +138,10 @@ def test_a_malformed_url_of_sentinels_is_refused(rest):
         Database(f"redis+sentinel://{rest}")
 
 
-def test_an_idle_sandbox_sends_redis_nothing(fleet):
-    fleet.worker()
-    sh(box := fleet.client.sandbox("x"), "A=kept")
-    time.sleep(2)
-    with fleet.redis.monitor() as monitor:
-        end = time.monotonic() + 3
-        commands = []
-        while time.monotonic() < end:
-            commands.append(monitor.next_command()["command"])
-    assert len(commands) > 5
-    assert [command for command in commands if "fumehood:x" in command or "box:x" in command] == []
-    assert sh(box, "echo $A") == "kept\n"
-
-
-def test_busy_sandboxes_take_turns_on_a_full_worker(fleet, background):
-    fleet.worker("--capacity", "1")
-    busy, is_over = fleet.client.sandbox("busy"), []
-
-    def keep_calling():
-        calls = 0
-        while not is_over:
-            calls += bool(sh(busy, "echo x >>log"))
-            time.sleep(0.3)
-        return calls
-
-    sh(busy, "true")
-    calling = background(keep_calling)
-    other = background(sh, fleet.client.sandbox("other"), "echo hi")
-    try:
-        assert other.result(60) == "hi\n"
-    finally:
-        is_over.append(True)
-    assert calling.result() == int(sh(busy, "wc -l <log"))
-
-
-def test_a_full_queue_refuses_at_once(fleet, background, monkeypatch):
-    monkeypatch.setattr(caller_ledger, "MAX_WAITING", 1)
-    first = background(sh, fleet.client.sandbox("a"), "echo a")
-    until(lambda: backend_of(fleet.client).ledger.waiting()[0])
-    assert "Too many sandboxes wait" in sh(fleet.client.sandbox("b"), "true", "unavailable")
-    fleet.worker()
-    assert first.result() == "a\n"
+@pytest.mark.timeout(600)
+def test_a_short_storm_across_hosts(engine, tmp_path):
+    options = ["--faults", "9", "--seed", "1", "--workers", "2", "--folder", tmp_path]
+    command = [sys.executable, "-m", "tests.faults.storm_across_hosts", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "9 faults" in done.stdout

@@ -211,3 +211,12 @@ def test_the_environment_that_an_image_activates_is_every_commands(client, engin
                 box.park()
     model([DONE])
     assert client.start("Go.", image=image, check=f"{which} | grep /opt/env").wait().exit_code == 0
+
+
+def test_localhost_resolves_even_after_the_volume_with_the_hosts_file_was_pruned(fleet, engine):
+    look = "getent hosts localhost sandbox | wc -l; ls -d /sys/class/net/eth* 2>/dev/null | wc -l"
+    worker = fleet.worker()
+    assert sh(fleet.client.sandbox(), look) == "2\n0\n"
+    engine.api.remove_volume("fumehood-hosts")
+    assert sh(fleet.client.sandbox(), look) == "2\n0\n"
+    assert "starts are slower" not in worker.log.read_text()

@@ -8,6 +8,7 @@ import pytest
 
 from fumehood.orchestrator import Failure, InvalidInput
 from tests.support.fake_api import DONE, bash, results
+from tests.support.fleet import until
 from tests.support.helpers import derived, host, sh
 from tests.support.indexes import apt_index, use_apt_index
 from tests.support.websites import Site
@@ -262,3 +263,29 @@ def test_a_terminal_bench_task_passes_though_its_worker_is_killed_half_way(
         fleet.worker(*flags)
         assert run.wait().exit_code == 0
     assert "Check before repeating it" in results(api.requests[2])[0]["content"]
+
+
+def test_a_system_comes_back_after_its_image_was_pruned(fleet, engine):
+    tag = derived(engine, "fumehood-test:pruned", f"RUN echo {fleet.stack} >/built\nUSER 1000")
+    worker = fleet.worker("--root")
+    root = fleet.client.sandbox("root", image=tag, root=True)
+    sh(root, "echo kept >/etc/kept")
+    set_up = fleet.client.sandbox("set-up", image=tag, setup="echo kept >/etc/kept", setup_allow=[])
+    sh(set_up, "true")
+    fleet.drain(worker)
+    image = engine.images.get(tag).id
+    for system in engine.images.list(
+        "fumehood-system", filters={"label": f"fumehood.stack={fleet.stack}"}
+    ):
+        engine.images.remove(system.id, force=True)
+    engine.images.remove(tag, force=True)
+    assert image not in [each.id for each in engine.images.list(all=True)]
+    fleet.worker("--root")
+    fleet.client.gc()
+    for box in (set_up, root):
+        assert sh(box, "cat /built /etc/kept") == f"{fleet.stack}\nkept\n"
+    assert "an image for --root" in fleet.cli("df").stdout
+    fleet.client.remove(box["name"] for box in fleet.client.sandboxes())
+    assert fleet.client.gc()["kept_bytes"] < 1000
+    until(lambda: not fleet.containers())
+    engine.images.remove(image, force=True)

@@ -1,52 +1,30 @@
-import socket
+import signal
 
-import httpx
 import pytest
 
 from tests.support.fleet import until
 from tests.support.helpers import sh
+from tests.support.seaweed import Seaweed
 
 
 @pytest.fixture
 def seaweed(fleet):
-    """Starts SeaweedFS on loopback, again and again on the same data."""
-    names = ("master.port", "volume.port", "filer.port", "s3.port")
-    names += (*(f"{name}.grpc" for name in names),)
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in names]
-    ports = {name: probe.getsockname()[1] for name, probe in zip(names, probes, strict=True)}
-    for probe in probes:
-        probe.close()
-    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
-    fleet.env |= {
-        "FUMEHOOD_STORE": "s3://checkpoints/prefix",
-        "AWS_ENDPOINT_URL_S3": endpoint,
-        "AWS_ACCESS_KEY_ID": "test",  # the server takes its one account from these too
-        "AWS_SECRET_ACCESS_KEY": "test-secret",
-    }
+    server = Seaweed(fleet.folder, fleet.spawn)
+    fleet.env |= server.env
+    return server.start
 
-    def writable():
-        try:
-            probe = f"http://127.0.0.1:{ports['filer.port']}/buckets/checkpoints/probe"
-            made = httpx.put(probe, content=b"x" * 5000, trust_env=False).is_success
-            return made and httpx.get(f"{endpoint}/checkpoints", trust_env=False).status_code == 403
-        except httpx.TransportError:
-            return False
 
-    def start():
-        flags = [f"-{name}={port}" for name, port in ports.items()]
-        local = [
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
-            f"-dir={fleet.folder}",
-            "-master.volumeSizeLimitMB=100",
-            "-master.telemetry=false",
-            "-s3.port.iceberg=0",
-        ]
-        process = fleet.spawn(["weed", "server", "-s3", *local, *flags], cwd=fleet.folder)
-        until(writable, 90)
-        return process
-
-    return start
+def test_a_frozen_store_makes_its_worker_unfit_and_a_call_ends_by_its_timeout(fleet, seaweed):
+    server, _, box = seaweed(), fleet.worker(), fleet.client.sandbox("x")
+    sh(box, "echo 1 >f")
+    server.send_signal(signal.SIGSTOP)
+    result = box.call("bash", {"command": "echo 2 >f"}, timeout=2)
+    assert (result.error.code, "store failed to answer" in result.text) == ("unavailable", True)
+    assert "store failed to answer" in fleet.cli("status").stdout
+    assert "store failed to answer" in sh(fleet.client.sandbox("other"), "true", "unavailable")
+    server.send_signal(signal.SIGCONT)
+    until(lambda: not fleet.ledger.workers()[0]["problem"])
+    assert sh(box, "cat f").startswith("1\n")
 
 
 def test_a_sandbox_moves_between_workers_that_share_only_redis_and_a_bucket(

@@ -16,7 +16,9 @@ from tests.support.fleet import until
 class OwnEngine:
     """It has the sandbox image and no network."""
 
-    def __init__(self, logs, settings=None, disk=None):
+    def __init__(self, logs, settings=None, disk=None, prefix=()):
+        """`prefix` goes before dockerd's command, to run it in another network namespace."""
+        self._prefix = prefix
         self._folder = Path(tempfile.mkdtemp(prefix="fumehood-", dir="/var/tmp"))  # a short path
         self._log, self.env = Path(logs, "dockerd.log"), {"DOCKER_HOST": f"unix://{self._folder}/s"}
         self.client = docker.DockerClient(self.env["DOCKER_HOST"], version="1.41")
@@ -43,6 +45,7 @@ class OwnEngine:
 
     def start(self):
         command = [
+            *self._prefix,
             "dockerd",
             "--config-file",
             self._folder / "daemon.json",

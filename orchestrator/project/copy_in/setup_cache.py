@@ -12,7 +12,7 @@ from fumehood.sandbox.contract.policy import Policy
 
 @contextlib.contextmanager
 def prepared(api: Api, policy: Policy, inputs: Iterable[Inputs], report: Report) -> Iterator[str]:
-    """Yield the name of a sandbox that has the inputs and the result of a policy's set-up.
+    """Yield the name of a sandbox that has the inputs, and the result of any set-up of a policy.
 
     The sandbox is removed when the block ends. Raises `Failure` if a step fails.
     """
@@ -23,6 +23,11 @@ def prepared(api: Api, policy: Policy, inputs: Iterable[Inputs], report: Report)
         stored = []
         for each in inputs:
             stored += intake.upload(api.files, holder, each, report)
+        if not policy.setup:
+            api.files.add_inputs(holder, requests.AddInputs(inputs=stored))
+            api.sandboxes.park(holder)
+            yield holder
+            return
         ready = api.sandboxes.set_up(requests.SetUp(policy=policy, sandbox=holder, inputs=stored))
         if ready != holder:
             cleanup.callback(api.sandboxes.remove, ready)
