@@ -154,6 +154,14 @@ class SandboxService:
         if self._backend.runs.exists(check_is_not_a_lane(name)):
             self._leftovers.forget(name)
             raise InvalidInput(f"{name} is the sandbox of a run, and goes when that run is removed")
+        record = self._sandboxes.find(name)
+        calls = (
+            self._backend.ledger.pending(name)
+            if record and record.stored_policy.get("allow")
+            else []
+        )
+        if calls:  # Removal would answer them at once, though their worker may not hear of it.
+            self._backend.calls.cancel(calls)
         self._backend.ledger.remove(name)
         self._leftovers.forget(name)
         if not is_temporary:

@@ -114,8 +114,14 @@ class GuardedTransport(httpx.BaseTransport):
             url = url.copy_with(scheme="https", port=secure_port)
             _add_secrets(headers, secrets)
         extensions = {"timeout": _DEFAULT_TIMEOUT, **request.extensions, "sni_hostname": host}
+        extensions["trace"] = self._before_sending
         response = self._send_to_any(request, url, headers, extensions, addresses, upstream_url)
         return self._guard_response(response, host, port, secrets)
+
+    def _before_sending(self, step: str, _details: object) -> None:
+        """Ask the gate again as a request is about to go out, since connecting may take long."""
+        if step.endswith("send_request_headers.started"):
+            self._gate.egress.before_traffic()
 
     def _host_and_port(self, url: httpx.URL) -> tuple[str, int]:
         """Return the URL's normalised host, and its port or else its scheme's default port.

@@ -156,6 +156,7 @@ class CallerLedger(Ledger):
                 "run": call.request.run,
                 "description": protocol.name_of(call.request),
                 "timeout": call.request.timeout,
+                **({"is_upkeep": True} if isinstance(call.request, protocol.StoreHistory) else {}),
             }
             for call in calls
         ]
@@ -223,6 +224,12 @@ class CallerLedger(Ledger):
     def unanswered(self, run: str) -> list[str]:
         """Return the ids of a run's calls that have no result, in every lane."""
         return [call.decode() for call in self._op("unanswered", run=run)]
+
+    def pending(self, sandbox: str) -> list[str]:
+        """Return the ids of all the calls that wait or run in a sandbox, in every lane."""
+        lanes = (sandbox + suffix for suffix in LANE_SUFFIXES.values())
+        found = self._db.pipeline(("LRANGE", keys.PENDING + lane, 0, -1) for lane in lanes)
+        return [call.decode() for calls in found for call in calls]
 
     def forget(self, read: Iterable[tuple[str, str]]) -> None:
         """Delete results that were read. Each is named by its sandbox and its call."""

@@ -81,7 +81,7 @@ class Database:
         advice: str = "Start it, or check FUMEHOOD_REDIS_URL.",
     ) -> None:
         self._pool = addresses.pool_for(url)
-        self._replicas = Replicas()
+        self._replicas = Replicas(self._pool)
         # This is the URL without its password and its options, for messages.
         self.where = re.sub(r"//.*@", "//", url.partition("?")[0])
         self.retry_timeout = retry_timeout

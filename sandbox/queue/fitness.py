@@ -94,6 +94,8 @@ def _why_lossy(db: Database, info: dict[str, str], config: dict[str, str]) -> st
         if found != needed:
             fact = f"has `{name} {found}`" if found else f"does not reveal `{name}` to CONFIG GET"
             return f"{where} {fact}. Without `{name} {needed}`, a crash loses finished work."
+    if not info:
+        return f"{where} refuses INFO, so its replicas are unknown, and a failover may lose work."
     if info.get("connected_slaves", "0") != "0" and replication.GOOD_REPLICAS not in info:
         return (
             f"{where} has replicas. Without `min-replicas-to-write 1`, a failover loses "

@@ -11,8 +11,8 @@ local function has_ended(run)
     not (token and is_leased(OWNER .. run))
 end
 
--- Have a run looked at again once it has been left alone since a time in milliseconds.
-local function mark_as_read(run, time) call('ZADD', HISTORIES, string.format('%.0f', time * 1000), run) end
+-- Record the time in milliseconds from which a run counts as left alone.
+local function note_last_use(run, time) call('ZADD', HISTORIES, string.format('%.0f', time * 1000), run) end
 
 -- Return some runs that have ended, and whose journals have not changed or been fetched for `age`
 -- seconds. They do not come up again for as long.
@@ -27,9 +27,9 @@ function ops.due(a)
     if call('EXISTS', RUN .. run) == 0 then
       call('ZREM', HISTORIES, run)
     elseif updated > long_ago then
-      mark_as_read(run, updated)
+      note_last_use(run, updated)
     else
-      mark_as_read(run, now())
+      note_last_use(run, now())
       if has_ended(run) then due[#due + 1] = run end
     end
   end
@@ -71,5 +71,5 @@ function ops.move_in(a)
   if history ~= a.tree or call('LLEN', JOURNAL .. a.run) ~= tonumber(length) then return end
   call('HSET', RUN .. a.run, 'setup', a.setup, 'version', a.version, 'earlier_history', a.tree)
   call('HDEL', RUN .. a.run, 'history', 'length', 'children')
-  mark_as_read(a.run, now())
+  note_last_use(a.run, now())
 end

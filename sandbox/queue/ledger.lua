@@ -62,7 +62,7 @@ local function open_job_of(lane)
 end
 
 -- Put a notice in a worker's inbox, unless its heartbeat has lapsed. `what` is 'wake', 'cancel',
--- 'revoke' or 'attach'. `token` names the lease, and `id` is that of a call or an attachment, if any.
+-- 'revoke', 'attach' or 'ttl'. `token` names the lease, and `id` is that of a call or an attachment.
 local function notify_worker(worker, what, token, id)
   if call('EXISTS', WORKER .. worker) == 1 then
     call('RPUSH', INBOX .. worker, cjson.encode({what, token, id or ''}))
@@ -292,8 +292,8 @@ function ops.expire(a)
   local batch_size = 200
   local removed = {}
   for _, name in ipairs(call('ZRANGEBYSCORE', EXPIRING, 0, now(), 'LIMIT', 0, batch_size)) do
-    local ttl, used = unpack(call('HMGET', SANDBOX .. name, 'ttl', 'used'))
-    local last_use = math.max(used or 0, call('HGET', RUN .. name, 'updated') or 0)
+    local ttl, used, touched = unpack(call('HMGET', SANDBOX .. name, 'ttl', 'used', 'touched'))
+    local last_use = math.max(used or 0, touched or 0, call('HGET', RUN .. name, 'updated') or 0)
     if not ttl then
       call('ZREM', EXPIRING, name)
     elseif last_use + ttl > now() or is_in_use({name}) then

@@ -25,12 +25,17 @@ local function schedule_expiry(sandbox)
   if ttl then call('ZADD', EXPIRING, now() + ttl, sandbox) end
 end
 
+-- Count a sandbox as used for its time to live, though nothing happens in its workspace.
+local function touch(sandbox) call('HSET', SANDBOX .. sandbox, 'touched', now()) end
+
 -- Replace a sandbox's labels, and its time to live in milliseconds, unless the sandbox is gone.
 function ops.set_keeping(a)
   if call('EXISTS', SANDBOX .. a.sandbox) == 0 then return end
   call('HSET', SANDBOX .. a.sandbox, 'labels', a.labels, 'used', now())
   call('HDEL', SANDBOX .. a.sandbox, 'ttl')
   if a.ttl then call('HSET', SANDBOX .. a.sandbox, 'ttl', a.ttl) end
+  local token, worker = unpack(call('HMGET', SANDBOX .. a.sandbox, 'token', 'worker'))
+  if worker then notify_worker(worker, 'ttl', token) end
   schedule_expiry(a.sandbox)
 end
 
@@ -83,6 +88,7 @@ function ops.fork(a)
   if must_be_stored and call('HEXISTS', CHECKPOINTS .. a.source, a.checkpoint) == 0 then return 'unknown' end
   call('HSET', SANDBOX .. a.source, 'shared', 1)
   call('HSETNX', SANDBOX .. a.source, 'family', a.nonce)
+  touch(a.source)
   call('COPY', SANDBOX .. a.source, SANDBOX .. a.sandbox)
   if a.head_only and call('HGET', SANDBOX .. a.source, 'head') ~= '0' then
     copy_head_only(a.source, a.sandbox)
@@ -139,6 +145,7 @@ function ops.submit(a)
     if index > 1 or header.suffix ~= '' then
       local policy = call('HGET', SANDBOX .. a.sandbox, 'policy')
       create_lane(lane, version, header.suffix:sub(2), policy, header.id, caller_of(a.sandbox))
+      if not header.is_upkeep then touch(a.sandbox) end
       token, worker, resting = unpack(call('HMGET', SANDBOX .. lane, 'token', 'worker', 'resting'))
     end
     if not a.durable then

@@ -98,12 +98,12 @@ class OpenJob(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Tells a worker of a new call, or to stop one, drop a sandbox, or serve an attachment."""
+    """Tells a worker of a new call or `ttl`, or to stop a call, drop a sandbox, or attach to it."""
 
-    what: Literal["wake", "cancel", "revoke", "attach"]
+    what: Literal["wake", "ttl", "cancel", "revoke", "attach"]
     # The notice is about the lease of this token.
     token: str
-    # This is the id of the call or the attachment. It is empty for "wake" and "revoke".
+    # This is the id of the call or the attachment. It is empty for the other notices.
     call: str
 
 

@@ -1,4 +1,4 @@
-"""Listens on behalf of all a worker's lanes, so that an idle one costs Redis nothing.
+"""Listens on behalf of all a worker's lanes, so that an idle one costs Redis almost nothing.
 
 A lane that has had no call for a second rests: it holds no connection, and its thread sleeps. The
 caller of its next call leaves a notice in the worker's inbox.
@@ -20,7 +20,6 @@ class Dispatcher:
         self._ledger = facilities.ledger
         self._leases = leases
         self._announced_conditions: tuple[object, ...] = ()
-        self._confirmed_lapses = 0
         # Each running call is known by its lane, its token and its id.
         self._calls_seen: set[tuple[str, str, str]] = set()
         self._calls_listed: set[tuple[str, str, str]] = set()
@@ -33,6 +32,9 @@ class Dispatcher:
             return
         if notice.what == "wake":
             lease.wake()
+        elif notice.what == "ttl":
+            record = self._ledger.record(lease.sandbox.name)
+            lease.set_ttl(record.ttl if record else None)
         elif notice.what == "revoke":
             self._revoke(lease)
         elif notice.what == "attach":
@@ -67,15 +69,9 @@ class Dispatcher:
 
     def confirm_leases(self) -> None:
         """After a lapse of the heartbeat, find out which leases still hold, and drop the others."""
-        lapses = self._facilities.lease_clock.lapses
-        if lapses == self._confirmed_lapses:
-            return
-        leases = list(self._leases.values())
-        for lease in leases:
+        for lease in list(self._leases.values()):
             if not lease.sandbox.confirm_lease():
                 self._revoke(lease)
-        if all(lease.sandbox.outlasted_lapses == lapses for lease in leases):
-            self._confirmed_lapses = lapses
 
     def list_executing_calls(self) -> None:
         """Have RQ list as executing the calls that were already running when this was last called.

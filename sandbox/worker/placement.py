@@ -27,7 +27,7 @@ class Placement:
         # The keys name the families and images that were taken here, the most recent last.
         self._has_ready: dict[str, None] = {}
 
-    def has_ready(self) -> list[str]:
+    def recently_opened(self) -> list[str]:
         """Return the names of the families and images that this worker has opened lately."""
         return list(self._has_ready)
 
@@ -39,7 +39,11 @@ class Placement:
         return list(self._refused_until)
 
     def leaves_to_others(self, lane: str, waited: float) -> bool:
-        """Return whether another worker should take a lane, which has `waited` so many seconds."""
+        """Return whether another worker should take a lane, which has `waited` so many seconds.
+
+        A lane that this worker would refuse goes to the back of the line. For one that it is to
+        take, the family and the image are noted as recently opened.
+        """
         ledger = self._facilities.ledger
         record = ledger.record(lane.partition("/")[0])
         if not record:
@@ -53,7 +57,9 @@ class Placement:
         needs = _costly_needs(record)
         missing = [need for need in needs if need not in self._has_ready]
         may_wait = missing and waited < _PATIENCE_SECONDS and not record.assignee
-        if may_wait and any(_has_room_and(other, missing) for other in self._others_for(record)):
+        if may_wait and any(
+            _is_better_placed(other, missing) for other in self._others_for(record)
+        ):
             return True
         earlier = [name for name in self._has_ready if name not in needs]
         self._has_ready = dict.fromkeys([*earlier, *needs][-_MAX_ANNOUNCED:])
@@ -90,7 +96,7 @@ def _costly_needs(record: SandboxRecord) -> list[str]:
     return [*filter(None, [record.family]), hashlib.sha256(image).hexdigest()[:12]]
 
 
-def _has_room_and(worker: WorkerState, needs: list[str]) -> bool:
+def _is_better_placed(worker: WorkerState, needs: list[str]) -> bool:
     """Return whether a worker has a free slot, and has one of the `needs` ready."""
     has_room = worker["sandboxes"] < worker["capacity"]
     return has_room and not set(needs).isdisjoint(worker.get("has_ready", ()))

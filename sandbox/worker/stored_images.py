@@ -6,6 +6,7 @@ here cannot be built again byte for byte, neither after a prune nor on another h
 Each stored image has a record of its own in the ledger, which stages the output of `docker save`.
 """
 
+import hashlib
 from collections.abc import Callable, Iterator
 
 from fumehood.sandbox.checkpoints import lone_files
@@ -21,9 +22,10 @@ from fumehood.tools.result import Failure
 _ID_CHARACTERS = 24
 
 
-def record_name(image_id: str) -> str:
+def record_name(store_id: str, image_id: str) -> str:
     """Return the name of a stored image's record. No user can give a sandbox such a name."""
-    return f"image:{image_id.rpartition(':')[2][:_ID_CHARACTERS]}"
+    digest = hashlib.sha256(f"{store_id} {image_id}".encode()).hexdigest()
+    return f"image:{digest[:_ID_CHARACTERS]}"
 
 
 class StoredImages:
@@ -44,9 +46,11 @@ class StoredImages:
 
     def keep(self, pin: Pin, tick: Callable[[], None]) -> None:
         """Put a sandbox's image into the store, unless it is there or can be pulled again."""
-        name = record_name(pin.final)
         can_be_pulled = pin.digest and pin.final == pin.id
-        if can_be_pulled or self._catalog.staged(name):
+        if can_be_pulled:
+            return
+        name = record_name(self._open_trees("", "", None).blocks.account.store, pin.final)
+        if self._catalog.staged(name):
             return
         with self._catalog.locks.lock(name, tick) as token:
             if self._catalog.staged(name):
@@ -72,12 +76,10 @@ class StoredImages:
 
     def load(self, image_id: str, progress: images.Progress) -> bool:
         """Give the engine an image from the store, or return False if the store has no such one."""
-        name = record_name(image_id)
-        record = self._ledger.record(name)
-        staged = self._catalog.staged(name)
-        if not record or not staged:
+        trees = self._open_trees("", "", None)
+        staged = self._catalog.staged(record_name(trees.blocks.account.store, image_id))
+        if not staged:
             return False
         progress("loading the image from the store; this happens once")
-        trees = self._open_trees("", "", record.store)
         images.load(self._engine, image_id, lone_files.read(trees, bytes.fromhex(staged[0])))
         return True

@@ -228,7 +228,7 @@ class WorkerProcess:
             accepts_data_loss=config.options.accept_data_loss,
             policy=None if config.unlimited else ceiling,
             stores=facilities.store_ids.known,
-            has_ready=self._placement.has_ready(),
+            has_ready=self._placement.recently_opened(),
         )
         self._announced_as_ready = set(state["has_ready"])
         sent_at = time.monotonic()
@@ -314,7 +314,7 @@ class WorkerProcess:
         thread = threading.Thread(target=self._serve_lease, args=(lease,), name=lane, daemon=True)
         self._lease_threads.add(thread)
         thread.start()
-        if not set(self._placement.has_ready()) <= self._announced_as_ready:
+        if not set(self._placement.recently_opened()) <= self._announced_as_ready:
             self._send_heartbeat()
         if lease.takes_slot and facilities.engine.has_starts_in_line:
             time.sleep(_GIVE_WAY_SECONDS)

@@ -54,7 +54,9 @@ class Hosts(contextlib.ExitStack):
 
     def _start(self):
         self.hub = Host(1)
-        assert os.readlink("/proc/self/ns/net") != os.readlink("/proc/1/ns/net")
+        assert not subprocess.check_output(["ip", "address", "show", "up"]), (
+            "this network is in use"
+        )
         for command in ("link set lo up", "link add bridge type bridge", "link set bridge up"):
             self.hub.ip(command)
         self.hub.ip(f"addr add {self.hub.address}/24 dev bridge")
@@ -144,7 +146,7 @@ class Hosts(contextlib.ExitStack):
     def _give_own_default_image(self, host):
         """Each engine builds its own default image, so no two have the same one."""
         api, tag = host.engine.api, os.environ["FUMEHOOD_IMAGE"]
-        container = api.create_container(tag)
+        container = api.create_container(tag, "true")
         api.commit(container, *tag.split(":"), changes=[f"LABEL built-on={host.address}"])
         api.remove_container(container)
 

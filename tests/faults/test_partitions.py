@@ -52,6 +52,20 @@ def test_a_worker_that_is_cut_off_lets_nothing_out_after_the_result(
         assert len(site.seen) == requests
 
 
+def test_nor_after_its_sandbox_was_removed(plain_fleet, link, background):
+    with Site({"/": page("ok")}) as site:
+        plain_fleet.worker("--allow", site.address, env=link.env)
+        box = plain_fleet.client.sandbox(allow=site.address)
+        call = background(sh, box, f"while :; do curl -s {site.url}; sleep .1; done", "cancelled")
+        until(lambda: len(site.seen) > 3)
+        link.flowing.clear()
+        box.remove()
+        requests = len(site.seen)
+        call.result(10)
+        time.sleep(2)
+        assert len(site.seen) == requests
+
+
 def test_traffic_goes_on_after_an_outage_that_cost_no_lease(fleet, background):
     with Site({"/": page("ok")}) as site:
         fleet.worker("--allow", site.address)

@@ -171,6 +171,18 @@ def test_what_goes_unused_for_its_ttl_is_deleted_but_nothing_that_is_in_use(flee
     assert (client.runs(), sh(kept, "echo hi")) == ([], "hi\n")
 
 
+def test_any_use_counts_for_a_ttl_and_one_can_be_given_later(fleet, tmp_path):
+    fleet.worker()
+    sh(box := fleet.client.sandbox("x"), "echo 1 >f")
+    fleet.client.sandbox("x", ttl=2)
+    for keep_using in (lambda: box.call("think", {"thought": "."}).checked(), box.fork):
+        for _ in range(8):
+            keep_using()
+            time.sleep(0.5)
+    assert box.info().worker is None
+    until(lambda: not fleet.client.sandbox_info("x"))
+
+
 def test_what_has_expired_is_gone_even_if_no_worker_has_run(fleet):
     fleet.client.sandbox("x", ttl=0.2, labels={"old": ""})
     time.sleep(0.3)

@@ -161,8 +161,33 @@ def test_an_engine_whose_overlays_will_not_do_gets_copies(fleet, options):
     assert worker.log.read_text().count("files are copied") == 2
 
 
+def test_a_tree_that_cannot_be_shared_costs_no_other_its_base(fleet, source):
+    sh(locked := fleet.client.sandbox(), f"{FILL}; chmod 0 src/deep")
+    assert not any(map(is_shared, locked.forks(3)))
+    assert is_shared(source.fork())
+
+
+def test_a_job_that_writes_in_the_base_while_files_are_copied_in_loses_nothing(fleet, tmp_path):
+    fleet.worker()
+    sh(source := fleet.client.sandbox(), "mkdir d; cd d; for n in {1..9000}; do echo old >$n; done")
+    (tmp_path / "in/d").mkdir(parents=True)
+    (tmp_path / "in/d/added").touch()
+    fork = source.fork()
+    job = (
+        "until [ -e /dev/.layers/0/d ]; do :; done; for n in {1..9000..30}; do echo new >d/$n; done"
+    )
+    sh(fork, f"({job}) &")
+    fork.copy_in(tmp_path / "in")
+    sh(fork, "wait $!")
+    fork.park()
+    assert sh(fork, "grep -lx new d/* | wc -l").startswith("300\n")
+
+
 def test_bases_and_their_volumes_are_freed(fleet, source):
     with source.fork() as fork:
+        sh(fork, "true")
+        fleet.client.gc()
+        assert [base["in_use"] for base in bases(fleet)] == [True]
         sh(fork, "head -c 30M /dev/urandom >own")
         volumes = {
             mount["Name"]

@@ -21,7 +21,7 @@ from fumehood.tools.result import Failure, Result
 Talk = Callable[[Stream], None]
 
 _NO_PROGRESS = Progress([], None, b"0")
-# A worker gets this long to stop a call, before the caller answers in its place.
+# A worker gets this long to stop a call, and at least a lease, before the caller answers for it.
 _CANCEL_SECONDS = 5.0
 # One step submits at most this many calls, since Lua takes only so many arguments.
 _CALLS_PER_STEP = 500
@@ -145,12 +145,15 @@ class Calls:
         return self._ledger.unanswered(run)
 
     def cancel(self, calls: Sequence[str]) -> list[Result]:
-        """End calls and return their results. One that has finished keeps its own."""
+        """End calls and return their results. One that has finished keeps its own.
+
+        By the time of a result, even a worker that is cut off has stopped the call's traffic.
+        """
         cancelled = Result.failed("cancelled", "The call was cancelled and changed no file.")
         # The last goes first, or the next in line would start as the first one stops.
         for call in reversed(calls):
             self._ledger.answer(call, result=cancelled, force=False)
-        deadline = time.monotonic() + _CANCEL_SECONDS
+        deadline = time.monotonic() + max(_CANCEL_SECONDS, self._ledger.lease_seconds())
         results = []
         for call in calls:
             result = self._result_by(call, deadline)

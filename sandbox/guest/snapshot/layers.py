@@ -97,10 +97,12 @@ class Layer:
         if not self.has_changed(folder.path):
             info = os.lstat(folder.path)
             os.utime(folder.path, ns=(info.st_atime_ns, info.st_mtime_ns))
+        # The upper layer is listed last, so that it shows all that a job has changed meanwhile.
+        entries = index.list_folder(folder.path)
         changed = set(os.listdir(self.upper_path(folder.path)))
         for name in changed - folder.folders.keys():
             folder.files[name] = index.UNKNOWN_ENTRY
-        for name, info in index.list_folder(folder.path):
+        for name, info in entries:
             if name not in changed and not stat.S_ISDIR(info.st_mode):
                 meta = index.meta_of(info, self._index.link_id_of(info))
                 share = index.BASE_BYTES.pack(bytes_on_disk(info) // info.st_nlink)

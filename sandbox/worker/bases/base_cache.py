@@ -7,6 +7,7 @@ show that name as removed.
 
 import collections
 import logging
+import stat
 import threading
 import time
 from collections.abc import Callable
@@ -27,7 +28,8 @@ from fumehood.tools.result import Failure, Json
 _BYTES_PER_ENTRY = 8192
 # An overlay cannot move a folder whose path in the base is longer than this.
 _MAX_FOLDER_PATH = 255
-# A base that no new sandbox has used for this long is freed.
+_LISTABLE = stat.S_IRUSR | stat.S_IXUSR
+# A base that no sandbox has used for this long is freed.
 _KEEP_SECONDS = 600
 # The bases may take this share of the engine's memory.
 _MEMORY_SHARE = 0.25
@@ -96,7 +98,7 @@ class BaseCache:
         return time.monotonic() < self._paused_until
 
     def _is_large(self, trees: Callable[[], Trees], path: bytes, ref: bytes) -> bool:
-        """Return whether the tree `ref`, which belongs at `path`, costs too much to copy."""
+        """Return whether the tree `ref`, which belongs at `path`, is a base or costs much to copy."""
         if not ref or any(base.refs.get(path) == ref for base in list(self._bases.values())):
             return bool(ref)
         return _cost_of_change(trees(), b"", ref, self._max_copy, may_link=True) > self._max_copy
@@ -116,7 +118,8 @@ class BaseCache:
                     for path, ref in refs.items()
                 ]
             except Damaged:  # The base's trees have left the store with their last sandbox.
-                self._drop(base)
+                if not base.users:
+                    self._drop(base)
                 continue
             if sum(costs) <= self._max_copy:
                 base.used_at = time.monotonic()
@@ -127,7 +130,7 @@ class BaseCache:
         self, kind: BaseKind, refs: dict[bytes, bytes], trees: Callable[[], Trees], tick: Tick
     ) -> SharedBase | None:
         """Make and return a base of the trees `refs`, or return None if they cannot be shared."""
-        if self._is_paused or any(_has_long_folder_path(trees(), ref) for ref in refs.values()):
+        if self._is_paused or any(_has_unfit_folder(trees(), ref) for ref in refs.values()):
             return None
         try:
             base = SharedBase(self._engine, self._trusted_image(), kind, refs, trees, tick)
@@ -167,26 +170,33 @@ class BaseCache:
 
     def list_items(self) -> list[EngineItem]:
         """Return the bases, as `fumehood df` lists them."""
-        return [
-            EngineItem(name=base.name, kind="base", bytes=base.size, in_use=False)
-            for base in list(self._bases.values())
-        ]
+        return [_item_of(base) for base in list(self._bases.values())]
+
+    def free_unused(self) -> list[EngineItem]:
+        """Free the bases that no container uses, and return those."""
+        unused = [base for base in list(self._bases.values()) if not base.users]
+        return [_item_of(base) for base in unused if self._drop(base)]
 
     def trim(self, is_memory_short: bool) -> None:
-        """Free the bases that are broken or long unused, and the stalest while memory is short."""
+        """Free the unused bases that are broken or stale, and the stalest while memory is short."""
         room = self._engine.info["MemTotal"] * _MEMORY_SHARE
         newest_first = sorted(self._bases.copy().values(), key=lambda base: -base.used_at)
         for place, base in enumerate(newest_first):
             room -= base.size
             is_stale = time.monotonic() - base.used_at > _KEEP_SECONDS
             lacks_room = place > 0 and (room < 0 or is_memory_short)
-            if is_stale or lacks_room or not base.is_usable:
+            if not base.users and (is_stale or lacks_room or not base.is_usable):
                 self._drop(base)
 
     def close(self) -> None:
         """Free every base. The sandboxes that are open on one keep their files."""
         for base in list(self._bases.values()):
             self._drop(base)
+
+
+def _item_of(base: SharedBase) -> EngineItem:
+    """Return a base as `fumehood df` lists it."""
+    return EngineItem(name=base.name, kind="base", bytes=base.size, in_use=bool(base.users))
 
 
 def _cost_of_change(
@@ -210,7 +220,11 @@ def _cost_of_change(
     return cost
 
 
-def _has_long_folder_path(trees: Trees, ref: bytes) -> bool:
-    """Return whether a tree has a folder that an overlay could not move."""
-    entries = trees.differences(b"", b"", ref, lambda _: True)
-    return any(len(path) > _MAX_FOLDER_PATH and is_folder(entry) for path, _, entry in entries)
+def _has_unfit_folder(trees: Trees, ref: bytes) -> bool:
+    """Return whether a tree has a folder that an overlay could not move, or a guest not list."""
+    for path, _, entry in trees.differences(b"", b"", ref, lambda _: True):
+        if entry and is_folder(entry):
+            is_listable = filestream.fields(entry).mode & _LISTABLE == _LISTABLE
+            if len(path) > _MAX_FOLDER_PATH or not is_listable:
+                return True
+    return False

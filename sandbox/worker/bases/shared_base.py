@@ -56,6 +56,8 @@ class SharedBase:
         self.kind = kind
         self.refs = refs
         self.used_at = time.monotonic()
+        # The containers with these ids have overlays on the base, and so keep it in memory.
+        self.users: set[str] = set()
         self._engine = engine
         self._paths = [os.fsdecode(path) for path in refs]
         has_root = kind.account == accounts.ROOT
@@ -115,7 +117,16 @@ class SharedBase:
             for path, layer, upper in zip(self._paths, layers.paths_on_engine, uppers, strict=True):
                 volumes += lockdown.overlay_volumes(path, self._paths_on_engine[path], layer, upper)
             container = self._engine.start(policy, image, self.kind.layout, volumes)
-        container.on_destroyed = layers.empty
+
+        def release() -> None:
+            """Note that the container has gone, and free its layers."""
+            if container.id in self.users:
+                self.users.discard(container.id)
+                self.used_at = time.monotonic()
+                layers.empty()
+
+        self.users.add(container.id)
+        container.on_destroyed = release
         try:
             problem = adopt_index(container.session, uppers, self._folders, lambda: None)
         except Broken as error:

@@ -65,11 +65,8 @@ class Lease:
         self.is_evicted = False
         self._facilities = facilities
         self._ledger = facilities.ledger
-        self._max_idle_seconds = (
-            facilities.config.options.idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
-        )
-        # Nothing expires while a worker holds it.
-        self._max_idle_seconds = min(self._max_idle_seconds, claim.record.ttl or math.inf)
+        self._max_idle_seconds = 0.0
+        self.set_ttl(claim.record.ttl)
         # Each running call takes one permit.
         self._call_permits = threading.Semaphore(self.sandbox.max_parallel_calls)
         # These are the ids of the calls that ask to park the lane.
@@ -92,6 +89,13 @@ class Lease:
             self.sandbox.close()
             self.sandbox.is_lease_over = True
             self._ledger.release(self.sandbox.name, token=self.token)
+
+    def set_ttl(self, ttl: float | None) -> None:
+        """Have the lane park by the end of its time to live, since nothing expires while held."""
+        idle = self._facilities.config.options.idle
+        usual = idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
+        self._max_idle_seconds = min(usual, ttl or math.inf)
+        self._alarm.set()
 
     def wake(self) -> None:
         """Have the lane look for a job, if it is resting."""

@@ -42,6 +42,8 @@ class Caches:
         self._engine = facilities.engine
         self._budget = facilities.config.options.cache_size
         self._needs_by_state: dict[str, _Needs] = {}
+        # If this is true, the last look at the sandboxes could not tell what one of them needs.
+        self._has_met_damage = False
 
     def drop_old_setups(self) -> None:
         """Remove the cached set-ups that are long unused, and the stalest past the budget."""
@@ -61,14 +63,17 @@ class Caches:
         """Remove the stored images that are so many seconds old, and that no system needs."""
         facilities = self._facilities
         everything = facilities.ledger.records()
-        stored = [record for record in everything if record.kind == "image"]
+        store_id = trees.blocks.account.store
+        stored = [each for each in everything if each.kind == "image" and each.store == store_id]
         # A sandbox with root that is open may be about to save its first system.
         is_root_open = any(each.token and each.stored_policy.get("root") for each in everything)
         if not stored or is_root_open:
             return
         self._needed_names(trees)
+        if self._has_met_damage:
+            return
         with_systems = [needs for needs in self._needs_by_state.values() if needs.system_tag]
-        needed = {stored_images.record_name(needs.image_id) for needs in with_systems}
+        needed = {stored_images.record_name(store_id, needs.image_id) for needs in with_systems}
         for record in stored:
             is_old = time.time() - record.used >= unused_for
             is_being_stored = facilities.catalog.locks.holder(record.name)
@@ -97,8 +102,7 @@ class Caches:
         """Remove every image and volume of ours that no sandbox needs, and return those."""
         own = images.list_own(self._engine)
         needed = self._needed_names(trees)
-        freed = self._facilities.bases.list_items()
-        self._facilities.bases.close()
+        freed = self._facilities.bases.free_unused()
         # A system image may be built on one of `--with`, so it goes first.
         for image in sorted(own, key=lambda each: each.kind != "system"):
             item = _item_of(image, needed)
@@ -123,6 +127,7 @@ class Caches:
         ledger = self._facilities.ledger
         known = self._needs_by_state
         self._needs_by_state = {}
+        self._has_met_damage = False
         names = set()
         for record in ledger.records():
             if record.first_image:
@@ -130,9 +135,11 @@ class Caches:
             head = ledger.checkpoint(record.name, number=record.head) if record.head else None
             is_readable = record.store == trees.blocks.account.store
             if head and is_readable and head.state not in ("", version1.LOST):
-                # A damaged checkpoint cannot be opened with any image.
-                with contextlib.suppress(Damaged):
+                try:
                     needs = known.get(head.state) or _needs_of(State.load(trees.blocks, head.state))
+                except Damaged:
+                    self._has_met_damage = True
+                else:
                     self._needs_by_state[head.state] = needs
                     names.update(needs)
         return names
