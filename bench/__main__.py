@@ -15,7 +15,7 @@ PARTS = {
         *(checkpoints.files, checkpoints.blocks, checkpoints.project, checkpoints.repository),
         *(checkpoints.gigabyte, checkpoints.history),
         *(bursts.forks, bursts.burst, bursts.thousand, bursts.through_commands),
-        *(scale.density, scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),
+        *(scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),
     )
 }
 

@@ -12,6 +12,7 @@ from typing import Any
 from bench import peers
 from bench.checkpoints import source_files
 from bench.measure import ECHO, echo, expect_hi, figure, race, show, stack, timed
+from bench.scale import engine_memory
 from fumehood.orchestrator import Sandbox
 from tests.support import fake_api
 from tests.support.fleet import until
@@ -131,14 +132,16 @@ def thousand() -> None:
     with stack() as full, stack() as lone, peers.docker_exec(lone) as docker_exec:
         worker = full.worker("--capacity", 1000, "--idle", 3600)
         lone.worker("--idle", 3600)
-        own = figure(worker.pid, "VmRSS")
+        own, of_engine = figure(worker.pid, "VmRSS"), engine_memory()
         boxes, alone = [full.client.sandbox() for _ in range(1000)], lone.client.sandbox()
         with concurrent.futures.ThreadPoolExecutor(16) as pool:
             opening = timed(lambda: list(pool.map(echo, boxes)))
         time.sleep(2)
         print(f"{len(full.containers())} live, opened in {opening / 1000:.0f} s")
         print(f"Redis has {full.redis.info()['connected_clients']} connections")
-        print(f"the worker has {(figure(worker.pid, 'VmRSS') - own) / 1000:.2f} MiB for each")
+        own, of_engine = figure(worker.pid, "VmRSS") - own, engine_memory() - of_engine
+        inside = statistics.median(_memory_by_cgroup(full, set(full.containers()[::20])))
+        print(f"MiB: {inside:.1f} in each, {of_engine / 1000:.1f} in Docker, {own / 1000:.2f} here")
         in_turn = itertools.cycle(boxes[1:])
         actions = {
             "alone": (lambda: echo(alone), 100),

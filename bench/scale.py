@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import functools
 import os
 import signal
 import statistics
@@ -10,12 +9,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench.measure import bash, cpu_milliseconds, echo, figure, stack, timed
+from bench.measure import bash, cpu_milliseconds, echo, expect_hi, figure, stack, timed
+from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.protocol import Call, UseTool
+from fumehood.tools import Result
 from tests.support import fake_api
 from tests.support.fleet import until
 
 
-def _engine_memory() -> float:
+def engine_memory() -> float:
     """The proportional share, in MiB, of Docker's own processes on this machine."""
     total = 0.0
     for path in Path("/proc").glob("[0-9]*/comm"):
@@ -23,24 +25,6 @@ def _engine_memory() -> float:
             if path.read_text().startswith(("dockerd", "containerd")):
                 total += figure(int(path.parent.name), "Pss", "smaps_rollup")
     return total
-
-
-def density() -> None:
-    """200 live sandboxes on one worker."""
-    with stack() as fleet, concurrent.futures.ThreadPoolExecutor(8) as pool:
-        worker = fleet.worker()
-        engine, own = _engine_memory(), figure(worker.pid, "VmRSS")
-        boxes = [fleet.client.sandbox() for _ in range(200)]
-        opening = timed(lambda: list(pool.map(echo, boxes)))
-        calls = [timed(functools.partial(echo, box)) for box in boxes]
-        engine, own = _engine_memory() - engine, figure(worker.pid, "VmRSS") - own
-        stats = functools.partial(fleet.docker.api.stats, stream=False, one_shot=True)
-        used = [row["memory_stats"]["usage"] / 2**20 for row in pool.map(stats, fleet.containers())]
-        print(f"{len(used)} live, opened in {opening / 1000:.0f} s")
-        print(f"a call to each in turn: median {statistics.median(calls):.1f} ms")
-        print(f"MiB inside a container: median {statistics.median(used):.1f}, most {max(used):.1f}")
-        print(f"MiB beside it: the engine {engine / 200:.1f}, the worker {own / 200:.2f}")
-        fleet.drain(worker)
 
 
 def _five_seconds(fleet: Any) -> None:
@@ -124,23 +108,57 @@ def failover() -> None:
 
 
 def redis() -> None:
-    """What Redis spends on 30 idle sandboxes, and on 30 runs that each make a call a second."""
+    """What Redis spends on a worker, on idle sandboxes, on runs, and on calls when it is busy."""
 
     def script(request: Any) -> Any:
         return fake_api.DONE if fake_api.turn_of(request) == 40 else [fake_api.bash("sleep 1")]
 
     def cost() -> float:
         before = cpu_milliseconds(fleet.redis_process.pid)
-        time.sleep(10)
-        return (cpu_milliseconds(fleet.redis_process.pid) - before) / 10 / 30
+        time.sleep(15)
+        return (cpu_milliseconds(fleet.redis_process.pid) - before) / 15
 
     with stack() as fleet, fake_api.FakeApi(script) as api:
-        fleet.worker()
-        with contextlib.ExitStack() as boxes:
-            for _ in range(30):
-                echo(boxes.enter_context(fleet.client.sandbox()))
-            idle = cost()
-        fleet.orchestrator(api)
+        worker = fleet.worker()
+        alone = cost()
+        with contextlib.ExitStack() as open_boxes, concurrent.futures.ThreadPoolExecutor(8) as pool:
+            boxes = [open_boxes.enter_context(fleet.client.sandbox()) for _ in range(200)]
+            list(pool.map(echo, boxes))
+            time.sleep(2)
+            with_idle = cost()
+        until(lambda: not fleet.containers(), 120)
+        print(
+            f"ms of CPU a second: {alone:.2f} for a worker, {with_idle:.2f} with 200 idle sandboxes"
+        )
+        orchestrator = fleet.orchestrator(api)
         runs = [fleet.client.submit("Sleep.") for _ in range(30)]
         until(lambda: all(run.info()["calls"] for run in runs), 60)
-        print(f"ms of CPU a second: {idle:.2f} for an idle sandbox, {cost():.2f} for a run")
+        print(f"{(cost() - alone) / 30:.2f} for a run that makes a call a second")
+        until(lambda: all(run.info()["status"] == "done" for run in runs), 90)
+        fleet.drain(orchestrator)
+        fleet.drain(worker)
+        print(f"ms of CPU for a call, with 64 lanes at once: {_cost_of_a_busy_call(fleet):.2f}")
+
+
+def _cost_of_a_busy_call(fleet: Any) -> float:
+    """The ledger's steps for a call, with no container, sent so that Redis syncs many together."""
+    ledger, lanes, calls_each = fleet.ledger, [f"busy-{n}" for n in range(64)], 100
+
+    def make_calls(lane: str) -> None:
+        read: list[tuple[str, str]] = []
+        for _ in range(calls_each):
+            call = Call(UseTool(name="bash", input={"command": "/bin/echo hi"}))
+            ledger.submit(lane, [call], read=read)
+            if not read:
+                ledger.claim(lane, worker="bench", token=lane)
+            ledger.take(lane, token=lane, begin=True)
+            ledger.commit(lane, token=lane, call=call.id, result=Result("hi\n"))
+            expect_hi(ledger.progress(call.id, wait=1).result.text)
+            read = [(lane, call.id)]
+
+    for lane in lanes:
+        ledger.create(lane, kind="named", policy=Policy(), creator="bench")
+    before = cpu_milliseconds(fleet.redis_process.pid)
+    with concurrent.futures.ThreadPoolExecutor(len(lanes)) as pool:
+        list(pool.map(make_calls, lanes))
+    return (cpu_milliseconds(fleet.redis_process.pid) - before) / len(lanes) / calls_each

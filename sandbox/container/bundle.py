@@ -10,14 +10,16 @@ from fumehood import tools
 from fumehood.sandbox import guest
 from fumehood.sandbox.contract import filestream
 
-# This script, given to `python3 -c`, reads a ten-digit length and that much Python from stdin, and
-# runs it. It reads no byte more, so that the rest of stdin is left for the program.
+# This script, given to `python3 -c`, reads a ten-digit length and that many bytes from stdin. It
+# runs them as Python up to the first NUL, and leaves the others in `data`. It reads no byte more,
+# so that the rest of stdin is left for the program.
 BOOT = """import os
 def r(n):
  b=b''
  while len(b)<n:b+=os.read(0,n-len(b)) or os._exit(0)
  return b
-exec(r(int(r(10))))"""
+code,data=r(int(r(10))).split(bytes(1),1)
+exec(code)"""
 
 # Every Python that a guest runs on reads this version of marshal's format.
 _MARSHAL_VERSION = 4
@@ -43,10 +45,9 @@ def _boot_message(sources: dict[str, str], entry: str, compiled: bytes = b"") ->
             packages.add(name[: dot.start()])
     modules = dict.fromkeys(sorted(packages), "") | sources
     loader = (_GUEST_FOLDER / "loader.py").read_text()
-    # The data follows the code, where `BOOT`'s function reads it sooner than Python could parse it.
     data = marshal.dumps((modules, entry, compiled), _MARSHAL_VERSION)
-    code = f"{loader}\nstart(*marshal.loads(r({len(data)})))".encode()
-    return b"%010d" % len(code) + code + data
+    message = f"{loader}\nstart(*marshal.loads(globals().pop('data')))\0".encode() + data
+    return b"%010d" % len(message) + message
 
 
 def _tool_sources(*names: str) -> dict[str, str]:

@@ -382,8 +382,6 @@ class Engine:
             facts = self._boot_guest(container, hello, (image["Id"], runtime_volume))
             if not facts.get("bash"):
                 raise _UnfitImage("The sandbox has no bash.")
-            if skips_network and not facts.get("knows_localhost"):
-                raise _NoHostsFile("The sandbox got no /etc/hosts.")
             lockdown.check_guest(facts, self.info, policy)
             self.watch_budget.learn_limits(facts.get("inotify"))
             container.session.watch_budget = self.watch_budget

@@ -363,7 +363,6 @@ def _lockdown_facts(guest: Guest) -> dict[str, Any]:
         "blind": guest.limits.is_memory_hidden,
         "sizes": {path: _disk_size(path) for path in places.saved_folders},
         "routes": [line for line in _read_lines("/proc/net/route")[1:] if line.split()[0] != "lo"],
-        "knows_localhost": any("localhost" in line for line in _read_lines("/etc/hosts")),
         "inotify": [
             *_read_lines("/proc/sys/fs/inotify/max_user_instances"),
             *_read_lines("/proc/sys/fs/inotify/max_user_watches"),

@@ -36,6 +36,7 @@ class Machine:
         self.taken = set()  # calls whose job has left the queue under the present lease
         self.tried = collections.defaultdict(list)  # by call, the tokens that began it
         self.results = {}
+        self.listed = set()  # each call that RQ was told is executing, with its token
         self.head, self.last = dict.fromkeys(SANDBOXES, 0), dict.fromkeys(SANDBOXES, 0)
         self.claimed = {}  # by token
         self.seen = collections.Counter()
@@ -52,6 +53,7 @@ class Machine:
         weights = {
             self.submit: 3, self.claim: 2, self.take: 4, self.begin: 3, self.commit: 5,
             self.cancel: 1, self.release: 0.4, self.lapse: 0.4, self.resync: 0.4, self.rewind: 0.2,
+            self.list_as_executing: 2,
         }  # fmt: skip
         for self.step in range(1, steps + 1):
             name = self.rng.choice(SANDBOXES)
@@ -102,6 +104,12 @@ class Machine:
         if job:
             self.taken.add(job.id)
             self.count(job.began, job.id, token)
+
+    def list_as_executing(self, name, token, call):
+        worker = self.worker_of.get(token, "w1")
+        self.repeated(self.ledger.list_as_executing, worker, calls=[(name, token, call)])
+        if token == self.owner[name] and call in self.taken:
+            self.listed.add((call, token))
 
     def begin(self, name, token, call):
         if call in self.taken or token != self.owner[name] or call not in self.pending[name]:
@@ -172,6 +180,7 @@ class Machine:
         assert held == (token == self.owner[name])
         if held:
             self.taken = self.taken - set(self.pending[name]) | set(running)
+            self.listed -= {(call, token) for call in self.pending[name] if call not in running}
 
     def lapse(self, name, _, call):
         """A heartbeat expires. The worker is back within its grace, or else it is not."""
@@ -209,7 +218,8 @@ class Machine:
         assert (token and token.decode(), int(head)) == (self.owner[name], self.head[name])
         assert [call.decode() for call in pending] == self.pending[name]
         assert [call.decode() for call in queued] == self.queued(name)
-        executions = {f"{call}:{self.owner[name]}" for call in self.taken & {*self.pending[name]}}
+        taken = {(call, self.owner[name]) for call in self.taken & {*self.pending[name]}}
+        executions = {f"{call}:{token}" for call, token in taken & self.listed}
         assert {execution.decode() for execution in started} == executions
         assert opens == sum(bool(self.pending[n] and not self.owner[n]) for n in SANDBOXES)
 

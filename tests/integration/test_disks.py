@@ -34,9 +34,8 @@ def test_a_workspace_is_far_larger_than_its_memory_and_outlives_its_worker(fleet
     assert sh(box, "ls -A ~; stat -c %a /tmp") == "1777\n"
     sh(box, "python3 -c 'x = b\"x\" * (200 << 20); input()' < <(sleep 9)", "out_of_memory")
     used = attached(devices := devices_of(box))
-    volumes = [
-        m["Name"] for m in fleet.docker.api.inspect_container(fleet.containers()[0])["Mounts"]
-    ]
+    mounts = fleet.docker.api.inspect_container(fleet.containers()[0])["Mounts"]
+    volumes = [mount["Name"] for mount in mounts if mount["Type"] == "volume"]
     assert len(used) == len(volumes) == 4
 
     worker.kill()

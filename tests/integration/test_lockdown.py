@@ -26,11 +26,12 @@ def test_the_container_has_no_host_mount_log_or_swap(fleet):
     assert "must-not-leak" not in sh(box, "env; cat /proc/[0-9]*/environ; true")
     details = fleet.docker.api.inspect_container(fleet.containers()[0])
     host = details["HostConfig"]
-    assert (details["Mounts"], host["LogConfig"]["Type"], host["NetworkMode"]) == (
-        [],
-        "none",
-        "none",
-    )
+    assert (host["LogConfig"]["Type"], host["NetworkMode"]) == ("none", "none")
+    # The only mount is the hosts file, from a volume of the engine's own.
+    volumes = f"{fleet.docker.info()['DockerRootDir']}/volumes/"
+    for mount in details["Mounts"]:
+        assert (mount["Destination"], mount["RW"]) == ("/etc/hosts", False)
+        assert mount["Source"].startswith(volumes)
     assert (
         host["MemorySwap"]
         == host["Memory"]

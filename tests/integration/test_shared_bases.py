@@ -169,7 +169,7 @@ def test_a_tree_that_cannot_be_shared_costs_no_other_its_base(fleet, source):
 
 def test_a_job_that_writes_in_the_base_while_files_are_copied_in_loses_nothing(fleet, tmp_path):
     fleet.worker()
-    sh(source := fleet.client.sandbox(), "mkdir d; cd d; for n in {1..9000}; do echo old >$n; done")
+    sh(source := fleet.client.sandbox(), "mkdir d; for n in {1..9000}; do echo old >d/$n; done")
     (tmp_path / "in/d").mkdir(parents=True)
     (tmp_path / "in/d/added").touch()
     fork = source.fork()

@@ -52,7 +52,7 @@ def ps(
     status: tuple[str, ...],
     sandboxes: bool,
 ) -> None:
-    """List runs, the newest first, or named sandboxes.
+    """List runs, or named sandboxes.
 
     STORED counts what several of them share for each. BY appears if several users made them, and
     LABELS if any has one.

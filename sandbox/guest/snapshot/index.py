@@ -15,13 +15,10 @@ import os
 import stat
 import struct
 import time
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import FIFO, FILE, FOLDER, META, OWN, SYMLINK
-
-if TYPE_CHECKING:
-    from fumehood.sandbox.guest.snapshot.layers import Layer
 
 # A checkpoint can contain these types of file. Each maps to the kind of its record.
 RECORD_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: SYMLINK, stat.S_IFIFO: FIFO}
@@ -84,6 +81,25 @@ class IndexedFolder:
         return found
 
 
+class RootOverlay(Protocol):
+    """What the index's users need of a root that is an overlay. `layers.Layer` provides it."""
+
+    def upper_path(self, path: bytes) -> bytes:
+        """Return where the upper layer has, or would have, what is at `path` in the root."""
+
+    def has_changed(self, path: bytes) -> bool:
+        """Return whether what is at `path` has been copied up, replaced or removed."""
+
+    def unseal(self, folder: IndexedFolder) -> None:
+        """Index the files that a sealed folder has in the base."""
+
+    def unseal_down_to(self, path: bytes) -> None:
+        """Unseal each folder that the index has on the way from the root to `path`."""
+
+    def is_over_quota(self) -> bool:
+        """Return whether a copy of the root would not fit its quota."""
+
+
 class Index:
     """The files of the last checkpoint, as one tree for each root, which is a saved folder."""
 
@@ -98,7 +114,7 @@ class Index:
             root.inode = info.st_ino
             root.meta = meta_of(info)
         # Each root that is an overlay on a shared base has its layer here, by its path.
-        self.layers: dict[bytes, Layer] = {}
+        self.layers: dict[bytes, RootOverlay] = {}
         # Each file with several names has a link id, kept here by device and inode.
         self.link_ids: dict[tuple[int, int], int] = {}
         # These paths are below the system's root but no part of the system, such as mounts.

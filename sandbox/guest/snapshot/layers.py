@@ -17,14 +17,14 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from fumehood.sandbox.guest.confinement.system_growth import bytes_on_disk
 from fumehood.sandbox.guest.snapshot import index
 from fumehood.sandbox.guest.snapshot.index import Index, IndexedFolder
 
-if TYPE_CHECKING:
-    from fumehood.sandbox.guest.snapshot.shared_index import FolderRow
+# A row is a folder's path, inode and meta, the bytes and the number of the entries directly in it,
+# and whether one of those has several names.
+FolderRow = tuple[bytes, int, bytes, int, int, bool]
 
 # Without these, a folder could not be renamed, hard links would break, or inodes would change.
 _NEEDED_OPTIONS = ("redirect_dir", "index", "xino")

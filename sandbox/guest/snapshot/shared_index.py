@@ -9,18 +9,12 @@ from __future__ import annotations
 import marshal
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from fumehood.sandbox.guest.confinement import system
 from fumehood.sandbox.guest.confinement.system_growth import bytes_on_disk
 from fumehood.sandbox.guest.snapshot import index
 from fumehood.sandbox.guest.snapshot.index import Index, IndexedFolder
-from fumehood.sandbox.guest.snapshot.layers import Layer
-
-if TYPE_CHECKING:
-    # A row is a folder's path, inode and meta, the bytes and the number of the entries directly in
-    # it, and whether one of those has several names.
-    FolderRow = tuple[bytes, int, bytes, int, int, bool]
+from fumehood.sandbox.guest.snapshot.layers import FolderRow, Layer
 
 # Every Python that a guest runs on reads this version of marshal's format.
 _MARSHAL_VERSION = 4

@@ -98,7 +98,7 @@ class BaseCache:
         return time.monotonic() < self._paused_until
 
     def _is_large(self, trees: Callable[[], Trees], path: bytes, ref: bytes) -> bool:
-        """Return whether the tree `ref`, which belongs at `path`, is a base or costs much to copy."""
+        """Return whether the tree `ref`, which is for `path`, is a base or costs much to copy."""
         if not ref or any(base.refs.get(path) == ref for base in list(self._bases.values())):
             return bool(ref)
         return _cost_of_change(trees(), b"", ref, self._max_copy, may_link=True) > self._max_copy
