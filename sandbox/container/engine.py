@@ -5,7 +5,7 @@ import logging
 import re
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from http import HTTPStatus
@@ -91,6 +91,8 @@ class _Wanted(NamedTuple):
     layout: Layout
     # These mounts take the place of the tmpfs of some saved folders, or are further ones.
     volumes: Sequence[Json]
+    # Each of these further folders gets a loop device with this many bytes.
+    further_disks: Mapping[str, int]
 
 
 @dataclass
@@ -215,17 +217,27 @@ class Engine:
     def can_share_folders(self, policy: Policy) -> bool:
         """Return whether a sandbox's saved folders may be overlays on a shared base."""
         dialect = lockdown.dialect(self.info, policy.runtime)
-        return policy.disk <= self._max_tmpfs and not (dialect.is_gvisor or dialect.is_podman)
+        return not (dialect.is_gvisor or dialect.is_podman)
+
+    def wants_disk(self, policy: Policy) -> bool:
+        """Return whether a sandbox's saved folders belong on the engine's disk, not in memory."""
+        return policy.disk > self._max_tmpfs
 
     def start(
-        self, policy: Policy, image: Json, layout: Layout, volumes: Sequence[Json] = ()
+        self,
+        policy: Policy,
+        image: Json,
+        layout: Layout,
+        volumes: Sequence[Json] = (),
+        further_disks: Mapping[str, int] = {},
     ) -> Container:
         """Start a sandbox's container, check its lockdown, and return it ready for tasks.
 
-        `image` is Docker's description of the image. Each of `volumes` takes the place of any tmpfs
-        at its path. Raises `Failure`, and leaves nothing behind.
+        `image` is Docker's description of the image. Each of `volumes` takes the place of any saved
+        folder at its path. `further_disks` has the sizes of more folders, which are to be on the
+        engine's disk. Raises `Failure`, and leaves nothing behind.
         """
-        wanted = _Wanted(policy, image, layout, volumes)
+        wanted = _Wanted(policy, image, layout, volumes, further_disks)
         marker = object()
         self._starts.add(marker)
         has_lacked_hosts_file = False
@@ -265,7 +277,9 @@ class Engine:
         `Failure` if they fit in neither place, or if the container does not start.
         """
         policy = wanted.policy
-        if policy.disk > self._max_tmpfs:
+        if wanted.further_disks:
+            return self._start_on_disk(wanted)
+        if self.wants_disk(policy):
             try:
                 return self._start_on_disk(wanted)
             except disks.NoDisk as lack:
@@ -299,13 +313,16 @@ class Engine:
         The helper runs under `helper_runtime`, or the engine's default for None. Raises `NoDisk`
         if the devices cannot be made, and `Failure` if the helper dies during the block.
         """
-        policy, image, layout, _ = wanted
+        policy, image, layout, volumes, further_disks = wanted
+        sizes = {**layout.sizes(policy.disk), **further_disks}
+        for volume in volumes:
+            sizes.pop(volume["Target"], None)
         with contextlib.ExitStack() as undo:
             try:
                 options, host_options = disks.helper_options(self.default_image(), helper_runtime)
                 helper = self._launch(options, host_options, undo).session
                 owner = str(accounts.of_sandbox(image, policy.root))
-                mounts = disks.make(helper, policy, layout.sizes(policy.disk), owner)
+                mounts = disks.make(helper, policy, sizes, owner)
             except disks.NoDisk:
                 raise
             except (Failure, Broken) as error:
@@ -357,7 +374,7 @@ class Engine:
         `runtime_volume` names the volume with fumehood's Python and bash, or is None to use the
         image's. Raises `_UnfitImage` if those programs do not work, and `Failure` for other causes.
         """
-        policy, image, layout, volumes = wanted
+        policy, image, layout, volumes, _ = wanted
         dialect = lockdown.dialect(self.info, policy.runtime)
         skips_network = self._can_skip_network and not (dialect.is_gvisor or dialect.is_podman)
         python = runtime.PYTHON if runtime_volume else ["python3"]
@@ -376,7 +393,7 @@ class Engine:
                 options["entrypoint"] = [*python, "-I", "-S", "-X", "utf8", "-c", bundle.BOOT]
                 options["command"] = ["fumehood-guest"]
                 container = self._launch(options, host_options, undo)
-            hello = self._hello_task(policy, image, layout, is_on_disk=bool(disk_mounts))
+            hello = self._hello_task(policy, image, layout, is_on_disk=disk_mounts is not None)
             if skips_network and policy.root:
                 hello["hosts"] = hosts_file.CONTENT
             facts = self._boot_guest(container, hello, (image["Id"], runtime_volume))
@@ -499,16 +516,19 @@ class Engine:
             self._compiled_guests[python] = bundle.compiled_guest_program(facts.pop("bytecode", ""))
         return facts
 
-    def volume_paths(self, container: Container) -> dict[str, str]:
-        """Return where the engine has each of a container's volumes, by the path in the container.
+    def volume_paths(self, container: Container, paths: Sequence[str]) -> dict[str, str]:
+        """Return where the engine has the volumes that are at `paths` in a container, by that path.
 
-        Raises `Failure`.
+        Raises `Failure`, also if one of those is no volume.
         """
         try:
             mounts = self.api.inspect_container(container.id)["Mounts"]
         except ERRORS as error:
             raise self.failure("Docker could not describe a container", error) from None
-        return {mount["Destination"]: mount["Source"] for mount in mounts}
+        sources = {mount["Destination"]: mount["Source"] for mount in mounts}
+        if not all(map(sources.get, paths)):
+            raise Failure("The engine gave the folders no volumes.")
+        return sources
 
     def commit(self, container: Container, tag: str) -> None:
         """Make an image called `tag` of a container's system files. Raises Docker's errors."""

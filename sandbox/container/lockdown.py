@@ -114,13 +114,13 @@ def container_options(
     """Return the arguments for Docker's `create_container`, and those for `create_host_config`.
 
     Together they lock a sandbox down. `disk_mounts` maps the path of each saved folder to its
-    mount, or is None if those folders are to be in memory. Each of `volumes` is in memory too, and
-    takes the place of any tmpfs at its path.
+    mount, or is None if those folders are to be in memory. Each of `volumes` takes the place of
+    any tmpfs at its path.
     """
     image_config = image.get("Config") or {}
     account = accounts.of_sandbox(image, policy.root)
     engine_dialect = dialect(engine_info, policy.runtime)
-    is_on_disk = bool(disk_mounts)
+    is_on_disk = disk_mounts is not None
 
     tmpfs_sizes = _tmpfs_sizes(policy, layout, is_on_disk)
     memory = _memory_limit(policy, tmpfs_sizes, is_on_disk, engine_dialect)

@@ -28,7 +28,7 @@ def bases(fleet):
 def eager_fleet(engine, tmp_path_factory):
     """Its forks share every folder that is not empty."""
     with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
-        fleet.worker("--max-copy", "0", "--root")
+        fleet.worker("--max-copy", "0", "--root", "--disk", "3g")
         yield fleet
 
 
@@ -58,10 +58,10 @@ def test_forks_share_one_base_and_not_their_changes(fleet, source):
     assert "Read-only" in sh(forks[0], "touch /dev/.layers/0/x", "exit_status")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 4))))
 def test_generations_of_forks_save_exactly_what_they_have(eager_fleet, seed):
     rng, seen = random.Random(seed), []
-    box = eager_fleet.client.sandbox(root=seed % 3 == 2)
+    box = eager_fleet.client.sandbox(root=seed % 3 == 2, disk="3g" if seed % 4 == 3 else None)
     box.write_bytes("/tmp/holder.py", HOLDER)
     sh(
         box,
@@ -116,14 +116,15 @@ def test_moving_a_folder_of_the_base_stores_and_copies_none_of_it(fleet, source)
     assert snapshot(fork) == before
 
 
-def test_the_disk_bounds_the_base_and_the_changes_together(fleet):
-    fleet.worker()
+@pytest.mark.parametrize("max_tmpfs", ["2g", "1m"])
+def test_the_disk_bounds_the_base_and_the_changes_together(fleet, max_tmpfs):
+    fleet.worker("--max-tmpfs", max_tmpfs)
     sh(box := fleet.client.sandbox(disk="64m"), FILL)
     fork = box.fork()
     assert is_shared(fork)
     assert "more than its disk" in sh(fork, "head -c 30M /dev/urandom >more", "tool_failed")
     assert "No space left" in sh(fork, "head -c 70M /dev/zero >more; rm more")
-    sh(fork, "rm lib/large; head -c 60M /dev/urandom >more")
+    sh(fork, "rm lib/large; head -c 50M /dev/urandom >more")
     fork.park()
     assert sh(fork, "ls . lib | xargs") == ".: lib more src lib:\n"
 

@@ -17,7 +17,7 @@ _KINDS_IN_WORDS = {
     "temporary": "unnamed sandbox",
     "set-up": "cached set-up",
     "image": "an image for --root",
-    "base": "files that forks share, in memory",
+    "base": "files that forks share",
     "system": "a set-up's image",
     "packages": "an image of --with",
     "default": "default image",

@@ -1,6 +1,6 @@
 """One shared base: some saved folders, restored into a keeper container that runs no command.
 
-The folders are tmpfs volumes, so nothing of them reaches a disk or outlives their users. Each
+The folders are volumes on a tmpfs or a loop device, so nothing of them outlives their users. Each
 overlay keeps them alive by itself, so a keeper that ends takes nothing from a running sandbox.
 """
 
@@ -64,16 +64,18 @@ class SharedBase:
         image = trusted_image | {accounts.ACCOUNT_KEY: kind.account}
         quotas = [kind.layout.sizes(kind.disk)[path] for path in self._paths]
         policy = engine.fit(Policy().replace(root=has_root, disk=kind.disk), is_memory_default=True)
-        volumes = [
-            lockdown.tmpfs_volume(path, quota, kind.account)
-            for path, quota in zip(self._paths, quotas, strict=True)
-        ]
+        is_on_disk = engine.wants_disk(policy)
+        volumes = []
+        # On a loop device, every saved folder of the keeper is a volume as it is.
+        if not is_on_disk:
+            for path, quota in zip(self._paths, quotas, strict=True):
+                volumes.append(lockdown.tmpfs_volume(path, quota, kind.account))
         self._keeper = engine.start(policy, image, kind.layout, volumes)
         self._keeper.session.watch_budget = None
-        self._layers = UpperLayers(engine, image, has_root, quotas)
+        self._layers = UpperLayers(engine, image, has_root, quotas, is_on_disk)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._paths_on_engine = engine.volume_paths(self._keeper)
+            self._paths_on_engine = engine.volume_paths(self._keeper, self._paths)
             self._folders = self._fill(policy, trees, tick)
             on_failure.pop_all()
 

@@ -1,8 +1,8 @@
-"""Provides the upper layers of overlays: for each, a tmpfs with the sandbox's quota.
+"""Provides the upper layers of overlays: for each, a tmpfs or a disk with the sandbox's quota.
 
-Docker mounts a tmpfs volume only while a container uses it, and an overlay needs two folders in it
+Docker mounts such a volume only while a container uses it, and an overlay needs two folders in it
 beforehand. So an unprivileged holder container has a batch of them, and makes those folders. An
-overlay keeps its tmpfs alive by itself, so a holder ends once its whole batch is in use.
+overlay keeps its layer alive by itself, so a holder ends once its whole batch is in use.
 """
 
 import contextlib
@@ -21,9 +21,12 @@ from fumehood.sandbox.guest.messages import Program
 from fumehood.tools.result import Failure, Json
 
 _SANDBOXES_PER_HOLDER = 16
-# The next holder is started once no more than this many sets of layers are left.
-_LOW_WATER = 4
+# Each layer on disk takes a while to format, so their batches are smaller.
+_SANDBOXES_PER_HOLDER_ON_DISK = 4
+# The next holder is started once no more than one set of layers in this many is left.
+_LOW_WATER_DIVISOR = 4
 _HOLDER_MEMORY = 128 * MIB
+_HOLDER_DISK = 16 * MIB
 _MAKE_FOLDERS = 'for layer; do mkdir -m 700 "$layer/upper" "$layer/work" || exit; done'
 _EMPTY_LAYERS = 'for layer; do chmod -R u+rwx "$layer/upper"; rm -rf "$layer/upper"; done'
 
@@ -46,12 +49,19 @@ class LayerSet(NamedTuple):
 class UpperLayers:
     """Hands out the upper layers for one base. Each set is used once. Threads may share it."""
 
-    def __init__(self, engine: Engine, image: Json, has_root: bool, quotas: list[int]) -> None:
+    def __init__(
+        self, engine: Engine, image: Json, has_root: bool, quotas: list[int], is_on_disk: bool
+    ) -> None:
         """Make layers with these `quotas`, in holders of `image`, which must be trusted."""
         self._engine = engine
         self._image = image
-        self._policy = Policy().replace(root=has_root, memory=_HOLDER_MEMORY, disk=MIB, cpus=1)
+        self._policy = Policy().replace(
+            root=has_root, memory=_HOLDER_MEMORY, disk=_HOLDER_DISK, cpus=1
+        )
         self._quotas = quotas
+        self._is_on_disk = is_on_disk
+        self._batch_size = _SANDBOXES_PER_HOLDER_ON_DISK if is_on_disk else _SANDBOXES_PER_HOLDER
+        self._low_water = self._batch_size // _LOW_WATER_DIVISOR
         self._lock = threading.Lock()
         # Whoever starts a holder has this lock.
         self._refill_lock = threading.Lock()
@@ -73,7 +83,7 @@ class UpperLayers:
                     self._holders[holder.id] = (holder, unused - 1)
                 else:
                     holder.session.end(Broken("it has done its work"))
-                is_low = len(self._free) <= _LOW_WATER
+                is_low = len(self._free) <= self._low_water
             if is_low and not self._refill_lock.locked():
                 threading.Thread(target=self._refill_quietly, name="layers", daemon=True).start()
 
@@ -91,7 +101,7 @@ class UpperLayers:
     def _refill_quietly(self) -> None:
         """Start the next holder ahead of need. Whoever needs it hears of any failure."""
         with contextlib.suppress(Failure):
-            self.refill(_LOW_WATER)
+            self.refill(self._low_water)
 
     def refill(self, if_at_most: int) -> None:
         """Start a holder with new sets, if at most so many are free. Raises `Failure`."""
@@ -109,19 +119,23 @@ class UpperLayers:
         owner = accounts.of_sandbox(self._image, self._policy.root)
         paths_by_set = [
             [f"/layers/{number}-{folder}" for folder in range(len(self._quotas))]
-            for number in range(_SANDBOXES_PER_HOLDER)
+            for number in range(self._batch_size)
         ]
-        volumes = [
-            lockdown.tmpfs_volume(path, quota, owner)
+        sizes = {
+            path: quota
             for paths in paths_by_set
             for path, quota in zip(paths, self._quotas, strict=True)
-        ]
-        holder = self._engine.start(self._policy, self._image, Layout(), volumes)
+        }
+        if self._is_on_disk:
+            holder = self._engine.start(self._policy, self._image, Layout(), further_disks=sizes)
+        else:
+            volumes = [lockdown.tmpfs_volume(path, size, owner) for path, size in sizes.items()]
+            holder = self._engine.start(self._policy, self._image, Layout(), volumes)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._engine.destroy, holder)
-            on_engine = self._engine.volume_paths(holder)
+            on_engine = self._engine.volume_paths(holder, list(sizes))
             try:
-                _run_script(holder, _MAKE_FOLDERS, [volume["Target"] for volume in volumes])
+                _run_script(holder, _MAKE_FOLDERS, list(sizes))
             except Broken as error:
                 raise Failure(f"The holder of the layers ended, because {error}.") from None
             on_failure.pop_all()
