@@ -286,6 +286,6 @@ def test_a_system_comes_back_after_its_image_was_pruned(fleet, engine):
         assert sh(box, "cat /built /etc/kept") == f"{fleet.stack}\nkept\n"
     assert "an image for --root" in fleet.cli("df").stdout
     fleet.client.remove(box["name"] for box in fleet.client.sandboxes())
-    assert fleet.client.gc()["kept_bytes"] < 1000
     until(lambda: not fleet.containers())
+    assert fleet.client.gc()["kept_bytes"] < 1000
     engine.images.remove(image, force=True)

@@ -202,6 +202,7 @@ def test_bases_and_their_volumes_are_freed(fleet, source):
             "own" not in str(os.popen(f"ls {' '.join(upper_folders(fleet, volumes))} 2>&1").read())
         )
     )
+    until(lambda: not bases(fleet)[0]["in_use"])
     assert fleet.client.gc()["engine_bytes"] > 40 << 20
     assert bases(fleet) == []
     until(lambda: len(fleet.containers()) == 1)

@@ -15,7 +15,7 @@ import signal
 import time
 from collections.abc import Iterator
 
-from fumehood.sandbox.guest.confinement import procs, system
+from fumehood.sandbox.guest.confinement import identity, procs, system
 
 _PTRACE_DETACH = 17
 _PTRACE_SEIZE = 0x4206
@@ -92,6 +92,8 @@ class _Hold:
 
 def _interrupt(pid: int, thread: int) -> bool:
     """Attach to a thread of the process `pid` and ask it to stop. Return whether that worked."""
+    if identity.is_under_gvisor():  # Its `waitid` cannot tell our stop from a signal's.
+        return False
     if thread not in _stragglers:
         with system.as_owner_of(pid):
             if _libc.ptrace(_PTRACE_SEIZE, thread, 0, 0):

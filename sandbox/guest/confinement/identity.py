@@ -43,12 +43,17 @@ def separate_from_commands(uid: int, groups: list[int], pids_limit: int) -> None
     _pids_limit = pids_limit
 
 
+def is_under_gvisor() -> bool:
+    """Return whether the guest has set itself apart from the commands, as only gVisor needs."""
+    return bool(_pids_limit)
+
+
 def become_command_user() -> None:
     """Make a forked child wholly the commands' user, with no capabilities, if under gVisor.
 
     The limit on processes is set here too, because the cgroup counts gVisor's own threads.
     """
-    if _pids_limit:
+    if is_under_gvisor():
         uid = os.geteuid()
         os.setresuid(uid, uid, uid)
         max_processes = _pids_limit - 2
