@@ -1,8 +1,9 @@
 """Prints orchestrator/client/keywords.py, from the models of the options."""
 
 from fumehood.orchestrator.agents.agent import AgentChanges
-from fumehood.orchestrator.client.keyword_options import RunOptions, SandboxOptions
+from fumehood.orchestrator.client.keyword_options import ForkOptions, RunOptions, SandboxOptions
 from fumehood.sandbox.config.models import OptionField, Options
+from fumehood.sandbox.contract.keeping import Keeping
 
 HEADER = '''"""The keywords of the client's methods, for type checkers. `make docs` writes this."""
 
@@ -19,7 +20,9 @@ Strings = Text | Sequence[Text]'''
 MODELS: dict[str, tuple[type[Options], str]] = {
     "SandboxKeywords": (SandboxOptions, "`Client.sandbox`"),
     "RunKeywords": (RunOptions, "`Client.start` and `Client.submit`"),
-    "ChangeKeywords": (AgentChanges, "`Run.resume` and `Run.fork`"),
+    "ChangeKeywords": (AgentChanges, "`Run.resume`"),
+    "ForkKeywords": (ForkOptions, "`Run.fork`"),
+    "KeepingKeywords": (Keeping, "`Sandbox.fork`"),
 }
 
 

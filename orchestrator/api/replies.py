@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import PurePath
-from typing import Any, Literal, NamedTuple, NotRequired
+from typing import Any, Literal, NamedTuple, NotRequired, get_args
 
 from typing_extensions import TypedDict
 
@@ -14,6 +14,7 @@ from fumehood.tools.result import Error, NetworkAttempt
 
 RunStatus = Literal["queued", "running", "waiting", "crashed"] | EndStatus
 ACTIVE: tuple[RunStatus, ...] = ("queued", "running", "waiting")
+STATUSES: tuple[RunStatus, ...] = (*ACTIVE, *get_args(EndStatus), "crashed")
 
 
 class SandboxInfo(Model):

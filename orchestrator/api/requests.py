@@ -10,7 +10,7 @@ import pydantic
 from fumehood.orchestrator.agents.agent import Agent, AgentChanges, parse_dollars
 from fumehood.orchestrator.agents.toolbox import Toolbox, parse_timeout
 from fumehood.orchestrator.api.events import EndStatus
-from fumehood.orchestrator.api.replies import RunPlace, RunStatus
+from fumehood.orchestrator.api.replies import STATUSES, RunPlace, RunStatus
 from fumehood.sandbox.config.models import Model, parsed_by
 from fumehood.sandbox.config.values import number, quoted, strings, switch, text
 from fumehood.sandbox.contract import records
@@ -66,6 +66,16 @@ def _parse_argv(value: Any, name: str) -> tuple[str, ...]:
     return argv
 
 
+def _parse_statuses(value: Any, name: str) -> tuple[str, ...]:
+    """Return one or several statuses of runs. Raises `InvalidInput` that lists the known ones."""
+    statuses = tuple(status.lower() for status in strings(value, name))
+    for status in statuses:
+        if status not in STATUSES:
+            known = ", ".join(STATUSES)
+            raise InvalidInput(f"there is no status {quoted(status)}; the statuses are: {known}")
+    return statuses
+
+
 def _parse_checkpoint(value: Any, _: str) -> int:
     """Return the number of a checkpoint. Raises `InvalidInput` for anything but an integer."""
     if type(value) is not int:
@@ -81,7 +91,8 @@ _Timeout = Annotated[float, parsed_by(parse_timeout)]
 _User = Annotated[str | None, parsed_by(text)]
 _Argv = Annotated[tuple[str, ...], parsed_by(_parse_argv)]
 _Variables = Annotated[dict[str, str], parsed_by(parse_variables)]
-_Count = Annotated[int, parsed_by(number(0, MAX_AT_ONCE, whole=True), "n")]
+_parse_count = number(0, MAX_AT_ONCE, whole=True)
+_Count = Annotated[int, pydantic.BeforeValidator(lambda value: _parse_count(value, "n"))]
 _Labels = Annotated[tuple[str, ...], parsed_by(parse_labels)]
 _TerminalSide = Annotated[int, parsed_by(number(1, 10_000, whole=True))]
 Port = Annotated[int, parsed_by(number(1, 65535, whole=True))]
@@ -112,6 +123,8 @@ class RemovalFilter(ApiRequest):
     older_than: pydantic.NonNegativeFloat | None = None
     # Only runs with one of these statuses match. By default, any run that has ended does.
     statuses: tuple[EndStatus | Literal["crashed"], ...] = ()
+    # Only what has all of these matches.
+    labels: _Labels = ()
     # If true, what other people made matches too.
     all_users: bool = False
     dry_run: bool = False
@@ -164,6 +177,8 @@ class ForkSandbox(ApiRequest):
     # With no name, the copy is temporary.
     name: _SandboxName | None = None
     checkpoint: Annotated[int | None, parsed_by(_parse_checkpoint)] = None
+    # These go on top of the source's labels, and of its time to live if the copy has no name.
+    keeping: Keeping = pydantic.Field(default_factory=Keeping)
 
 
 class RewindSandbox(ApiRequest):
@@ -367,6 +382,8 @@ class ForkRun(_Continuation):
     """A new run from the conversation and the files after a turn, by default the last."""
 
     turn: int | None = None
+    # These go on top of the source's labels and time to live.
+    keeping: Keeping = pydantic.Field(default_factory=Keeping)
 
 
 class NewMessage(ApiRequest):
@@ -399,4 +416,4 @@ class RunQuery(ApiRequest):
     after: Annotated[str | None, parsed_by(text)] = None
     # A run must have all of these labels, and one of these statuses if there are any.
     labels: _Labels = ()
-    statuses: Annotated[tuple[RunStatus, ...], parsed_by(strings)] = ()
+    statuses: Annotated[tuple[RunStatus, ...], parsed_by(_parse_statuses, "status")] = ()

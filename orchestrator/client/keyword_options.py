@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from fumehood.orchestrator.agents.agent import AgentChanges
 from fumehood.orchestrator.agents.agent_files import AgentOptions, ToolOptions
 from fumehood.orchestrator.api.requests import parse_run_id
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
@@ -71,3 +72,7 @@ class SandboxOptions(Policy, ToolOptions, StartOptions):
 
 class RunOptions(CheckInputOptions, AgentOptions, RunIdOptions, StartOptions):
     """The keywords of `Client.start` and `Client.submit`."""
+
+
+class ForkOptions(Keeping, AgentChanges):
+    """The keywords of `Run.fork`."""

@@ -98,7 +98,7 @@ class RunKeywords(TypedDict, total=False):
 
 
 class ChangeKeywords(TypedDict, total=False):
-    """The keywords of `Run.resume` and `Run.fork`. None stands for the default."""
+    """The keywords of `Run.resume`. None stands for the default."""
 
     model: str | None
     effort: str | None
@@ -108,3 +108,25 @@ class ChangeKeywords(TypedDict, total=False):
     max_time: float | str | None
     max_cost: float | str | None
     allow: Strings | None
+
+
+class ForkKeywords(TypedDict, total=False):
+    """The keywords of `Run.fork`. None stands for the default."""
+
+    model: str | None
+    effort: str | None
+    max_reply: int | str | None
+    max_turns: int | str | None
+    max_tokens: int | str | None
+    max_time: float | str | None
+    max_cost: float | str | None
+    allow: Strings | None
+    labels: Strings | Mapping[str, str] | None
+    ttl: float | str | None
+
+
+class KeepingKeywords(TypedDict, total=False):
+    """The keywords of `Sandbox.fork`. None stands for the default."""
+
+    labels: Strings | Mapping[str, str] | None
+    ttl: float | str | None

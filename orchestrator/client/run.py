@@ -13,8 +13,10 @@ from fumehood.orchestrator.api.events import INFRASTRUCTURE, End, Event, LiveEve
 from fumehood.orchestrator.api.interface import Api, Report
 from fumehood.orchestrator.api.replies import ACTIVE, DecidedCall, RunDetails, RunInfo
 from fumehood.orchestrator.client.aio import in_thread
-from fumehood.orchestrator.client.keywords import ChangeKeywords
+from fumehood.orchestrator.client.keyword_options import ForkOptions
+from fumehood.orchestrator.client.keywords import ChangeKeywords, ForkKeywords
 from fumehood.orchestrator.client.sandbox import Sandbox
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.tools.result import InvalidInput
 
 
@@ -197,16 +199,19 @@ class Run:
         message: str | None = None,
         *,
         detach: bool = False,
-        **changes: Unpack[ChangeKeywords],
+        **changes: Unpack[ForkKeywords],
     ) -> "Run":
         """Start a new run from the conversation and the files after a turn, by default the last.
 
-        The other arguments are those of `resume`. Raises `InvalidInput` for an unfinished turn.
+        The other arguments are those of `resume`, and `labels` and `ttl`. Raises `InvalidInput` for
+        an unfinished turn.
         """
+        options = ForkOptions.load(changes)
         fields = {
             "turn": at,
             "message": message,
-            "changes": AgentChanges.load(changes),
+            "changes": options.part(AgentChanges),
+            "keeping": options.part(Keeping),
             "driving": {"detach": detach},
         }
         started = self._api.runs.fork(self.id, requests.ForkRun.parse(fields))

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, Unpack
 
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
 from fumehood.orchestrator.api import requests
@@ -15,6 +15,7 @@ from fumehood.orchestrator.api.replies import Completed, FileChange, RunPlace, S
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.changes import Changes
 from fumehood.orchestrator.client.forward import Forward
+from fumehood.orchestrator.client.keywords import KeepingKeywords
 from fumehood.orchestrator.client.spawned_process import Process
 from fumehood.orchestrator.project import user_folders
 from fumehood.orchestrator.project.copy_in import setup_cache, sync
@@ -25,6 +26,7 @@ from fumehood.orchestrator.project.diff.merging import name_some
 from fumehood.orchestrator.project.diff.snapshot import Snapshot
 from fumehood.orchestrator.project.write_back import export, undo
 from fumehood.sandbox.config import values
+from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.records import Checkpoint
 from fumehood.tools.result import Failure, InvalidInput, Result
 from fumehood.tools.spec import Spec
@@ -252,13 +254,19 @@ class Sandbox:
         request = requests.RewindSandbox.parse({"checkpoint": checkpoint})
         self._api.sandboxes.rewind(self.name, request)
 
-    def fork(self, checkpoint: int | None = None, name: str | None = None) -> "Sandbox":
-        """Return a copy with the same policy and tools, which shares stored data.
+    def fork(
+        self,
+        checkpoint: int | None = None,
+        name: str | None = None,
+        **keeping: Unpack[KeepingKeywords],
+    ) -> "Sandbox":
+        """Return a copy with the same policy, tools and labels, which shares stored data.
 
         It lasts until it is closed, or with a `name`, until it is removed. A name that is taken
-        raises `InvalidInput`.
+        raises `InvalidInput`. `labels` are added, and a `ttl` ends the copy sooner.
         """
-        request = requests.ForkSandbox.parse({"checkpoint": checkpoint, "name": name})
+        fields = {"checkpoint": checkpoint, "name": name, "keeping": Keeping.load(keeping)}
+        request = requests.ForkSandbox.parse(fields)
         copy = self._api.sandboxes.fork(self.name, request)
         return Sandbox(self._api, self._report, copy, self._toolbox, is_temporary=name is None)
 

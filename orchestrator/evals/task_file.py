@@ -95,13 +95,17 @@ def _parse_task(
     inputs = _existing_paths(folder, own_inputs, shared.inputs)
     own_check_inputs = strings(keys.pop("check_in", ()), '"check_in"')
     check_inputs = _existing_paths(folder, own_check_inputs, shared.check_in)
+    own_keeping = Keeping.load({key: keys.pop(key) for key in ("labels", "ttl") if key in keys})
+    keeping = Keeping(labels=(f"task={task_id}",)).layered_with(shared.part(Keeping))
     options = shared.part(AgentOptions).layered_with(AgentOptions.load_from(folder, keys))
     agent = options.read_agent(defaults)
     if check_inputs and not agent.check:
         raise InvalidInput('"check_in" needs "check"')
     chosen_inputs = shared.chosen_inputs()._replace(paths=inputs, is_announced=False)
     fingerprint = hashlib.sha256(json.dumps([text, own_inputs]).encode()).hexdigest()[:16]
-    plan = RunPlan(text, agent, chosen_inputs, check_inputs, keeping=shared.part(Keeping))
+    plan = RunPlan(
+        text, agent, chosen_inputs, check_inputs, keeping=keeping.layered_with(own_keeping)
+    )
     return BatchTask(task_id, plan, fingerprint)
 
 

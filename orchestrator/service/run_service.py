@@ -192,6 +192,7 @@ class RunService:
         detach = self._needs_orchestrator(request.driving)
         origin = RunOrigin(self._user, self._journal.origin(run).place)
         lease = lifecycle.fork(backend, run, state, agent, origin)
+        backend.sandboxes.change_keeping(backend.sandboxes.get(lease.run), request.keeping)
         lifecycle.set_driving(backend, lease, request.driving)
         owned = lifecycle.reopen(backend, lease, request.message, agent, fresh=True)
         return self._launch(owned, detach)

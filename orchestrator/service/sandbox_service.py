@@ -127,6 +127,8 @@ class SandboxService:
         source = self._usable(name)
         copy, kind = self._name_and_kind(request.name)
         self._sandboxes.fork(source, copy, kind, self._user, request.checkpoint)
+        if request.keeping.given():
+            self._sandboxes.change_keeping(self._sandboxes.get(copy), request.keeping)
         return copy
 
     def checkpoints(self, name: str) -> list[Checkpoint]:

@@ -21,6 +21,7 @@ from fumehood.orchestrator.service.sandbox_service import SandboxService
 from fumehood.sandbox.config import settings
 from fumehood.sandbox.config.models import validate
 from fumehood.sandbox.contract import protocol
+from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import EngineRoom, Verified, is_setup_cache
 from fumehood.tools.result import Json
@@ -70,7 +71,7 @@ class Service:
         if request.of == "sandboxes":
             last_used = {
                 box.name: box.used
-                for box in self.sandboxes.list_named(requests.SandboxQuery())
+                for box in self.sandboxes.list_named(requests.SandboxQuery(labels=request.labels))
                 if request.all_users or box.creator in own
             }
         else:
@@ -82,6 +83,7 @@ class Service:
                 for run in runs
                 if run["status"] in statuses and team.parent_of(run["id"]) not in all_ids
                 if request.all_users or run["creator"] in own
+                if has_labels(run["labels"], request.labels)
             }
         if request.older_than is None:
             return list(last_used)

@@ -11,7 +11,7 @@ from fumehood.tools.text import one_line
 
 MIB = 1024 * 1024
 _BYTES_BY_UNIT = {"": 1, "k": 1024, "m": MIB, "g": 1024 * MIB, "t": MIB * MIB}
-_SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 # A parser takes a value and its option's name. It returns the value in its stored form, or raises
 # `InvalidInput` that names the option.
@@ -84,14 +84,26 @@ def number(least: float, most: float, whole: bool = False) -> Parser:
 
 
 def duration(value: Any, name: str) -> float:
-    """Return a duration in seconds, from a number that may have the unit s, m, h or d.
+    """Return a duration in seconds, from a number of them or from parts with units, as in 1h30m.
 
     Raises `InvalidInput` that names the option for anything else, and for zero.
     """
-    parts = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhd]?)", _lowercase_text(value))
-    if not parts or not float(parts[1]):
-        raise InvalidInput(f"{name} must be a duration such as 90s, 30m or 2h, not {quoted(value)}")
-    return float(parts[1]) * _SECONDS_BY_UNIT[parts[2]]
+    amount = r"\d{1,12}(?:\.\d+)?"
+    written = _lowercase_text(value)
+    is_duration = re.fullmatch(rf"{amount}|(?:{amount} ?[smhdw] ?){{1,5}}", written)
+    parts = re.findall(rf"({amount}) ?([smhdw]?)", written) if is_duration else []
+    seconds = sum(float(count) * _SECONDS_BY_UNIT[unit] for count, unit in parts)
+    if not seconds:
+        raise InvalidInput(
+            f"{name} must be a duration such as 90s, 1h30m, 7d or 2w, not {quoted(value)}"
+        )
+    return seconds
+
+
+def show_duration(seconds: float) -> str:
+    """Return a number of seconds as a person would write it, such as 1.5h."""
+    unit = next((unit for unit in "dhm" if seconds >= _SECONDS_BY_UNIT[unit]), "s")
+    return f"{round(seconds / _SECONDS_BY_UNIT[unit], 1):g}{unit}"
 
 
 def text(value: Any, name: str) -> str:

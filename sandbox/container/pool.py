@@ -136,28 +136,29 @@ class Pool:
         with self._lock:
             demand = self._demand_for(recipe)
             demand.spares.append(first)
+            others = sum(other.reserved for other in self._demands.values() if other is not demand)
+            count = max(min(count, self.room() - others), 0)
             demand.reserved = max(demand.reserved, count)
             demand.reserved_until = float("inf")
             missing = count - len(demand.spares)
 
-        def add_spare() -> bool:
-            """Start one spare and return True, or return False if there is no room for it."""
-            if self._closed.is_set() or self.room() <= len(self):
-                return False
-            container = recipe.start()
-            with self._lock:
-                self._demand_for(recipe).spares.append(container)
-            return True
+        def add_spare() -> None:
+            """Start one spare, unless memory has run short meanwhile."""
+            if not self._closed.is_set() and self.room():
+                container = recipe.start()
+                with self._lock:
+                    self._demand_for(recipe).spares.append(container)
 
         starters = concurrent.futures.ThreadPoolExecutor(_STARTS_AT_ONCE)
         try:
             for start in [starters.submit(add_spare) for _ in range(missing)]:
                 progress()
-                count -= not start.result()
+                start.result()
         finally:
             starters.shutdown(cancel_futures=True)
             demand.reserved_until = time.monotonic() + _RESERVED_SECONDS
-        return count
+        # A sandbox that has taken one of them meanwhile has lowered `reserved` too.
+        return count - max(min(demand.reserved, count) - len(demand.spares), 0)
 
     def _refill_until_closed(self) -> None:
         """Keep as many spares of each shape as are wanted, until the pool closes."""

@@ -29,7 +29,9 @@ def parse_labels(value: Any, name: str) -> tuple[str, ...]:
                 f"{quoted(label)} cannot name a label: use up to 128 letters, digits, '_', '.', "
                 "'/' and '-'"
             )
-        if not isinstance(text, str) or len(text) > _MAX_VALUE_CHARACTERS or not text.isprintable():
+        if not isinstance(text, str):
+            raise InvalidInput(f"the label {label} must be a string, not {quoted(text)}")
+        if len(text) > _MAX_VALUE_CHARACTERS or not text.isprintable():
             raise InvalidInput(
                 f"the label {label} must be one line of text, of at most "
                 f"{_MAX_VALUE_CHARACTERS:,} characters, not {quoted(text)}"
@@ -46,11 +48,13 @@ def has_labels(labels: Mapping[str, str], wanted: tuple[str, ...]) -> bool:
     return all(label in labels and text in ("", labels[label]) for label, text in pairs)
 
 
-def _parse_ttl(value: Any, name: str) -> float:
-    """Return a time to live in seconds. Raises `InvalidInput` if it is no duration, or too long."""
+def _parse_ttl(value: Any, name: str) -> float | None:
+    """Return a time to live in seconds, or None for "never". Raises `InvalidInput`."""
+    if isinstance(value, str) and value.strip().lower() == "never":
+        return None
     seconds = duration(value, name)
     if seconds > _MAX_TTL_SECONDS:
-        raise InvalidInput(f"{name} must be at most 100 years; without one, nothing expires")
+        raise InvalidInput(f"{name} must be at most 100 years, or never")
     return seconds
 
 
@@ -72,7 +76,7 @@ class Keeping(Options):
         Option(
             _parse_ttl,
             "AGE",
-            "Delete it, with its files, once it has gone unused for so long, such as 2h.",
+            "Delete it, with its files, once it has gone unused for so long: 2h, 7d or never.",
             "never",
         ),
     ] = None

@@ -99,6 +99,14 @@ class WorkerOptions(MetricsOptions, Ceiling):
             size(), "SIZE", "A fork copies a folder up to this size, and shares a larger.", "4m"
         ),
     ] = 4 * MIB
+    patience: Annotated[
+        float,
+        Option(
+            number(0, 60),
+            "SECONDS",
+            "Leave a sandbox this long to a worker that has room, and its shared files or image.",
+        ),
+    ] = 0.3
     max_connections: Annotated[
         int, Option(number(1, 1000, whole=True), "N", "Of a sandbox at once; more wait.")
     ] = 64

@@ -100,6 +100,8 @@ function ops.fork(a)
   ops.share_packs(a)
   call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce, 'creator', a.creator,
     'client', a.client)
+  -- A name is given to keep something, so that fork does not expire with its source.
+  if a.kind == 'named' then call('HDEL', SANDBOX .. a.sandbox, 'ttl') end
   schedule_expiry(a.sandbox)
   if a.checkpoint then call('HSET', SANDBOX .. a.sandbox, 'head', a.checkpoint) end
   if a.policy then call('HSET', SANDBOX .. a.sandbox, 'policy', a.policy) end

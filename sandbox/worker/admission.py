@@ -21,6 +21,8 @@ _EVICTABLE_AFTER_SECONDS = 1
 _EVICTABLE_WITH_PROCESSES_AFTER_SECONDS = 15
 # A busy sandbox that has had its slot for this long gives way to one that has waited as long.
 _TURN_SECONDS = 5
+# A sandbox whose turn has ended is expected to give way within this time.
+_GIVE_WAY_SECONDS = 1
 # Even a full worker may keep this many spare containers, for the slots that come free.
 _MIN_SPARES = 4
 _RECOUNT_SECONDS = 0.5
@@ -98,13 +100,24 @@ class Admission:
         slots_wanted -= len([lease for lease in leases if lease.is_evicted])
         evictable = [lease for lease in leases if _can_evict(lease)]
         evictable.sort(key=lambda lease: (lease.sandbox.has_processes, lease.idle_since))
-        if waited_seconds > _TURN_SECONDS:
-            slots = collections.Counter(lease.sandbox.record.creator for lease in leases)
-            busy = [lease for lease in leases if not _can_evict(lease) and _has_had_turn(lease)]
-            busy.sort(key=lambda lease: (-slots[lease.sandbox.record.creator], lease.began_at))
-            evictable += busy
         for lease in evictable[: max(slots_wanted, 0)]:
             lease.evict()
+        if waited_seconds > _TURN_SECONDS:
+            _end_turns(leases, slots_wanted - len(evictable))
+
+
+def _end_turns(leases: list[Lease], slots_wanted: int) -> None:
+    """Ask so many busy leases to give way after their calls, those of the largest user first.
+
+    One that was asked a while ago is in a long call, so another is asked too.
+    """
+    just_now = time.monotonic() - _GIVE_WAY_SECONDS
+    slots_wanted -= len([lease for lease in leases if (lease.turn_ended_at or 0) > just_now])
+    slots = collections.Counter(lease.sandbox.record.creator for lease in leases)
+    busy = [lease for lease in leases if _has_had_turn(lease)]
+    busy.sort(key=lambda lease: (-slots[lease.sandbox.record.creator], lease.began_at))
+    for lease in busy[: max(slots_wanted, 0)]:
+        lease.end_turn()
 
 
 def _can_evict(lease: Lease) -> bool:
@@ -118,12 +131,10 @@ def _can_evict(lease: Lease) -> bool:
 
 
 def _has_had_turn(lease: Lease) -> bool:
-    """Return whether a lease has lasted for a turn, and could park now at no loss but of time."""
-    is_between_calls = lease.idle_seconds(ignore_keep_open=True) > 0
+    """Return whether a lease has lasted for a turn, and is yet to be asked to give way."""
     has_lasted = time.monotonic() - lease.began_at > _TURN_SECONDS
-    return (
-        has_lasted and is_between_calls and not lease.is_evicted and not lease.sandbox.has_processes
-    )
+    was_asked = lease.is_evicted or lease.turn_ended_at is not None
+    return has_lasted and not was_asked and lease.can_park_without_loss()
 
 
 def _free_memory(engine_memory: int) -> float:

@@ -8,8 +8,6 @@ from fumehood.sandbox.contract.records import VERSION, SandboxRecord, WorkerStat
 from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.tools.result import Failure
 
-# A sandbox waits this long at most for a worker that has its base or its image.
-_PATIENCE_SECONDS = 0.3
 # A lane that this worker has refused is passed over for this long.
 _REFUSAL_SECONDS = 1
 # A heartbeat names this many things that the worker has ready.
@@ -41,8 +39,7 @@ class Placement:
     def leaves_to_others(self, lane: str, waited: float) -> bool:
         """Return whether another worker should take a lane, which has `waited` so many seconds.
 
-        A lane that this worker would refuse goes to the back of the line. For one that it is to
-        take, the family and the image are noted as recently opened.
+        A lane that this worker would refuse goes to the back of the line.
         """
         ledger = self._facilities.ledger
         record = ledger.record(lane.partition("/")[0])
@@ -54,16 +51,17 @@ class Placement:
             return True
         if lane.endswith("/bare"):
             return False
+        missing = [need for need in _costly_needs(record) if need not in self._has_ready]
+        patience = self._facilities.config.options.patience
+        if not missing or waited >= patience or record.assignee:
+            return False
+        return any(_is_better_placed(other, missing) for other in self._others_for(record))
+
+    def note_opened(self, record: SandboxRecord) -> None:
+        """Remember the family and the image of a sandbox that this worker has taken."""
         needs = _costly_needs(record)
-        missing = [need for need in needs if need not in self._has_ready]
-        may_wait = missing and waited < _PATIENCE_SECONDS and not record.assignee
-        if may_wait and any(
-            _is_better_placed(other, missing) for other in self._others_for(record)
-        ):
-            return True
         earlier = [name for name in self._has_ready if name not in needs]
         self._has_ready = dict.fromkeys([*earlier, *needs][-_MAX_ANNOUNCED:])
-        return False
 
     def _is_for_another(self, record: SandboxRecord) -> bool:
         """Return whether this worker should not open a sandbox, while another would.

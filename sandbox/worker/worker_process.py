@@ -314,6 +314,8 @@ class WorkerProcess:
         thread = threading.Thread(target=self._serve_lease, args=(lease,), name=lane, daemon=True)
         self._lease_threads.add(thread)
         thread.start()
+        if lease.takes_slot:
+            self._placement.note_opened(claim.record)
         if not set(self._placement.recently_opened()) <= self._announced_as_ready:
             self._send_heartbeat()
         if lease.takes_slot and facilities.engine.has_starts_in_line:

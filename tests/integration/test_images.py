@@ -1,10 +1,12 @@
 """Images of any kind: without Python, with a project baked in, and retagged."""
 
+import contextlib
 import io
 import shutil
 import subprocess
 import tarfile
 
+import docker
 import pytest
 
 from fumehood.orchestrator import Failure, InvalidInput
@@ -14,6 +16,7 @@ from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest.messages import Bash
 from tests.support.fake_api import DONE, bash, results
+from tests.support.fleet import until
 from tests.support.helpers import derived, sh
 
 TOOL = '''from fumehood.tools import tool
@@ -217,6 +220,12 @@ def test_localhost_resolves_even_after_the_volume_with_the_hosts_file_was_pruned
     look = "getent hosts localhost sandbox | wc -l; ls -d /sys/class/net/eth* 2>/dev/null | wc -l"
     worker = fleet.worker()
     assert sh(fleet.client.sandbox(), look) == "2\n0\n"
-    engine.api.remove_volume("fumehood-hosts")
+
+    def prune():  # The workers of other tests use the volume for a moment as they start.
+        with contextlib.suppress(docker.errors.APIError):
+            engine.api.remove_volume("fumehood-hosts")
+            return True
+
+    until(prune, 120)
     assert sh(fleet.client.sandbox(), look) == "2\n0\n"
     assert "starts are slower" not in worker.log.read_text()

@@ -76,15 +76,14 @@ def test_busy_sandboxes_take_turns_on_a_full_worker(fleet, background):
     def keep_calling():
         calls = 0
         while not is_over:
-            calls += bool(sh(busy, "echo x >>log"))
-            time.sleep(0.3)
+            calls += bool(sh(busy, "echo x >>log; sleep 2"))
         return calls
 
     sh(busy, "true")
     calling = background(keep_calling)
     other = background(sh, fleet.client.sandbox("other"), "echo hi")
     try:
-        assert other.result(60) == "hi\n"
+        assert other.result(30) == "hi\n"
     finally:
         is_over.append(True)
     assert calling.result() == int(sh(busy, "wc -l <log"))
@@ -131,6 +130,26 @@ def test_ps_filters_by_label_and_status_and_goes_on_from_a_page(fleet):
     (last,) = fleet.json("ps", "-s", "--after", "y")
     assert last["labels"] == {"old": "yes", "more": "a=b, c"}
     assert client.sandbox("z").fork().info().labels == last["labels"]
+    assert fleet.json("rm", "-s", "--label", "old=yes") == {"removed": ["x", "z"]}
+    assert fleet.json("rm", "--label", "team=a") == {"removed": [runs[2]]}
+    with pytest.raises(InvalidInput, match="no status 'bogus'; the statuses are: queued, "):
+        client.runs(status="bogus")
+
+
+def test_a_fork_inherits_labels_and_only_without_a_name_a_ttl(fleet, model):
+    box = fleet.client.sandbox("x", labels="a=1", ttl="1h30m")
+    forks = [box.fork(), box.fork(name="kept"), box.fork(name="own", labels="b", ttl="1w")]
+    assert [fork.info().ttl for fork in forks] == [5400, None, 604800]
+    assert forks[2].info().labels == {"a": "1", "b": ""}
+    assert " 1.5h " in fleet.cli("ps", "-s").stdout
+    assert fleet.client.sandbox("x", ttl="Never").info().ttl is None
+    fleet.worker()
+    api = model([DONE, DONE])
+    run = fleet.client.start("Go.", labels="a=1", ttl="1h")
+    run.wait()
+    fleet.cli("fork", run.id, "More.", "--label", "b=2", "--ttl", "never", env=api.env)
+    (fork,) = fleet.client.runs(labels="b")
+    assert (fork["labels"], fork["ttl"]) == ({"a": "1", "b": "2"}, None)
 
 
 def test_a_list_of_runs_goes_on_past_its_pages_in_redis(fleet):
@@ -142,7 +161,7 @@ def test_a_list_of_runs_goes_on_past_its_pages_in_redis(fleet):
     ("keywords", "complaint"),
     [
         ({"labels": {"a b": "c"}}, "cannot name a label"),
-        ({"labels": {"a": 1}}, "one line of text"),
+        ({"labels": {"a": 1}}, "must be a string, not 1"),
         ({"labels": ["a=\x1b[2J"]}, "one line of text"),
         ({"labels": {f"a{n}": "" for n in range(65)}}, "at most 64 labels"),
         ({"ttl": "soon"}, "must be a duration"),
@@ -160,7 +179,7 @@ def test_what_goes_unused_for_its_ttl_is_deleted_but_nothing_that_is_in_use(flee
     client = fleet.client
     kept, busy = client.sandbox("kept"), client.sandbox("busy", ttl="1s")
     assert sh(busy, "echo 1 >f; sleep 4; cat f") == "1\n"
-    busy.fork(name="fork")
+    busy.fork()
     client.sandbox("copy", start_from="busy")
     with busy.spawn(["sleep", "4"]) as process:
         assert process.wait() == 0

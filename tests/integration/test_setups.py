@@ -243,7 +243,7 @@ def test_df_shows_what_takes_room_and_gc_frees_what_nothing_uses(fleet):
     fleet.cli("gc")
     assert images() == [image]
     fleet.cli("rm", "x", stored["set-up"]["name"])
-    assert "images and volumes" in fleet.cli("gc").stdout
+    assert "images, volumes and" in fleet.cli("gc").stdout
     assert (images(), fleet.docker.images.list(image["name"])) == ([], [])
 
 

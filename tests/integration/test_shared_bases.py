@@ -140,6 +140,15 @@ def test_a_close_base_is_used_again_unless_it_has_a_name_that_was_removed(fleet,
     assert len(bases(fleet)) == 2
 
 
+def test_a_parked_fork_with_large_changes_returns_to_its_base_but_many_get_a_new_one(fleet, source):
+    sh(fork := source.fork(), "head -c 10M /dev/urandom >own; cksum own >sum")
+    fork.park()
+    assert sh(fork, "cksum own | cmp - sum && echo same") == "same\n"
+    assert (is_shared(fork), len(bases(fleet))) == (True, 1)
+    assert all(map(is_shared, fork.forks(2)))
+    assert len(bases(fleet)) == 2
+
+
 def test_losing_the_keeper_and_the_holders_costs_no_fork_its_files(fleet, source):
     digest, before = sh(source, "md5sum lib/large"), set(fleet.containers())
     sh(fork := source.fork(), "true")
@@ -248,6 +257,16 @@ def test_warm_containers_are_each_used_once_and_spread_over_the_workers(fleet):
     until(lambda: not fleet.containers())
 
 
+def test_warm_returns_only_if_all_are_ready_and_takes_none_that_another_has_reserved(fleet):
+    fleet.worker("--capacity", 5)
+    with pytest.raises(Failure, match="room for only 5 of the 6"):
+        fleet.client.warm(6)
+    fleet.client.warm(5)
+    with pytest.raises(Failure, match="room for only 0 of the 2"):
+        fleet.client.warm(2, memory="1g")
+    until(lambda: len(fleet.containers()) == 5)
+
+
 def test_forks_that_were_warmed_for_start_no_container(fleet, source):
     source.warm(3)
     ready = set(fleet.containers())
@@ -264,7 +283,7 @@ def test_the_pool_follows_demand(fleet):
 
 def test_a_fork_goes_to_the_worker_that_has_its_base_unless_that_is_full(fleet):
     for _ in range(2):
-        fleet.worker("--capacity", 6)
+        fleet.worker("--capacity", 6, "--patience", 20)
     sh(source := fleet.client.sandbox(), FILL)
     source.park()
     places = []

@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 from fumehood.orchestrator.cli import common
-from fumehood.orchestrator.cli.commands.run_commands import change_flags, run_argument, watch_to_end
+from fumehood.orchestrator.cli.commands.run_commands import run_argument, watch_to_end
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
+from fumehood.orchestrator.client.keyword_options import ForkOptions
 from fumehood.tools.result import Failure, InvalidInput
 
 COMMANDS: list[click.Command] = []
@@ -18,7 +19,7 @@ COMMANDS: list[click.Command] = []
 @run_argument
 @click.argument("text", required=False)
 @click.option("--at", type=click.IntRange(0), metavar="TURN", help="Default: the last.")
-@change_flags
+@common.flags(ForkOptions)
 @common.detach_flag
 @common.out_flag
 def fork(

@@ -8,19 +8,28 @@ from typing import TYPE_CHECKING, get_args
 import click
 
 from fumehood.orchestrator.api.events import EndStatus
-from fumehood.orchestrator.api.replies import ACTIVE, RunInfo
+from fumehood.orchestrator.api.replies import STATUSES, RunInfo
 from fumehood.orchestrator.api.requests import RemovalFilter
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import run_tree, terminal
-from fumehood.sandbox.config.values import duration, show_size
+from fumehood.sandbox.config.values import duration, show_duration, show_size
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import InvalidInput
+from fumehood.tools.text import one_line
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.client.client import SandboxRow
 
 COMMANDS: list[click.Command] = []
 _DEFAULT_RUNS = 50
+_LABELS_WIDTH = 60
+_label_filter = click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="Only what has this label. Repeatable.",
+)
 
 
 @command(COMMANDS)
@@ -31,17 +40,11 @@ _DEFAULT_RUNS = 50
     help="List only N; 0 for all. Default: 50 runs, or all sandboxes.",
 )
 @click.option("--after", metavar="ID", help="Go on from the last one of an earlier list.")
-@click.option(
-    "--label",
-    "labels",
-    multiple=True,
-    metavar="NAME[=VALUE]",
-    help="Only what has this label. Repeatable.",
-)
+@_label_filter
 @click.option(
     "--status",
     multiple=True,
-    type=click.Choice([*ACTIVE, *get_args(EndStatus), "crashed"], case_sensitive=False),
+    type=click.Choice(STATUSES, case_sensitive=False),
     help="Only runs with this status. Repeatable.",
 )
 @click.option("-s", "--sandboxes", is_flag=True, help="List named sandboxes in place of runs.")
@@ -55,7 +58,7 @@ def ps(
     """List runs, or named sandboxes.
 
     STORED counts what several of them share for each. BY appears if several users made them, and
-    LABELS if any has one.
+    LABELS or TTL if any has one.
     """
     if sandboxes and status:
         raise InvalidInput("a sandbox has no status; use --label")
@@ -77,12 +80,18 @@ def ps(
 
 def _show_labels(labels: dict[str, str]) -> str:
     """Return labels as one cell of a table."""
-    return ",".join(f"{name}={text}" if text else name for name, text in labels.items()) or "-"
+    pairs = (f"{name}={text}" if text else name for name, text in labels.items())
+    return one_line(",".join(pairs), _LABELS_WIDTH) or "-"
+
+
+def _show_ttl(seconds: float | None) -> str:
+    """Return a time to live as one cell of a table."""
+    return show_duration(seconds) if seconds else "-"
 
 
 def _sandbox_table(boxes: list[SandboxRow]) -> str:
     """Return the table of `ps -s`."""
-    header = ["SANDBOX", "BY", "WORKER", "CHECKPOINT", "STORED", "USED", "LABELS", "POLICY"]
+    header = ["SANDBOX", "BY", "WORKER", "CHECKPOINT", "STORED", "USED", "TTL", "LABELS", "POLICY"]
     rows = [
         [
             box["name"],
@@ -91,6 +100,7 @@ def _sandbox_table(boxes: list[SandboxRow]) -> str:
             box["checkpoint"],
             show_size(box["bytes"]),
             terminal.age(box["used"]),
+            _show_ttl(box["ttl"]),
             _show_labels(box["labels"]),
             Policy.parse(box["policy"]).describe(),
         ]
@@ -101,7 +111,7 @@ def _sandbox_table(boxes: list[SandboxRow]) -> str:
 
 def _run_table(runs: list[RunInfo]) -> str:
     """Return the table of `ps`, with each child below its parent."""
-    header = ["RUN", "BY", "STATUS", "STARTED", "TURNS", "COST", "STORED", "LABELS", "TASK"]
+    header = ["RUN", "BY", "STATUS", "STARTED", "TURNS", "COST", "STORED", "TTL", "LABELS", "TASK"]
     rows = []
     for depth, run in run_tree.with_depths(runs):
         branch = f"{'·' * (depth - 1)}└ " if depth else ""
@@ -115,6 +125,7 @@ def _run_table(runs: list[RunInfo]) -> str:
                 run["turns"],
                 terminal.dollars(run["cost"]) if has_cost else "-",
                 show_size(run["bytes"]),
+                _show_ttl(run["ttl"]),
                 _show_labels(run["labels"]),
                 run["task"],
             ]
@@ -125,8 +136,8 @@ def _run_table(runs: list[RunInfo]) -> str:
 def _table_of_telling_columns(
     header: list[str], rows: Sequence[Sequence[object]], width: int
 ) -> str:
-    """Return a table, without BY unless that names several users, or LABELS unless there is one."""
-    fewest_values = {"BY": 2, "LABELS": 1}
+    """Return a table, without BY unless that names several users, or an empty LABELS or TTL."""
+    fewest_values = {"BY": 2, "LABELS": 1, "TTL": 1}
     kept = [
         column
         for column, title in enumerate(header)
@@ -149,15 +160,15 @@ def _table_of_telling_columns(
     type=click.Choice([*get_args(EndStatus), "crashed"], case_sensitive=False),
     help="Runs with this status. Repeatable.",
 )
-@click.option(
-    "-s", "--sandboxes", is_flag=True, help="Apply --older-than to named sandboxes instead."
-)
+@_label_filter
+@click.option("-s", "--sandboxes", is_flag=True, help="Filter named sandboxes in place of runs.")
 @click.option("--all-users", is_flag=True, help="Let a filter match what other people made.")
 @click.option("--dry-run", is_flag=True, help="Only list what would go.")
 def rm(
     names: tuple[str, ...],
     older_than: str | None,
     status: tuple[str, ...],
+    labels: tuple[str, ...],
     sandboxes: bool,
     all_users: bool,
     dry_run: bool,
@@ -166,11 +177,13 @@ def rm(
 
     Name them, or choose your own with filters, which never match what is in use.
     """
-    has_filter = older_than is not None or bool(status)
+    has_filter = older_than is not None or bool(status or labels)
     if bool(names) == has_filter:
-        raise InvalidInput("name what to delete, or give --older-than or --status, but not both")
+        raise InvalidInput(
+            "name what to delete, or give --older-than, --status or --label, but not both"
+        )
     if sandboxes and status:
-        raise InvalidInput("a sandbox has no status; use --older-than")
+        raise InvalidInput("a sandbox has no status; use --older-than or --label")
     if names:
         removed = connect().remove(names, dry_run)
     else:
@@ -178,6 +191,7 @@ def rm(
             "of": "sandboxes" if sandboxes else "runs",
             "older_than": None if older_than is None else duration(older_than, "--older-than"),
             "statuses": status,
+            "labels": labels,
             "all_users": all_users,
             "dry_run": dry_run,
         }

@@ -71,7 +71,8 @@ def gc() -> None:
     kept = show_size(counts["kept_bytes"])
     text = f"removed {counts['objects']} objects ({freed}); {kept} are in use"
     if count := counts["images_and_volumes"]:
-        text += f"\nremoved {count} images and volumes ({show_size(counts['engine_bytes'])})"
+        size = show_size(counts["engine_bytes"])
+        text += f"\nremoved {count} images, volumes and files that forks shared ({size})"
     terminal.print_result(counts, text)
     for name in counts["damaged_sandboxes"]:
         terminal.note(f"{name} has a damaged checkpoint, so all that it may need was kept")

@@ -159,4 +159,4 @@ def _why_waiting(status: CallStatus, waited: float) -> str:
     if not status.workers:
         absence = "every worker is draining" if status.draining else "no worker is running"
         return f"waiting: {status.problem or absence}"
-    return f"waiting for room: all workers are full ({status.workers} running)"
+    return "waiting for room: all workers are full"

@@ -1,7 +1,8 @@
 """Chooses the base that a sandbox is opened on, makes one if need be, and frees unused ones.
 
-A sandbox may get a base that differs a little from its checkpoint, and then has the difference
-restored into its own layer. It never gets one with a name that it lacks, because its layer would
+A sandbox may get a base that differs from its checkpoint, and then has the difference restored into
+its own layer. The difference may be large only for the first sandbox that has those files, such as
+a fork that was parked. No sandbox gets a base with a name that it lacks, because its layer would
 show that name as removed.
 """
 
@@ -33,6 +34,9 @@ _LISTABLE = stat.S_IRUSR | stat.S_IXUSR
 _KEEP_SECONDS = 600
 # The bases may take this share of the engine's memory.
 _MEMORY_SHARE = 0.25
+# The first sandbox with some files may differ from a base by this share of the base's size.
+_MAX_OWN_SHARE = 0.5
+_MAX_REMEMBERED_TREES = 10_000
 # A sandbox is compared with this many bases, the most recently used ones.
 _MAX_COMPARED = 8
 # After failures in a row, no base is tried for this long, and then four times as long each time.
@@ -55,11 +59,14 @@ class BaseCache:
         self._bases: dict[str, SharedBase] = {}
         # Whoever makes a base of some trees has their lock, and the others wait for that base.
         self._making_locks: dict[object, threading.Lock] = collections.defaultdict(threading.Lock)
+        # This has the name of the first sandbox that asked for some trees.
+        self._first_askers: dict[object, str] = {}
         self._pause_seconds = 0.0
         self._paused_until = 0.0
 
     def choose(
         self,
+        sandbox: str,
         policy: Policy,
         image: Json,
         state: State,
@@ -67,7 +74,7 @@ class BaseCache:
         may_make: bool,
         tick: Tick,
     ) -> SharedBase | None:
-        """Return the base on which to open `state`, or None if its files are to be copied.
+        """Return the base on which to open a sandbox's `state`, or None to copy its files.
 
         If no base is close enough, one is made, provided that `may_make` is true. Raises `Failure`
         if the store fails.
@@ -80,9 +87,13 @@ class BaseCache:
         large = {path: ref for path, ref in refs.items() if self._is_large(trees, path, ref)}
         if not large:
             return None
-        if (found := self._find(kind, large, trees())) or not may_make:
-            return found
         key = (kind, *large.items())
+        if len(self._first_askers) > _MAX_REMEMBERED_TREES:
+            self._first_askers.clear()
+        is_alone = self._first_askers.setdefault(key, sandbox) == sandbox
+        own_share = _MAX_OWN_SHARE if is_alone else 0
+        if (found := self._find(kind, large, trees(), own_share)) or not may_make:
+            return found
         lock = self._making_locks[key]
         while not lock.acquire(timeout=0.5):
             tick()
@@ -103,8 +114,13 @@ class BaseCache:
             return bool(ref)
         return _cost_of_change(trees(), b"", ref, self._max_copy, may_link=True) > self._max_copy
 
-    def _find(self, kind: BaseKind, refs: dict[bytes, bytes], trees: Trees) -> SharedBase | None:
-        """Return a base that has just the trees `refs`, or else one that is close, or None."""
+    def _find(
+        self, kind: BaseKind, refs: dict[bytes, bytes], trees: Trees, own_share: float = 0
+    ) -> SharedBase | None:
+        """Return a base that has just the trees `refs`, or else one that is close, or None.
+
+        A base is close if the difference is cheap to copy, or at most `own_share` of its size.
+        """
         fitting = [
             base
             for base in list(self._bases.values())
@@ -112,16 +128,17 @@ class BaseCache:
         ]
         fitting.sort(key=lambda base: (base.refs != refs, -base.used_at))
         for base in fitting[:_MAX_COMPARED]:
+            limit = max(self._max_copy, int(base.size * own_share))
             try:
                 costs = [
-                    _cost_of_change(trees, base.refs[path], ref, self._max_copy)
+                    _cost_of_change(trees, base.refs[path], ref, limit)
                     for path, ref in refs.items()
                 ]
             except Damaged:  # The base's trees have left the store with their last sandbox.
                 if not base.users:
                     self._drop(base)
                 continue
-            if sum(costs) <= self._max_copy:
+            if sum(costs) <= limit:
                 base.used_at = time.monotonic()
                 return base
         return None

@@ -63,6 +63,8 @@ class Lease:
         self._alarm = threading.Event()
         # If this is true, the lane has been asked to park, to make room for another.
         self.is_evicted = False
+        # From this time on, the lane is to park between two calls if that loses nothing.
+        self.turn_ended_at: float | None = None
         self._facilities = facilities
         self._ledger = facilities.ledger
         self._max_idle_seconds = 0.0
@@ -107,6 +109,23 @@ class Lease:
         self.is_evicted = True
         self._alarm.set()
 
+    def end_turn(self) -> None:
+        """Ask the lane to park once its call has ended, unless that call leaves a process."""
+        self.turn_ended_at = time.monotonic()
+        self._alarm.set()
+
+    def can_park_without_loss(self) -> bool:
+        """Return whether parking would end no background process, terminal or connection."""
+        return not self.sandbox.has_processes and not self._working_attachments()
+
+    def _working_attachments(self) -> set[str]:
+        """Return the names of the attachments that do more than keep the sandbox open."""
+        # Other threads change the dict, so it is copied in one step.
+        attachments = set(self.attachments.copy())
+        if isinstance(self.sandbox, Workspace):
+            attachments -= self.sandbox.keep_open_attachments
+        return attachments
+
     def cancel_calls(self) -> None:
         """Cancel every call that is running in the lane."""
         for cancel in list(self.running_calls.values()):
@@ -125,10 +144,7 @@ class Lease:
         With `ignore_keep_open`, attachments that only keep the sandbox open do not count. They must
         not keep out work that waits for a slot, such as their own run's children.
         """
-        # Other threads change the dict, so it is copied in one step.
-        attachments = set(self.attachments.copy())
-        if ignore_keep_open and isinstance(self.sandbox, Workspace):
-            attachments -= self.sandbox.keep_open_attachments
+        attachments = self._working_attachments() if ignore_keep_open else self.attachments
         if self.running_calls or attachments:
             return 0
         return time.monotonic() - self.idle_since
@@ -167,6 +183,10 @@ class Lease:
             return True
         if self.is_evicted or facilities.draining.is_set() or facilities.redis_problem:
             return True
+        if self.turn_ended_at is not None:
+            if self.can_park_without_loss():
+                return True
+            self.turn_ended_at = None
         return self.idle_seconds() > self._max_idle_seconds
 
     def _take_and_start_call(self) -> None:

@@ -230,6 +230,7 @@ class Workspace(LiveSandbox):
         if self.needs_own_files:
             return plan
         base = self.facilities.bases.choose(
+            self.name,
             plan.policy,
             plan.image,
             plan.state,
