@@ -68,7 +68,7 @@ class _Hold:
                     untraceable.add(pid)
             _wait_until_still([thread for pid, thread in found if pid not in untraceable])
             for pid in sorted(untraceable, key=procs.birth_order):
-                procs.kill(pid, signal.SIGSTOP)
+                _send_signal(pid, signal.SIGSTOP)
                 self._signalled_processes.append(pid)
                 _wait_until_still(procs.threads_of(pid))
 
@@ -84,10 +84,19 @@ class _Hold:
     def release_all(self) -> None:
         """Let everything go on: first the signalled processes, youngest first, then the rest."""
         for pid in reversed(self._signalled_processes):
-            procs.kill(pid, signal.SIGCONT)
+            _send_signal(pid, signal.SIGCONT)
             _wait_until_continued(pid)
         _stragglers.update(self._traced_threads)
         release_stragglers()
+
+
+def _send_signal(pid: int, number: signal.Signals) -> None:
+    """Send a signal to a process, or under gVisor to its whole group at once.
+
+    gVisor hangs up on a daemon's group if one member ends while another is stopped.
+    """
+    with contextlib.suppress(ProcessLookupError):
+        procs.kill(-os.getpgid(pid) if identity.is_under_gvisor() else pid, number)
 
 
 def _interrupt(pid: int, thread: int) -> bool:

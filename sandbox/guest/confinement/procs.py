@@ -73,7 +73,12 @@ def spawn(fds: dict[int, int], body: Callable[[], int], on_exit: Callable[[int],
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        os.setsid()
+        if identity.is_under_gvisor() and not os.isatty(fds.get(0, -1)):
+            # In a new session the group would count as orphaned. gVisor hangs up on such a group
+            # whenever one member ends while another is stopped, as it may be for a save.
+            os.setpgid(0, 0)
+        else:
+            os.setsid()
         _keep_only_descriptors(fds)
         identity.become_command_user()
         set_dumpable(True)
