@@ -92,6 +92,9 @@ def text_field(description: str, max_length: int = 4096) -> Json:
 
 _FILE = text_field("Absolute, or relative to the shell's current directory.")
 _FOLDER = text_field("Where to search. Default: the shell's current directory.")
+_TIMEOUT_MS = _field(
+    "integer", "Time limit for this call. Omitted or 0: the default.", minimum=0, maximum=3_600_000
+)
 
 _SPECS = [
     Spec(
@@ -105,12 +108,21 @@ _SPECS = [
             [],
             command=_field("string", "Required unless restart is true.", maxLength=MAX_COMMAND),
             restart=_field("boolean", "End all processes and start a fresh shell. Files stay."),
-            timeout_ms=_field(
-                "integer",
-                "Time limit for this call. Omitted or 0: the default.",
-                minimum=0,
-                maximum=3_600_000,
-            ),
+            timeout_ms=_TIMEOUT_MS,
+        ),
+    ),
+    Spec(
+        "python",
+        "Run Python in a Jupyter kernel that keeps its variables and imports between calls. Use it "
+        "to work with data step by step. You get what the code prints, the value of its last "
+        "expression, and charts as images. stdin is empty. A timeout interrupts the code and "
+        "keeps the variables. Files are saved but variables are not, so write what is costly to "
+        "compute to a file.",
+        object_of(
+            [],
+            code=_field("string", "Required unless restart is true.", maxLength=MAX_COMMAND),
+            restart=_field("boolean", "First start a new interpreter, with no variables."),
+            timeout_ms=_TIMEOUT_MS,
         ),
     ),
     Spec(

@@ -127,6 +127,8 @@ def _input_problem(spec: Spec, value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     if text != encodable(text):
         return "it holds a lone surrogate, which is not text"
+    if spec == BUILTIN["python"] and not value.get("code") and not value.get("restart"):
+        return "'code' is required unless restart is true"
     if spec.name == "bash":
         if not value.get("command") and not value.get("restart"):
             return "'command' is required unless restart is true"

@@ -26,10 +26,20 @@ from fumehood.tools.text import one_line
 
 MAX_INPUT = 32 * MIB
 MAX_SERVERS = 32
-# A `timeout_ms` of the bash tool is ignored from this size on.
+# A `timeout_ms` of a built-in tool is ignored from this size on.
 _ABSURD_TIMEOUT_MS = 1e9
 # The first of these that a call's input has says best what the call does.
-_TELLING_KEYS = ("command", "file_path", "pattern", "url", "query", "thought", "task", "summary")
+_TELLING_KEYS = (
+    "command",
+    "code",
+    "file_path",
+    "pattern",
+    "url",
+    "query",
+    "thought",
+    "task",
+    "summary",
+)
 
 parse_timeout = number(0.001, MAX_TIMEOUT)
 
@@ -107,8 +117,8 @@ class ToolChoice(ToolSettings):
             if name not in specs:
                 raise InvalidInput(f"cannot approve {name!r}: the tools are {', '.join(specs)}")
         need_approval = {*self.approve, *self.guarded}
-        if "bash" in need_approval and specs.get("service") is BUILTIN["service"]:
-            need_approval.add("service")  # It can run any command too.
+        if "bash" in need_approval:  # These tools can run any command too.
+            need_approval |= {n for n in ("python", "service") if specs.get(n) is BUILTIN[n]}
         for name in specs.keys() & need_approval:
             specs[name] = dataclasses.replace(specs[name], irreversible=True)
         return specs
@@ -167,12 +177,13 @@ class Toolbox(Model):
     def _timeout(self, spec: Spec, arguments: Any, given: float | None) -> float:
         """Return a call's time limit in seconds: the lower of its own and the caller's ceiling.
 
-        Its own is bash's `timeout_ms`, or else the tool's. The ceiling is `given`, or else the
+        Its own is its `timeout_ms`, or else the tool's. The ceiling is `given`, or else the
         `timeout` setting. With neither, the default applies.
         """
         ceiling = self.choice.timeout if given is None else given
         own = spec.timeout
-        if spec.name == "bash" and isinstance(arguments, dict):
+        is_builtin_python = spec.name == "python" and spec.source is None
+        if (spec.name == "bash" or is_builtin_python) and isinstance(arguments, dict):
             milliseconds = arguments.get("timeout_ms")
             if isinstance(milliseconds, int | float) and 0 < milliseconds < _ABSURD_TIMEOUT_MS:
                 own = milliseconds / 1000

@@ -41,7 +41,7 @@ def _mcp_tool(spec: Spec) -> types.Tool:
         read_only_hint=only_reads,
         destructive_hint=not only_reads,
         idempotent_hint=only_reads or spec.repeatable,
-        open_world_hint=spec.name in WEB_TOOLS or spec.name == "bash" or spec.name not in BUILTIN,
+        open_world_hint=spec.name in (*WEB_TOOLS, "bash", "python") or spec.name not in BUILTIN,
     )
     return types.Tool(**spec.for_model(), annotations=hints)
 

@@ -36,18 +36,22 @@ _TOOLS_PACKAGE_SOURCE = (
 def _boot_message(sources: dict[str, str], entry: str, compiled: bytes = b"") -> bytes:
     """Return the message that makes `BOOT` call `main()` of the module named `entry`.
 
-    `sources` maps each module's dotted name to its source. A parent package that `sources` lacks
-    is added as an empty module. `compiled` has further modules, as a guest's bytecode.
+    `sources` maps each module's dotted name to its source. `compiled` has further modules, as a
+    guest's bytecode.
     """
+    loader = (_GUEST_FOLDER / "loader.py").read_text()
+    data = marshal.dumps((_with_packages(sources), entry, compiled), _MARSHAL_VERSION)
+    message = f"{loader}\nstart(*marshal.loads(globals().pop('data')))\0".encode() + data
+    return b"%010d" % len(message) + message
+
+
+def _with_packages(sources: dict[str, str]) -> dict[str, str]:
+    """Return `sources`, with an empty module for each parent package that it lacks."""
     packages = set()
     for name in sources:
         for dot in re.finditer(r"\.", name):
             packages.add(name[: dot.start()])
-    modules = dict.fromkeys(sorted(packages), "") | sources
-    loader = (_GUEST_FOLDER / "loader.py").read_text()
-    data = marshal.dumps((modules, entry, compiled), _MARSHAL_VERSION)
-    message = f"{loader}\nstart(*marshal.loads(globals().pop('data')))\0".encode() + data
-    return b"%010d" % len(message) + message
+    return dict.fromkeys(sorted(packages), "") | sources
 
 
 def _tool_sources(*names: str) -> dict[str, str]:
@@ -99,3 +103,12 @@ def users_tool_program() -> bytes:
         **_tool_sources("decorator", "typeschema", "in_sandbox.runner"),
     }
     return _boot_message(sources, "fumehood.tools.in_sandbox.runner")
+
+
+@functools.cache
+def kernel_driver_program() -> str:
+    """Return the text of a Python file that runs the driver of the `python` tool's kernel."""
+    modules = ("kernel_driver", "image_files", "notebooks")
+    sources = _with_packages(_tool_sources(*(f"in_sandbox.{name}" for name in modules)))
+    loader = (_GUEST_FOLDER / "loader.py").read_text()
+    return f"{loader}\nstart({sources!r}, 'fumehood.tools.in_sandbox.kernel_driver', b'')\n"

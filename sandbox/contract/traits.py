@@ -29,6 +29,7 @@ _IN_THE_WORKER = Traits("containerless", needs_container=False, repeatable=True)
 # The keys are kinds of request, and for `UseTool` the names of the built-in tools.
 TRAITS: dict[type[Request] | str, Traits] = {
     "bash": Traits(),
+    "python": Traits(),
     "service": Traits(),
     "write": Traits(needs_services=False),
     "edit": Traits(needs_services=False),

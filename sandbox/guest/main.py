@@ -23,8 +23,7 @@ from fumehood.sandbox.guest.tasks.task import UNWATCHED_SECONDS, RunningTask
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import (
-        Bash,
-        ChildTask,
+        CallTask,
         DialTask,
         GuestTask,
         Hello,
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
         TaskEnd,
         TaskInSteps,
     )
+    from fumehood.sandbox.guest.tasks.interpreter import Interpreter
     from fumehood.sandbox.guest.tasks.supervisor import Supervisor
 
 # Limits and deadlines are checked this often while a task runs.
@@ -52,8 +52,9 @@ class Guest:
         self.shell = Shell(self.report_status_early)
         self.record = SessionRecord()
         self.checkpointer = Checkpointer(self.shell, self.record, hello)
-        # Most sandboxes have no services, so this is made, and its code compiled, on first use.
+        # Most sandboxes need neither of these, so each is made, and compiled, on first use.
         self.supervisor: Supervisor | None = None
+        self.interpreter: Interpreter | None = None
         self.bystanders = Bystanders(counts_io=not hello["gvisor_user"])
         self.relay = net.SocketRelay(hello["connections"])
         self.limits = GvisorLimits(hello) if hello["gvisor_user"] else Limits(hello)
@@ -166,7 +167,7 @@ class Guest:
             crowded = self.has_background_processes and self.limits.is_out_of_pids()
             if crowded:
                 procs.kill_all()
-            if self.supervisor and (crowded or task.get("restart")):
+            if self.supervisor and (crowded or (task["op"] == "bash" and task["restart"])):
                 self.supervisor.forget_runs()
             counts_at_start = self.limits.counts()
             started = self.launch(number, task)
@@ -200,10 +201,15 @@ class Guest:
             self.supervisor.forget_runs()
         elif self.supervisor:
             self.supervisor.forget_failures()
+        if self.interpreter and task["afresh"]:  # The worker tells of what a restore has cost.
+            self.interpreter.has_untold_end = False
         self.send_end(number, ending, had_jobs=self.has_background_processes)
 
     def is_calls(self, pid: int) -> bool:
         """Return whether a process is the shell, an MCP server's, or that of a running call."""
+        interpreter = self.interpreter
+        if interpreter and interpreter.cell and procs.tagged_task(pid) == interpreter.task_number:
+            return True
         if self.tool_servers and procs.tagged_task(pid) in self.tool_servers:
             return True
         calls = (task for task, _ in self.tasks.values() if task.number not in self.attachments)
@@ -212,9 +218,9 @@ class Guest:
         )
 
     def jobs_among(self, pids: list[int]) -> list[int]:
-        """Return those of the pids that are no service's."""
-        supervisor = self.supervisor
-        return [pid for pid in pids if not (supervisor and supervisor.owns(pid))]
+        """Return those of the pids that are neither a service's nor the Python interpreter."""
+        owners = [owner for owner in (self.supervisor, self.interpreter) if owner]
+        return [pid for pid in pids if not any(owner.owns(pid) for owner in owners)]
 
     def count_bystanders_work(self, pids: list[int]) -> dict[int, bytes]:
         """Return the counts of reads and writes of those pids that are no service's or call's."""
@@ -245,12 +251,17 @@ class Guest:
             self.attachments.add(number)
             self.has_background_processes = True
 
-    def launch(self, number: int, task: Bash | ChildTask | TaskInSteps) -> RunningTask:
-        """Start a command in the shell, a task of steps, or a child process, and return it."""
+    def launch(self, number: int, task: CallTask) -> RunningTask:
+        """Start a command, a cell of Python, a task of steps or a child process, and return it."""
         if task["op"] == "login" or task["op"] == "keep_exports" or task["op"] == "services":
             return self.launch_steps(number, task)
         if task["op"] == "bash":
             return Command(number, task, self.shell)
+        if task["op"] == "python":
+            from fumehood.sandbox.guest.tasks import interpreter
+
+            self.interpreter = self.interpreter or interpreter.Interpreter(self.shell)
+            return interpreter.Cell(number, task, self.interpreter)
         if task["op"] == "program" and task.get("own_proxy"):
             port = self.relay.listen(number)
             task["env"] = dict.fromkeys(wire.PROXY_VARIABLES, f"http://127.0.0.1:{port}")
@@ -311,6 +322,8 @@ class Guest:
             volatile.append("descriptors")
         if self.limits.system_growth and self.limits.system_growth.has_edited_engine_files:
             volatile.append("hosts")
+        if self.interpreter and (self.interpreter.pid or self.interpreter.has_untold_end):
+            volatile.append("variables")
         watcher = self.checkpointer.tracker.watcher
         return {
             "watches": watcher.watch_count if watcher else 0,

@@ -63,6 +63,17 @@ class Bash(_Task):
     restart: bool
 
 
+class PythonCell(_Task):
+    """A task that runs code in the lasting Python. Its ANSWER frames are one line of JSON."""
+
+    op: Literal["python"]
+    code: str
+    # If true, the code gets a new interpreter.
+    restart: bool
+    # This is the text of the program that is started if no interpreter is running.
+    driver: str
+
+
 class _Process(_Task):
     """The fields of a task that executes a program."""
 
@@ -226,7 +237,8 @@ ChildTask = Program | FileTool | Transfer
 _Attachment = SpawnTask | DialTask
 TaskInSteps = Login | KeepExports | ServicesTask
 TaskOnIndex = SaveTask | Restore | DescribeIndex | AdoptIndex
-GuestTask = Hello | Bash | ChildTask | TaskOnIndex | Look | TaskInSteps | _Attachment
+CallTask = Bash | PythonCell | ChildTask | TaskInSteps
+GuestTask = Hello | CallTask | TaskOnIndex | Look | _Attachment
 
 
 class TaskEnd(TypedDict, total=False):
@@ -248,6 +260,8 @@ class TaskEnd(TypedDict, total=False):
     new_shell: str
     # If true, the shell's dump of its state was cut off, so that state was not recorded.
     state_lost: bool
+    # The Python interpreter's variables are "lost" with this task, or were "lost_before" it.
+    variables: str
     # If true, no pid was free, so every process was killed first.
     crowded: bool
     # If true, processes are still running.
@@ -269,7 +283,7 @@ class TaskEnd(TypedDict, total=False):
     error: str
     facts: dict[str, Any]
     # The sandbox has these things that no checkpoint contains: "shm", "sockets", "descriptors",
-    # "attributes" and "hosts".
+    # "attributes", "hosts" and "variables".
     volatile: list[str]
     # This is "system" if the system has outgrown the disk, or "engine" if the engine's is full.
     overflowed: str

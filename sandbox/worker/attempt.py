@@ -68,7 +68,7 @@ class Attempt:
         seconds = max(self.deadline - time.monotonic(), _MIN_TASK_SECONDS)
         session = self.container.session
         # A file tool or a transfer must not be saved halfway.
-        may_be_saved_halfway = task["op"] in ("bash", "program", "services")
+        may_be_saved_halfway = task["op"] in ("bash", "python", "program", "services")
         return session.run(
             task,
             seconds,

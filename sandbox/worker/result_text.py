@@ -36,6 +36,7 @@ _LOSS_BY_VOLATILE_KIND = {
     "sockets": "socket files were removed",
     "hosts": "edits to /etc/hosts, /etc/hostname or /etc/resolv.conf were undone",
     "descriptors": "descriptors that were open in the shell were closed",
+    "variables": "the python tool's variables and imports are gone",
 }
 
 REDIS_WENT_BACK = (
@@ -259,7 +260,7 @@ def _shorten_path(path: str) -> str:
     return f"{one_line(path, 120)}{one_line(path[-40:], 50)}"
 
 
-def _clipped_output(end: TaskEnd, limit: int) -> str:
+def clipped_output(end: TaskEnd, limit: int) -> str:
     """Return a task's output as readable text that leaves room for notes in `limit` characters.
 
     A longer output loses its middle. A line there says how much is missing, and where a copy is.
@@ -286,7 +287,7 @@ def command_result(end: TaskEnd, timeout: float, policy: Policy, limit: int) -> 
 
     The data has the "exit_code" and the "output". An error may quote `timeout` or `policy`.
     """
-    output = _clipped_output(end, limit)
+    output = clipped_output(end, limit)
     error = task_error(end, timeout, policy)
     content = output if output.strip() else NO_OUTPUT
     if error:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif")
+PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif")
 _TEXT_TYPES = ("text/markdown", "text/plain", "text/html")
 # Of a longer output, only the start and the end are shown.
 _MAX_OUTPUT_CHARACTERS = 3000
@@ -40,7 +40,7 @@ def _shortened(text: str) -> str:
 
 def _bundle_text(bundle: dict[str, Any], pictures: list[str]) -> str:
     """Return the text for data in several media types. A picture is added to `pictures`."""
-    for media_type in _PICTURE_TYPES:
+    for media_type in PICTURE_TYPES:
         if media_type in bundle:
             pictures.append("".join(_joined(bundle[media_type]).split()))
             return f"[picture: {media_type}]"
@@ -50,7 +50,7 @@ def _bundle_text(bundle: dict[str, Any], pictures: list[str]) -> str:
     return f"[{', '.join(bundle)}]"
 
 
-def _output_text(output: dict[str, Any], pictures: list[str]) -> str:
+def output_text(output: dict[str, Any], pictures: list[str]) -> str:
     """Return one output of a code cell as text. A picture is added to `pictures`."""
     if output.get("output_type") == "error":
         traceback = "\n".join(output.get("traceback") or ())
@@ -71,6 +71,6 @@ def cells_of(notebook: Any) -> Iterator[Cell]:
         for bundle in (cell.get("attachments") or {}).values():
             parts.append(_bundle_text(bundle, pictures))
         if outputs := cell.get("outputs"):
-            printed = "\n".join(_output_text(output, pictures).rstrip() for output in outputs)
+            printed = "\n".join(output_text(output, pictures).rstrip() for output in outputs)
             parts += ["--- output", _shortened(printed)]
         yield Cell("\n".join(parts) + "\n", pictures)

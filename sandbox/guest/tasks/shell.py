@@ -141,7 +141,7 @@ class Shell:
         event_loop.readers[status_reader] = lambda: self._read_status(status_reader)
         script = _SETUP
         if self._restore_script:
-            _replace_file(_RESTORE_FILE, self._restore_script)
+            replace_file(_RESTORE_FILE, self._restore_script)
             script += f"\\builtin . {_RESTORE_FILE}; [[ $PWD -ef . ]] || \\builtin cd -P .\n"
         else:
             script += places.image_functions
@@ -238,12 +238,7 @@ class Command(RunningTask):
         self._fifo = f"{wire.RUN}/{number}"
         if task["restart"]:
             shell.reset()
-        try:
-            self._create_files()
-        except OSError:
-            # An earlier command has filled the guest's folder, or taken away its permissions.
-            restorer.empty_folder(os.fsencode(wire.RUN))
-            self._create_files()
+        make_room_for(self._create_files)
         self.collect_output(os.open(self._fifo, os.O_RDONLY | os.O_NONBLOCK), wire.STDOUT)
         procs.reap()
         if shell.pid is None:
@@ -258,16 +253,8 @@ class Command(RunningTask):
         )
 
     def _create_files(self) -> None:
-        """Write the command's text to its file, and make the FIFO for its output.
-
-        Raises `OSError` if that fails, or if there would be no room for bash to dump its state.
-        """
-        space = os.statvfs(wire.RUN)
-        lacks_bytes = space.f_bavail * space.f_frsize < 2 * shellstate.MAX_DUMP_SIZE
-        lacks_inodes = space.f_files and space.f_favail < _MIN_FREE_INODES
-        if lacks_bytes or lacks_inodes:
-            raise OSError("no room for the shell's state")
-        _replace_file(_COMMAND_FILE, self._text.encode("utf-8", "surrogateescape"))
+        """Write the command's text to its file, and make its output's FIFO. Raises `OSError`."""
+        replace_file(_COMMAND_FILE, self._text.encode("utf-8", "surrogateescape"))
         os.mkfifo(self._fifo)
 
     def end(self, exit_code: int) -> None:
@@ -277,6 +264,23 @@ class Command(RunningTask):
             self._shell.command = None
             with contextlib.suppress(OSError):
                 os.unlink(self._fifo)
+
+
+def make_room_for(create_files: Callable[[], None]) -> None:
+    """Call a function that creates files in the guest's folder, which is emptied if need be.
+
+    That is so if a command has taken away the folder's permissions, or has filled it so far that
+    bash could not dump its state.
+    """
+    space = os.statvfs(wire.RUN)
+    lacks_bytes = space.f_bavail * space.f_frsize < 2 * shellstate.MAX_DUMP_SIZE
+    lacks_inodes = space.f_files and space.f_favail < _MIN_FREE_INODES
+    if not (lacks_bytes or lacks_inodes):
+        with contextlib.suppress(OSError):
+            create_files()
+            return
+    restorer.empty_folder(os.fsencode(wire.RUN))
+    create_files()
 
 
 def _take_dump(path: str) -> bytes | None:
@@ -309,7 +313,7 @@ def _common_exports() -> str:
     return "".join(lines)
 
 
-def _replace_file(path: str, text: bytes) -> None:
+def replace_file(path: str, text: bytes) -> None:
     """Write `text` to a new file at `path`. Raises `OSError` if it does not fit.
 
     Whatever a command has put there is removed first, since a FIFO would block the guest.

@@ -23,6 +23,7 @@ from fumehood.sandbox.worker.caller_stream import ProgramOutput
 from fumehood.sandbox.worker.handlers import (
     change_inputs,
     checkpoint_reads,
+    python_tool,
     receive_upload,
     service_tool,
 )
@@ -125,6 +126,8 @@ def _use_tool(attempt: Attempt, request: UseTool) -> Executed:
         command = tool_input.get("command", "")
         task = Bash(op="bash", command=command, restart=tool_input.get("restart", False))
         return _run_command(attempt, task, request.limit)
+    if request.name == "python":
+        return python_tool.use(attempt, request)
     if request.name == "service":
         return service_tool.use(attempt, request)
     if request.name == "think":

@@ -66,16 +66,12 @@ def run_json_task(
     answer = bytearray()
     printed = bytearray()
 
-    def keep_answer(data: bytes) -> None:
-        """Add a chunk to the answer, up to one byte over the limit, which shows it is too large."""
-        answer.extend(data[: _MAX_ANSWER_BYTES + 1 - len(answer)])
-
     def keep_printed(data: bytes) -> None:
         """Remember the end of what the process has printed, to quote it after a crash."""
         printed[:] = (printed + data)[-_QUOTED_OUTPUT_BYTES:]
 
     sinks = {
-        wire.ANSWER: keep_answer,
+        wire.ANSWER: answer_sink(answer),
         wire.STDOUT: stdout or keep_printed,
         wire.STDERR: keep_printed,
     }
@@ -93,6 +89,11 @@ def run_json_task(
     message = clip(str(fields["error"]), _MAX_ERROR_CHARACTERS)
     refusal = Failure(message, "invalid_input" if fields.get("invalid") else "tool_failed")
     return TaskAnswer(fields, refusal, notes)
+
+
+def answer_sink(answer: bytearray) -> Sink:
+    """Return a sink that fills `answer` up to one byte over the limit, to show it is too large."""
+    return lambda data: answer.extend(data[: _MAX_ANSWER_BYTES + 1 - len(answer)])
 
 
 def parse_untrusted_object(answer: bytes | bytearray) -> Json | None:
