@@ -11,6 +11,8 @@ DEFAULT_TIMEOUT = 120.0
 MAX_TIMEOUT = 24 * 3600.0
 MAX_OUTPUT = 30_000
 MAX_COMMAND = 1_000_000
+# A user's own tool may take the place of these, which were built in after users had such names.
+REPLACEABLE = ("python", "service")
 SERVICE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,39}"
 # By default a service is waited for this long.
 SERVICE_SECONDS = 60.0

@@ -15,7 +15,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from fumehood.tools.result import InvalidInput, Json
-from fumehood.tools.spec import BUILTIN, MAX_COMMAND, MAX_TIMEOUT, Spec
+from fumehood.tools.spec import BUILTIN, MAX_COMMAND, MAX_TIMEOUT, REPLACEABLE, Spec
 from fumehood.tools.text import encodable, one_line
 
 _TIME_LIMIT_SECONDS = 2.0
@@ -190,7 +190,7 @@ def parse_user_tools(described: Any, source: str) -> list[Spec]:
         name = one_line(spec.name, _MAX_NAME_SHOWN)
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", spec.name):
             raise InvalidInput(f"the tool name '{name}' must be 1 to 64 letters, digits, _ or -")
-        if spec.name in BUILTIN:
+        if spec.name in BUILTIN and spec.name not in REPLACEABLE:
             raise InvalidInput(f"'{name}' is the name of a built-in tool; choose another")
         for schema in (spec.input_schema, spec.output_schema or {}):
             _check_schema(name, schema)

@@ -17,6 +17,7 @@ from fumehood.tools.spec import (
     DEFAULT_TIMEOUT,
     MAX_OUTPUT,
     MAX_TIMEOUT,
+    REPLACEABLE,
     WEB_TOOLS,
     WORKSPACE_TOOLS,
     McpServer,
@@ -109,8 +110,8 @@ class ToolChoice(ToolSettings):
         """
         specs = {name: BUILTIN[name] for name in self.builtin}
         for spec in others:
-            # Users' files had tools called "service" before there was a built-in one.
-            if spec.name in specs and specs[spec.name] is not BUILTIN["service"]:
+            is_replaceable = spec.name in REPLACEABLE and specs.get(spec.name) is BUILTIN[spec.name]
+            if spec.name in specs and not is_replaceable:
                 raise InvalidInput(f"two tools are called {spec.name}")
             specs[spec.name] = spec
         for name in self.approve:

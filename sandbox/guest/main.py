@@ -261,7 +261,7 @@ class Guest:
             from fumehood.sandbox.guest.tasks import interpreter
 
             self.interpreter = self.interpreter or interpreter.Interpreter(self.shell)
-            return interpreter.Cell(number, task, self.interpreter)
+            return interpreter.RunningCell(number, task, self.interpreter)
         if task["op"] == "program" and task.get("own_proxy"):
             port = self.relay.listen(number)
             task["env"] = dict.fromkeys(wire.PROXY_VARIABLES, f"http://127.0.0.1:{port}")

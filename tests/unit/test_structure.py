@@ -50,6 +50,8 @@ IN_THE_SANDBOX = [
     or name in ("tools.decorator", "tools.typeschema")
     if name != "sandbox.guest.messages"
 ]
+# The `python` tool runs in the image's own Python, which has these if it has ipykernel.
+OF_THE_KERNEL = {"jupyter_client.session", "zmq"}
 
 
 def imported(module):
@@ -154,7 +156,7 @@ def test_code_for_the_sandbox_needs_only_the_standard_library_of_python_3_9():
     for module in IN_THE_SANDBOX:
         ast.parse(MODULES[module].read_text(), feature_version=(3, 9))
         foreign = {n for n in imported(module) if n.split(".")[0] not in sys.stdlib_module_names}
-        assert foreign <= allowed, module
+        assert foreign <= allowed | (OF_THE_KERNEL if "kernel" in module else set()), module
 
 
 def test_every_library_that_is_imported_is_declared():
@@ -162,7 +164,8 @@ def test_every_library_that_is_imported_is_declared():
     extras = {k: v for k, v in project["optional-dependencies"].items() if k != "dev"}
     requirements = [*project["dependencies"], *(r for extra in extras.values() for r in extra)]
     declared = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
-    tops = {name.split(".")[0] for module in MODULES for name in imported(module)}
+    names = {name for module in MODULES for name in imported(module)} - OF_THE_KERNEL
+    tops = {name.split(".")[0] for name in names}
     providers = importlib.metadata.packages_distributions()
     libraries = tops - sys.stdlib_module_names - {"fumehood", "orchestrator", "sandbox", "tools"}
     assert len(libraries) > 10

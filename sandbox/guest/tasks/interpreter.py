@@ -35,7 +35,7 @@ class Interpreter:
         """Prepare an interpreter, which will take its directory and exports from `shell`."""
         self._shell = shell
         self.pid: int | None = None
-        self.cell: Cell | None = None
+        self.cell: RunningCell | None = None
         # The interpreter's processes are tagged with this task, which is the one that started it.
         self.task_number = 0
         # An interpreter has ended between two cells, and no result has said so yet.
@@ -55,7 +55,7 @@ class Interpreter:
         script = f"{self._shell.export_script}\nexec python3 {_DRIVER_FILE}\n"
         replace_file(_START_FILE, os.fsencode(script))
 
-    def start(self, cell: Cell) -> None:
+    def start(self, cell: RunningCell) -> None:
         """Start the driver for a first cell, once `write_driver` has been called."""
         self.task_number = cell.number
         request_reader, self._request_fd = os.pipe()
@@ -124,7 +124,7 @@ class Interpreter:
             os.close(self._last_words_fd)
 
 
-class Cell(RunningTask):
+class RunningCell(RunningTask):
     """One call's code, running in the interpreter."""
 
     def __init__(self, number: int, task: PythonCell, interpreter: Interpreter) -> None:
