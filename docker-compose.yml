@@ -1,4 +1,4 @@
-# Redis, an orchestrator and workers on one Docker host. See docs/deployment.md.
+# Redis, a server, an orchestrator and workers on one Docker host. See docs/deployment.md.
 #
 #   echo "REDIS_PASSWORD=$(openssl rand -hex 24)" >>.env
 #   docker compose up -d --scale worker=3
@@ -42,6 +42,20 @@ services:
       test: ["CMD-SHELL", "redis-cli ping | grep -q PONG"]
       interval: 2s
       retries: 30
+
+  serve:
+    <<: *fumehood
+    command: fumehood serve --host 0.0.0.0 --domain ${SERVE_DOMAIN:-localhost:8710} ${SERVE_FLAGS:-}
+    environment:
+      FUMEHOOD_REDIS_URL: redis://:${REDIS_PASSWORD}@redis
+      FUMEHOOD_IMAGE:
+      FUMEHOOD_MODEL:
+      FUMEHOOD_PRICES:
+    ports: ["127.0.0.1:${SERVE_PORT:-8710}:8710"]
+    healthcheck:
+      test: ["CMD", "python", "-c", "import socket; socket.create_connection(('127.0.0.1', 8710))"]
+      interval: 10s
+      start_period: 30s
 
   orchestrator:
     <<: *fumehood

@@ -4,7 +4,7 @@ import sys
 
 import docker
 
-from bench import bursts, checkpoints, inside, kinds, recall, scale, speed
+from bench import bursts, checkpoints, inside, kinds, recall, scale, serving, speed
 from tests.support.fleet import clear_environment
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
         *(checkpoints.files, checkpoints.blocks, checkpoints.project, checkpoints.repository),
         *(checkpoints.gigabyte, checkpoints.history),
         *(bursts.forks, bursts.burst, bursts.thousand, bursts.through_commands),
+        *(serving.http, serving.http_input, serving.neighbours),
         *(scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),
     )
 }

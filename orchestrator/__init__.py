@@ -5,15 +5,27 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.api.replies import Completed
+    from fumehood.orchestrator.client.async_client import AsyncClient
     from fumehood.orchestrator.client.client import Client
     from fumehood.orchestrator.client.run import Outcome, Run
     from fumehood.orchestrator.client.sandbox import Sandbox
     from fumehood.tools.result import Failure, InvalidInput, Result
 
-__all__ = ["Client", "Completed", "Failure", "InvalidInput", "Outcome", "Result", "Run", "Sandbox"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Completed",
+    "Failure",
+    "InvalidInput",
+    "Outcome",
+    "Result",
+    "Run",
+    "Sandbox",
+]
 UNSUPPORTED = "fumehood runs on Linux and macOS. On Windows, install and use it inside WSL 2."
 
 _MODULE_OF = {
+    "AsyncClient": "fumehood.orchestrator.client.async_client",
     "Client": "fumehood.orchestrator.client.client",
     "Completed": "fumehood.orchestrator.api.replies",
     "Failure": "fumehood.tools.result",

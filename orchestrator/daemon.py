@@ -1,4 +1,4 @@
-"""Starts workers and orchestrators, and is the program of the local stack's background processes.
+"""Starts workers, orchestrators and servers, and is the program of the local stack's processes.
 
 Those run as `python -m fumehood.orchestrator.daemon ROLE LOCK`. Each role imports its heavy
 libraries, such as Docker's and Anthropic's, only when it is chosen.
@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 
+from fumehood.orchestrator.api.server_options import ServerOptions
 from fumehood.orchestrator.local import disk_reserve
 from fumehood.orchestrator.local.stack import LocalStack
 from fumehood.orchestrator.service.backend.backend import Backend
@@ -40,6 +41,17 @@ def run_orchestrator(options: OrchestratorOptions) -> None:
 
     log_to_stderr()
     orchestrator_process.serve(Backend(), options)
+
+
+def run_server(options: ServerOptions) -> None:
+    """Serve HTTP in this process until it is told to stop. Raises `Failure` without the extra."""
+    try:
+        from fumehood.orchestrator.server import server_process
+    except ModuleNotFoundError:
+        raise Failure("`fumehood serve` needs fumehood's `serve` extra. Install it.") from None
+
+    log_to_stderr()
+    server_process.serve(options)
 
 
 def _stop_when_idle(stack: LocalStack) -> None:

@@ -52,7 +52,7 @@ OPTIONS_HEADER = "| option | meaning |\n|---|---|"
 
 def option_row(option: click.Option) -> str:
     """Return an option's row in a Markdown table: its flags with their value, and its help."""
-    usage = ", ".join(option.opts)
+    usage = ", ".join([*option.opts, *option.secondary_opts])
     if not option.is_flag:
         usage += " " + option.make_metavar(click.Context(click.Command("")))
     meaning = (option.help or "").replace("*", r"\*")
@@ -66,21 +66,32 @@ def options_of(command: click.Command) -> list[click.Option]:
     return [option for option in options if option.opts != ["--json"]]
 
 
+def leaves(commands: list[click.Command]) -> dict[str, click.Command]:
+    """Return commands by their whole names, with a group's own commands in its place."""
+    found = {}
+    for command in commands:
+        if isinstance(command, click.Group):
+            found |= {f"{command.name} {name}": leaf for name, leaf in command.commands.items()}
+        else:
+            found[str(command.name)] = command
+    return found
+
+
 def shared_option_rows() -> list[str]:
     """Return the table rows of the options that more than one command has."""
     uses: collections.Counter[str] = collections.Counter()
     for section in sections().values():
-        for command in section:
+        for command in leaves(section).values():
             uses.update(option_row(option) for option in options_of(command))
     return [row for row, count in uses.items() if count > 1]
 
 
-def print_command(command: click.Command, shared_rows: list[str]) -> None:
+def print_command(name: str, command: click.Command, shared_rows: list[str]) -> None:
     """Print a command's usage, help and options. Options in `shared_rows` are only named."""
     # The first piece is "[OPTIONS]".
     arguments = command.collect_usage_pieces(click.Context(command))[1:]
-    usage = " ".join([f"fumehood {command.name}", *arguments])
-    print(f"### {command.name}\n\n`{usage}`\n")
+    usage = " ".join([f"fumehood {name}", *arguments])
+    print(f"### {name}\n\n`{usage}`\n")
     print(inspect.cleandoc(command.help or ""), end="\n\n")
     own_rows = []
     shared_flags = []
@@ -102,8 +113,8 @@ def main() -> None:
     print(INTRO)
     for title, section in sections().items():
         print(f"## {title}\n")
-        for command in section:
-            print_command(command, shared_rows)
+        for name, command in leaves(section).items():
+            print_command(name, command, shared_rows)
     print("## Shared options\n", OPTIONS_HEADER, *shared_rows, sep="\n")
     print("\n## Environment variables\n\n| variable | meaning |\n|---|---|")
     for name, meaning in VARIABLES.items():

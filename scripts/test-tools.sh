@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The programs that only the tests need: a C compiler, busybox, a browser, Compose, Redis, S3, a
-# file system that ignores case, and the tools for network namespaces.
+# file system that ignores case, the tools for network namespaces, and more of E2B's SDKs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/apt.sh
@@ -18,3 +18,15 @@ if ! command -v weed >/dev/null; then
     from_conda seaweedfs seaweedfs
     ln -sf "$PWD/.dev/seaweedfs/bin/weed" .venv/bin/weed
 fi
+
+# E2B's SDK at the release that OpenAI's Agents SDK pins, and its SDK for JavaScript.
+if [ ! -e .dev/e2b-2.31/installed ]; then
+    python -m venv .dev/e2b-2.31
+    .dev/e2b-2.31/bin/pip install -q e2b==2.31.0
+    touch .dev/e2b-2.31/installed
+fi
+if ! node -e 'process.exit(+(parseInt(process.versions.node) < 20))' 2>/dev/null || ! command -v npm >/dev/null; then
+    from_conda nodejs 'nodejs>=20'
+    ln -sf "$PWD"/.dev/nodejs/bin/{node,npm} .venv/bin/
+fi
+[ -d .dev/e2b-js/node_modules/e2b ] || npm install --silent --ignore-scripts --prefix .dev/e2b-js e2b@2.52

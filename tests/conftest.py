@@ -11,6 +11,8 @@ import trustme
 from fumehood.orchestrator import Client
 from tests.support.fake_api import FakeApi
 from tests.support.fleet import Fleet, OwnStack, clear_environment, fumehood, preloaded_commands
+from tests.support.served import Served
+from tests.support.websites import Site
 
 clear_environment()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # or a CI's children would ignore Ctrl-C
@@ -153,3 +155,16 @@ def model(monkeypatch):
 def background():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         yield pool.submit
+
+
+@pytest.fixture(scope="module")
+def served(engine, tmp_path_factory):
+    """A fleet behind a server. Its worker allows two `sites`, and no process may log a crash."""
+    routes = {"/": (200, {}, b"reached")}
+    with contextlib.ExitStack() as stack:
+        sites = [stack.enter_context(Site(routes)) for _ in range(2)]
+        hosts = ",".join(site.address for site in sites)
+        served = stack.enter_context(Served(tmp_path_factory.mktemp("served"), "--allow", hosts))
+        served.sites = sites
+        yield served
+        assert served.failures_logged() == []

@@ -139,5 +139,35 @@ class InvalidInput(Failure, ValueError):
 class NeedsRoot(InvalidInput):
     """A request named a user, which only a sandbox with root can act as."""
 
-    def __init__(self) -> None:
-        super().__init__("only a sandbox with root can act as another user")
+    def __init__(
+        self,
+        message: str = "only a sandbox with root can act as another user",
+        code: ErrorCode = "invalid_input",
+    ) -> None:
+        super().__init__(message, code)
+
+
+class Missing(InvalidInput):
+    """A request named something that does not exist."""
+
+
+class NameTaken(InvalidInput):
+    """A new sandbox would have the name of a sandbox or a run that exists."""
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """Return the failure for a name that is taken."""
+        return cls(f"{name} exists already; remove it, or choose another name")
+
+
+class Overloaded(Failure):
+    """There is no room for a request now, though there may be later."""
+
+
+class SandboxRemoved(Failure):
+    """A request was for a sandbox that does not exist, or no longer does."""
+
+    @classmethod
+    def named(cls, sandbox: str) -> Self:
+        """Return the failure for the sandbox of this name."""
+        return cls(f"The sandbox {sandbox} was removed.")

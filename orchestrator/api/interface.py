@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager
 from typing import IO, Literal, Protocol, TypeVar
 
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
-from fumehood.orchestrator.api import replies, requests
+from fumehood.orchestrator.api import accounts, replies, requests
 from fumehood.orchestrator.api.events import Event, LiveEvent
 from fumehood.sandbox.contract.filestream import Record
 from fumehood.sandbox.contract.protocol import Changed, SyncAnswer
@@ -54,6 +54,19 @@ class Attachment(Protocol):
 
     def close(self) -> None:
         """Hang up, which ends the program or the connection. Never raises."""
+
+
+class MessageStream(Protocol):
+    """The caller's end of a two-way stream to a worker. Its methods raise `Failure`."""
+
+    def send(self, message: bytes) -> None:
+        """Send a message. This waits while the other end is far behind."""
+
+    def receive(self) -> bytes | None:
+        """Wait for the next message and return it, or return None after the last."""
+
+    def end(self) -> None:
+        """Say that all has been sent."""
 
 
 class SandboxApi(Protocol):
@@ -256,14 +269,40 @@ class RunApi(Protocol):
         """Approve or deny the call that waits. The first answer counts."""
 
     def stop(self, run: str, how: Literal["interrupt", "cancel"]) -> None:
-        """End a run and its calls, and wait for that. Only a run driven here can be interrupted."""
+        """End a run and its calls, and wait for that. Only one's own run can be interrupted."""
 
     def remove(self, run: str) -> None:
         """Delete a run, its sandbox and its children. One that is active is cancelled first."""
 
 
+class AccountApi(Protocol):
+    """Tokens, tenants and audit logs. An operator, who is of the default tenant, manages all."""
+
+    def add_token(self, request: accounts.NewToken) -> accounts.MadeToken:
+        """Make a token. A tenant that is new gets the default settings."""
+
+    def tokens(self) -> list[accounts.TokenInfo]:
+        """Return the tokens that the caller may manage, the oldest first."""
+
+    def revoke_token(self, token: str) -> None:
+        """Revoke the token with an id, which also ends its open streams."""
+
+    def tenants(self) -> list[accounts.TenantInfo]:
+        """Return the tenants that the caller may see, with what each uses."""
+
+    def set_tenant(self, tenant: str, request: accounts.TenantChanges) -> accounts.TenantInfo:
+        """Change a tenant's settings, or make the tenant. Only an operator may."""
+
+    def audit(self, request: accounts.AuditQuery) -> list[accounts.AuditEntry]:
+        """Return entries of a tenant's audit log, the newest first."""
+
+
 class Api(Protocol):
-    """The service, for one user."""
+    """The service, for one user of one tenant."""
+
+    @property
+    def accounts(self) -> AccountApi:
+        """Return the methods for tokens, tenants and audit logs."""
 
     @property
     def sandboxes(self) -> SandboxApi:

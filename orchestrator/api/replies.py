@@ -39,7 +39,8 @@ class SandboxInfo(Model):
     ttl: float | None
 
 
-class OpenedSandbox(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class OpenedSandbox:
     """The sandbox that `SandboxApi.open` made or found."""
 
     name: str
@@ -133,7 +134,8 @@ class RunInfo(Totals):
     awaiting: str | None
 
 
-class OpenCall(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class OpenCall:
     """A call of the model's last turn that has no result yet."""
 
     tool: str
@@ -166,7 +168,8 @@ class RunDetails(Model):
     redo_checkpoint: int | None
 
 
-class Started(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Started:
     """A run that has been started, forked or taken up."""
 
     id: str
@@ -184,7 +187,8 @@ class DecidedCall(TypedDict):
     approved: bool
 
 
-class Removed(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Removed:
     """The names that a filter has deleted, and those that it left because they are in use."""
 
     names: list[str]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from fumehood.orchestrator.agents.agent import Agent, AgentChanges, parse_dollars
-from fumehood.orchestrator.agents.toolbox import Toolbox, parse_timeout
+from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice, parse_timeout
 from fumehood.orchestrator.api.events import EndStatus
 from fumehood.orchestrator.api.replies import STATUSES, RunPlace, RunStatus
 from fumehood.sandbox.config.models import Model, parsed_by
@@ -19,7 +19,7 @@ from fumehood.sandbox.contract.policy import Hosts, Policy
 from fumehood.sandbox.contract.records import Source, StoredInput
 from fumehood.sandbox.contract.variables import parse_variables
 from fumehood.tools.result import InvalidInput
-from fumehood.tools.spec import DEFAULT_TIMEOUT
+from fumehood.tools.spec import DEFAULT_TIMEOUT, Spec
 from fumehood.tools.text import encodable
 
 # A task or a message has at most this many characters.
@@ -161,12 +161,17 @@ class WarmContainers(ApiRequest):
     count: _Count
 
 
-class SandboxQuery(ApiRequest):
+class Page(ApiRequest):
+    """Which part of a list to give. Without a limit, that is all the rest."""
+
+    limit: Annotated[int, pydantic.Field(ge=0, le=10**9)] | None = None
+    # The list goes on from the item that follows the one with this name or id.
+    after: Annotated[str | None, parsed_by(text)] = None
+
+
+class SandboxQuery(Page):
     """Which named sandboxes to list, in the order of their names."""
 
-    limit: pydantic.NonNegativeInt | None = None
-    # The list goes on from the sandbox that follows this name.
-    after: Annotated[str | None, parsed_by(text)] = None
     # A sandbox must have all of these.
     labels: _Labels = ()
 
@@ -199,11 +204,21 @@ class SetUp(ApiRequest):
 class ToolCall(ApiRequest):
     """One use of a tool from a toolbox."""
 
-    toolbox: Toolbox
     tool: str
     input: Any
+    # This is the choice of tools, and by default the usual built-in ones.
+    choice: ToolChoice = pydantic.Field(default_factory=ToolChoice)
+    # These describe the tools, as `load_tools` gave them. Built-in tools need no description.
+    specs: dict[str, Spec] | None = None
     timeout: _Timeout | None = None
     approved: bool = False
+
+    @property
+    def toolbox(self) -> Toolbox:
+        """Return the tools that the call chooses from. Raises `InvalidInput`."""
+        if self.specs is None:
+            return Toolbox.of_builtin(self.choice)
+        return Toolbox(choice=self.choice, specs=self.specs)
 
 
 class _ProgramRequest(ApiRequest):
@@ -340,7 +355,7 @@ class NewRun(ApiRequest):
     """A run to start."""
 
     task: _Message
-    agent: Agent
+    agent: Agent = pydantic.Field(default_factory=Agent)
     driving: Driving = pydantic.Field(default_factory=Driving)
     id: Annotated[str | None, parsed_by(parse_run_id)] = None
     # A program made `id` up, so users may shorten it as they may one that the service made.
@@ -407,13 +422,10 @@ class Decide(ApiRequest):
     call: str | None = None
 
 
-class RunQuery(ApiRequest):
+class RunQuery(Page):
     """Which runs to list: the newest ones, or all that are below one."""
 
-    limit: pydantic.NonNegativeInt | None = None
     below: str | None = None
-    # The list goes on from the run that follows the one with this id.
-    after: Annotated[str | None, parsed_by(text)] = None
     # A run must have all of these labels, and one of these statuses if there are any.
     labels: _Labels = ()
     statuses: Annotated[tuple[RunStatus, ...], parsed_by(_parse_statuses, "status")] = ()

@@ -60,6 +60,15 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "verify": ("room_commands", "Read the whole store, and name what is damaged."),
         "down": ("operator_commands", "Stop the local stack."),
     },
+    "Serving": {
+        "serve": (
+            "operator_commands",
+            "Serve our API and E2B's over HTTP, to whoever has a token.",
+        ),
+        "token": ("account_commands", "Add, list and revoke the tokens of a service."),
+        "tenant": ("account_commands", "List the tenants of a service, and set what each may use."),
+        "audit": ("account_commands", "Show who did what through a service, the newest first."),
+    },
 }
 MODULES = {name: row[0] for section in SECTIONS.values() for name, row in section.items()}
 

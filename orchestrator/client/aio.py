@@ -1,4 +1,4 @@
-"""Lets asyncio code wait for blocking work, with no twin classes."""
+"""Lets asyncio code wait for blocking work."""
 
 import asyncio
 import concurrent.futures

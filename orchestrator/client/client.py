@@ -20,6 +20,7 @@ from fumehood.orchestrator.api.replies import (
     Status,
     Undone,
 )
+from fumehood.orchestrator.client.administration import Accounts
 from fumehood.orchestrator.client.keyword_options import SandboxOptions
 from fumehood.orchestrator.client.keywords import RunKeywords, SandboxKeywords
 from fumehood.orchestrator.client.run import Run
@@ -29,7 +30,7 @@ from fumehood.orchestrator.project import user_folders
 from fumehood.orchestrator.project.copy_in import intake, setup_cache
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
 from fumehood.orchestrator.project.write_back import undo
-from fumehood.orchestrator.service import service
+from fumehood.sandbox.config import settings
 from fumehood.sandbox.config.values import strings
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
@@ -57,8 +58,9 @@ class SandboxRow(TypedDict):
 
 
 class Client:
-    """Uses the Redis at `url` or FUMEHOOD_REDIS_URL, or else starts the local stack.
+    """Uses the service or the Redis at `url`, or else starts the local stack.
 
+    `url` is by default FUMEHOOD_URL or FUMEHOOD_REDIS_URL, and a service's `token` FUMEHOOD_TOKEN.
     Threads may share a client. `report` gets lines of progress, such as why a call waits. Any
     method raises `InvalidInput` for a wrong argument, and `Failure` if Redis stays away for 30 s
     or the local stack does not start. `anthropic` is a ready client of the SDK, for the runs that
@@ -66,12 +68,18 @@ class Client:
     """
 
     def __init__(
-        self, url: str | None = None, *, report: Report = lambda _: None, anthropic: Any = None
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        report: Report = lambda _: None,
+        anthropic: Any = None,
     ) -> None:
         if anthropic is not None:
             _check_is_synchronous(anthropic)
         self.report = report
-        self._api: Api = service.connect(url, self._report, anthropic)
+        self._api = _connect(url, token, self._report, anthropic)
+        self.accounts = Accounts(self._api)
 
     def _report(self, line: str) -> None:
         """Pass a line of progress to `report`, which a program may have replaced meanwhile."""
@@ -259,14 +267,16 @@ class Client:
             hidden_inputs = plan.inputs._replace(paths=plan.check_inputs)
             check_inputs = intake.upload(api.files, run, hidden_inputs, self._report)
             uploaded = requests.RunInputs(inputs=inputs, check_inputs=check_inputs)
-            return Run(api, self._report, *api.runs.start(run, uploaded))
+            started = api.runs.start(run, uploaded)
+            return Run(api, self._report, started.id, started.first_new_event)
 
     def _resume_existing(self, run: str, request: requests.NewRun) -> Run:
         """Return the run that already has a new run's id, resumed if it was cut short."""
         resume = requests.ResumeRun(
             only_if_cut_short=True, expected_task=request.task, driving=request.driving
         )
-        return Run(self._api, self._report, *self._api.runs.resume(run, resume))
+        started = self._api.runs.resume(run, resume)
+        return Run(self._api, self._report, started.id, started.first_new_event)
 
     def find_run(self, name: str) -> Run:
         """Return a run by its id, by a unique start of a generated id, or by "last".
@@ -359,6 +369,22 @@ class Client:
     def disk_usage(self) -> DiskUsage:
         """Return what takes room in the store, and on the engine of the worker that answers."""
         return self._api.disk_usage()
+
+
+def _connect(url: str | None, token: str | None, report: Report, sdk_client: Any) -> Api:
+    """Return the `Api` for the arguments of a `Client`. Only the way that is taken is imported."""
+    service_url = url if url else settings.get("FUMEHOOD_URL")
+    if url and not url.startswith(("http://", "https://")):
+        service_url = None
+    if not service_url:
+        from fumehood.orchestrator.service import service
+
+        return service.connect(url, report, sdk_client)
+    if sdk_client is not None:
+        raise InvalidInput("a service asks its own model; unset FUMEHOOD_URL to use another")
+    from fumehood.orchestrator.api.http.remote_api import RemoteApi
+
+    return RemoteApi(service_url, (token or settings.get("FUMEHOOD_TOKEN") or "").strip(), report)
 
 
 def _check_is_synchronous(sdk_client: Any) -> None:

@@ -17,7 +17,7 @@ from fumehood.orchestrator.client.keyword_options import ForkOptions
 from fumehood.orchestrator.client.keywords import ChangeKeywords, ForkKeywords
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.sandbox.contract.keeping import Keeping
-from fumehood.tools.result import InvalidInput
+from fumehood.tools.result import Missing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Run:
         """Return the run's row in `fumehood ps`."""
         info = self._api.runs.find(self.id)
         if not info:
-            raise InvalidInput(f"the run {self.id} was removed")
+            raise Missing(f"the run {self.id} was removed")
         return info
 
     def details(self, turn: int | None = None) -> RunDetails:
@@ -215,7 +215,7 @@ class Run:
             "driving": {"detach": detach},
         }
         started = self._api.runs.fork(self.id, requests.ForkRun.parse(fields))
-        return Run(self._api, self._report, *started)
+        return Run(self._api, self._report, started.id, started.first_new_event)
 
     def interrupt(self) -> None:
         """Stop the run if its loop is in this process, and kill its call. It can be resumed."""

@@ -28,7 +28,7 @@ from fumehood.orchestrator.project.write_back import export, undo
 from fumehood.sandbox.config import values
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.records import Checkpoint
-from fumehood.tools.result import Failure, InvalidInput, Result
+from fumehood.tools.result import Failure, InvalidInput, Result, SandboxRemoved
 from fumehood.tools.spec import Spec
 
 StrPath = str | os.PathLike[str]
@@ -92,7 +92,7 @@ class Sandbox:
         """Return the sandbox's policy, its current checkpoint, its worker and who made it."""
         info = self._api.sandboxes.find(self.name)
         if not info:
-            raise Failure(f"The sandbox {self.name} was removed.")
+            raise SandboxRemoved.named(self.name)
         return info
 
     @property
@@ -116,7 +116,8 @@ class Sandbox:
         command's output as it comes. Setting `stop`, like Ctrl-C, kills the call.
         """
         fields = {
-            "toolbox": self._toolbox,
+            "choice": self._toolbox.choice,
+            "specs": self._toolbox.specs if self._toolbox.choice.needs_a_sandbox else None,
             "tool": str(tool),
             "input": input,
             "timeout": timeout,

@@ -1,5 +1,6 @@
 """Runs the loops of runs, each in a thread of this process."""
 
+import collections
 import contextlib
 import os
 import threading
@@ -42,6 +43,10 @@ class Drivers:
     def __contains__(self, run: str) -> bool:
         """Return whether a thread of this process drives the run with this id."""
         return any(driver.run.id == run for driver in self._drivers_in_this_process())
+
+    def count_by_tenant(self) -> collections.Counter[str]:
+        """Return how many runs of each tenant are being driven, without their children."""
+        return collections.Counter(driver.run.backend.tenant for driver in list(self._drivers))
 
     def _drivers_in_this_process(self) -> list[_Driver]:
         """Return the drivers of this process. A forked child has none of its parent's threads."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from typing import Literal
 
 from fumehood.orchestrator.agents import loop_tools, team
 from fumehood.orchestrator.api.events import INFRASTRUCTURE, BudgetKind, End, EndStatus
@@ -22,6 +23,7 @@ CHECK_TIMED_OUT = 124
 # The run was interrupted or cancelled.
 INTERRUPTED = 130
 
+_Stopped = Literal["cancelled", "interrupted"]
 _PARK_SECONDS = 20
 # A sub-agent's answer leaves this many characters of its result for the notes that follow it.
 _ROOM_FOR_NOTES = 2000
@@ -146,7 +148,7 @@ def end_unreadable(backend: Backend, lease: RunLease, status: EndStatus, reason:
     if not info:
         return
     backend.calls.cancel(backend.calls.unanswered(lease.run))
-    exit_code = INTERRUPTED if status == "cancelled" else INFRASTRUCTURE
+    exit_code = INFRASTRUCTURE if status == "failed" else INTERRUPTED
     event = End(type="end", at=time.time(), status=status, reason=reason, exit_code=exit_code)
     totals = Totals(
         turns=info["turns"], calls=info["calls"], tokens=info["tokens"], cost=info["cost"]
@@ -154,28 +156,28 @@ def end_unreadable(backend: Backend, lease: RunLease, status: EndStatus, reason:
     lease.append(event, index=info["events"], status=status, totals=totals)
 
 
-def cancel(backend: Backend, run: str) -> None:
+def cancel(backend: Backend, run: str, status: _Stopped = "cancelled") -> None:
     """Ask a run's owner to stop, and wait for the end. A run without one is ended from here."""
     while info := backend.runs.info(run):
         if info["status"] not in (*ACTIVE, "crashed"):
             return
-        backend.runs.cancel(run)
+        backend.runs.cancel(run, status)
         lease = None if info["owned"] else backend.runs.claim(run)
         if lease:
-            _cancel_unowned(backend, lease)
+            _cancel_unowned(backend, lease, status)
         time.sleep(0.05)
 
 
-def _cancel_unowned(backend: Backend, lease: RunLease) -> None:
-    """End a run as cancelled, under a lease that this process has just claimed."""
-    reason = "The run was cancelled."
+def _cancel_unowned(backend: Backend, lease: RunLease, status: _Stopped) -> None:
+    """End a run with a `status`, under a lease that this process has just claimed."""
+    reason = f"The run was {status}."
     try:
         owned = OwnedRun(backend, lease)
     except (Failure, ValueError):
-        end_unreadable(backend, lease, "cancelled", reason)
+        end_unreadable(backend, lease, status, reason)
         return
     owned.keep_alive()
     try:
-        end(owned, Ending("cancelled", reason, INTERRUPTED))
+        end(owned, Ending(status, reason, INTERRUPTED))
     finally:
         owned.let_go()

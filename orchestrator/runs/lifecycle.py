@@ -23,7 +23,7 @@ from fumehood.orchestrator.service.backend.journal import (
 from fumehood.sandbox.config.settings import has_model_key
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.telemetry import tracing
-from fumehood.tools.result import InvalidInput
+from fumehood.tools.result import InvalidInput, Missing
 
 
 def new_run_id() -> str:
@@ -35,7 +35,7 @@ def require(backend: Backend, run: str) -> RunInfo:
     """Return a run's row in `fumehood ps`. Raises `InvalidInput` if the run was removed."""
     info = backend.runs.info(run)
     if not info:
-        raise InvalidInput(f"the run {run} was removed")
+        raise Missing(f"the run {run} was removed")
     return info
 
 

@@ -65,11 +65,16 @@ def drive(run: OwnedRun, model: ModelClient, may_leave: bool, veto: Veto) -> Non
 
 
 def shared_budget_veto(run: OwnedRun) -> Veto:
-    """Return the `Veto` of a run that has no parent: the budget that it shares, if it has one."""
+    """Return the `Veto` of a run that has no parent: its batch's budget, and its tenant's."""
     budget = run.setup.shared_budget
 
     def veto(run_id: str, spent: Spending) -> SpentBudget | None:
         """Record what the run has cost, and return the shared budget if that has run out."""
+        tenant = run.backend.ledger.tenant()
+        if tenant.has_ceiling or tenant.max_spending is not None:
+            spent_by_tenant = run.backend.runs.spend_for_tenant(run_id, spent.cost)
+            if tenant.max_spending is not None and spent_by_tenant >= tenant.max_spending:
+                return SpentBudget("shared", "The tenant's --max-spending for this month ran out.")
         if budget and run.backend.runs.spend(budget, run_id, spent.cost) >= budget.max_cost:
             return SpentBudget("shared", "The batch's --max-cost ran out.")
         return None

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import logging
+import math
 import secrets
 import signal
 import socket
@@ -15,11 +16,14 @@ from fumehood.orchestrator.runs.driver import Drivers
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.calls import RunLeaseLost
 from fumehood.sandbox.config.settings import NO_KEY, has_model_key
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT
 from fumehood.sandbox.contract.worker_config import OrchestratorOptions
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
 
 _HEARTBEAT_SECONDS = 1
+# A run may last for hours, so any tenant but the default one leaves some room for the others.
+_MAX_SHARE_OF_A_TENANT = 0.75
 # The gauge of queued runs counts no further than this.
 _MAX_COUNTED_RUNS = 5000
 # An orchestrator that is stopping waits this long for a Redis that is away.
@@ -67,7 +71,7 @@ class _Orchestrator:
             "driven_runs": ("Driven here, without their children.", lambda: len(self._drivers)),
             "queued_runs": (
                 "Waiting for an orchestrator.",
-                lambda: len(backend.runs.unowned(_MAX_COUNTED_RUNS)),
+                lambda: sum(map(len, backend.runs.unowned(_MAX_COUNTED_RUNS).values())),
             ),
             "queued_sandboxes": (
                 "Waiting for a worker.",
@@ -99,31 +103,41 @@ class _Orchestrator:
                 if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
                     last_heartbeat = time.monotonic()
                     runs.orchestrators(alive=self._id)
-                room = self._capacity - len(self._drivers)
-                if room > 0:
-                    for run in runs.unowned(room):
-                        self._take(run)
+                self._take_queued_runs()
             except Exception as error:
                 log.warning("poll failed", extra={"error": repr(error)})
                 self.stopping.wait(1)
 
-    def _take(self, run: str) -> None:
+    def _take_queued_runs(self) -> None:
+        """Take runs while there is room, each of the tenant that has the fewest here."""
+        room = self._capacity - len(self._drivers)
+        queued = self._backend.runs.unowned(room) if room > 0 else {}
+        while queued and len(self._drivers) < self._capacity:
+            driven = self._drivers.count_by_tenant()
+            tenant = min(queued, key=driven.__getitem__)
+            has_its_share = driven[tenant] >= math.ceil(self._capacity * _MAX_SHARE_OF_A_TENANT)
+            if queued[tenant] and (tenant == DEFAULT_TENANT or not has_its_share):
+                self._take(self._backend.for_tenant(tenant), queued[tenant].pop(0))
+            else:
+                del queued[tenant]
+
+    def _take(self, backend: Backend, run: str) -> None:
         """Claim a queued run and drive it, unless another process was first.
 
         A run that cannot be opened is ended as failed.
         """
-        lease = self._backend.runs.claim(run, as_orchestrator=True)
+        lease = backend.runs.claim(run, as_orchestrator=True)
         if not lease:
             return
         # The lease is lost if this process was frozen for longer than it lasts.
         with contextlib.suppress(RunLeaseLost):
             try:
-                owned = lifecycle.reopen(self._backend, lease)
+                owned = lifecycle.reopen(backend, lease)
             except RunLeaseLost:
                 raise
             except Exception as error:
                 log.warning("run not opened", extra={"run": run, "error": repr(error)})
                 reason = f"The run could not be opened: {one_line(str(error) or repr(error), 400)}"
-                ending.end_unreadable(self._backend, lease, "failed", reason)
+                ending.end_unreadable(backend, lease, "failed", reason)
             else:
                 self._drivers.start(owned)

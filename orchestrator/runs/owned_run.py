@@ -1,6 +1,7 @@
 """A run that this process owns: its state, and the one way to change it, which is an event."""
 
 import collections
+import hashlib
 import logging
 import threading
 import time
@@ -15,6 +16,7 @@ from fumehood.orchestrator.runs.run_state import RunState, Spending
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.journal import RunLease
 from fumehood.orchestrator.service.file_service import FileService
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT
 from fumehood.sandbox.telemetry import faultpoints
 from fumehood.tools.result import Failure, Result
 
@@ -174,8 +176,11 @@ class OwnedRun:
     def call_id(self, *parts: object) -> str:
         """Return a call id made of the run's id and `parts`, so it is the same after a crash.
 
-        The dots of a child's id are replaced, as RQ takes none in a job's id.
+        The dots of a child's id are replaced, as RQ takes none in a job's id. Two tenants may have
+        runs of the same id, so a last part stands for any tenant but the default one.
         """
+        if self.backend.tenant != DEFAULT_TENANT:
+            parts += (f"t{hashlib.sha256(self.backend.tenant.encode()).hexdigest()[:12]}",)
         return "-".join(map(str, (self.id.replace(".", "__"), *parts)))
 
     def announce(self, event: events.LiveEvent) -> None:

@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, cast
 
-from fumehood.orchestrator.api import requests
+from fumehood.orchestrator.api import requests, send_upload
 from fumehood.orchestrator.api.interface import RecordSource, StreamReader
 from fumehood.orchestrator.api.replies import FileChange, SandboxInfo
 from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.calls import Talk
 from fumehood.orchestrator.service.backend.journal import InputCall, InputCalls, lay_input_calls
 from fumehood.orchestrator.service.backend.sandbox_records import (
     check_is_not_a_lane,
@@ -45,14 +46,18 @@ class FileService:
 
         None means that the files went straight into the workspace, as `request.fill_as` allows.
         """
+        return self.upload_by(sandbox, request, lambda stream: send_upload.send(stream, records()))
+
+    def upload_by(self, sandbox: str, request: requests.Upload, talk: Talk) -> str | None:
+        """Store files as `upload` does, but have `talk` send them over each attempt's stream."""
         self._backend.ensure_worker()
         record = self._backend.sandboxes.get(sandbox)
         transfers = self._backend.transfers
         is_new = not record.head and not record.had_processes
-        if request.fill_as and is_new and transfers.fill(sandbox, request.fill_as, records):
+        if request.fill_as and is_new and transfers.fill(sandbox, request.fill_as, talk):
             return None
         onto = self._state_name(sandbox, request.onto) if request.onto else ""
-        return transfers.store_input(sandbox, request.folder, records, onto)
+        return transfers.store_input(sandbox, request.folder, talk, onto)
 
     def add_inputs(self, sandbox: str, request: requests.AddInputs) -> None:
         """Lay uploaded inputs over the workspace, as what `diff` compares with."""

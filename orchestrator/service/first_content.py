@@ -6,7 +6,7 @@ from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import Kind, SandboxRecord
-from fumehood.tools.result import InvalidInput
+from fumehood.tools.result import InvalidInput, Missing
 
 # Only the user's own word loosens a sandbox, so a copy does not get these from its source.
 _NOT_INHERITED = ("allow", "root", "setup_allow")
@@ -49,7 +49,7 @@ def _create(
         return backend.sandboxes.create(name, kind, asked.with_default_image(), user)
     source = backend.sandboxes.find(source_name)
     if not source:
-        raise InvalidInput(f"there is no sandbox {source_name!r}; `fumehood ps -s` lists them")
+        raise Missing(f"there is no sandbox {source_name!r}; `fumehood ps -s` lists them")
     if content.set_up_in:
         policy = asked.with_default_image()
         backend.sandboxes.fork(source_name, name, kind, user, policy=policy, head_only=True)

@@ -17,40 +17,50 @@ _NEWS_WAIT_SECONDS = 0.2
 class Follower:
     """Reads one run's events as they happen, for one client."""
 
-    def __init__(self, backend: Backend, run: str, is_driven_here: Callable[[], bool]) -> None:
-        """Take `is_driven_here`, which returns whether this process runs the run's loop."""
+    def __init__(
+        self, backend: Backend, run: str, is_driven_here: Callable[[], bool], start: int
+    ) -> None:
+        """Read from the index `start` on. `is_driven_here` says if this process has the loop."""
         self._backend = backend
         self._run = run
         self._is_driven_here = is_driven_here
         self._ownerless_since: float | None = None
         self._has_asked_for_orchestrator = False
+        self.channel = backend.runs.channel_of(run)
+        # This many events of the journal have been read.
+        self.seen = start
+        self.is_over = False
+        # This is None whenever the run's record should be read at once.
+        self._checked_at: float | None = None
+
+    @property
+    def may_wait(self) -> bool:
+        """Return whether there is nothing more to read until some news comes."""
+        return self._checked_at is not None
 
     def events(self, stop: Callable[[], bool]) -> Iterator[Event | LiveEvent]:
         """Yield every event in order, until the run is at rest or `stop` returns true."""
-        journal = self._backend.runs
-        seen = 0
-        # This is None whenever the record should be read at once.
-        checked_at: float | None = None
-        with journal.news(self._run) as next_news:
-            while not stop():
-                news = next_news(_NEWS_WAIT_SECONDS if checked_at else 0)
-                is_over = False
-                is_due = not checked_at or time.monotonic() - checked_at > _CHECK_SECONDS
-                if news is None or (is_due and "event" not in news):
-                    checked_at = time.monotonic()
-                    info = lifecycle.require(self._backend, self._run)
-                    is_over = self._is_at_rest(info)
-                    if news is None or is_over:
-                        news = News(after=info["events"])
-                for event in journal.events(self._run, seen, news["after"]):
-                    seen += 1
-                    if event["type"] == "end":
-                        checked_at = None
-                    yield event
-                if is_over:
-                    return
-                if "event" in news and news["after"] == seen:
-                    yield news["event"]
+        with self._backend.runs.news(self._run) as next_news:
+            while not self.is_over and not stop():
+                yield from self.read(next_news(_NEWS_WAIT_SECONDS if self.may_wait else 0))
+
+    def read(self, news: News | None) -> list[Event | LiveEvent]:
+        """Return the events up to some news, or with None all that the journal has by now."""
+        is_due = not self._checked_at or time.monotonic() - self._checked_at > _CHECK_SECONDS
+        if news is None or (is_due and "event" not in news):
+            self._checked_at = time.monotonic()
+            info = lifecycle.require(self._backend, self._run)
+            self.is_over = self._is_at_rest(info)
+            if news is None or self.is_over:
+                news = News(after=info["events"])
+        events: list[Event | LiveEvent] = []
+        events += self._backend.runs.events(self._run, self.seen, news["after"])
+        self.seen += len(events)
+        if any(event["type"] == "end" for event in events):
+            self._checked_at = None
+        if "event" in news and news["after"] == self.seen:
+            events.append(news["event"])
+        return events
 
     def _is_at_rest(self, info: RunInfo) -> bool:
         """Return whether a run will have no more events. Wake an orchestrator for a queued run."""

@@ -6,7 +6,7 @@ from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.api.requests import Lookup
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.journal import Journal
-from fumehood.tools.result import InvalidInput
+from fumehood.tools.result import InvalidInput, Missing
 
 # The service makes ids of the first length, and a batch of the second.
 _GENERATED_ID = re.compile(r"[0-9a-f]{10}|[0-9a-f]{12}")
@@ -32,7 +32,7 @@ def resolve(backend: Backend, user: str, lookup: Lookup) -> str:
         raise InvalidInput(f"{name!r} starts several runs' ids; `fumehood ps` lists them")
     if not found:
         what = "run" if lookup.runs_only else "run or sandbox"
-        raise InvalidInput(f"there is no {what} {name!r}; `fumehood ps` lists them")
+        raise Missing(f"there is no {what} {name!r}; `fumehood ps` lists them")
     return found[0]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -30,36 +31,77 @@ from fumehood.orchestrator.service.leftovers import Leftovers
 from fumehood.sandbox.config.settings import NO_KEY, has_model_key
 from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.telemetry import tracing
-from fumehood.tools.result import Failure, InvalidInput
+from fumehood.tools.result import Failure, InvalidInput, Overloaded
 
 # This many runs may be left to the orchestrators at once.
 MAX_SUBMITTED = 100_000
+_RESERVER_POLL_SECONDS = 0.1
 
 
 class RunService:
     """Starts, reads, steers and removes runs for one user, as `RunApi` describes.
 
-    `drivers` has the loops that run in this process.
+    `drivers` has the loops that run in this process. With none, orchestrators drive every run.
     """
 
-    def __init__(self, backend: Backend, user: str, leftovers: Leftovers, drivers: Drivers) -> None:
+    def __init__(
+        self, backend: Backend, user: str, leftovers: Leftovers, drivers: Drivers | None
+    ) -> None:
         self._backend = backend
         self._journal = backend.runs
         self._user = user
         self._leftovers = leftovers
         self._drivers = drivers
-        self._reserved: dict[str, requests.NewRun] = {}
+
+    def _is_driven_here(self, run: str) -> bool:
+        """Return whether a run's loop is a thread of this process."""
+        return self._drivers is not None and run in self._drivers
 
     def check(self, request: requests.NewRun) -> bool:
         """Raise if a run could not start. Return whether an orchestrator would drive it."""
         if request.has_check_inputs and not request.agent.check:
             raise InvalidInput("--check-in needs --check")
         request.agent.check_consistent()
-        _check_priced(prices.with_own_prices(request.agent), request.driving)
+        self._check_priced(prices.with_own_prices(request.agent), request.driving)
+        self._check_ceiling(request.agent)
         detach = self._needs_orchestrator(request.driving)
         if detach and self._journal.count_submitted() >= MAX_SUBMITTED:
-            raise Failure(f"{MAX_SUBMITTED:,} runs are queued already. Try later.")
+            raise Overloaded(f"{MAX_SUBMITTED:,} runs are queued already. Try later.")
         return detach
+
+    def _check_ceiling(self, agent: Agent) -> None:
+        """Raise a `denied` failure if an agent or its team asks for more than the tenant may."""
+        tenant = self._backend.ledger.tenant()
+        tenant.check_image(agent.policy.image)
+        for member in (agent, *agent.team.values()):
+            tenant.limited(member.policy)
+
+    def _check_priced(self, agent: Agent, driving: requests.Driving) -> None:
+        """Raise `InvalidInput` if a run's cost has a cap, and a model of its has no known price."""
+        has_quota = self._backend.ledger.tenant().max_spending is not None
+        if not (agent.budgets.max_cost or driving.shared_budget or has_quota):
+            return
+        cap = "the tenant's --max-spending" if has_quota else "--max-cost"
+        for member in (agent, *agent.team.values()):
+            if member.model and prices.cost(member.model, {}, agent.prices) is None:
+                raise InvalidInput(
+                    f"the price of {member.model} is not known, so {cap} cannot be kept; set "
+                    "FUMEHOOD_PRICES to its dollars per million tokens, as input,output"
+                )
+
+    def _changed_agent(
+        self, agent: Agent, request: requests.ResumeRun | requests.ForkRun
+    ) -> Agent | None:
+        """Return a run's agent with a request's changes, or None if the request has none.
+
+        Raises `InvalidInput` if a cap on its cost could not be kept.
+        """
+        changed = agent.with_changes(request.changes) if request.changes.given() else None
+        # The prices that the run began with stay, unless there are new ones or another model.
+        if changed and (prices.from_settings() or changed.model != agent.model):
+            changed = prices.with_own_prices(changed)
+        self._check_priced(changed or agent, request.driving)
+        return changed
 
     def reserve(self, request: requests.NewRun) -> str | None:
         """Make a new run's sandbox, so that inputs can be uploaded to it before `start`.
@@ -73,6 +115,8 @@ class RunService:
         with contextlib.ExitStack() as lock:
             if request.id:
                 lock.enter_context(self._lock_id(run))
+                while self._leftovers.is_reserved_by_another(run):
+                    time.sleep(_RESERVER_POLL_SECONDS)
                 if self._journal.exists(run):
                     return None
                 self._clear_way_for(run)
@@ -80,9 +124,7 @@ class RunService:
             first_content.create(
                 backend, run, "run", self._user, policy, request.first_content, request.keeping
             )
-            self._reserved[run] = request.replace(driving=driving)
-            lock.callback(self._reserved.pop, run)
-            self._leftovers.add(run, lock.pop_all())
+            self._leftovers.reserve(run, request.replace(driving=driving), lock.pop_all())
         return run
 
     def _lock_id(self, run: str) -> contextlib.AbstractContextManager[object]:
@@ -102,7 +144,7 @@ class RunService:
 
     def start(self, run: str, request: requests.RunInputs) -> Started:
         """Begin a run that `reserve` has prepared, with the inputs that were uploaded for it."""
-        new = self._reserved.get(run)
+        new = self._leftovers.reservation(run)
         if not new:
             raise InvalidInput(f"the run {run} was not reserved")
         files = FileService(self._backend, self._user)
@@ -128,7 +170,7 @@ class RunService:
         setup = self._journal.setup(run)
         if request.expected_task not in (None, setup.task):
             raise InvalidInput(f"the run {run} has another task; remove it, or choose another id")
-        agent = _changed_agent(setup.agent, request)
+        agent = self._changed_agent(setup.agent, request)
         self._journal.mark_used(run, self._user)
         if not request.only_if_cut_short:
             return self._resume(run, request, agent)
@@ -187,7 +229,7 @@ class RunService:
     def fork(self, run: str, request: requests.ForkRun) -> Started:
         """Start a new run from the conversation and the files after one of a run's turns."""
         backend = self._backend
-        agent = _changed_agent(self._journal.setup(run).agent, request)
+        agent = self._changed_agent(self._journal.setup(run).agent, request)
         state = lifecycle.state_at(backend, run, request.turn)
         detach = self._needs_orchestrator(request.driving)
         origin = RunOrigin(self._user, self._journal.origin(run).place)
@@ -202,12 +244,13 @@ class RunService:
 
         An orchestrator must drive it if this process cannot ask the model.
         """
-        if self._drivers.sdk_client and not driving.detach:
+        detach = driving.detach or self._drivers is None
+        if not detach and self._drivers is not None and self._drivers.sdk_client:
             return False
         if has_model_key():
-            if driving.detach:
+            if detach:
                 self._backend.ensure_orchestrator()
-            return driving.detach
+            return detach
         if self._journal.orchestrators() or (driving.detach and not self._backend.is_local):
             return True
         raise Failure(NO_KEY)
@@ -215,7 +258,7 @@ class RunService:
     def _launch(self, owned: OwnedRun, detach: bool) -> Started:
         """Drive a run that this process owns, or with `detach` queue it for an orchestrator."""
         started = Started(owned.id, owned.state.count)
-        if detach:
+        if detach or self._drivers is None:
             owned.lease.hand_over()
             owned.let_go()
         else:
@@ -273,16 +316,21 @@ class RunService:
         self, run: str, follow: bool, stop: Callable[[], bool] = lambda: False
     ) -> Iterator[Event | LiveEvent]:
         """Yield a run's events. With `follow`, go on until the run rests or `stop` returns true."""
-        self._journal.check_version(run)
         if follow:
-            yield from Follower(self._backend, run, lambda: run in self._drivers).events(stop)
+            yield from self.follower(run).events(stop)
         else:
+            self._journal.check_version(run)
             yield from self._journal.events(run)
+
+    def follower(self, run: str, start: int = 0) -> Follower:
+        """Return a reader of a run's events as they happen, from the index `start` on."""
+        self._journal.check_version(run)
+        return Follower(self._backend, run, lambda: self._is_driven_here(run), start)
 
     def send(self, run: str, request: requests.NewMessage) -> bool:
         """Leave a message for a run. Return False, and leave none, if the run is not going on."""
         info = lifecycle.require(self._backend, run)
-        if not (run in self._drivers or info["detached"] or self._journal.has_live_owner(run)):
+        if not (self._is_driven_here(run) or info["detached"] or self._journal.has_live_owner(run)):
             return False
         self._journal.mark_used(run, self._user)
         return self._journal.post(run, request.message)
@@ -327,12 +375,15 @@ class RunService:
         )
 
     def stop(self, run: str, how: Literal["interrupt", "cancel"]) -> None:
-        """End a run and its calls, and wait for that. Only a run driven here can be interrupted."""
-        if how == "interrupt":
+        """End a run and its calls, and wait for that.
+
+        A service that drives runs itself interrupts only those.
+        """
+        if how == "interrupt" and self._drivers is not None:
             self._drivers.stop([run], "interrupted")
         else:
             lifecycle.require(self._backend, run)
-            ending.cancel(self._backend, run)
+            ending.cancel(self._backend, run, "cancelled" if how == "cancel" else "interrupted")
 
     def remove(self, run: str) -> None:
         """Delete a run, its sandbox and its children. One that is active is cancelled first."""
@@ -358,28 +409,3 @@ def _own_children(run: str, named: list[str]) -> list[str]:
     A fork's journal also names the children of its source.
     """
     return [child for child in dict.fromkeys(named) if child.startswith(f"{run}.")]
-
-
-def _changed_agent(agent: Agent, request: requests.ResumeRun | requests.ForkRun) -> Agent | None:
-    """Return a run's agent with a request's changes, or None if the request has none.
-
-    Raises `InvalidInput` if a cap on its cost could not be kept.
-    """
-    changed = agent.with_changes(request.changes) if request.changes.given() else None
-    # The prices that the run began with stay, unless there are new ones or the model is another.
-    if changed and (prices.from_settings() or changed.model != agent.model):
-        changed = prices.with_own_prices(changed)
-    _check_priced(changed or agent, request.driving)
-    return changed
-
-
-def _check_priced(agent: Agent, driving: requests.Driving) -> None:
-    """Raise `InvalidInput` if a run has a cap on its cost, and uses a model of unknown price."""
-    if not agent.budgets.max_cost and not driving.shared_budget:
-        return
-    for member in (agent, *agent.team.values()):
-        if member.model and prices.cost(member.model, {}, agent.prices) is None:
-            raise InvalidInput(
-                f"the price of {member.model} is not known, so --max-cost cannot be kept; set "
-                "FUMEHOOD_PRICES to its dollars per million tokens, as input,output"
-            )

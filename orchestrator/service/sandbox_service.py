@@ -9,13 +9,14 @@ from typing import IO
 
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.interface import Attachment, OnOutput
+from fumehood.orchestrator.api.captured_output import CapturedOutput
+from fumehood.orchestrator.api.interface import OnOutput
 from fumehood.orchestrator.api.replies import Completed, OpenedSandbox, SandboxInfo
 from fumehood.orchestrator.runs import tool_loading
 from fumehood.orchestrator.service import first_content, setups, warming
 from fumehood.orchestrator.service.backend.backend import Backend
+from fumehood.orchestrator.service.backend.open_attachment import OpenAttachment
 from fumehood.orchestrator.service.backend.sandbox_records import (
-    NameTaken,
     check_is_not_a_lane,
     temporary_name,
 )
@@ -26,7 +27,7 @@ from fumehood.sandbox.contract import attachments, protocol
 from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.contract.records import Checkpoint, Kind
-from fumehood.tools.result import Failure, InvalidInput, Result
+from fumehood.tools.result import Failure, InvalidInput, NameTaken, Result
 
 # `exec` captures this much of stdout, and of stderr.
 _MAX_CAPTURED = 256 * MIB
@@ -35,10 +36,12 @@ _MAX_CAPTURED = 256 * MIB
 class SandboxService:
     """Opens, uses and removes sandboxes for one user, as `SandboxApi` describes.
 
-    `leftovers` has the sandboxes that end when the service is closed.
+    `leftovers` has the sandboxes that end with the client. Of the calls and programs that have the
+    same `call_key`, only the first runs, and the others get its result.
     """
 
-    def __init__(self, backend: Backend, user: str, leftovers: Leftovers) -> None:
+    def __init__(self, backend: Backend, user: str, leftovers: Leftovers, call_key: str) -> None:
+        self._call_key = call_key
         self._backend = backend
         self._sandboxes = backend.sandboxes
         self._user = user
@@ -50,7 +53,7 @@ class SandboxService:
         existing = self._sandboxes.find(request.name) if request.name else None
         if existing:
             if request.first_content.start_from:
-                raise NameTaken(existing.name)
+                raise NameTaken.named(existing.name)
             self._sandboxes.change_policy(existing, request.policy)
             self._sandboxes.change_keeping(existing, request.keeping)
             return OpenedSandbox(existing.name, is_new=False)
@@ -182,14 +185,25 @@ class SandboxService:
     ) -> Result:
         """Run a tool. Every outcome is a result, never an exception. Setting `stop` kills it."""
         try:
-            use = request.toolbox.request(request.tool, request.input, request.timeout)
-            if use.once and not request.approved:
-                raise Failure(
-                    f"{request.tool} needs approval, and none was given. It did not run.", "denied"
-                )
-            return self._backend.calls.call(self._usable(name), Call(use), on_output, stop)
+            return self.run_tool(name, request, on_output, stop)
         except Failure as failure:
             return failure.result()
+
+    def run_tool(
+        self,
+        name: str,
+        request: requests.ToolCall,
+        on_output: OnOutput | None,
+        stop: threading.Event | None,
+    ) -> Result:
+        """Run a tool as `call_tool` does, but raise `Failure` if no worker gives the result."""
+        use = request.toolbox.request(request.tool, request.input, request.timeout)
+        if use.once and not request.approved:
+            raise Failure(
+                f"{request.tool} needs approval, and none was given. It did not run.", "denied"
+            )
+        call = Call.with_key(use, self._call_key)
+        return self._backend.calls.call(self._usable(name), call, on_output, stop)
 
     def exec(
         self,
@@ -200,6 +214,23 @@ class SandboxService:
         stop: threading.Event | None = None,
     ) -> Completed:
         """Run a program to its end, with exact bytes in and out. Setting `stop` kills it."""
+        output = CapturedOutput(request.capture, on_output)
+        ending = self.run_program(name, request, stdin, output.add, stop, is_live=bool(on_output))
+        return output.complete(ending)
+
+    def run_program(
+        self,
+        name: str,
+        request: requests.RunProgram,
+        stdin: bytes | IO[bytes],
+        on_output: OnOutput,
+        stop: threading.Event | None,
+        is_live: bool,
+    ) -> Completed:
+        """Run a program as `exec` does, but give its output only to `on_output`.
+
+        Unless that `is_live`, a short output comes only once the program has ended.
+        """
         self._check_may_act_as(name, request.user)
         program = protocol.Exec(
             argv=list(request.argv),
@@ -207,33 +238,29 @@ class SandboxService:
             cwd=request.cwd,
             timeout=request.timeout,
             user=request.user,
-            live=bool(on_output),
+            live=is_live,
             limit=_MAX_CAPTURED if request.capture else None,
             label=f"exec {' '.join(request.argv)[:60]}",
         )
 
         offsets = {protocol.STDOUT: 0, protocol.STDERR: 0}
 
-        def read_output(pieces: Iterable[Piece]) -> tuple[bytes, bytes]:
-            """Pass one attempt's output to the caller. Return the captured stdout and stderr."""
-            captured = {kind: io.BytesIO() for kind in offsets}
+        def pass_output(pieces: Iterable[Piece]) -> bool:
+            """Pass one attempt's output to the caller, and return True."""
             for kind, earlier_bytes in offsets.items():
                 offsets[kind] = 0
-                if earlier_bytes and on_output:  # This attempt may print nothing at all.
+                if earlier_bytes:  # This attempt may print nothing at all.
                     on_output(kind, 0, b"")
             for kind, data in pieces:
-                if on_output:
-                    on_output(kind, offsets[kind], data)
+                on_output(kind, offsets[kind], data)
                 offsets[kind] += len(data)
-                if request.capture:
-                    captured[kind].write(data)
-            return captured[protocol.STDOUT].getvalue(), captured[protocol.STDERR].getvalue()
+            return True
 
-        transfers = self._backend.transfers
-        result, output = transfers.pipe(self._usable(name), program, read_output, stdin, stop)
-        if output is None:  # The program never ran, and the result says why.
+        result, has_run = self._backend.transfers.pipe(
+            self._usable(name), program, pass_output, stdin, stop, self._call_key
+        )
+        if not has_run:  # The result says why.
             result.checked()
-        stdout, stderr = output or (b"", b"")
         timed_out = bool(result.error and result.error.code == "timeout")
         if result.data["cut"] and not timed_out:
             raise Failure(
@@ -241,13 +268,19 @@ class SandboxService:
             )
         return Completed(
             exit_code=result.data["exit_code"],
-            stdout=stdout,
-            stderr=stderr,
+            stdout=b"",
+            stderr=b"",
             timed_out=timed_out,
             error=result.error,
             network=result.network,
             notes=result.notes,
         )
+
+    def cancel_keyed(self, name: str, key_start: str) -> int:
+        """Cancel a sandbox's unanswered calls whose key has this start, and return how many."""
+        pending = self._backend.ledger.pending(check_is_not_a_lane(name))
+        calls = [call for call in pending if call.startswith(f"call-{key_start}")]
+        return len(self._backend.calls.cancel(calls))
 
     def write_file(self, name: str, file: requests.SandboxFile, data: bytes | IO[bytes]) -> None:
         """Write a file in a sandbox, and make its folders. A file object must be seekable.
@@ -256,28 +289,40 @@ class SandboxService:
         """
         self._check_may_act_as(name, file.user)
         result = self._backend.transfers.write_file(self._usable(name), file.path, data, file.user)
-        _raise_file_error(result)
+        raise_file_error(result)
 
     def read_file(self, name: str, file: requests.SandboxFile) -> bytes:
         """Return the content of a sandbox's regular file. Raises `OSError` if it is unreadable."""
+        content = io.BytesIO()
+        self.read_file_into(name, file, content)
+        return content.getvalue()
 
-        def join(pieces: Iterable[Piece]) -> bytes:
-            """Return the pieces' bytes joined. Unlike `bytes.join`, this needs no second copy."""
-            content = io.BytesIO()
-            content.writelines(data for _, data in pieces)
-            return content.getvalue()
+    def read_file_into(self, name: str, file: requests.SandboxFile, target: IO[bytes]) -> None:
+        """Fill an empty, seekable `target` with a sandbox's file. Raises as `read_file` does."""
+
+        def copy(pieces: Iterable[Piece]) -> None:
+            """Write one attempt's bytes, in place of those of any earlier attempt."""
+            target.seek(0)
+            target.truncate()
+            for _, data in pieces:
+                target.write(data)
 
         self._check_may_act_as(name, file.user)
         request = protocol.ReadFile(path=file.path, user=file.user, limit=file.limit)
-        result, content = self._backend.transfers.pipe(self._usable(name), request, join)
-        _raise_file_error(result)
+        result, _ = self._backend.transfers.pipe(self._usable(name), request, copy)
+        raise_file_error(result)
         if result.data["cut"]:
             raise Failure("The sandbox sent more bytes than it can hold.", "tool_failed")
-        return content or b""
+
+    def kill_attachment(self, name: str, attachment: str) -> None:
+        """Kill all that an attachment has started, whichever process has its stream."""
+        self._backend.ledger.notify_attachment(
+            check_is_not_a_lane(name), what="cancel", attachment=attachment, writes=False
+        )
 
     def attach(
         self, name: str, request: requests.StartProgram | requests.ConnectToPort
-    ) -> Attachment:
+    ) -> OpenAttachment:
         """Start a program or connect to a port beside a sandbox's calls. Return the attachment."""
         sandbox = self._usable(name)
         if isinstance(request, requests.ConnectToPort):
@@ -308,7 +353,7 @@ class SandboxService:
             self._sandboxes.get(name).policy.check_may_act_as(user)
 
 
-def _raise_file_error(result: Result) -> None:
+def raise_file_error(result: Result) -> None:
     """Raise the `OSError` that a file met in the sandbox, or a `Failure` for any other error."""
     if result.error and result.data:
         raise OSError(getattr(errno, result.data["errno"], errno.EIO), result.error.message)

@@ -13,9 +13,10 @@ from fumehood.orchestrator.api.interface import Report
 from fumehood.orchestrator.api.replies import DiskUsage, MemoryNote, Removed, Status, StoredItem
 from fumehood.orchestrator.runs.driver import Drivers
 from fumehood.orchestrator.service import names
+from fumehood.orchestrator.service.account_service import AccountService
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.file_service import FileService
-from fumehood.orchestrator.service.leftovers import Leftovers
+from fumehood.orchestrator.service.leftovers import Leftovers, ProcessLeftovers
 from fumehood.orchestrator.service.run_service import RunService
 from fumehood.orchestrator.service.sandbox_service import SandboxService
 from fumehood.sandbox.config import settings
@@ -23,7 +24,14 @@ from fumehood.sandbox.config.models import validate
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.contract.policy import Policy
-from fumehood.sandbox.contract.records import EngineRoom, Verified, is_setup_cache
+from fumehood.sandbox.contract.records import (
+    EngineRoom,
+    Verified,
+    WorkerState,
+    is_setup_cache,
+    serves,
+)
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT
 from fumehood.tools.result import Json
 from fumehood.tools.text import one_line
 
@@ -33,17 +41,26 @@ _GC_SECONDS = 3600
 class Service:
     """Answers the `Api` for `user`, who is recorded as the creator of all that it makes.
 
-    `sdk_client` is a ready client of Anthropic's SDK, for the runs that it drives itself.
+    It knows only the things of its backend's tenant. `drivers` runs loops in this process, and
+    without it orchestrators drive every run. Calls that share a `call_key` run only once.
     """
 
-    def __init__(self, backend: Backend, user: str, sdk_client: Any = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        user: str,
+        leftovers: Leftovers,
+        drivers: Drivers | None = None,
+        call_key: str = "",
+    ) -> None:
         self.backend = backend
         self._user = user
-        self._leftovers = Leftovers()
-        self._drivers = Drivers(sdk_client)
-        self.sandboxes = SandboxService(backend, user, self._leftovers)
+        self._leftovers = leftovers
+        self._drivers = drivers
+        self.sandboxes = SandboxService(backend, user, leftovers, call_key)
         self.files = FileService(backend, user)
-        self.runs = RunService(backend, user, self._leftovers, self._drivers)
+        self.runs = RunService(backend, user, leftovers, drivers)
+        self.accounts = AccountService(backend)
 
     def resolve(self, request: requests.Lookup) -> str:
         """Return the exact name of the run or the sandbox that a user means."""
@@ -105,6 +122,12 @@ class Service:
     def status(self, examine_redis: bool = False) -> Status:
         """Return the workers, the orchestrators, the queue and, if asked, any fault of Redis."""
         status = self.backend.status()
+        tenant = self.backend.tenant
+        if tenant != DEFAULT_TENANT:  # It learns nothing of the hosts, or of other tenants.
+            status["redis"] = "(the operator's)"
+            status["orchestrators"] = ["(an orchestrator)" for _ in status["orchestrators"]]
+            own = (worker for worker in status["workers"] if serves(worker, tenant))
+            status["workers"] = list(map(_without_private_fields, own))
         if examine_redis:
             status["redis_problem"] = self.backend.redis_problem()
         return status
@@ -135,16 +158,23 @@ class Service:
 
     def close(self) -> None:
         """Interrupt the runs that are driven here, and delete temporary sandboxes. Never raises."""
-        self._drivers.stop_all("interrupted")
+        if self._drivers is not None:
+            self._drivers.stop_all("interrupted")
         self.backend.set_retry_timeout(1)
-        self._leftovers.remove_all(self.backend)
+        self._leftovers.remove_all()
         self.backend.close()
+
+
+def _without_private_fields(worker: WorkerState) -> WorkerState:
+    """Return a worker's state without what it says of other tenants, and of its own process."""
+    return worker | {"pid": 0, "stores": [], "has_ready": [], "tenants": []}
 
 
 def connect(url: str | None, report: Report, sdk_client: Any) -> Service:
     """Return a service for this process's user, on the Redis at `url` or the configured one."""
     backend = Backend(url, report)
-    return Service(backend, _current_user(backend.is_local), sdk_client)
+    user = _current_user(backend.is_local)
+    return Service(backend, user, ProcessLeftovers(backend), Drivers(sdk_client))
 
 
 def _current_user(is_local: bool) -> str:

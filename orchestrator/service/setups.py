@@ -148,17 +148,20 @@ def _policy_while_setting_up(backend: Backend, asked: Policy) -> Policy:
     policy = asked.without(*_NOT_FOR_SETUPS).replace(root=True)
     if "setup_allow" in asked.given():
         return policy.replace(allow=asked.setup_allow)
-    return policy.replace(allow=_widest_public_hosts(backend), public_hosts_only=True)
+    return policy.replace(allow=widest_public_hosts(backend), public_hosts_only=True)
 
 
-def _widest_public_hosts(backend: Backend) -> tuple[str, ...]:
-    """Return the hosts that the most generous worker allows, less any private addresses."""
+def widest_public_hosts(backend: Backend) -> tuple[str, ...]:
+    """Return the hosts that the tenant or else the most generous worker allows, if public."""
 
     def is_private(rule: Rule) -> bool:
         """Return whether a rule spells out an address that is not public."""
         address = as_address(rule.host)
         return address is not None and not is_public(address)
 
+    tenant = backend.ledger.tenant()
+    if tenant.has_ceiling:
+        return tuple(str(rule) for rule in tenant.rules if not is_private(rule))
     choices: list[tuple[str, ...]] = []
     for worker in backend.ledger.workers():
         ceiling = Ceiling.parse(worker["policy"] or {"allow": "*"})

@@ -8,7 +8,7 @@ from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.sandbox_records import temporary_name
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.records import WorkerState, would_grant
-from fumehood.tools.result import Failure
+from fumehood.tools.result import Overloaded
 
 
 def warm(backend: Backend, user: str, source: str, count: int) -> None:
@@ -18,7 +18,11 @@ def warm(backend: Backend, user: str, source: str, count: int) -> None:
     room for them all. Those that were started then stay ready.
     """
     policy = backend.sandboxes.get(source).policy
-    willing = [worker for worker in backend.ledger.workers() if would_grant(worker, policy)]
+    workers = backend.ledger.workers()
+    willing = [worker for worker in workers if would_grant(worker, backend.tenant, policy)]
+    quota = backend.ledger.tenant()
+    if count > quota.max_sandboxes and quota.has_ceiling:
+        raise quota.refusal(f"{count:,} sandboxes", f"--max-sandboxes {count}")
     shares = _shares(willing, count)
     stop = threading.Event()
 
@@ -39,7 +43,7 @@ def warm(backend: Backend, user: str, source: str, count: int) -> None:
         finally:
             stop.set()
     if ready < count:
-        raise Failure(
+        raise Overloaded(
             f"The workers have room for only {ready:,} of the {count:,} containers. Raise their "
             "--capacity, or add workers."
         )

@@ -68,7 +68,7 @@ class Blocks:
 
     def __init__(self, store: Store, catalog: Catalog, account: Account) -> None:
         """Use `store` on behalf of `account`, which names the store's id, a lane and its lease."""
-        self._store = store
+        self.store = store
         self._catalog = catalog
         self.account = account
         self._batch: _Batch = {}
@@ -199,9 +199,9 @@ class Blocks:
         if not missing:
             return
         try:
-            listing = packs.write(self._store, self.account.token, _compressed(batch, missing))
+            listing = packs.write(self.store, self.account.token, _compressed(batch, missing))
             if not self._caches_new_packs:
-                self._store.uncache(listing.pack)
+                self.store.uncache(listing.pack)
         except OSError as error:
             raise store_failure("saving", error) from None
         self._confirmed_packs.add(listing.pack)
@@ -227,13 +227,13 @@ class Blocks:
             missing, used_packs = self._catalog.claim(self.account, digests)
             unconfirmed = used_packs - self._confirmed_packs
             try:
-                gone = [pack for pack in unconfirmed if self._store.size(pack) is None]
+                gone = [pack for pack in unconfirmed if self.store.size(pack) is None]
             except OSError as error:
                 raise store_failure("saving", error) from None
             if not gone:
                 self._confirmed_packs |= used_packs
                 return missing
-            repair_catalog(self._store, self._catalog, self.account.store)
+            repair_catalog(self.store, self._catalog, self.account.store)
 
     def in_stored_order(self, digests: Sequence[bytes]) -> list[int]:
         """Return the indexes into `digests`, sorted by pack and offset, which is quickest to read.
@@ -281,7 +281,7 @@ class Blocks:
         """
         corrupt, not_found = self._check_stored(digests, progress)
         if not_found:  # gc may have moved them, or Redis may have forgotten them.
-            repair_catalog(self._store, self._catalog, self.account.store)
+            repair_catalog(self.store, self._catalog, self.account.store)
             also_corrupt, not_found = self._check_stored(not_found, progress)
             corrupt |= also_corrupt
         if corrupt:
@@ -318,7 +318,7 @@ class Blocks:
         problem = "a block is missing"
         for misses in range(_READ_TRIES):
             if misses == _MISSES_BEFORE_RECOVERY:
-                repair_catalog(self._store, self._catalog, self.account.store)
+                repair_catalog(self.store, self._catalog, self.account.store)
             places = self._catalog.locate(self.account.store, digests)
             try:
                 if len(places) == len(digests):
@@ -363,7 +363,7 @@ class Blocks:
             range_end = offset + length
             ranges.append((range_start, range_end))
             slices.append((digest, len(ranges) - 1, offset - range_start, range_end - range_start))
-        data = self._store.read(pack, ranges)
+        data = self.store.read(pack, ranges)
         return [(digest, data[index][start:end]) for digest, index, start, end in slices]
 
 

@@ -112,14 +112,13 @@ class Collector:
         self,
         ledger: WorkerLedger,
         catalog: Catalog,
-        store: Store,
         trees: Trees,
         progress: Callable[[], None] = lambda: None,
     ) -> None:
         """Work under the account of `trees`. `progress` is called again and again in long work."""
         self._ledger = ledger
         self._catalog = catalog
-        self._store = store
+        self._store = trees.blocks.store
         self._trees = trees
         self._progress = progress
         self._store_id = trees.blocks.account.store

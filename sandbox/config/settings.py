@@ -18,6 +18,9 @@ _PROFILE_FILES = ("active_config", "configs/default.json")
 _MAX_SECONDS = 10**9
 VARIABLES = {
     "FUMEHOOD_HOME": "The folder for all local state. Default: the user's data folder.",
+    "FUMEHOOD_URL": "A service, such as `https://fumehood.example.com`. With it, you need no "
+    "Docker, Redis or model key.",
+    "FUMEHOOD_TOKEN": "Your token for that service.",
     "FUMEHOOD_REDIS_URL": "A fleet's Redis, such as `rediss://:password@redis.example.com`, or "
     "its Sentinels, as `redis+sentinel://:password@host1,host2/name`. "
     "Unset: a private Redis and worker start by themselves.",

@@ -112,3 +112,11 @@ def kernel_driver_program() -> str:
     sources = _with_packages(_tool_sources(*(f"in_sandbox.{name}" for name in modules)))
     loader = (_GUEST_FOLDER / "loader.py").read_text()
     return f"{loader}\nstart({sources!r}, 'fumehood.tools.in_sandbox.kernel_driver', b'')\n"
+
+
+@functools.cache
+def cell_stream_program() -> bytes:
+    """Return the message that makes `BOOT` start a kernel whose cells print as they go."""
+    modules = ("cell_stream", "kernel_driver", "image_files", "notebooks")
+    sources = _tool_sources(*(f"in_sandbox.{name}" for name in modules))
+    return _boot_message(sources, "fumehood.tools.in_sandbox.cell_stream")

@@ -152,21 +152,26 @@ def opened(engine: Engine, image: Json) -> Iterator[ImageFiles]:
         raise engine.failure("Docker could not read the image's files", error) from None
 
 
-# Each account is cached by its image's id.
-_accounts: dict[str, accounts.ImageAccount] = {}
+# The texts of /etc/passwd and /etc/group are cached by their image's id.
+_account_files: dict[str, tuple[str, str]] = {}
 
 
-def with_account(engine: Engine, image: Json) -> Json:
-    """Return an image's description, with the ids that its USER means. Raises `Failure`."""
+def with_account(engine: Engine, image: Json, preferred: str | None = None) -> Json:
+    """Return an image's description, with the ids that its USER means. Raises `Failure`.
+
+    If the image has the `preferred` account, that takes the place of its USER.
+    """
     user = accounts.image_user(image)
-    if not accounts.needs_lookup(user):
+    if not preferred and not accounts.needs_lookup(user):
         return image
-    if image["Id"] not in _accounts:
+    if image["Id"] not in _account_files:
         with opened(engine, image) as files:
-            passwd = files.read_account_file("/etc/passwd")
-            groups = files.read_account_file("/etc/group")
-        _accounts[image["Id"]] = accounts.resolve(user, passwd, groups)
-    return image | {accounts.ACCOUNT_KEY: _accounts[image["Id"]]}
+            texts = files.read_account_file("/etc/passwd"), files.read_account_file("/etc/group")
+        _account_files[image["Id"]] = texts
+    passwd, groups = _account_files[image["Id"]]
+    if preferred and accounts.find_user(passwd, preferred):
+        user = preferred
+    return image | {accounts.ACCOUNT_KEY: accounts.resolve(user, passwd, groups)}
 
 
 def default_workdir(image: Json, is_root: bool) -> str:

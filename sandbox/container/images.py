@@ -114,7 +114,8 @@ def prepare(
                 "--with can change.",
                 "invalid_input",
             )
-        return contents.with_account(engine, _pinned_image(engine, pin, progress, True)), pin
+        pinned = _pinned_image(engine, pin, progress, True)
+        return contents.with_account(engine, pinned, policy.account), pin
     base = _base_image(engine, policy.image, pin, progress)
     image = base
     if policy.packages:
@@ -126,7 +127,7 @@ def prepare(
     digests = base.get("RepoDigests")
     digest = digests[0] if digests else ""
     pin = Pin(policy.image, policy.packages, base["Id"], digest, image["Id"])
-    return contents.with_account(engine, image), pin
+    return contents.with_account(engine, image, policy.account), pin
 
 
 def _base_image(engine: Engine, name: str | None, pin: Pin | None, progress: Progress) -> Json:

@@ -142,7 +142,8 @@ class Session:
         whatever a sink or `stdin` raises. The guest may then be mid-task, so the session is over.
         """
         message = {**task, "timeout": timeout, "stdin": stdin is not None, "own_proxy": bool(serve)}
-        listener = _TaskListener(sinks or {}, serve, is_attachment=task["op"] in ("spawn", "dial"))
+        is_attachment = task["op"] in ("spawn", "dial", "use_kept")
+        listener = _TaskListener(sinks or {}, serve, is_attachment)
         with self._running_task(message, listener, may_open_watcher=self._has_rested) as number:
             deadline = time.monotonic() + timeout + GRACE_SECONDS
             if started:

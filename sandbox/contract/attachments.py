@@ -35,6 +35,26 @@ class SpawnProgram(Model):
     terminal: tuple[int, int] | None
 
 
+class UseProcess(Model):
+    """Act on a kept process, or follow it. Each later message is the JSON of a `ProcessNews`."""
+
+    op: Literal["use_kept"] = "use_kept"
+    # If true, the answer lists the running processes, and the other fields do not count.
+    lists: bool = False
+    # With a pid of 0, the process is the one that runs with this tag.
+    pid: int = 0
+    tag: str = ""
+    # These bytes, in base64, go to its input.
+    input: str = ""
+    closes_input: bool = False
+    # These are new rows and columns for its terminal.
+    terminal: tuple[int, int] | None = None
+    signal: int = 0
+    # A follower gets the output from `offset` on, or by default from now on, until the end.
+    follows: bool = False
+    offset: int | None = None
+
+
 class DialPort(Model):
     """Connect to a port on the sandbox's loopback."""
 
@@ -54,7 +74,7 @@ class SaveNow(Model):
     op: Literal["save"] = "save"
 
 
-AttachRequest = SpawnProgram | DialPort | KeepOpen | SaveNow
+AttachRequest = SpawnProgram | UseProcess | DialPort | KeepOpen | SaveNow
 
 
 class Opening(Model):

@@ -159,6 +159,9 @@ class Policy(Grants):
     # If true, the user did not name the hosts in `allow`, so the worker lends the sandbox neither
     # its secrets nor its private addresses. The service sets this for a set-up.
     public_hosts_only: bool = False
+    # If the image has an account of this name, commands run as that in place of the image's USER.
+    # The service sets this for E2B's API.
+    account: str | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -255,13 +258,16 @@ class Ceiling(Grants):
         if unlimited:
             return policy
         if excess := self._find_excess(policy):
-            wish, flag = excess
-            raise Failure(
-                f"The worker's policy does not allow {wish}. Its operator can allow it with "
-                f"`fumehood worker {flag}`.",
-                "denied",
-            )
+            raise self.refusal(*excess)
         return policy
+
+    def refusal(self, wish: str, flag: str) -> Failure:
+        """Return the failure that refuses a `wish`, which the operator's `flag` would allow."""
+        return Failure(
+            f"The worker's policy does not allow {wish}. Its operator can allow it with "
+            f"`fumehood worker {flag}`.",
+            "denied",
+        )
 
     def _find_excess(self, policy: Policy) -> tuple[str, str] | None:
         """Find the first thing in a policy that is above this ceiling, or None if nothing is.

@@ -111,6 +111,40 @@ class Exec(_Request):
     user: str | None = None
 
 
+class StartProcess(_Request):
+    """Start a kept process, and answer with a `ProcessNews`. See `processes.py`."""
+
+    op: Literal["start_process"] = "start_process"
+    # A "kernel" is the program `cell_stream`. A "watcher" has a `WatchOptions` as its argument.
+    program: Literal["argv", "kernel", "watcher"] = "argv"
+    argv: list[str] = pydantic.Field(default_factory=list)
+    env: dict[str, str] = pydantic.Field(default_factory=dict)
+    cwd: str | None = None
+    user: str | None = None
+    # These are the rows and columns of its terminal, if it is to have one.
+    terminal: tuple[int, int] | None = None
+    # Unless this is true, or it has a terminal, its input is empty.
+    keeps_input: bool = False
+    # Only one process with a tag runs at a time.
+    tag: str = ""
+    # This is kept for lists of the processes.
+    description: Json = pydantic.Field(default_factory=dict)
+    # It is killed after this many seconds.
+    lifetime: float | None = None
+
+
+class ManageFiles(_Request):
+    """Look at or change an entry of a folder, and answer with a list of `FileEntry`."""
+
+    op: Literal["manage_files"] = "manage_files"
+    action: Literal["describe", "list", "make_folder", "move", "remove"]
+    path: str
+    destination: str = ""
+    # A list goes down this many levels.
+    depth: int = 1
+    user: str | None = None
+
+
 class Check(_Request):
     """Run the user's own test of a run, apart from the shell, which the model controls."""
 
@@ -404,7 +438,8 @@ class Changed(NamedTuple):
     was_generated: bool = False
 
 
-_InContainer = UseTool | Exec | Check | DescribeTools | Survey | WriteFile | ReadFile | ReadTree
+_OnFiles = WriteFile | ReadFile | ReadTree | ManageFiles
+_InContainer = UseTool | Exec | StartProcess | Check | DescribeTools | Survey | _OnFiles
 _Upkeep = CollectGarbage | VerifyStore | MeasureRoom | StoreHistory | FetchHistory
 OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | _Upkeep
 _OnSetup = RunSetupStep | RefreshSetup | TakeSetup
@@ -457,3 +492,10 @@ class Call:
     lane: Lane | None = None
     # The call was made at this time of the monotonic clock.
     made: float = dataclasses.field(default_factory=time.monotonic)
+    # If true, a retry has the same id, so the result stays for a while after it has been read.
+    is_keyed: bool = False
+
+    @classmethod
+    def with_key(cls, request: Request, key: str) -> "Call":
+        """Return a call whose id comes of `key`, or with an empty key one that has a random id."""
+        return cls(request, f"call-{key}", is_keyed=True) if key else cls(request)

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import re
+import time
 from typing import Any, Literal, NamedTuple, NotRequired
 
 from typing_extensions import TypedDict
 
 from fumehood.sandbox.config.values import quoted
 from fumehood.sandbox.contract.policy import Ceiling, Policy
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT, own_name
 from fumehood.tools.result import Failure, InvalidInput, Json
 
 # This is the format version of a sandbox's record and its list of checkpoints.
@@ -79,6 +81,13 @@ class SandboxRecord(NamedTuple):
     family: str
     # Only the worker with this id is to take the sandbox.
     assignee: str | None
+    # Before this Unix time, the sandbox is not parked for being idle.
+    awake_until: float
+
+    @property
+    def idle_seconds(self) -> float:
+        """Return how long ago the sandbox was last opened or changed."""
+        return time.time() - self.used
 
     def check_version(self) -> None:
         """Raise `Failure` if a later release made the sandbox."""
@@ -197,10 +206,19 @@ class WorkerState(TypedDict):
     store_problem: NotRequired[str]
     # These name the families and the images that the worker could open at little cost.
     has_ready: NotRequired[list[str]]
+    # The worker serves only these tenants, or all if there are none.
+    tenants: NotRequired[list[str]]
 
 
-def would_grant(worker: WorkerState, policy: Policy) -> bool:
-    """Return whether a worker is fit for work, and would grant a sandbox a policy."""
+def serves(worker: WorkerState, tenant: str) -> bool:
+    """Return whether a worker takes a tenant's sandboxes. One of an earlier release knows none."""
+    return tenant in (worker.get("tenants", [DEFAULT_TENANT]) or [tenant])
+
+
+def would_grant(worker: WorkerState, tenant: str, policy: Policy) -> bool:
+    """Return whether a worker is fit for work, and would grant a tenant's sandbox a policy."""
+    if not serves(worker, tenant):
+        return False
     try:
         Ceiling.parse(worker["policy"] or {}).grant(policy, unlimited=worker["policy"] is None)
     except Failure:
@@ -224,7 +242,8 @@ def child_named_by(event: bytes) -> str | None:
 
 def is_setup_cache(record: SandboxRecord) -> bool:
     """Return whether a sandbox is the cached result of a set-up's step."""
-    return record.kind == "named" and bool(re.fullmatch(r"setup-[0-9a-f]{12}", record.name))
+    has_such_name = re.fullmatch(r"setup-[0-9a-f]{12}", own_name(record.name))
+    return record.kind == "named" and bool(has_such_name)
 
 
 def check_name(name: Any) -> str:

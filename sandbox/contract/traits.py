@@ -42,6 +42,8 @@ TRAITS: dict[type[Request] | str, Traits] = {
     # This row is for a user's tool, unless that is marked stateless or repeatable.
     protocol.UseTool: Traits(),
     protocol.Exec: Traits(),
+    protocol.StartProcess: Traits(),
+    protocol.ManageFiles: _ON_FILES,
     protocol.Check: Traits(),
     protocol.DescribeTools: Traits("stateless", repeatable=True),
     protocol.DescribeServer: _REPEATABLE,

@@ -17,10 +17,12 @@ from fumehood.sandbox.config.values import (
     refuse_unknown,
     size,
     switch,
+    words,
 )
 from fumehood.sandbox.contract import policy
 from fumehood.sandbox.contract.allowlist import Rule
 from fumehood.sandbox.contract.policy import DEFAULT_DISK, Ceiling
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT, parse_tenant
 from fumehood.sandbox.telemetry import metrics_server
 from fumehood.tools.result import InvalidInput, Json
 
@@ -41,6 +43,8 @@ class Secret(NamedTuple):
     value: str
     # This text, such as "Bearer ", goes before the value in the header.
     prefix: str = ""
+    # Only this tenant's sandboxes get the secret.
+    tenant: str = DEFAULT_TENANT
 
     def __repr__(self) -> str:
         """Show the secret without its value."""
@@ -56,13 +60,18 @@ def _parse_bindings(value: Any, _: str) -> tuple[dict[str, str], ...]:
         raise InvalidInput("write each secret as a [[secrets]] table")
     bindings = tuple(map(userfiles.normal_keys, value))
     for binding in bindings:
-        refuse_unknown(binding, ["host", "header", "prefix", "env", "file"])
+        refuse_unknown(binding, ["host", "header", "prefix", "env", "file", "tenant"])
         if not all(isinstance(part, str) for part in binding.values()):
             raise InvalidInput("every key of a secret must be a string")
         has_one_source = ("env" in binding) != ("file" in binding)
         if "host" not in binding or "header" not in binding or not has_one_source:
             raise InvalidInput("a secret needs host, header, and either env or file")
     return bindings
+
+
+def _parse_tenants(value: Any, name: str) -> tuple[str, ...]:
+    """Return the names of one or several tenants. Raises `InvalidInput`."""
+    return tuple(parse_tenant(tenant, name) for tenant in words(value, name))
 
 
 class MetricsOptions(Options):
@@ -86,6 +95,10 @@ class WorkerOptions(MetricsOptions, Ceiling):
     capacity: Annotated[
         int, Option(number(1, 10_000, whole=True), "N", "Live sandboxes at most.")
     ] = 256
+    tenants: Annotated[
+        tuple[str, ...],
+        Option(_parse_tenants, "NAME", "Serve only this tenant.", "all", alias="tenant"),
+    ] = ()
     idle: Annotated[
         float, Option(number(0.1, 10**7), "SECONDS", "Park a sandbox after this long.")
     ] = 300.0
@@ -223,4 +236,5 @@ def _read_secret(binding: dict[str, str], folder: Path) -> Secret:
         raise InvalidInput(f"the secret in {source} must be set, as one line of ASCII")
     if not re.fullmatch(r"[\w-]+", binding["header"], re.ASCII):
         raise InvalidInput(f"{quoted(binding['header'])} is not a header name")
-    return Secret(rule, binding["header"], value, prefix)
+    tenant = parse_tenant(binding.get("tenant", DEFAULT_TENANT))
+    return Secret(rule, binding["header"], value, prefix, tenant)

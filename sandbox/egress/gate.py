@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from fumehood.sandbox.config.values import show_size
 from fumehood.sandbox.contract.allowlist import Rule, as_address, endpoint, is_public, normal_host
+from fumehood.sandbox.contract.tenant import Tenant
 from fumehood.sandbox.contract.worker_config import DEFAULT_MAX_BYTES, Secret
 from fumehood.sandbox.egress.upstream import Upstream
 from fumehood.tools.result import Failure, NetworkAttempt
@@ -46,6 +47,16 @@ class Egress:
     reaches_internal_names: bool = True
     # This is called before each connection and each chunk. It may wait, or raise `Failure`.
     before_traffic: Callable[[], None] = lambda: None
+
+    def for_tenant(self, tenant: Tenant) -> "Egress":
+        """Return these settings with only a tenant's secrets, and its own ways to private hosts."""
+        secrets = [secret for secret in self.secrets if secret.tenant == tenant.name]
+        if not tenant.has_ceiling:
+            return replace(self, secrets=secrets)
+        are_hosts_named = not any("*" in rule.host for rule in tenant.rules)
+        return replace(
+            self, rules=tenant.rules, secrets=secrets, reaches_internal_names=are_hosts_named
+        )
 
     def for_public_hosts_only(self) -> "Egress":
         """Return these settings without the secrets, and without any way to a private host."""

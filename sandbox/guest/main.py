@@ -30,10 +30,13 @@ if TYPE_CHECKING:
         Restore,
         SaveTask,
         SpawnTask,
+        StartKept,
         TaskEnd,
         TaskInSteps,
+        UseKept,
     )
     from fumehood.sandbox.guest.tasks.interpreter import Interpreter
+    from fumehood.sandbox.guest.tasks.kept_tasks import KeptProcesses
     from fumehood.sandbox.guest.tasks.supervisor import Supervisor
 
 # Limits and deadlines are checked this often while a task runs.
@@ -52,9 +55,10 @@ class Guest:
         self.shell = Shell(self.report_status_early)
         self.record = SessionRecord()
         self.checkpointer = Checkpointer(self.shell, self.record, hello)
-        # Most sandboxes need neither of these, so each is made, and compiled, on first use.
+        # Most sandboxes need none of these, so each is made, and compiled, on first use.
         self.supervisor: Supervisor | None = None
         self.interpreter: Interpreter | None = None
+        self.kept_processes: KeptProcesses | None = None
         self.bystanders = Bystanders(counts_io=not hello["gvisor_user"])
         self.relay = net.SocketRelay(hello["connections"])
         self.limits = GvisorLimits(hello) if hello["gvisor_user"] else Limits(hello)
@@ -80,13 +84,15 @@ class Guest:
                 self.limits.enforce_memory()
                 self.limits.enforce_disks()
                 self.checkpointer.tracker.drain_events()
+                if self.kept_processes:
+                    self.kept_processes.tick()
             for task, counts_at_start in list(self.tasks.values()):
                 if now >= task.deadline:
                     task.stop("timeout")
+                if not task.done:
+                    task.tick()
                 if task.done:
                     self._finish_task(task, counts_at_start)
-                else:
-                    task.tick()
 
     def _longest_wait(self) -> float | None:
         """Return how many seconds the main loop may sleep, or None if nothing needs a timer."""
@@ -163,6 +169,9 @@ class Guest:
             self.send_end(number, {"others_were_busy": self.bystanders.were_busy(counts)})
         elif task["op"] == "spawn" or task["op"] == "dial":
             self.start_attachment(number, task)
+        elif task["op"] == "use_kept":
+            self.tasks[number] = (self.launch_kept(number, task), self.limits.counts())
+            self.attachments.add(number)
         elif task["op"] != "hello":
             crowded = self.has_background_processes and self.limits.is_out_of_pids()
             if crowded:
@@ -257,6 +266,8 @@ class Guest:
             return self.launch_steps(number, task)
         if task["op"] == "bash":
             return Command(number, task, self.shell)
+        if task["op"] == "start_kept":
+            return self.launch_kept(number, task)
         if task["op"] == "python":
             from fumehood.sandbox.guest.tasks import interpreter
 
@@ -267,6 +278,15 @@ class Guest:
             task["env"] = dict.fromkeys(wire.PROXY_VARIABLES, f"http://127.0.0.1:{port}")
         cwd = self.shell.cwd if task["op"] == "file_tool" else places.workdir
         return ChildProcess(number, task, cwd)
+
+    def launch_kept(self, number: int, task: StartKept | UseKept) -> RunningTask:
+        """Begin a task that starts a kept process, or uses one, and return it."""
+        from fumehood.sandbox.guest.tasks import kept_tasks
+
+        self.kept_processes = self.kept_processes or kept_tasks.KeptProcesses()
+        if task["op"] == "start_kept":
+            return kept_tasks.KeptStart(number, task, self.kept_processes)
+        return kept_tasks.KeptUse(number, task, self.kept_processes)
 
     def launch_steps(self, number: int, task: TaskInSteps) -> RunningTask:
         """Begin to take the image's or the shell's variables, or to deal with the services."""

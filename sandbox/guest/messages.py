@@ -107,6 +107,37 @@ class SpawnTask(_Process):
     serves_tools: NotRequired[bool]
 
 
+class StartKept(_Process):
+    """A task that starts a kept process. Most fields are those of `protocol.StartProcess`."""
+
+    op: Literal["start_kept"]
+    program: Literal["argv", "watcher"]
+    terminal: tuple[int, int] | None
+    tag: str
+    description: dict[str, Any]
+    # The process's input begins with these bytes, which are in base64.
+    input: str
+    keeps_input: bool
+    lifetime: float | None
+    # The task waits this many seconds for the process to end.
+    wait: float
+
+
+class UseKept(_Task):
+    """A task that uses a kept process. Its fields are those of `attachments.UseProcess`."""
+
+    op: Literal["use_kept"]
+    lists: bool
+    pid: int
+    tag: str
+    input: str
+    closes_input: bool
+    terminal: tuple[int, int] | None
+    signal: int
+    follows: bool
+    offset: int | None
+
+
 class DialTask(_Task):
     """A task that connects to a server in the sandbox."""
 
@@ -180,7 +211,15 @@ class Transfer(_Task):
     """A task that calls a function of `guest.tasks.transfer`, in the workspace."""
 
     op: Literal["transfer"]
-    name: Literal["write_bytes", "read_bytes", "read_tree", "survey", "list_reads", "bring_commits"]
+    name: Literal[
+        "write_bytes",
+        "read_bytes",
+        "read_tree",
+        "manage_files",
+        "survey",
+        "list_reads",
+        "bring_commits",
+    ]
     arguments: dict[str, Any]
     user: NotRequired[str | None]
 
@@ -234,10 +273,11 @@ class MakeDisks(_Task):
 
 
 ChildTask = Program | FileTool | Transfer
-_Attachment = SpawnTask | DialTask
+ProgramTask = Program | SpawnTask | StartKept
+_Attachment = SpawnTask | DialTask | UseKept
 TaskInSteps = Login | KeepExports | ServicesTask
 TaskOnIndex = SaveTask | Restore | DescribeIndex | AdoptIndex
-CallTask = Bash | PythonCell | ChildTask | TaskInSteps
+CallTask = Bash | PythonCell | ChildTask | TaskInSteps | StartKept
 GuestTask = Hello | CallTask | TaskOnIndex | Look | _Attachment
 
 

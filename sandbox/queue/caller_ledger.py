@@ -11,12 +11,14 @@ from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.contract.records import Kind, SandboxRecord
+from fumehood.sandbox.contract.tenant import Tenant
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT
 from fumehood.sandbox.contract.traits import traits_of
-from fumehood.sandbox.queue import keys, ledger_replies
+from fumehood.sandbox.queue import keys, ledger_replies, tenant_records
 from fumehood.sandbox.queue.connection import Command, Database
 from fumehood.sandbox.queue.ledger import LANE_SUFFIXES, Ledger, ending_arguments
 from fumehood.sandbox.queue.ledger_replies import CallStatus, Progress
-from fumehood.tools.result import Json, Result
+from fumehood.tools.result import Failure, Json, Result
 
 # This is the outcome of `CallerLedger.fork`, which says what each word means.
 Forked = Literal["forked", "taken", "removed", "unknown"]
@@ -31,34 +33,66 @@ MAX_WAITING = 10_000
 class CallerLedger(Ledger):
     """Runs the callers' steps, which are in `ledger_callers.lua`. Threads may share it."""
 
-    def __init__(self, db: Database) -> None:
-        super().__init__(db)
+    def __init__(self, db: Database, tenant: str | None = None) -> None:
+        """Know sandboxes as `Ledger` does. Those of a `tenant` keep to its ceiling and quota."""
+        super().__init__(db, tenant)
         # The sandboxes that are made here take turns with those of their user's other clients.
         self._client = secrets.token_hex(4)
 
+    def tenant(self) -> Tenant:
+        """Return the tenant's settings as they are now."""
+        return tenant_records.read(self._db, self._tenant or DEFAULT_TENANT)
+
+    def _encode_policy(self, policy: Policy) -> str:
+        """Return a policy's JSON. Raises a `denied` failure if the tenant may not have it."""
+        if self._tenant not in (None, DEFAULT_TENANT):
+            tenant = self.tenant()
+            tenant.check_image(policy.image)
+            policy = tenant.limited(policy)
+        return json.dumps(policy.model_dump())
+
+    def _quota_refusal(self) -> Failure:
+        """Return the failure for a tenant that has as many sandboxes as it may."""
+        tenant = self.tenant()
+        wish = f"more than {tenant.max_sandboxes:,} sandboxes and runs, so remove some"
+        return tenant.refusal(wish, "--max-sandboxes N")
+
+    def count(self) -> int:
+        """Return how many sandboxes count for the tenant's quota."""
+        return int(self._db("SCARD", keys.TENANT_SANDBOXES + (self._tenant or DEFAULT_TENANT)))
+
     def create(self, sandbox: str, *, kind: Kind, policy: Policy, creator: str) -> SandboxRecord:
-        """Make a sandbox and return its record. One that exists is left as it is."""
+        """Make a sandbox and return its record. One that exists is left as it is.
+
+        Raises a `denied` failure if its tenant may not have it, as do `set_policy` and `fork`.
+        """
         fields = self._op(
             "create",
             sandbox=sandbox,
             version=records.VERSION,
             kind=kind,
-            policy=json.dumps(policy.model_dump()),
+            policy=self._encode_policy(policy),
             creator=creator,
             client=self._client,
             nonce=secrets.token_hex(8),
         )
+        if not fields:
+            raise self._quota_refusal()
         return ledger_replies.record(sandbox, fields)
 
     def set_policy(self, sandbox: str, *, policy: Policy) -> None:
         """Change the policy of every lane of a sandbox, and end their leases."""
-        self._op("set_policy", sandbox=sandbox, policy=json.dumps(policy.model_dump()))
+        self._op("set_policy", sandbox=sandbox, policy=self._encode_policy(policy))
 
     def set_keeping(self, sandbox: str, *, keeping: Keeping) -> None:
         """Replace a sandbox's labels and its time to live."""
         labels = json.dumps(keeping.label_values)
         ttl = None if keeping.ttl is None else math.ceil(keeping.ttl * 1000)
         self._op("set_keeping", sandbox=sandbox, labels=labels, ttl=ttl)
+
+    def keep_awake(self, sandbox: str, *, until: float) -> None:
+        """Keep a sandbox from being parked for idleness before a Unix time."""
+        self._op("keep_awake", sandbox=sandbox, time=math.ceil(until * 1000))
 
     def assign(self, sandbox: str, *, worker: str) -> None:
         """Leave a sandbox to one worker, for as long as that is fit for work."""
@@ -94,12 +128,14 @@ class CallerLedger(Ledger):
             source=source,
             kind=kind,
             checkpoint=checkpoint,
-            policy=None if policy is None else json.dumps(policy.model_dump()),
+            policy=None if policy is None else self._encode_policy(policy),
             creator=creator,
             client=self._client,
             nonce=secrets.token_hex(8),
             head_only=head_only,
         )
+        if outcome == b"over_quota":
+            raise self._quota_refusal()
         return cast(Forked, outcome.decode())
 
     def share_packs(self, sandbox: str, *, source: str) -> None:
@@ -108,7 +144,7 @@ class CallerLedger(Ledger):
 
     def applied(self, sandbox: str, *, target: str) -> Json | None:
         """Return the record of what a target has been given from a sandbox, or None if none."""
-        stored = self._db("HGET", keys.INPUTS + sandbox, _applied_field(target))
+        stored = self._db("HGET", keys.INPUTS + self._stored(sandbox), _applied_field(target))
         return cast(Json, json.loads(stored)) if stored else None
 
     def set_applied(self, sandbox: str, *, target: str, record: Json) -> None:
@@ -119,12 +155,12 @@ class CallerLedger(Ledger):
 
     def is_busy(self, sandbox: str) -> bool:
         """Return whether a lane has a call that waits or runs."""
-        return bool(self._db("EXISTS", keys.PENDING + sandbox))
+        return bool(self._db("EXISTS", keys.PENDING + self._stored(sandbox)))
 
     def activity(self) -> int | None:
-        """Return a count that rises with each lease, or None while any sandbox is held or waits."""
+        """Return a count that rises with each lease, or None while a sandbox or server is busy."""
         held = [keys.HELD + worker for worker in self.worker_ids()]
-        if self._db("EXISTS", keys.WAITING, *held):
+        if self._db("EXISTS", keys.SERVING, keys.WAITING, *held):
             return None
         return int(self._db("HGET", keys.STACK, "opens") or 0)
 
@@ -153,7 +189,7 @@ class CallerLedger(Ledger):
             {
                 "id": call.id,
                 "suffix": LANE_SUFFIXES[call.lane or traits_of(call.request).lane],
-                "run": call.request.run,
+                "run": call.request.run and self._stored(call.request.run),
                 "description": protocol.name_of(call.request),
                 "timeout": call.request.timeout,
                 **({"is_upkeep": True} if isinstance(call.request, protocol.StoreHistory) else {}),
@@ -170,7 +206,7 @@ class CallerLedger(Ledger):
             owner=owner,
             durable=durable,
             bound=MAX_WAITING,
-            read=_join_pairs(read),
+            read=self._join_pairs(read),
             calls=json.dumps(headers),
             **requests,
         )
@@ -227,18 +263,26 @@ class CallerLedger(Ledger):
 
     def pending(self, sandbox: str) -> list[str]:
         """Return the ids of all the calls that wait or run in a sandbox, in every lane."""
-        lanes = (sandbox + suffix for suffix in LANE_SUFFIXES.values())
+        lanes = (self._stored(sandbox) + suffix for suffix in LANE_SUFFIXES.values())
         found = self._db.pipeline(("LRANGE", keys.PENDING + lane, 0, -1) for lane in lanes)
         return [call.decode() for calls in found for call in calls]
 
     def forget(self, read: Iterable[tuple[str, str]]) -> None:
         """Delete results that were read. Each is named by its sandbox and its call."""
-        if pairs := _join_pairs(read):
+        if pairs := self._join_pairs(read):
             self._op("forget", read=pairs)
+
+    def _join_pairs(self, read: Iterable[tuple[str, str]]) -> str | None:
+        """Join pairs of a sandbox and a call with spaces, for Lua, or return None for no pairs."""
+        return " ".join(f"{self._stored(sandbox)} {call}" for sandbox, call in read) or None
+
+    def replace_result(self, call: str, *, result: Result) -> None:
+        """Put another result in the place of one that has been read, if that is still there."""
+        self._op("replace_result", call=call, result=json.dumps(result.to_json()))
 
     def has_uploaded(self, sandbox: str, *, tree: str) -> bool:
         """Return whether a tree was uploaded for a sandbox, or for the one that it is a fork of."""
-        return bool(self._db("HEXISTS", keys.INPUTS + sandbox, f"tree:{tree}"))
+        return bool(self._db("HEXISTS", keys.INPUTS + self._stored(sandbox), f"tree:{tree}"))
 
     def keep_open(self, sandbox: str, *, token: str, release: bool = False) -> float:
         """Mark a sandbox as in use by a client, or with `release` take the mark away.
@@ -251,11 +295,6 @@ class CallerLedger(Ledger):
 def _applied_field(target: str) -> str:
     """Return the field of a sandbox's `INPUTS` hash that records what a target was given."""
     return f"applied:{json.dumps(target)}"
-
-
-def _join_pairs(read: Iterable[tuple[str, str]]) -> str | None:
-    """Join pairs of a sandbox and a call with spaces, for Lua. Return None if there are none."""
-    return " ".join(f"{sandbox} {call}" for sandbox, call in read) or None
 
 
 def _read_command(call: str, cursor: bytes, seconds: float) -> Command:

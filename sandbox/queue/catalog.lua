@@ -71,8 +71,22 @@ end
 -- Add a pack, with its size, to the list of its store's packs.
 local function register(a)
   call('HSET', PACK .. a.pack, 'store', a.store, 'size', a.size)
-  call('SADD', PACKS .. a.store, a.pack)
+  if call('SADD', PACKS .. a.store, a.pack) == 1 then count_store_bytes(a.store, a.size) end
 end
+
+-- Return the bytes of all the packs of a store. They are counted once, and then kept up to date.
+local function bytes_of_store(store)
+  if call('HEXISTS', STORE_BYTES, store) == 0 then
+    call('HSET', STORE_BYTES, store, 0)
+    for _, pack in ipairs(call('SMEMBERS', PACKS .. store)) do
+      count_store_bytes(store, call('HGET', PACK .. pack, 'size'))
+    end
+  end
+  return tonumber(call('HGET', STORE_BYTES, store))
+end
+
+-- Tell a client how many bytes all the packs of a store have.
+function ops.size(a) return bytes_of_store(a.store) end
 
 -- Have a sandbox start to use those of the given blocks that are stored. Return a text with a '1'
 -- or a '0' for each block, followed by the packs used. A corrupt block counts as not stored. Return
@@ -108,10 +122,16 @@ end
 
 -- List a pack that was just stored, and have a sandbox use its blocks. A block that another writer
 -- stored meanwhile stays where it is, and this writer uses that one. A corrupt block is replaced,
--- for all who used its pack. Return 1, or false if the lease is lost.
+-- for all who used its pack. Return 1, false if the lease is lost, or 0 if the pack is over the quota
+-- of the sandbox's tenant.
 function ops.add(a)
   local sandbox = begin_saving(a)
   if not sandbox then return false end
+  local quota = call('EXISTS', PACK .. a.pack) == 0 and setting_of(tenant_of(sandbox), 'max_storage')
+  if quota and bytes_of_store(a.store) + a.size > quota then
+    call('SADD', TRASH .. a.store, a.pack)
+    return 0
+  end
   local is_registered = new_registration_check()
   local bytes_by_pack = {}
   local is_damaged = new_damage_check(a.store)

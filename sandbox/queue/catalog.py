@@ -7,8 +7,10 @@ outage as the ledger's do.
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from fumehood.sandbox.queue import keys
-from fumehood.sandbox.queue.connection import Database, hash_fields
+from fumehood.sandbox.config.values import show_size
+from fumehood.sandbox.contract.tenant_names import tenant_of
+from fumehood.sandbox.queue import keys, tenant_records
+from fumehood.sandbox.queue.connection import Database, hash_fields, text_fields
 from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.locks import Locks
 from fumehood.sandbox.queue.scripts import Script
@@ -71,7 +73,7 @@ class Catalog:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._op = Script(db, "pins.lua", "catalog.lua")
+        self._op = Script(db, "tenants.lua", "pins.lua", "catalog.lua")
         # Those who change the store outside any lease take one of these.
         self.locks = Locks(db)
 
@@ -114,9 +116,24 @@ class Catalog:
     def add(self, account: Account, listing: Listing) -> None:
         """List a pack that has just been stored, and start to use its blocks.
 
-        Raises `LeaseLost`.
+        Raises `LeaseLost`, or a `denied` failure if the pack is over its tenant's quota.
         """
-        self._op_under_lease("add", account, **listing._asdict())
+        if not self._op_under_lease("add", account, **listing._asdict()):
+            tenant = tenant_records.read(self._db, tenant_of(account.lane))
+            wish = f"more than {show_size(tenant.max_storage or 0)} of checkpoints"
+            raise tenant.refusal(f"{wish}, so remove some sandboxes or runs", "--max-storage SIZE")
+
+    def size(self, store: str) -> int:
+        """Return the bytes of all the packs of a store."""
+        return int(self._op("size", store=store))
+
+    def note_tenant_store(self, tenant: str, store: str) -> None:
+        """Record the id of the store that has a tenant's packs."""
+        self._db("HSET", keys.TENANT_STORES, tenant, store)
+
+    def tenant_stores(self) -> dict[str, str]:
+        """Return the id of each tenant's store by the tenant, apart from the default tenant's."""
+        return text_fields(self._db("HGETALL", keys.TENANT_STORES))
 
     def adopt(self, store: str, listing: Listing) -> None:
         """List a pack that was found in the store, for `ANYONE`, unless it is known or trash."""

@@ -12,7 +12,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import redis
 from redis.connection import ConnectionInterface
@@ -238,7 +238,7 @@ class Database:
 
 
 class Subscription:
-    """Receives the messages of a pub/sub channel.
+    """Receives the messages of a pub/sub channel, or of all that match a name which ends in "*".
 
     It subscribes again after an outage, and the messages in between are missed. Making one waits
     out an outage, as `Database.retry` does.
@@ -254,18 +254,24 @@ class Subscription:
         """Subscribe on a new connection, and return that once Redis has confirmed."""
         self.close()
         self._connection = self._db.connect()
-        self._connection.send_command("SUBSCRIBE", self._channel)
+        command = "PSUBSCRIBE" if self._channel.endswith("*") else "SUBSCRIBE"
+        self._connection.send_command(command, self._channel)
         self._connection.read_response()
         return self._connection
 
     def next(self, seconds: float) -> bytes | None:
         """Return the next message, or None if none comes within so many seconds."""
+        received = self.next_with_channel(seconds)
+        return received[1] if received else None
+
+    def next_with_channel(self, seconds: float) -> tuple[bytes, bytes] | None:
+        """Return the next message's channel and the message, or None if none comes in time."""
         try:
             connection = self._connection or self._subscribe()
             if not connection.can_read(seconds):
                 return None
-            _kind, _channel, message = connection.read_response()
-            return cast(bytes, message)
+            *_, channel, message = connection.read_response()
+            return channel, message
         except redis.RedisError:
             self.close()
             time.sleep(_RETRY_PAUSE_SECONDS)

@@ -38,8 +38,48 @@ SLOTS = _prefix + "slots:"
 # This sorted set has the sandboxes with a time to live, by when to look at them next.
 EXPIRING = _prefix + "expiring"
 
+# Tenants
+
+# This hash has each tenant's settings as JSON, by its name.
+TENANTS = _prefix + "tenants"
+# This set has the names of a tenant's sandboxes.
+TENANT_SANDBOXES = _prefix + "tenant-boxes:"
+# This hash has the memory of each live lane of a tenant that has a quota on it.
+TENANT_MEMORY = _prefix + "tenant-memory:"
+# This hash has the id of the store of each tenant but the default one.
+TENANT_STORES = _prefix + "tenant-stores"
+# The keys of the memories of a tenant but the default one have this, the tenant and a colon first.
+OF_TENANT = _prefix + "of:"
+# This hash has what each of a tenant's runs has spent in a month. It expires.
+SPENDING = _prefix + "spending:"
+
+# The HTTP service
+
+# This hash has each token's record as JSON, by the token's id.
+TOKENS = _prefix + "tokens"
+# This Redis stream is a tenant's audit log.
+AUDIT = _prefix + "audit:"
+# This hash has the sandboxes that end with a client's session.
+SESSION = _prefix + "session:"
+# This string has the time at which a session was last heard from. It expires.
+SESSION_HEARD = _prefix + "session-heard:"
+# This hash names the session and the request that have reserved a run's id. It expires.
+RESERVER = _prefix + "reserver:"
+# This string has the reply to a request with an idempotency key. It expires.
+KEYED_REPLY = _prefix + "keyed:"
+# This sorted set has what a server must do at some time, such as send a webhook.
+TIMERS = _prefix + "timers"
+# This string is there while a server runs. It expires.
+SERVING = _prefix + "serving"
+# This hash has the tenant of each sandbox that was made through E2B's API, by its id.
+E2B_TENANTS = _prefix + "e2b-tenants"
+# This hash has a tenant's records of one kind for E2B's API, as JSON by name.
+E2B_RECORDS = _prefix + "e2b:"
+
 # The catalog of blocks
 
+# This hash has the bytes of all the packs of each store whose tenant has a quota on that.
+STORE_BYTES = _prefix + "store-bytes"
 # This hash has the place of each block of a store, by SHA-256.
 BLOCKS = _prefix + "blocks:"
 # This set has the names of a store's packs.

@@ -134,6 +134,7 @@ local function end_lease(lane)
   if worker then
     call('SREM', HELD .. worker, lane)
     free_slot(lane)
+    call('HDEL', TENANT_MEMORY .. tenant_of(lane), lane)
     call('HDEL', SANDBOX .. lane, 'token', 'worker', 'note', 'saving', 'resting')
     rq.remove_listener(worker, queue_of(lane))
     rq.drop_queue_later(queue_of(lane))
@@ -249,6 +250,7 @@ function ops.remove(a)
   for _, suffix in ipairs(LANES) do remove_lane(a.sandbox .. suffix, a.result, a.failure) end
   call('DEL', UNREAD .. a.sandbox, KEPT_OPEN .. a.sandbox)
   call('ZREM', EXPIRING, a.sandbox)
+  call('SREM', TENANT_SANDBOXES .. tenant_of(a.sandbox), a.sandbox)
   remove_run(a.sandbox)
 end
 

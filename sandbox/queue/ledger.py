@@ -10,10 +10,11 @@ import base64
 import json
 import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fumehood.sandbox.contract.protocol import Lane
 from fumehood.sandbox.contract.records import Checkpoint, SandboxRecord, WorkerState
+from fumehood.sandbox.contract.tenant_names import names_of, qualify
 from fumehood.sandbox.queue import keys, ledger_replies
 from fumehood.sandbox.queue.connection import Database
 from fumehood.sandbox.queue.scripts import Script
@@ -31,10 +32,21 @@ class LeaseLost(Exception):
 class Ledger:
     """Reads the ledger, and removes sandboxes. Threads may share it."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, tenant: str | None = None) -> None:
+        """Know sandboxes by their stored names, or with a `tenant` only its own, by its names."""
         self._db = db
-        shared = ("leases.lua", "rq.lua", "pins.lua", "line.lua", "ledger.lua")
-        self._op = Script(db, *shared, "ledger_callers.lua", "ledger_workers.lua")
+        self._tenant = tenant
+        shared = ("tenants.lua", "leases.lua", "rq.lua", "pins.lua", "line.lua", "ledger.lua")
+        self._op = Script(db, *shared, "ledger_callers.lua", "ledger_workers.lua", tenant=tenant)
+
+    def _stored(self, name: str) -> str:
+        """Return the name under which a sandbox or a lane is stored."""
+        return qualify(self._tenant, name) if self._tenant else name
+
+    def _known(self, stored_names: Iterable[bytes]) -> list[str]:
+        """Return those of the stored names that this ledger knows of, as it knows them."""
+        names = map(bytes.decode, stored_names)
+        return names_of(self._tenant, names) if self._tenant else list(names)
 
     def lease_seconds(self) -> float:
         """Return how long a silent process keeps its leases."""
@@ -54,13 +66,13 @@ class Ledger:
 
         A name with a lane's suffix gives that lane's record.
         """
-        fields = self._db("HGETALL", keys.SANDBOX + sandbox)
+        fields = self._db("HGETALL", keys.SANDBOX + self._stored(sandbox))
         return ledger_replies.record(sandbox, fields) if fields else None
 
     def records(self) -> list[SandboxRecord]:
         """Return the record of every sandbox and lane, sorted by name."""
-        names = sorted(name.decode() for name in self._db("SMEMBERS", keys.SANDBOXES))
-        found = self._db.pipeline(("HGETALL", keys.SANDBOX + name) for name in names)
+        names = sorted(self._known(self._db("SMEMBERS", keys.SANDBOXES)))
+        found = self._db.pipeline(("HGETALL", keys.SANDBOX + self._stored(name)) for name in names)
         return [
             ledger_replies.record(name, fields)
             for name, fields in zip(names, found, strict=True)
@@ -69,13 +81,14 @@ class Ledger:
 
     def checkpoints(self, sandbox: str) -> dict[int, Checkpoint]:
         """Return all the checkpoints that a sandbox keeps, by number and in that order."""
-        stored = [json.loads(text) for text in self._db("HVALS", keys.CHECKPOINTS + sandbox)]
+        texts = self._db("HVALS", keys.CHECKPOINTS + self._stored(sandbox))
+        stored = [json.loads(text) for text in texts]
         stored.sort(key=lambda fields: fields["number"])
         return {fields["number"]: ledger_replies.checkpoint(fields) for fields in stored}
 
     def checkpoint(self, sandbox: str, *, number: int) -> Checkpoint | None:
         """Return a sandbox's checkpoint of this number, or None if it keeps no such one."""
-        stored = self._db("HGET", keys.CHECKPOINTS + sandbox, number)
+        stored = self._db("HGET", keys.CHECKPOINTS + self._stored(sandbox), number)
         return ledger_replies.checkpoint(json.loads(stored)) if stored else None
 
     def forks(self) -> int:
@@ -92,7 +105,7 @@ class Ledger:
         `family` has its name, and then those of the children that go with it. A `dry_run` gives the
         same answer, and deletes nothing.
         """
-        names = json.dumps(list(family))
+        names = json.dumps(list(map(self._stored, family)))
         ending = ending_arguments(REMOVED)
         return bool(self._op("remove_unused", family=names, dry_run=dry_run, **ending))
 
@@ -100,7 +113,7 @@ class Ledger:
         """Delete the sandboxes and runs that have gone unused for their `ttl`. Return the names."""
         removed: list[str] = []
         while names := self._op("expire", **ending_arguments(REMOVED)):
-            removed += map(bytes.decode, names)
+            removed += self._known(names)
         return removed
 
     def worker_ids(self) -> set[str]:

@@ -1,8 +1,18 @@
 -- These are the callers' steps of the ledger. ledger.lua has its states and invariants.
 
--- Make a sandbox unless it exists, and return the fields of its record.
+-- Count a new sandbox among its tenant's and return true, or return false if that has its quota.
+local function count_for_tenant(sandbox)
+  local tenant = tenant_of(sandbox)
+  local quota = setting_of(tenant, 'max_sandboxes')
+  if quota and call('SCARD', TENANT_SANDBOXES .. tenant) >= quota then return false end
+  call('SADD', TENANT_SANDBOXES .. tenant, sandbox)
+  return true
+end
+
+-- Make a sandbox unless it exists, and return the fields of its record, or false if it is over quota.
 function ops.create(a)
   if call('EXISTS', SANDBOX .. a.sandbox) == 0 then
+    if not count_for_tenant(a.sandbox) then return false end
     create_lane(a.sandbox, a.version, a.kind, a.policy, a.nonce, a.creator, a.client)
   end
   return call('HGETALL', SANDBOX .. a.sandbox)
@@ -37,6 +47,14 @@ function ops.set_keeping(a)
   local token, worker = unpack(call('HMGET', SANDBOX .. a.sandbox, 'token', 'worker'))
   if worker then notify_worker(worker, 'ttl', token) end
   schedule_expiry(a.sandbox)
+end
+
+-- Keep a sandbox from being parked for idleness before a time, unless the sandbox is gone.
+function ops.keep_awake(a)
+  if call('EXISTS', SANDBOX .. a.sandbox) == 0 then return end
+  call('HSET', SANDBOX .. a.sandbox, 'awake_until', a.time)
+  local token, worker = unpack(call('HMGET', SANDBOX .. a.sandbox, 'token', 'worker'))
+  if worker then notify_worker(worker, 'ttl', token) end
 end
 
 -- Leave a sandbox to one worker for as long as that lives, unless the sandbox is gone.
@@ -77,7 +95,7 @@ local function copy_head_only(source, sandbox)
 end
 
 -- Make a sandbox that shares the checkpoints of `source`, and return 'forked'. Otherwise return
--- 'taken' if the name is, 'removed' if the source is, or 'unknown' if the checkpoint is.
+-- 'taken' if the name is, 'removed' if the source is, 'unknown' if the checkpoint is, or 'over_quota'.
 function ops.fork(a)
   -- The nonce tells a repeat of this very fork from another sandbox of that name.
   if call('HGET', SANDBOX .. a.sandbox, 'nonce') == a.nonce then return 'forked' end
@@ -86,6 +104,7 @@ function ops.fork(a)
   -- Checkpoint 0 is the empty sandbox, which is not stored.
   local must_be_stored = a.checkpoint and a.checkpoint ~= '0'
   if must_be_stored and call('HEXISTS', CHECKPOINTS .. a.source, a.checkpoint) == 0 then return 'unknown' end
+  if not count_for_tenant(a.sandbox) then return 'over_quota' end
   call('HSET', SANDBOX .. a.source, 'shared', 1)
   call('HSETNX', SANDBOX .. a.source, 'family', a.nonce)
   touch(a.source)
@@ -96,7 +115,7 @@ function ops.fork(a)
     for _, prefix in ipairs({CHECKPOINTS, INPUTS}) do call('COPY', prefix .. a.source, prefix .. a.sandbox) end
   end
   call('HDEL', SANDBOX .. a.sandbox, 'token', 'worker', 'note', 'opens', 'committed', 'saving', 'bytes',
-    'resting', 'assignee')
+    'resting', 'assignee', 'awake_until')
   ops.share_packs(a)
   call('HSET', SANDBOX .. a.sandbox, 'kind', a.kind, 'used', now(), 'nonce', a.nonce, 'creator', a.creator,
     'client', a.client)
@@ -112,6 +131,13 @@ end
 
 -- Delete the results that a caller has read.
 function ops.forget(a) forget_results(a.read) end
+
+-- Put another result in the place of a call's output and result, if those are still there.
+function ops.replace_result(a)
+  if call('DEL', RESULT .. a.call) == 0 then return end
+  call('XADD', RESULT .. a.call, '*', 'result', a.result)
+  call('EXPIRE', RESULT .. a.call, DAY)
+end
 
 -- Record a call and enqueue its RQ job, unless its id is known. Have a worker hear of it: the lane's
 -- own if that has stopped waiting for calls, or any if the lane has none.
@@ -154,7 +180,7 @@ function ops.submit(a)
       local pending = call('LLEN', PENDING .. lane)
       if pending >= tonumber(a.bound) then return 'lane_full' end
       local joins_line = not token and pending == 0 and not is_containerless(lane)
-      if joins_line and count_waiting((caller_of(lane))) >= tonumber(a.bound) then return 'line_full' end
+      if joins_line and count_waiting((turn_taker_of(lane))) >= tonumber(a.bound) then return 'line_full' end
     end
     enqueue_call(lane, header, a['request' .. index], a.durable, token, worker, resting)
   end
@@ -175,11 +201,13 @@ end
 
 -- Fill in a call's status from the workers' heartbeats: how many are fit to take a sandbox, whether
 -- one is draining, and the problem of one that is unfit.
-local function describe_workers(status)
+local function describe_workers(status, tenant)
   status.workers = 0
   for _, worker in ipairs(call('SMEMBERS', WORKERS)) do
     local state = cjson.decode(call('GET', WORKER .. worker) or '{}')
-    if (state.problem or '') ~= '' then
+    if not serves(state, tenant) then
+      -- This worker is reserved for other tenants.
+    elseif (state.problem or '') ~= '' then
       status.problem = state.problem
     elseif state.draining then
       status.draining = true
@@ -223,7 +251,7 @@ function ops.poll(a)
     status.timeout = tonumber(timeout)
   end
   if token then status.store_problem = cjson.decode(call('GET', WORKER .. worker) or '{}').store_problem end
-  describe_workers(status)
+  describe_workers(status, tenant_of(lane))
   return cjson.encode(status)
 end
 

@@ -133,6 +133,7 @@ def record(name: str, reply: Any) -> SandboxRecord:
         ttl=int(fields["ttl"]) / 1000 if "ttl" in fields else None,
         family=fields.get("family", ""),
         assignee=fields.get("assignee"),
+        awake_until=int(fields.get("awake_until", 0)) / 1000,
     )
 
 

@@ -24,13 +24,13 @@ end
 
 -- Return the id and the data of the "open" job whose turn it is, and for how many milliseconds its
 -- lane has waited, or false if there is none. The job stays in its queue until its lane is claimed.
--- The lanes that are keys of the JSON object `skipped` are passed over.
+-- The lanes that are keys of the JSON object `skipped` are passed over, as `next_in_line` says.
 function ops.next_open_job(a)
   local id
   local since = now()
   if a.queue == OPEN_QUEUE and call('EXISTS', WAITING_USERS) == 1 then
     local lane
-    lane, since = next_in_line(cjson.decode(a.skipped))
+    lane, since = next_in_line(cjson.decode(a.skipped), cjson.decode(a.tenants))
     if not lane then return false end
     sync_open_job(lane)
     id = select(2, open_job_of(lane))
@@ -47,7 +47,7 @@ function ops.decline(a)
   if is_containerless(a.sandbox) then
     rq.delete(open_job_of(a.sandbox))
   else
-    leave_line_of((caller_of(a.sandbox)), a.sandbox)
+    leave_line_of((turn_taker_of(a.sandbox)), a.sandbox)
   end
   sync_open_job(a.sandbox)
 end
@@ -80,6 +80,18 @@ function ops.claim(a)
   end
   local head = call('HGET', SANDBOX .. lane, 'head')
   return {call('HGETALL', SANDBOX .. lane), call('HGET', CHECKPOINTS .. lane, head)}
+end
+
+-- Count a lane's memory for its tenant until its lease ends, and return 1. Return 0 if the tenant's
+-- lanes would then have more than `quota` bytes.
+function ops.reserve_memory(a)
+  local key = TENANT_MEMORY .. tenant_of(a.sandbox)
+  if not owns(a.sandbox, a.token) or call('HEXISTS', key, a.sandbox) == 1 then return 1 end
+  local total = tonumber(a.bytes)
+  for _, bytes in ipairs(call('HVALS', key)) do total = total + bytes end
+  if total > tonumber(a.quota) then return 0 end
+  call('HSET', key, a.sandbox, a.bytes)
+  return 1
 end
 
 -- Take the next job from a lane's queue. Return its id, its data and, with `begin`, the reply of

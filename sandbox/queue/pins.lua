@@ -18,6 +18,11 @@ local function pin(sandbox, pack, bytes)
   call('HINCRBY', SANDBOX .. sandbox, 'bytes', share - before)
 end
 
+-- Add to the count of a store's bytes, if that is being kept.
+local function count_store_bytes(store, bytes)
+  if call('HEXISTS', STORE_BYTES, store) == 1 then call('HINCRBY', STORE_BYTES, store, bytes) end
+end
+
 -- Unlist a pack, take it from its users, and move it to the trash. Do nothing if it is not listed.
 local function drop_pack(pack)
   local store = call('HGET', PACK .. pack, 'store')
@@ -26,6 +31,7 @@ local function drop_pack(pack)
     local share = share_of(sandbox, pack)
     if call('HDEL', USES .. sandbox, pack) == 1 then call('HINCRBY', SANDBOX .. sandbox, 'bytes', 0 - share) end
   end
+  count_store_bytes(store, 0 - call('HGET', PACK .. pack, 'size'))
   call('DEL', PACK .. pack, USERS .. pack)
   call('SREM', PACKS .. store, pack)
   call('SREM', SPARSE .. store, pack)

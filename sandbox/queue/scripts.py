@@ -10,12 +10,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+from fumehood.sandbox.contract.tenant_names import qualify
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import Command, Database
 
 # None and False reach Lua as nil.
 Argument = str | bytes | float | None
 
+# Arguments with these names stand for a sandbox or a run.
+_NAMES = ("sandbox", "source", "run")
 _HERE = Path(__file__).parent
 _STATEMENT_START = re.compile(r"^(?=local |function )", re.MULTILINE)
 _FUNCTION_NAME = re.compile(r"(?:local )?function ([\w.]+)")
@@ -39,8 +42,12 @@ for i = 1, #ARGV, 2 do arguments[ARGV[i]] = ARGV[i + 1] end
 class Script:
     """Runs the ops of some Lua files. Call it with an op's name and its named arguments."""
 
-    def __init__(self, db: Database, *files: str | Path) -> None:
-        """Take the Lua files in order, each by its path, or by its name if it is in this folder."""
+    def __init__(self, db: Database, *files: str | Path, tenant: str | None = None) -> None:
+        """Take the Lua files in order, each by its path, or by its name if it is in this folder.
+
+        With a `tenant`, the arguments in `_NAMES` are that tenant's own names for things.
+        """
+        self._tenant = tenant
         self._db = db
         self._files = files
         self._digests: dict[str, str] = {}
@@ -58,6 +65,8 @@ class Script:
             self._digests[op] = digest
         names_and_values: list[Argument] = []
         for name, value in arguments.items():
+            if self._tenant and name in _NAMES and isinstance(value, str):
+                value = qualify(self._tenant, value)
             if value is not None and value is not False:
                 names_and_values += (name, 1 if value is True else value)
         return ("EVALSHA", self._digests[op], 0, *names_and_values)

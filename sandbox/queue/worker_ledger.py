@@ -20,8 +20,8 @@ from fumehood.tools.result import Json, Result
 class WorkerLedger(Ledger):
     """Runs the workers' steps, which are in `ledger_workers.lua`. Threads may share it."""
 
-    def __init__(self, db: Database) -> None:
-        super().__init__(db)
+    def __init__(self, db: Database, tenant: str | None = None) -> None:
+        super().__init__(db, tenant)
         # This numbers the commits, so that Redis can tell a repeat of one from the next.
         self._commits = itertools.count()
 
@@ -68,14 +68,21 @@ class WorkerLedger(Ledger):
         message = self._db("BLPOP", keys.INBOX + worker, 1)
         return Notice(*json.loads(message[1])) if message else None
 
-    def next_open_job(self, queue: str, *, skipped: Iterable[str] = ()) -> OpenJob | None:
+    def next_open_job(
+        self, queue: str, *, skipped: Iterable[str] = (), tenants: Iterable[str] = ()
+    ) -> OpenJob | None:
         """Return the "open" job whose turn it is, which stays queued until its lane is claimed.
 
-        The `skipped` lanes are passed over. Returns None if there is no other job, after waiting
-        up to a second for one. This gets one try, and raises `RedisError`.
+        The `skipped` lanes are passed over, and if `tenants` are named, so are those of others that
+        need a container. Returns None if there is no other job, after waiting up to a second for
+        one. This gets one try, and raises `RedisError`.
         """
-        as_keys = json.dumps(dict.fromkeys(skipped, True))
-        choose = self._op.command("next_open_job", queue=queue, skipped=as_keys)
+        choose = self._op.command(
+            "next_open_job",
+            queue=queue,
+            skipped=json.dumps(dict.fromkeys(skipped, True)),
+            tenants=json.dumps(dict.fromkeys(tenants, True)),
+        )
         _, found = self._db.send_once(_await_job_command(queue, 1), choose, is_awaited=False)
         if not found:
             return None
@@ -101,6 +108,11 @@ class WorkerLedger(Ledger):
         fields, checkpoint_json = found
         state = json.loads(checkpoint_json or "{}").get("state", "")
         return Claim(ledger_replies.record(sandbox, fields), state)
+
+    def reserve_memory(self, sandbox: str, *, token: str, size: int, quota: int) -> bool:
+        """Count a lane's bytes of memory for its tenant. Return False if that passes `quota`."""
+        fits = self._op("reserve_memory", sandbox=sandbox, token=token, bytes=size, quota=quota)
+        return bool(fits)
 
     def take(self, sandbox: str, *, token: str, begin: bool, wait: float = 1) -> Taken | None:
         """Take the job of a sandbox's next call, or return None if none comes in `wait` seconds.

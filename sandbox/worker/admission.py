@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT, tenant_of
 from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes.lease import Lease
 
@@ -113,11 +114,17 @@ def _end_turns(leases: list[Lease], slots_wanted: int) -> None:
     """
     just_now = time.monotonic() - _GIVE_WAY_SECONDS
     slots_wanted -= len([lease for lease in leases if (lease.turn_ended_at or 0) > just_now])
-    slots = collections.Counter(lease.sandbox.record.creator for lease in leases)
+    slots = collections.Counter(map(_user_of, leases))
     busy = [lease for lease in leases if _has_had_turn(lease)]
-    busy.sort(key=lambda lease: (-slots[lease.sandbox.record.creator], lease.began_at))
+    busy.sort(key=lambda lease: (-slots[_user_of(lease)], lease.began_at))
     for lease in busy[: max(slots_wanted, 0)]:
         lease.end_turn()
+
+
+def _user_of(lease: Lease) -> tuple[str, str | None]:
+    """Return whose share a lease counts for: its tenant's, or in the default one its creator's."""
+    tenant = tenant_of(lease.sandbox.name)
+    return tenant, lease.sandbox.record.creator if tenant == DEFAULT_TENANT else None
 
 
 def _can_evict(lease: Lease) -> bool:

@@ -33,8 +33,8 @@ class Dispatcher:
         if notice.what == "wake":
             lease.wake()
         elif notice.what == "ttl":
-            record = self._ledger.record(lease.sandbox.name)
-            lease.set_ttl(record.ttl if record else None)
+            if record := self._ledger.record(lease.sandbox.name):
+                lease.set_lifetime(record)
         elif notice.what == "revoke":
             self._revoke(lease)
         elif notice.what == "attach":

@@ -6,25 +6,25 @@ import threading
 import time
 import urllib.request
 
-from fumehood.sandbox.checkpoints.blocks import Blocks
-from fumehood.sandbox.checkpoints.store import ID_PREFIX, StoreIds, open_store
-from fumehood.sandbox.checkpoints.tree import NodeCache, Trees
-from fumehood.sandbox.config import settings
+from fumehood.sandbox.checkpoints.store import ID_PREFIX
+from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container import images
 from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.container.pool import Pool
 from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.tenant_names import tenant_of
 from fumehood.sandbox.contract.worker_config import WorkerConfig
 from fumehood.sandbox.egress.gate import Egress
 from fumehood.sandbox.egress.upstream import Upstream
 from fumehood.sandbox.queue import fitness
-from fumehood.sandbox.queue.catalog import Account, Catalog
+from fumehood.sandbox.queue.catalog import Catalog
 from fumehood.sandbox.queue.connection import Database
 from fumehood.sandbox.queue.worker_ledger import WorkerLedger
 from fumehood.sandbox.worker.bases.base_cache import BaseCache
 from fumehood.sandbox.worker.image_listings import ImageListings
 from fumehood.sandbox.worker.lease_clock import LeaseClock
 from fumehood.sandbox.worker.stored_images import StoredImages
+from fumehood.sandbox.worker.tenant_stores import TenantStore, TenantStores
 from fumehood.sandbox.worker.worker_metrics import Metrics
 from fumehood.tools.result import Failure, Json
 
@@ -57,9 +57,7 @@ class Facilities:
         self.lease_clock = LeaseClock()
         self.catalog = Catalog(self.db)
         self.stack = self.ledger.stack_id()
-        self.store = open_store(settings.store(), self.stack)
-        self.store_ids = StoreIds(self.store, self.catalog)
-        self._node_cache = NodeCache()
+        self.stores = TenantStores(self.catalog, self.stack)
         upstream = Upstream(urllib.request.getproxies_environment())
         self.egress = Egress(options.rules, config.secrets, options.max_bytes, upstream=upstream)
         self.pool = Pool(self.engine, options.warm)
@@ -89,7 +87,7 @@ class Facilities:
         self._store_probed_at = time.monotonic()
         # A store that answers with an error is reported by the calls that use it.
         with contextlib.suppress(OSError):
-            self.store.size(ID_PREFIX)
+            self.stores.default.objects.size(ID_PREFIX)
         self._store_probed_at = math.inf
 
     @property
@@ -104,14 +102,13 @@ class Facilities:
         """Return why the worker cannot take a sandbox, or an empty string if it can."""
         return self.redis_problem or self.engine_problem or self.store_problem
 
-    def trees(self, lane: str, token: str, store_id: str | None) -> Trees:
-        """Return access to the stored trees and blocks for `lane`, under the lease with `token`.
+    def store_of(self, lane: str) -> TenantStore:
+        """Return the store of the tenant that a lane or a sandbox belongs to."""
+        return self.stores.of(tenant_of(lane))
 
-        `store_id` names the store that has the sandbox's checkpoints, or is None if it has none
-        yet. Raises `Failure` if this worker's store is another one.
-        """
-        account = Account(self.store_ids.confirm(store_id), lane, token)
-        return Trees(Blocks(self.store, self.catalog, account), self._node_cache)
+    def trees(self, lane: str, token: str, store_id: str | None) -> Trees:
+        """Return a lane's access to its tenant's store, as `TenantStore.trees` does."""
+        return self.store_of(lane).trees(lane, token, store_id)
 
     def check_redis(self) -> None:
         """Examine Redis's settings, which can change while it runs, and update `redis_problem`."""

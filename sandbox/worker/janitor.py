@@ -82,8 +82,13 @@ class Janitor:
 
     def _empty_trash(self) -> None:
         """Delete from the store the objects that the catalog lists as trash."""
-        for store_id in self._facilities.store_ids.list_ids():
-            empty_trash(self._facilities.store, self._facilities.catalog, store_id)
+        stores = self._facilities.stores
+        catalog = self._facilities.catalog
+        for store_id in stores.default.ids.list_ids():
+            empty_trash(stores.default.objects, catalog, store_id)
+        for tenant, store_id in catalog.tenant_stores().items():
+            if catalog.trash(store_id) and store_id in stores.of(tenant).ids.list_ids():
+                empty_trash(stores.of(tenant).objects, catalog, store_id)
 
     def tidy(self) -> None:
         """Free the blocks that removed sandboxes left in shared packs, if there are any.
@@ -94,25 +99,22 @@ class Janitor:
         facilities = self._facilities
         catalog = facilities.catalog
         began = time.monotonic()
-        store_id = next(iter(facilities.store_ids.known), None)
-        if store_id is None or not catalog.sparse(store_id) or catalog.locks.holder(TIDY):
-            return
-        with catalog.locks.lock(TIDY) as token:
-            trees = facilities.trees("", token, store_id)
-            Collector(self._ledger, catalog, facilities.store, trees).tidy()
+        for tenant, store_id in facilities.stores.ids_by_tenant().items():
+            if catalog.sparse(store_id) and not catalog.locks.holder(TIDY):
+                with catalog.locks.lock(TIDY) as token:
+                    trees = facilities.stores.of(tenant).trees("", token, store_id)
+                    Collector(self._ledger, catalog, trees).tidy()
         time.sleep(_REST_FACTOR * (time.monotonic() - began))
 
     def trim_caches(self) -> None:
         """Keep cached set-ups and images within their budget, if it is time to check that."""
         facilities = self._facilities
-        store_id = next(iter(facilities.store_ids.known), None)
         is_due = time.monotonic() - self._caches_trimmed_at > _SECONDS_BETWEEN_CACHE_CHECKS
-        if store_id and is_due and not facilities.engine_problem:
+        if is_due and facilities.stores.ids_by_tenant() and not facilities.engine_problem:
             self._caches_trimmed_at = time.monotonic()
             self._caches.drop_old_setups()
-            trees = facilities.trees("", "", store_id)
-            self._caches.keep_images_in_budget(trees)
-            self._caches.drop_stored_images(trees, unused_for=MAX_IDLE_SECONDS)
+            self._caches.keep_images_in_budget()
+            self._caches.drop_stored_images(unused_for=MAX_IDLE_SECONDS)
 
     def _expire_runs(self, max_age: float) -> None:
         """Delete the ended runs that are unused for `max_age` seconds, if a check is due."""

@@ -5,6 +5,7 @@ import hashlib
 import time
 
 from fumehood.sandbox.contract.records import VERSION, SandboxRecord, WorkerState, would_grant
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT, tenant_of
 from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.tools.result import Failure
 
@@ -66,15 +67,19 @@ class Placement:
     def _is_for_another(self, record: SandboxRecord) -> bool:
         """Return whether this worker should not open a sandbox, while another would.
 
-        A worker refuses a sandbox whose policy it cannot grant, or whose store it lacks.
+        A worker refuses a sandbox whose policy it cannot grant, or whose store it lacks. One of a
+        tenant that it does not serve is never for this worker.
         """
         facilities = self._facilities
+        reserved_for = facilities.config.options.tenants
+        if reserved_for and tenant_of(record.name) not in reserved_for:
+            return True
         if record.assignee not in (None, self._worker_id):
             return any(other["id"] == record.assignee for other in self._others_for(record))
         with contextlib.suppress(Failure):
             facilities.config.options.grant(record.policy, facilities.config.unlimited)
             if record.store:
-                facilities.store_ids.confirm(record.store)
+                facilities.store_of(record.name).ids.confirm(record.store)
             return False
         return bool(self._others_for(record))
 
@@ -102,5 +107,7 @@ def _is_better_placed(worker: WorkerState, needs: list[str]) -> bool:
 
 def _would_open(worker: WorkerState, record: SandboxRecord) -> bool:
     """Return whether a worker is fit for work, grants a sandbox's policy, and has its store."""
-    has_store = not record.store or record.store in worker["stores"]
-    return has_store and record.version <= VERSION and would_grant(worker, record.policy)
+    tenant = tenant_of(record.name)
+    # A worker names only the default tenant's store, which lies beside the others.
+    has_store = not record.store or tenant != DEFAULT_TENANT or record.store in worker["stores"]
+    return has_store and record.version <= VERSION and would_grant(worker, tenant, record.policy)

@@ -227,7 +227,8 @@ class WorkerProcess:
             store_problem=facilities.store_problem,
             accepts_data_loss=config.options.accept_data_loss,
             policy=None if config.unlimited else ceiling,
-            stores=facilities.store_ids.known,
+            stores=facilities.stores.default.ids.known,
+            tenants=list(config.options.tenants),
             has_ready=self._placement.recently_opened(),
         )
         self._announced_as_ready = set(state["has_ready"])
@@ -279,9 +280,11 @@ class WorkerProcess:
 
     def _take_open_job(self, queue: str) -> None:
         """Wait up to a second for an "open" job, and perform it if genuine, or else discard it."""
-        found = self._ledger.next_open_job(queue, skipped=self._placement.refused_lanes())
+        tenants = self._facilities.config.options.tenants
+        refused = self._placement.refused_lanes()
+        found = self._ledger.next_open_job(queue, skipped=refused, tenants=tenants)
         if not found:
-            if self._placement.refused_lanes():
+            if refused or tenants:  # Jobs that are passed over keep the wait from blocking.
                 time.sleep(_GIVE_WAY_SECONDS)
             return
         claim = functools.partial(self._claim_lane, found.waited)

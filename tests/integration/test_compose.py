@@ -27,7 +27,13 @@ def python_image(engine, service_base, tmp_path):
     """A base that holds every wheel, so that the build needs no network."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    wanted = [*project["dependencies"], *extras["s3"], *extras["mcp"], "setuptools"]
+    wanted = [
+        *project["dependencies"],
+        *extras["serve"],
+        *extras["s3"],
+        *extras["mcp"],
+        "setuptools",
+    ]
     wanted.append("async-timeout")  # redis needs it on early 3.11, and pip asks its own Python
     version = (
         engine.containers.run(service_base, "python3 -V", network_mode="none", remove=True)
@@ -60,6 +66,7 @@ def test_the_compose_file_comes_up_and_runs_a_job(engine, service_base, python_i
         "REDIS_IMAGE": service_base,
         "REDIS_PASSWORD": password,
         "REDIS_PORT": str(port),
+        "SERVE_PORT": str(free_port()),
         "DOCKER_SOCKET": os.environ["DOCKER_HOST"].removeprefix("unix://"),
         "ANTHROPIC_API_KEY": "test-key",
         "ANTHROPIC_BASE_URL": "http://model:8000",
@@ -91,7 +98,7 @@ def test_the_compose_file_comes_up_and_runs_a_job(engine, service_base, python_i
         compose("up", "-d", "--build", "--scale", "worker=3")
         until(
             lambda: (
-                [attrs["State"]["Health"]["Status"] for _, attrs in services()] == ["healthy"] * 5
+                [attrs["State"]["Health"]["Status"] for _, attrs in services()] == ["healthy"] * 6
             ),
             120,
         )
@@ -114,6 +121,9 @@ def test_the_compose_file_comes_up_and_runs_a_job(engine, service_base, python_i
         )
         assert len(json.loads(cli("status", "--json").stdout)["workers"]) == 3
         assert cli("run", "Multiply.").stdout == "42\n"
+        token = cli("token", "add", "ana", "--tenant", "team").stdout.strip()
+        member = {"FUMEHOOD_URL": f"http://127.0.0.1:{env['SERVE_PORT']}", "FUMEHOOD_TOKEN": token}
+        assert fumehood("run", "Multiply.", env=os.environ | member).stdout == "42\n"
         model.remove(force=True)
         model = None
         compose("down")

@@ -4,7 +4,7 @@ import pytest
 
 from fumehood.orchestrator import InvalidInput
 from fumehood.orchestrator.agents.agent import Agent, Budgets
-from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
+from fumehood.orchestrator.agents.toolbox import ToolChoice
 from fumehood.orchestrator.api import requests
 from fumehood.sandbox.contract import filestream
 from tests.support.fake_api import DONE
@@ -35,8 +35,8 @@ def test_a_request_checks_its_own_names_and_limits(kind, fields, cause):
 
 
 def test_a_call_that_needs_approval_is_denied_without_it(api, box):
-    toolbox = Toolbox.of_builtin(ToolChoice(approve=("bash",)))
-    call = requests.ToolCall(toolbox=toolbox, tool="bash", input={"command": "touch f"})
+    choice = ToolChoice(approve=("bash",))
+    call = requests.ToolCall(choice=choice, tool="bash", input={"command": "touch f"})
     assert api.sandboxes.call_tool(box.name, call).error.code == "denied"
     assert box.checkpoints() == []
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from fumehood.orchestrator.service.backend import send_upload
+from fumehood.orchestrator.api import send_upload
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import compression, filestream, protocol
 from fumehood.sandbox.contract.filestream import BLOCK, BLOCK_SIZE, FILE

@@ -18,7 +18,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from typing import IO, Any, TypedDict
+from typing import IO, Any, Protocol, TypedDict
 
 from fumehood.tools.in_sandbox import image_files, notebooks
 
@@ -69,6 +69,16 @@ class CellAnswer(TypedDict, total=False):
     images: list[str]
     # This has the "name" and the "message" of what the cell raised.
     exception: dict[str, str]
+
+
+class CellOutput(Protocol):
+    """Takes all that one cell gives."""
+
+    def write(self, data: bytes) -> None:
+        """Take what a child process or some C code has printed."""
+
+    def take(self, kind: str, content: dict[str, Any]) -> None:
+        """Take one message of the kernel, which is of this `kind`."""
 
 
 class _Cell:
@@ -130,11 +140,17 @@ class _Cell:
                 self.answer["value"] = kept.get("text/plain", "")
 
 
-class _Kernel:
+class Kernel:
     """An ipykernel in a child process, which is reached over sockets in a private folder."""
 
     def __init__(self, folder: str) -> None:
         """Start the kernel, with its sockets and settings in `folder`, and connect to it."""
+        if not importlib.util.find_spec("ipykernel"):
+            sys.exit(
+                f"{sys.executable} has no ipykernel. Add it with `--with ipykernel`, or install it "
+                "in the environment that is active."
+            )
+        self._unread_input = bytearray()
         self._wants_interrupt = False
         signal.signal(signal.SIGINT, self._note_interrupt)
         key = secrets.token_hex()
@@ -187,7 +203,7 @@ class _Kernel:
                 self._poller.unregister(self._pipe)
         return data
 
-    def _next_message(self, cell: _Cell | None, milliseconds: int | None) -> Any:
+    def _next_message(self, cell: CellOutput | None, milliseconds: int | None) -> Any:
         """Wait for the kernel, and return its next message of output or status, or else None.
 
         What comes through the pipe meanwhile is given to the `cell`, if there is one.
@@ -205,12 +221,19 @@ class _Kernel:
         """Return the next line of stdin. What threads and processes print till then is dropped."""
         stdin = sys.stdin.fileno()
         self._poller.register(stdin, select.POLLIN)
-        while stdin not in dict(self._poller.poll()):
-            self._next_message(None, 0)
+        data = bytes(self._unread_input)
+        while b"\n" not in data:
+            while stdin not in dict(self._poller.poll()):
+                self._next_message(None, 0)
+            data = os.read(stdin, _PIPE_SIZE)
+            if not data:
+                return b""
+            self._unread_input += data
         self._poller.unregister(stdin)
         if self._is_prepared:  # Such an interrupt came too late for the last cell.
             self._wants_interrupt = False
-        return sys.stdin.buffer.readline()
+        line, _, self._unread_input = self._unread_input.partition(b"\n")
+        return bytes(line)
 
     def _prepare(self) -> None:
         """Wait until the kernel's messages arrive, and have it run `_PREPARATION`."""
@@ -219,16 +242,22 @@ class _Kernel:
             self._session.send(self._shell, "kernel_info_request")
             if self._iopub.poll(_POLL_MILLISECONDS):
                 break
-        self._send_code(f"exec({_PREPARATION!r}, {{}})", is_silent=True)
-        self._read_pipe()
         self._is_prepared = True
+        self.run_unseen(_PREPARATION)
+        self._read_pipe()
+
+    def run_unseen(self, code: str) -> None:
+        """Have the kernel run some code before the next cell, apart from the cells' variables."""
+        if not self._is_prepared:
+            self._prepare()
+        self._send_code(f"exec({code!r}, {{}})", is_silent=True)
 
     def _send_code(self, code: str, is_silent: bool) -> Any:
         """Ask the kernel to run some code, and return the id of that request."""
         request = {"code": code, "silent": is_silent, "allow_stdin": False, "stop_on_error": False}
         return self._session.send(self._shell, "execute_request", request)["header"]["msg_id"]
 
-    def run(self, code: str, cell: _Cell) -> None:
+    def run(self, code: str, cell: CellOutput) -> None:
         """Run some code, and give all that it prints, shows and raises to the `cell`."""
         if not self._is_prepared:
             self._prepare()
@@ -276,12 +305,7 @@ def _start_kernel(folder: str, key: str) -> subprocess.Popen[bytes]:
 
 def main() -> None:
     """Start a kernel, with its files beside this program, and run cells until stdin ends."""
-    if not importlib.util.find_spec("ipykernel"):
-        sys.exit(
-            f"{sys.executable} has no ipykernel. Add it with `--with ipykernel`, or install it in "
-            "the environment that is active."
-        )
-    kernel = _Kernel(tempfile.mkdtemp(prefix="kernel-", dir=os.path.dirname(sys.argv[0])))
+    kernel = Kernel(tempfile.mkdtemp(prefix="kernel-", dir=os.path.dirname(sys.argv[0])))
     with open(_ANSWER_FD, "w") as answers:
         while line := kernel.wait_for_line():
             request = json.loads(line)

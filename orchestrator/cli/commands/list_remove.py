@@ -195,8 +195,9 @@ def rm(
             "all_users": all_users,
             "dry_run": dry_run,
         }
-        removed, in_use = connect().remove_unused(RemovalFilter.parse(fields))
-        for name in in_use:
+        outcome = connect().remove_unused(RemovalFilter.parse(fields))
+        removed = outcome.names
+        for name in outcome.in_use:
             terminal.note(f"{name} is in use, so it stays")
     if not removed:
         terminal.note("nothing matches")

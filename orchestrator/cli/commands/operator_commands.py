@@ -8,6 +8,7 @@ import click
 
 from fumehood.orchestrator import daemon
 from fumehood.orchestrator.api.replies import Status
+from fumehood.orchestrator.api.server_options import ServerOptions
 from fumehood.orchestrator.cli import common
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
@@ -48,6 +49,16 @@ def orchestrator(**flags: Any) -> None:
 
 
 @command(COMMANDS)
+@common.flags(ServerOptions)
+def serve(**flags: Any) -> None:
+    """Serve our API and E2B's over HTTP, to whoever has a token.
+
+    It prints its address. Several can run behind one address.
+    """
+    daemon.run_server(ServerOptions.load(flags))
+
+
+@command(COMMANDS)
 @click.option(
     "--healthy",
     type=click.Choice(["worker", "orchestrator"]),
@@ -55,7 +66,8 @@ def orchestrator(**flags: Any) -> None:
 )
 def status(healthy: str | None) -> int:
     """Show workers, their load and memory, and the queue."""
-    if settings.get("FUMEHOOD_REDIS_URL") or LocalStack().running("redis"):
+    is_elsewhere = settings.get("FUMEHOOD_URL") or settings.get("FUMEHOOD_REDIS_URL")
+    if is_elsewhere or LocalStack().running("redis"):
         state = connect().status()
         text = _describe_status(state)
     else:

@@ -225,7 +225,8 @@ class Display:
 
     def _show_body(self, result: Result) -> None:
         """Print a call's edit as a diff, or else whatever of its output was not shown live."""
-        edit = edits.diff_lines(*self._open_calls[0]) if self._open_calls else []
+        call = next(iter(self._open_calls), None)
+        edit = edits.diff_lines(call.tool, call.input) if call else []
         if edit and not result.error:
             self._show_edit(edit)
         elif self._unfinished_output:

@@ -21,9 +21,8 @@ from fumehood.orchestrator.runs.budget import Budget, Veto
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.orchestrator.service.backend.journal import RunOrigin, RunSetup
-from fumehood.orchestrator.service.backend.sandbox_records import NameTaken
 from fumehood.sandbox.telemetry import faultpoints, tracing
-from fumehood.tools.result import Failure
+from fumehood.tools.result import Failure, NameTaken
 from fumehood.tools.text import one_line
 
 _ENDED_STATUSES = ("done", "failed", "stopped", "cancelled")

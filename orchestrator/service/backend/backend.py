@@ -1,23 +1,33 @@
 """Defines `Backend`, which reaches the processes and the data behind the service."""
 
 import contextlib
+import copy
 import functools
+import threading
 
 from fumehood.orchestrator.api.interface import Report
 from fumehood.orchestrator.api.replies import Status
 from fumehood.orchestrator.local import disk_reserve
 from fumehood.orchestrator.local.stack import LocalStack
+from fumehood.orchestrator.service.backend.audit_log import AuditLog
 from fumehood.orchestrator.service.backend.calls import Calls
+from fumehood.orchestrator.service.backend.e2b_records import E2bRecords
 from fumehood.orchestrator.service.backend.journal import Journal
 from fumehood.orchestrator.service.backend.memories import Memories
 from fumehood.orchestrator.service.backend.open_attachment import Attachments
 from fumehood.orchestrator.service.backend.sandbox_records import Sandboxes
+from fumehood.orchestrator.service.backend.sessions import Sessions
+from fumehood.orchestrator.service.backend.timers import Timers
+from fumehood.orchestrator.service.backend.tokens import Tokens
 from fumehood.orchestrator.service.backend.transfers import Transfers
 from fumehood.sandbox.config import settings
 from fumehood.sandbox.contract.protocol import Call, FetchHistory
-from fumehood.sandbox.queue import fitness
+from fumehood.sandbox.contract.tenant import Tenant
+from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT, qualify
+from fumehood.sandbox.queue import fitness, keys, tenant_records
 from fumehood.sandbox.queue.caller_ledger import CallerLedger
-from fumehood.sandbox.queue.connection import Database
+from fumehood.sandbox.queue.catalog import Catalog
+from fumehood.sandbox.queue.connection import Database, Subscription
 from fumehood.sandbox.queue.locks import Locks
 from fumehood.tools.result import Failure
 
@@ -25,8 +35,8 @@ from fumehood.tools.result import Failure
 class Backend:
     """Gives access to one Redis and its workers, through a part for each kind of thing there.
 
-    The methods of its parts wait out an outage of 30 s, and then raise `Failure`. Threads may share
-    a backend.
+    The parts know only one tenant's things, which at first is the default tenant. Their methods
+    wait out an outage of 30 s, and then raise `Failure`. Threads may share a backend.
     """
 
     def __init__(
@@ -51,14 +61,57 @@ class Backend:
                 revive=self._local.start_redis,
                 advice=f"See {self._local.log_path('redis')}.",
             )
-        self._has_started_worker = False
-        self.ledger = CallerLedger(self._db)
-        self.calls = Calls(self._db, self.ledger, self._revive_worker, report)
-        self.transfers = Transfers(self.calls, report)
+        self._has_started_worker = threading.Event()
+        self._backends_by_tenant = {DEFAULT_TENANT: self}
+        self.tokens = Tokens(self._db)
+        self.timers = Timers(self._db)
+        self._make_parts(DEFAULT_TENANT)
+
+    def _make_parts(self, tenant: str) -> None:
+        """Give this backend the parts that know one tenant's things."""
+        self.tenant = tenant
+        self.ledger = CallerLedger(self._db, tenant)
+        self.calls = Calls(self._db, self.ledger, self._revive_worker, self.report)
+        self.transfers = Transfers(self.calls, self.report)
         self.attachments = Attachments(self._db, self.ledger, self.calls)
         self.sandboxes = Sandboxes(self.ledger, self.calls, self.attachments)
-        self.runs = Journal(self._db, self._fetch_history)
-        self.memories = Memories(self._db)
+        self.runs = Journal(self._db, tenant, self._fetch_history)
+        self.memories = Memories(self._db, tenant)
+        self.audit = AuditLog(self._db, tenant)
+        self.sessions = Sessions(self._db, tenant)
+        self.e2b = E2bRecords(self._db, tenant)
+
+    def for_tenant(self, tenant: str) -> "Backend":
+        """Return the backend that has this one's connections, and knows a tenant's things."""
+        if tenant not in self._backends_by_tenant:
+            backend = copy.copy(self)
+            backend._make_parts(tenant)
+            self._backends_by_tenant.setdefault(tenant, backend)
+        return self._backends_by_tenant[tenant]
+
+    def tenants_in_use(self) -> list["Backend"]:
+        """Return the backend of each tenant that this process has served."""
+        return list(self._backends_by_tenant.values())
+
+    def all_tenants(self) -> list[Tenant]:
+        """Return every tenant that has a record, sorted by name."""
+        return tenant_records.read_all(self._db)
+
+    def store_tenant(self, tenant: Tenant) -> None:
+        """Store a tenant's record, in place of any earlier one."""
+        tenant_records.write(self._db, tenant)
+
+    def stored_bytes(self) -> int | None:
+        """Return what the tenant's checkpoints take together, or None for the default tenant."""
+        catalog = Catalog(self._db)
+        store = catalog.tenant_stores().get(self.tenant)
+        if store:
+            return catalog.size(store)
+        return None if self.tenant == DEFAULT_TENANT else 0
+
+    def news_of_all_runs(self) -> Subscription:
+        """Subscribe to the news of every tenant's runs. `Journal.channel_of` names each channel."""
+        return Subscription(self._db, self._db.channel(keys.NEWS) + "*")
 
     @property
     def is_local(self) -> bool:
@@ -71,9 +124,9 @@ class Backend:
 
     def ensure_worker(self) -> None:
         """Start the local stack's worker, unless this is a fleet. Raises `Failure` if it cannot."""
-        if self._local and not self._has_started_worker:
+        if self._local and not self._has_started_worker.is_set():
             self._local.start("worker")
-            self._has_started_worker = True
+            self._has_started_worker.set()
 
     def ensure_ready_for_work(self) -> None:
         """Start the local stack's worker. Raises `Failure` if its disk is too full for new work."""
@@ -108,9 +161,9 @@ class Backend:
             raise Failure(f"The history of {run} is in the store, and was not fetched. {why}")
 
     def lock(self, name: str, waiting_note: str) -> contextlib.AbstractContextManager[object]:
-        """Return the named lock that all clients share. A wait for it reports the note once."""
+        """Return a lock that the tenant's clients share. A wait for it reports the note once."""
         report_once = functools.cache(lambda: self.report(waiting_note))
-        return Locks(self._db).lock(name, report_once)
+        return Locks(self._db).lock(qualify(self.tenant, name), report_once)
 
     def status(self) -> Status:
         """Return the workers, the orchestrators and the queue."""
@@ -140,5 +193,6 @@ class Backend:
         """Delete the results that were read, and hang up. Never raises."""
         self.set_retry_timeout(1)
         with contextlib.suppress(Failure):
-            self.calls.forget()
+            for backend in self.tenants_in_use():
+                backend.calls.forget()
         self._db.close()

@@ -10,12 +10,13 @@ from fumehood.orchestrator.service.backend.call_watch import (
     CallWatch,
     WorkerAvailability,
 )
+from fumehood.orchestrator.service.backend.kept_results import KeptResults
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.queue.caller_ledger import CallerLedger
 from fumehood.sandbox.queue.connection import Database, Outage
 from fumehood.sandbox.queue.ledger_replies import Progress
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
-from fumehood.tools.result import Failure, Result
+from fumehood.tools.result import Overloaded, Result, SandboxRemoved
 
 # This sends and receives at the caller's end of a request's stream. It is run for each attempt.
 Talk = Callable[[Stream], None]
@@ -44,6 +45,7 @@ class Calls:
         self._report = report
         # Each sandbox and call here has a result that was read. The next submit deletes those.
         self._read_results: list[tuple[str, str]] = []
+        self.kept_results = KeptResults(ledger)
 
     def call(
         self,
@@ -61,6 +63,7 @@ class Calls:
         the code `outcome_unknown` if the call was sent.
         """
         sent = False
+        result = None
         if on_output:
             call.request.live = True
         try:
@@ -77,7 +80,10 @@ class Calls:
             self.cancel([call.id])
             raise
         finally:
-            self._read_results.append((sandbox, call.id))
+            if call.is_keyed:
+                self.kept_results.add(sandbox, call.id, result)
+            else:
+                self._read_results.append((sandbox, call.id))
 
     def submit(self, run: str, calls: Sequence[Call], owner: str | None = None) -> None:
         """Enqueue a run's calls, whose results stay until they are journaled.
@@ -115,13 +121,13 @@ class Calls:
         if outcome == "lease_lost":
             raise RunLeaseLost
         if outcome == "removed":
-            raise Failure(f"The sandbox {sandbox} was removed.")
+            raise SandboxRemoved.named(sandbox)
         if outcome == "line_full":
-            raise Failure(
+            raise Overloaded(
                 "Too many sandboxes of yours wait for a worker already. Try later, or add workers."
             )
         if outcome == "lane_full":
-            raise Failure(f"Too many calls wait in the sandbox {sandbox} already. Try later.")
+            raise Overloaded(f"Too many calls wait in the sandbox {sandbox} already. Try later.")
         return progress
 
     def _pop_read_results(self) -> Iterator[tuple[str, str]]:

@@ -112,12 +112,14 @@ function ops.claim(a)
   return lease_length()
 end
 
--- Renew a run's lease. Return 'lease_lost' or 'cancelled' if its owner must stop, or else false.
+-- Renew a run's lease. Return 'lease_lost', 'cancelled' or 'interrupted' if its owner must stop, or
+-- else false.
 function ops.renew(a)
   if not owns(a) then return 'lease_lost' end
   call('SET', OWNER .. a.run, a.token, 'PX', lease_length())
-  if call('HEXISTS', RUN .. a.run, 'cancel') == 1 then return 'cancelled' end
-  return false
+  local order = call('HGET', RUN .. a.run, 'cancel')
+  if order and order ~= 'interrupted' then return 'cancelled' end
+  return order
 end
 
 -- Replace what a run was started with, if `token` owns the run.
@@ -137,6 +139,9 @@ function ops.append(a)
   for _, id in ipairs(cjson.decode(a.answered)) do
     call('DEL', RESULT .. id, BLOB .. id)
     call('SREM', UNREAD .. a.run, id)
+  end
+  if a.is_for_webhook and setting_of(tenant_of(a.run), 'webhook') then
+    call('ZADD', TIMERS, now(), table.concat({'webhook', a.run, a.index, a.status, now()}, ' '))
   end
   if a.status ~= 'running' and a.status ~= 'waiting' then
     call('HDEL', RUN .. a.run, 'cancel')
@@ -218,28 +223,35 @@ end
 -- Record a run's whole cost so far in a shared budget, and return the budget's total as a string.
 -- A run's first report only sets its baseline, since what it had cost by then is in `spent_before`.
 function ops.spend(a)
-  local week_seconds = 7 * 86400
-  local key = BUDGET .. a.id
+  local kept_seconds = 32 * 86400
+  local key = a.key
   local earlier = call('HGET', key, 'run:' .. a.run) or a.cost
   local total = (call('HGET', key, 'total') or 0) + (a.cost - earlier)
   call('HSET', key, 'run:' .. a.run, a.cost, 'total', total)
-  call('EXPIRE', key, week_seconds)
+  call('EXPIRE', key, kept_seconds)
   return tostring(total)
 end
 
--- Mark a run as cancelled, if it exists. Its owner hears of that when it next renews its lease.
+-- Order a run to stop, if it exists. Its owner hears of that when it next renews its lease.
 function ops.cancel(a)
-  if call('EXISTS', RUN .. a.run) == 1 then call('HSET', RUN .. a.run, 'cancel', 1) end
+  if call('EXISTS', RUN .. a.run) == 1 then call('HSET', RUN .. a.run, 'cancel', a.order) end
 end
 
--- Return up to `limit` queued runs that no orchestrator drives, oldest first.
+-- Return up to `limit` queued runs of each tenant that no orchestrator drives, oldest first.
 function ops.unowned(a)
   local page_size = 500
+  local has_one_tenant = call('HLEN', TENANTS) == 0
   local found = {}
+  local counts = {}
   for start = 0, call('ZCARD', QUEUED) - 1, page_size do
     for _, run in ipairs(call('ZRANGE', QUEUED, start, start + page_size - 1)) do
-      if not is_leased(OWNER .. run) then found[#found + 1] = run end
-      if #found >= tonumber(a.limit) then return found end
+      local tenant = tenant_of(run)
+      local count = counts[tenant] or 0
+      if count < tonumber(a.limit) and not is_leased(OWNER .. run) then
+        found[#found + 1] = run
+        counts[tenant] = count + 1
+      end
+      if has_one_tenant and #found >= tonumber(a.limit) then return found end
     end
   end
   return found

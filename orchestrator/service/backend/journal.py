@@ -12,7 +12,7 @@ import itertools
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NotRequired, cast
 
@@ -29,10 +29,11 @@ from fumehood.sandbox.config.values import quoted
 from fumehood.sandbox.contract import records
 from fumehood.sandbox.contract.protocol import Call, LayInput
 from fumehood.sandbox.contract.records import RUN_VERSION, Source, StoredInput
+from fumehood.sandbox.contract.tenant_names import names_of, own_name, qualify, tenant_of
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import Database, Subscription
 from fumehood.sandbox.queue.scripts import Script
-from fumehood.tools.result import InvalidInput
+from fumehood.tools.result import InvalidInput, Missing
 
 # A run's record has this many characters of its task, for listings.
 _TASK_PREVIEW = 500
@@ -40,7 +41,7 @@ _TASK_PREVIEW = 500
 _PAGE = 200
 
 # This says why a run's owner must stop driving it.
-StopOrder = Literal["cancelled", "lease_lost"]
+StopOrder = Literal["cancelled", "interrupted", "lease_lost"]
 
 
 class InputCall(TypedDict, total=False):
@@ -114,9 +115,14 @@ class News(TypedDict):
 class RunLease:
     """Gives the right to write a run's journal. It lapses unless it is renewed within `seconds`."""
 
-    def __init__(self, db: Database, op: Script, run: str, token: str, seconds: float) -> None:
-        """Wrap a lease that `token` already has. `op` runs the steps of `journal.lua`."""
-        self._db = db
+    def __init__(
+        self, op: Script, run: str, token: str, seconds: float, publish: Callable[[str], object]
+    ) -> None:
+        """Wrap a lease that `token` already has.
+
+        `op` runs the steps of `journal.lua`, and `publish` sends news to the run's followers.
+        """
+        self._publish = publish
         self._op = op
         self.run = run
         self.token = token
@@ -145,6 +151,7 @@ class RunLease:
         The run gets `status` and `totals`, and a status that is not active ends the lease. Raises
         `RunLeaseLost` if the lease is lost, or if `index` is not the end of the journal.
         """
+        is_top_run = "." not in self.run
         is_written = self._op(
             "append",
             run=self.run,
@@ -155,14 +162,14 @@ class RunLease:
             totals=json.dumps(totals),
             answered=json.dumps(list(answered)),
             takes_mail="mail" in event,
+            is_for_webhook=event["type"] == "approval" or (event["type"] == "end" and is_top_run),
         )
         if not is_written:
             raise RunLeaseLost
 
     def announce(self, event: LiveEvent, *, after: int) -> None:
         """Send the run's followers a live event, which comes after `after` journaled events."""
-        news = News(after=after, event=event)
-        self._db("PUBLISH", self._db.channel(keys.NEWS) + self.run, json.dumps(news))
+        self._publish(json.dumps(News(after=after, event=event)))
 
     def close_mail(self, *, unless_waiting: bool) -> bool:
         """Refuse further messages, as the run is about to end, and return True.
@@ -187,13 +194,32 @@ class RunLease:
 
 
 class Journal:
-    """Makes, reads and leases the runs in Redis, and keeps their mail and approvals."""
+    """Makes, reads and leases one tenant's runs in Redis, and keeps their mail and approvals."""
 
-    def __init__(self, db: Database, fetch_history: Callable[[str], None]) -> None:
+    def __init__(self, db: Database, tenant: str, fetch_history: Callable[[str], None]) -> None:
         """Take `fetch_history`, which has a run's history brought back from the store."""
         self._db = db
+        self._tenant = tenant
         self._fetch_history = fetch_history
-        self._op = Script(db, "leases.lua", Path(__file__).with_name("journal.lua"))
+        own_steps = Path(__file__).with_name("journal.lua")
+        self._op = Script(db, "tenants.lua", "leases.lua", own_steps, tenant=tenant)
+
+    def _stored(self, run: str) -> str:
+        """Return the id under which a run is stored."""
+        return qualify(self._tenant, run)
+
+    def _own(self, stored_ids: Iterable[bytes]) -> list[str]:
+        """Return the ids of this tenant's runs, out of stored ones."""
+        return names_of(self._tenant, map(bytes.decode, stored_ids))
+
+    def channel_of(self, run: str) -> str:
+        """Return the name of the pub/sub channel that carries a run's news."""
+        return self._db.channel(keys.NEWS) + self._stored(run)
+
+    def _lease(self, run: str, token: str, milliseconds: int) -> RunLease:
+        """Return the lease that `token` has just been given on a run."""
+        publish = functools.partial(self._db, "PUBLISH", self.channel_of(run))
+        return RunLease(self._op, run, token, milliseconds / 1000, publish)
 
     def create(self, run: str, setup: RunSetup, origin: RunOrigin, *, first: Event) -> RunLease:
         """Make a run with its first event, and return its lease."""
@@ -226,7 +252,7 @@ class Journal:
         )
         while (milliseconds := create()) is None:
             self._fetch_history(str(start["source"]))
-        return RunLease(self._db, self._op, run, token, milliseconds / 1000)
+        return self._lease(run, token, milliseconds)
 
     def claim(self, run: str, *, as_orchestrator: bool = False) -> RunLease | None:
         """Take a run's lease and return it, or return None if the run is owned or missing.
@@ -239,11 +265,11 @@ class Journal:
             self._fetch_history(run)
         if not milliseconds:
             return None
-        return RunLease(self._db, self._op, run, token, milliseconds / 1000)
+        return self._lease(run, token, milliseconds)
 
-    def ids(self, limit: int | None = None) -> list[str]:
+    def ids(self) -> list[str]:
         """Return the ids of the runs, the newest first."""
-        return [run.decode() for run in self._db("ZREVRANGE", keys.RUNS, 0, (limit or 0) - 1)]
+        return self._own(self._db("ZREVRANGE", keys.RUNS, 0, -1))
 
     def rows(self, after: str | None = None) -> Iterator[RunInfo]:
         """Yield the runs' rows, the newest first, from the one that follows the run `after`.
@@ -252,7 +278,7 @@ class Journal:
         """
         bound = b"+inf"
         if after is not None:
-            time_of_start = self._db("ZSCORE", keys.RUNS, after)
+            time_of_start = self._db("ZSCORE", keys.RUNS, self._stored(after))
             if not time_of_start:
                 raise InvalidInput(f"there is no run {quoted(after)} to go on after")
             bound = b"(" + time_of_start
@@ -260,20 +286,22 @@ class Journal:
             page = self._db(
                 "ZREVRANGEBYSCORE", keys.RUNS, bound, "-inf", "WITHSCORES", "LIMIT", 0, _PAGE
             )
-            runs = [run.decode() for run in page[::2]]
+            runs = self._own(page[::2])
             replies = self._db.pipeline(self._op.command("info", run=run) for run in runs)
             yield from filter(None, map(self._row_of, runs, replies))
-            if len(runs) < _PAGE:
+            if len(page[::2]) < _PAGE:
                 return
             bound = b"(" + page[-1]
 
     def exists(self, run: str) -> bool:
         """Return whether there is a run of exactly this id."""
-        return bool(self._db("EXISTS", keys.RUN + run))
+        return bool(self._db("EXISTS", keys.RUN + self._stored(run)))
 
     def origin(self, run: str) -> RunOrigin:
         """Return who started a run and where. A run from before 0.3.0 has an empty creator."""
-        creator, place, chosen = self._db("HMGET", keys.RUN + run, "creator", "place", "chosen")
+        creator, place, chosen = self._db(
+            "HMGET", keys.RUN + self._stored(run), "creator", "place", "chosen"
+        )
         return RunOrigin((creator or b"").decode(), _parse_place(place), bool(chosen))
 
     def mark_used(self, run: str, user: str) -> None:
@@ -284,10 +312,12 @@ class Journal:
         """Yield the runs that a user started, with their places, the most recently used first."""
         for start in itertools.count(0, _PAGE):
             page = self._db("ZREVRANGE", keys.RECENT + user, start, start + _PAGE - 1)
-            runs = [run.decode() for run in page]
-            places = self._db.pipeline(("HGET", keys.RUN + run, "place") for run in runs)
+            runs = self._own(page)
+            places = self._db.pipeline(
+                ("HGET", keys.RUN + self._stored(run), "place") for run in runs
+            )
             yield from zip(runs, map(_parse_place, places), strict=True)
-            if len(runs) < _PAGE:
+            if len(page) < _PAGE:
                 return
 
     def info(self, run: str) -> RunInfo | None:
@@ -328,21 +358,21 @@ class Journal:
         `event_count` is the length of the run's journal.
         """
         for index in reversed(range(event_count)):
-            event = json.loads(self._db("LINDEX", keys.JOURNAL + run, index) or "{}")
+            event = json.loads(self._db("LINDEX", keys.JOURNAL + self._stored(run), index) or "{}")
             if event.get("type") == "approval":
                 return None if self.verdict(run, event["call"]) else str(event["call"])
         return None
 
     def check_version(self, run: str) -> None:
         """Raise `InvalidInput` if a run was removed, and `Failure` if a later release made it."""
-        version = self._db("HGET", keys.RUN + run, "version")
+        version = self._db("HGET", keys.RUN + self._stored(run), "version")
         if version is None:
-            raise InvalidInput(f"the run {run} was removed")
+            raise Missing(f"the run {run} was removed")
         records.check_version(version, RUN_VERSION, f"The run {run}")
 
     def _read_history(self, run: str, *command: Any) -> Any:
         """Return the reply to a command that reads a run's history, which is fetched if need be."""
-        is_stored = ("HEXISTS", keys.RUN + run, "history")
+        is_stored = ("HEXISTS", keys.RUN + self._stored(run), "history")
         while True:
             was_stored, reply, is_stored_now = self._db.pipeline([is_stored, command, is_stored])
             if not was_stored and not is_stored_now:
@@ -351,7 +381,7 @@ class Journal:
 
     def setup(self, run: str) -> RunSetup:
         """Return what a run was started with. Raises as `check_version` does."""
-        stored = self._read_history(run, "HGET", keys.RUN + run, "setup")
+        stored = self._read_history(run, "HGET", keys.RUN + self._stored(run), "setup")
         self.check_version(run)
         return RunSetup.parse(json.loads(stored))
 
@@ -359,13 +389,18 @@ class Journal:
         """Return a slice of a run's journal. Raises `InvalidInput` if an event is malformed."""
         if end is not None and end <= start:
             return []
-        stored = self._read_history(run, "LRANGE", keys.JOURNAL + run, start, (end or 0) - 1)
+        stored = self._read_history(
+            run, "LRANGE", keys.JOURNAL + self._stored(run), start, (end or 0) - 1
+        )
         return validate(EventList, [json.loads(text) for text in stored])
 
     def children_named(self, run: str) -> list[str]:
         """Return the ids of the children that a run's journal names, even if it is malformed."""
         events, of_stored_history = self._db.pipeline(
-            [("LRANGE", keys.JOURNAL + run, 0, -1), ("HGET", keys.RUN + run, "children")]
+            [
+                ("LRANGE", keys.JOURNAL + self._stored(run), 0, -1),
+                ("HGET", keys.RUN + self._stored(run), "children"),
+            ]
         )
         if of_stored_history:
             return list(json.loads(of_stored_history))
@@ -383,8 +418,7 @@ class Journal:
             message = subscription.next(seconds)
             return cast(News, json.loads(message)) if message else None
 
-        channel = self._db.channel(keys.NEWS) + run
-        with contextlib.closing(Subscription(self._db, channel)) as subscription:
+        with contextlib.closing(Subscription(self._db, self.channel_of(run))) as subscription:
             yield next_news
 
     def decide(self, run: str, call: str, verdict: Verdict) -> Verdict:
@@ -394,7 +428,7 @@ class Journal:
 
     def verdict(self, run: str, call: str) -> Verdict | None:
         """Return the answer to a call that needs approval, or None if there is none yet."""
-        stored = self._db("HGET", keys.DECISIONS + run, call)
+        stored = self._db("HGET", keys.DECISIONS + self._stored(run), call)
         return cast(Verdict, json.loads(stored)) if stored else None
 
     def post(self, run: str, text: str, *, is_note: bool = False) -> bool:
@@ -410,7 +444,9 @@ class Journal:
 
     def mail(self, run: str) -> list[Mail]:
         """Return a run's unread mail, oldest first. Journaling an item takes it off this list."""
-        return [json.loads(mail) for mail in self._db("LRANGE", keys.MAIL + run, 0, -1)]
+        return [
+            json.loads(mail) for mail in self._db("LRANGE", keys.MAIL + self._stored(run), 0, -1)
+        ]
 
     def has_live_owner(self, run: str) -> bool:
         """Return whether a living process drives a run.
@@ -426,20 +462,36 @@ class Journal:
             earlier = later
         return False
 
-    def cancel(self, run: str) -> None:
+    def cancel(self, run: str, order: StopOrder = "cancelled") -> None:
         """Ask a run's owner to stop. It hears when it next renews its lease."""
-        self._op("cancel", run=run)
+        self._op("cancel", run=run, order=order)
 
     def spend(self, budget: SharedBudget, run: str, run_cost: float) -> float:
         """Record a run's whole cost so far, and return all that a shared budget has spent.
 
         What the run had cost when it was first recorded does not count.
         """
-        return budget.spent_before + float(self._op("spend", id=budget.id, run=run, cost=run_cost))
+        key = keys.BUDGET + self._stored(budget.id)
+        return budget.spent_before + float(self._op("spend", key=key, run=run, cost=run_cost))
 
-    def unowned(self, limit: int) -> list[str]:
-        """Return the queued runs that no orchestrator drives, oldest first."""
-        return [run.decode() for run in self._op("unowned", limit=limit)]
+    def spend_for_tenant(self, run: str, run_cost: float) -> float:
+        """Record a run's cost as `spend` does, and return what its tenant has spent this month."""
+        return float(self._op("spend", key=self._spending_key(), run=run, cost=run_cost))
+
+    def spent_by_tenant(self) -> float:
+        """Return the dollars that the tenant's runs have cost in this month of UTC."""
+        return float(self._db("HGET", self._spending_key(), "total") or 0)
+
+    def _spending_key(self) -> str:
+        """Return the key of what the tenant has spent in this month of UTC."""
+        return f"{keys.SPENDING}{self._tenant}:{time.strftime('%Y-%m', time.gmtime())}"
+
+    def unowned(self, limit: int) -> dict[str, list[str]]:
+        """Return up to `limit` queued runs of each tenant that nobody drives, oldest first."""
+        by_tenant: dict[str, list[str]] = {}
+        for run in map(bytes.decode, self._op("unowned", limit=limit)):
+            by_tenant.setdefault(tenant_of(run), []).append(own_name(run))
+        return by_tenant
 
     def count_submitted(self) -> int:
         """Return how many runs are for orchestrators to drive, whether or not one does yet."""

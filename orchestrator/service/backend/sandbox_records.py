@@ -15,16 +15,9 @@ from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.contract.records import Kind, SandboxRecord
 from fumehood.sandbox.queue.caller_ledger import CallerLedger
 from fumehood.sandbox.queue.ledger import LANE_SUFFIXES
-from fumehood.tools.result import Failure, InvalidInput, Result
+from fumehood.tools.result import InvalidInput, Missing, NameTaken, Result, SandboxRemoved
 
 _LANES_WITH_CONTAINERS: tuple[protocol.Lane, ...] = ("workspace", "stateless")
-
-
-class NameTaken(InvalidInput):
-    """Raised when a new sandbox would have the name of a sandbox or a run that exists."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(f"{name} exists already; remove it, or choose another name")
 
 
 def temporary_name() -> str:
@@ -35,7 +28,7 @@ def temporary_name() -> str:
 def check_is_not_a_lane(name: str) -> str:
     """Return `name`. Raises `InvalidInput` if it has a slash, as only a lane's name does."""
     if "/" in name:
-        raise InvalidInput(f"there is no sandbox {name!r}; `fumehood ps -s` lists them")
+        raise Missing(f"there is no sandbox {name!r}; `fumehood ps -s` lists them")
     return name
 
 
@@ -86,7 +79,7 @@ class Sandboxes:
         """Return a sandbox's record. Raises `Failure` if it was removed."""
         record = self.find(name)
         if not record:
-            raise Failure(f"The sandbox {name} was removed.")
+            raise SandboxRemoved.named(name)
         return record
 
     def all(self) -> list[SandboxRecord]:
@@ -135,12 +128,15 @@ class Sandboxes:
             )
         cleared = {name: value for name, value in changes.given().items() if value == ()}
         new = old.layered_with(changes).replace(**cleared)
-        if new.given() == old.given():
-            return
-        self.set_policy(record.name, new)
-        trial = self._calls.call(record.name, Call(protocol.Survey()))
+        if new.given() != old.given():
+            self.replace_policy(record.name, old, new)
+
+    def replace_policy(self, name: str, old: Policy, new: Policy) -> None:
+        """Open a sandbox with a `new` policy. If that fails, put the `old` one back, and raise."""
+        self.set_policy(name, new)
+        trial = self._calls.call(name, Call(protocol.Survey()))
         if trial.error:
-            self.set_policy(record.name, old)
+            self.set_policy(name, old)
             trial.checked()
 
     def set_policy(self, name: str, policy: Policy) -> None:
@@ -208,6 +204,7 @@ class Sandboxes:
 
         Raises `InvalidInput` if there is no such checkpoint.
         """
+        self.get(name)
         self.state_of(name, checkpoint)
         if not self._ledger.set_head(name, checkpoint=checkpoint):
             self._calls.call(name, Call(protocol.Rewind(checkpoint=checkpoint))).checked()
@@ -240,11 +237,11 @@ class Sandboxes:
             head_only=head_only,
         )
         if outcome == "removed":
-            raise Failure(f"The sandbox {source} was removed.")
+            raise SandboxRemoved.named(source)
         if outcome == "unknown":
             raise _no_such_checkpoint(source, checkpoint)
         if outcome == "taken":
-            raise NameTaken(name)
+            raise NameTaken.named(name)
 
 
 def _no_such_checkpoint(name: str, checkpoint: int | None) -> InvalidInput:

@@ -2,17 +2,15 @@
 
 import base64
 import contextlib
-import functools
 import io
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, TypeVar
 
-from fumehood.orchestrator.api.interface import RecordSource, Report
+from fumehood.orchestrator.api.interface import Report
 from fumehood.orchestrator.api.meter import Meter
-from fumehood.orchestrator.service.backend import send_upload
-from fumehood.orchestrator.service.backend.calls import Calls
+from fumehood.orchestrator.service.backend.calls import Calls, Talk
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.protocol import STDERR, STDOUT, Call
@@ -90,11 +88,13 @@ class Transfers:
         reader: Callable[[Iterable[Piece]], T],
         stdin: bytes | IO[bytes] = b"",
         stop: threading.Event | None = None,
+        key: str = "",
     ) -> tuple[Result, T | None]:
         """Run a request, with `stdin` as a program's input, and pass its output to `reader`.
 
         Return the call's result and the value of `reader`, which is None if the call did not get as
         far as having output. `reader` is run anew for each attempt. Setting `stop` kills the call.
+        Requests that have the same `key` run only once.
         """
         values: list[T] = []
         errors: list[BaseException] = []
@@ -122,7 +122,7 @@ class Transfers:
             source = None
             if isinstance(request, protocol.Exec):
                 source = _inline_or_stream(request, stdin, cleanup)
-            result = self._calls.call(sandbox, Call(request), stop=stop, talk=talk)
+            result = self._calls.call(sandbox, Call.with_key(request, key), stop=stop, talk=talk)
             if errors and result.error:
                 raise errors[0]
         if not result.data or "streamed" not in result.data:
@@ -166,16 +166,15 @@ class Transfers:
             source = _inline_or_stream(request, data, cleanup)
             return self._calls.call(sandbox, Call(request), talk=talk)
 
-    def store_input(self, sandbox: str, folder: str, records: RecordSource, onto: str = "") -> str:
-        """Store files, sending only the blocks that the store lacks. Return their tree's ref.
+    def store_input(self, sandbox: str, folder: str, talk: Talk, onto: str = "") -> str:
+        """Store the files that `talk` uploads, and return their tree's ref.
 
         If `onto` names a state, the records are changes to its workspace.
         """
         call = Call(protocol.StoreInput(folder=folder, onto=onto))
-        talk = functools.partial(_upload, records)
         return str(self._calls.call(sandbox, call, talk=talk).checked().data)
 
-    def fill(self, sandbox: str, source: Source, records: RecordSource) -> bool:
+    def fill(self, sandbox: str, source: Source, upload: Talk) -> bool:
         """Store files and put them into the workspace, in one step. Return whether that worked.
 
         Return False, with nothing changed, if the sandbox has no container soon or loses it. Then
@@ -188,7 +187,7 @@ class Transfers:
         def talk(stream: Stream) -> None:
             """Upload the files to one attempt, with no time limit now that it has begun."""
             timer.cancel()
-            _upload(records, stream)
+            upload(stream)
 
         timer.start()
         try:
@@ -234,11 +233,6 @@ def _inline_output(result: Result) -> Iterator[Piece]:
     for kind, field in ((STDOUT, "stdout"), (STDERR, "stderr")):
         if text := result.data[field]:
             yield kind, base64.b64decode(text)
-
-
-def _upload(records: RecordSource, stream: Stream) -> None:
-    """Read the files of `records` from their start, and upload them over a stream."""
-    send_upload.send(stream, records())
 
 
 def _inline_or_stream(

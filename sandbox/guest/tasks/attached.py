@@ -30,6 +30,33 @@ _INTERACTIVE_SETUP = (
 _LOOPBACK_ADDRESSES = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 
 
+def open_standard_streams(size: tuple[int, int] | None) -> tuple[int, list[int], dict[int, int]]:
+    """Open a terminal with so many rows and columns, or with no `size` three pipes.
+
+    Return the guest's end of the input, its ends of the outputs, and the child's descriptors.
+    """
+    if size:
+        terminal, child_end = os.openpty()
+        resize_terminal(terminal, *size)
+        child_fds = {0: os.dup(child_end), 1: os.dup(child_end), 2: child_end}
+        return terminal, [os.dup(terminal)], child_fds
+    stdin_reader, stdin_writer = os.pipe()
+    stdout_reader, stdout_writer = os.pipe()
+    stderr_reader, stderr_writer = os.pipe()
+    child_fds = {0: stdin_reader, 1: stdout_writer, 2: stderr_writer}
+    return stdin_writer, [stdout_reader, stderr_reader], child_fds
+
+
+def resize_terminal(terminal: int, rows: int, columns: int) -> None:
+    """Set the size of the terminal that has a descriptor."""
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+
+def take_terminal() -> None:
+    """Make the terminal on a forked child's stdin the one that controls its session."""
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
 class AttachedProcess(RunningTask):
     """A process that runs beside the calls, on pipes or on a terminal.
 
@@ -48,18 +75,11 @@ class AttachedProcess(RunningTask):
         # This is the guest's end of the terminal, or -1 if there is none.
         self._terminal = -1
         self._profile = f"{wire.RUN}/profile-{number}"
-        if size := task["terminal"]:
-            self._terminal, child_end = os.openpty()
-            self._resize(*size)
-            guest_fds = [os.dup(self._terminal), os.dup(self._terminal)]
-            child_fds = {0: os.dup(child_end), 1: os.dup(child_end), 2: child_end}
+        input_fd, output_fds, child_fds = open_standard_streams(task["terminal"])
+        guest_fds = [input_fd, *output_fds]
+        if task["terminal"]:
+            self._terminal = os.dup(input_fd)
             event_loop.send(wire.WANT, number)
-        else:
-            stdin_reader, stdin_writer = os.pipe()
-            stdout_reader, stdout_writer = os.pipe()
-            stderr_reader, stderr_writer = os.pipe()
-            guest_fds = [stdin_writer, stdout_reader, stderr_reader]
-            child_fds = {0: stdin_reader, 1: stdout_writer, 2: stderr_writer}
         try:
             procs.spawn(child_fds, functools.partial(self._execute, task, shell_state), self.end)
         finally:
@@ -75,7 +95,7 @@ class AttachedProcess(RunningTask):
         Return an exit code only if the program cannot start.
         """
         if task["terminal"]:
-            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+            take_terminal()
             task["env"] = {"TERM": "xterm-256color", **task.get("env", {})}
         if not task["argv"]:
             self._make_interactive_shell(task, shell_state)
@@ -91,15 +111,11 @@ class AttachedProcess(RunningTask):
         if not task.get("cwd") and os.path.isdir(folder):
             task["cwd"] = os.fsdecode(folder)
 
-    def _resize(self, rows: int, columns: int) -> None:
-        """Set the size of the process's terminal."""
-        fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
-
     def feed(self, data: bytes) -> None:
         """Resize the terminal to the rows and columns packed in `data`, and ask for the next."""
         if data and self._terminal >= 0:
             rows, columns = struct.unpack(">HH", data)
-            self._resize(rows, columns)
+            resize_terminal(self._terminal, rows, columns)
             event_loop.send(wire.WANT, self.number)
 
     def end(self, exit_code: int) -> None:

@@ -13,7 +13,7 @@ from fumehood.sandbox.guest.confinement import procs, system
 from fumehood.sandbox.guest.tasks.task import RunningTask
 
 if TYPE_CHECKING:
-    from fumehood.sandbox.guest.messages import ChildTask, FileTool, Program, SpawnTask, Transfer
+    from fumehood.sandbox.guest.messages import ChildTask, FileTool, ProgramTask, Transfer
 
 # A child writes its answer, which is JSON, to this descriptor.
 _ANSWER_FD = 3
@@ -116,7 +116,7 @@ def _os_error_answer(error: OSError) -> dict[str, str | None]:
     return {"error": message, "errno": errno.errorcode.get(error.errno or 0)}
 
 
-def exec_program(number: int, task: Program | SpawnTask) -> int:
+def exec_program(number: int, task: ProgramTask) -> int:
     """Replace the forked child with the program of the task `number`.
 
     If the program cannot start, say why on stderr, and return the exit code 126 or 127.
@@ -143,7 +143,7 @@ def exec_program(number: int, task: Program | SpawnTask) -> int:
         return _EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else _EXIT_CANNOT_RUN
 
 
-def _full_argv(task: Program | SpawnTask) -> list[str]:
+def _full_argv(task: ProgramTask) -> list[str]:
     """Return the task's `argv`, preceded by the interpreter that the task `needs`, if any."""
     needs = task.get("needs")
     if not needs:

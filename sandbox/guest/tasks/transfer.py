@@ -17,6 +17,7 @@ from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.guest import places, wire
 from fumehood.sandbox.guest.project import carry_commits, instructions
 from fumehood.sandbox.guest.snapshot import index
+from fumehood.sandbox.guest.tasks import file_entries
 from fumehood.tools.in_sandbox import files
 
 # The system prompt says which of these programs are installed.
@@ -80,6 +81,11 @@ def read_tree(path: str, limit: int) -> dict[str, Any]:
                         out.add(filestream.block_meta(offset), b"", data)
         out.flush()
     return {}
+
+
+def manage_files(action: str, path: str, destination: str, depth: int) -> dict[str, Any]:
+    """Do what a `ManageFiles` request asks, and answer with the `entries` that it is about."""
+    return {"entries": file_entries.manage(action, path, destination, depth)}
 
 
 def list_reads() -> dict[str, Any]:

@@ -21,6 +21,7 @@ from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import EngineItem
+from fumehood.sandbox.contract.tenant_names import tenant_of
 from fumehood.sandbox.worker.bases.shared_base import BaseKind, SharedBase
 from fumehood.sandbox.worker.lanes.mirror import Tick
 from fumehood.tools.result import Failure, Json
@@ -82,7 +83,8 @@ class BaseCache:
         is_possible = self._engine.can_share_folders(policy) and not self._is_paused
         if not is_possible or not (may_make or self._bases):
             return None
-        kind = BaseKind(accounts.of_sandbox(image, policy.root), state.layout, policy.disk)
+        account = accounts.of_sandbox(image, policy.root)
+        kind = BaseKind(tenant_of(sandbox), account, state.layout, policy.disk)
         refs = {path: folder_ref(entry) for path, entry in state.roots.items() if path != SYSTEM}
         large = {path: ref for path, ref in refs.items() if self._is_large(trees, path, ref)}
         if not large:

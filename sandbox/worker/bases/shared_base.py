@@ -34,6 +34,7 @@ _ROOT_META = filestream.meta(filestream.FOLDER, 0o700)
 class BaseKind(NamedTuple):
     """All that sandboxes must have in common to share a base, other than their files."""
 
+    tenant: str
     account: ImageAccount
     layout: Layout
     disk: int

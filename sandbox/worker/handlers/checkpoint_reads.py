@@ -64,7 +64,7 @@ def execute(attempt: Attempt, request: protocol.OnStore) -> Result:
             case _:
                 assert_never(request)
     except Failure:
-        facilities.store_ids.forget()
+        facilities.store_of(lane.name).ids.forget()
         raise
     except ValueError as error:
         raise result_text.transfer_failure(error) from None

@@ -23,6 +23,7 @@ from fumehood.sandbox.worker.caller_stream import ProgramOutput
 from fumehood.sandbox.worker.handlers import (
     change_inputs,
     checkpoint_reads,
+    kept_processes,
     python_tool,
     receive_upload,
     service_tool,
@@ -62,6 +63,10 @@ def execute(attempt: Attempt) -> Executed:
             return _use_tool(attempt, request)
         case protocol.Exec():
             return _exec(attempt, request)
+        case protocol.StartProcess():
+            return kept_processes.start(attempt, request)
+        case protocol.ManageFiles():
+            return _manage_files(attempt, request)
         case protocol.Check():
             task = Program(op="program", needs="bash", argv=["-c", f"exec 2>&1\n{request.command}"])
             return _run_command(attempt, task, MAX_OUTPUT)
@@ -213,6 +218,14 @@ def _write_file(attempt: Attempt, request: protocol.WriteFile) -> Executed:
         attempt.container.session.end(Broken("a file was left half-written"))
         raise answer.failure
     return answer.to_executed(lambda _: Result("Done."))
+
+
+def _manage_files(attempt: Attempt, request: protocol.ManageFiles) -> Executed:
+    """Look at or change an entry of a folder in the container, and answer with the entries."""
+    arguments = request.model_dump(include={"action", "path", "destination", "depth"})
+    task = Transfer(op="transfer", name="manage_files", arguments=arguments, user=request.user)
+    answer = run_json_task(attempt, task)
+    return answer.to_executed(lambda fields: Result("Done.", fields.get("entries")))
 
 
 def _read_from_container(

@@ -10,6 +10,7 @@ from fumehood.sandbox.checkpoints.state import WORKSPACE, rooted
 from fumehood.sandbox.checkpoints.tree import HASH_BYTES, Trees, folder_ref
 from fumehood.sandbox.contract import filestream, protocol
 from fumehood.sandbox.contract.filestream import BLOCK, Record
+from fumehood.sandbox.contract.tenant_names import qualify, tenant_of
 from fumehood.sandbox.worker import result_text
 from fumehood.sandbox.worker.attempt import Attempt
 from fumehood.sandbox.worker.lanes.workspace import Workspace
@@ -66,7 +67,8 @@ def _upload_lock(attempt: Attempt, folder: str) -> Iterator[bool]:
         attempt.caller.check()
         tick()
 
-    lock_name = hashlib.sha256(os.fsencode(folder)).hexdigest()
+    tenant = tenant_of(attempt.sandbox.name)
+    lock_name = qualify(tenant, hashlib.sha256(os.fsencode(folder)).hexdigest())
     with attempt.facilities.catalog.locks.lock(lock_name, while_waiting):
         try:
             yield has_waited

@@ -120,7 +120,8 @@ class History:
         if stored := self._ledger.checkpoints_v1(sandbox):
             inputs = self._ledger.inputs_v1(sandbox)
             tick = self._progress_reporter(_CONVERTING)
-            converted = version1.convert(self._facilities.store, self.trees(), stored, inputs, tick)
+            trees = self.trees()
+            converted = version1.convert(trees.blocks.store, trees, stored, inputs, tick)
         head_states = (each.state for each in converted if each.number == self.head)
         state_name = next(head_states, self._state_name)
         # If the current state is damaged, this raises, and the old history stays as it is for
@@ -195,7 +196,7 @@ class History:
         if trees := self._trees:
             self._trees = None
             trees.blocks.discard()
-            self._facilities.store_ids.forget()
+            self._facilities.store_of(self._record.name).ids.forget()
 
     def repair_after_redis_restore(self, step: Step | None) -> Step:
         """Return `step` in a form that a Redis which has forgotten recent checkpoints can commit.
@@ -206,7 +207,7 @@ class History:
         step = step or Step(Move(self.head, self.last), self._state_name, self._state)
         trees = self.trees()
         sandbox = self._record.name
-        repair_catalog(self._facilities.store, self._facilities.catalog, trees.blocks.account.store)
+        repair_catalog(trees.blocks.store, self._facilities.catalog, trees.blocks.account.store)
         record = self._ledger.record(sandbox)
         if record and record.version < self._format_version:
             self._convert_old_checkpoints()
@@ -232,5 +233,5 @@ class History:
         facilities = self._facilities
         # A store that fails is reported by the next save.
         with contextlib.suppress(Failure):
-            collector = Collector(self._ledger, facilities.catalog, facilities.store, self.trees())
+            collector = Collector(self._ledger, facilities.catalog, self.trees())
             self._needed_blocks = collector.trim(self._record.name)

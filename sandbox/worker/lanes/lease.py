@@ -13,6 +13,7 @@ from fumehood.sandbox import jobs
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.attachments import MAX_ATTACHMENTS
+from fumehood.sandbox.contract.records import SandboxRecord
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.ledger import LeaseLost
 from fumehood.sandbox.queue.ledger_replies import Began, Claim, Taken
@@ -68,7 +69,8 @@ class Lease:
         self._facilities = facilities
         self._ledger = facilities.ledger
         self._max_idle_seconds = 0.0
-        self.set_ttl(claim.record.ttl)
+        self._awake_until = 0.0
+        self.set_lifetime(claim.record)
         # Each running call takes one permit.
         self._call_permits = threading.Semaphore(self.sandbox.max_parallel_calls)
         # These are the ids of the calls that ask to park the lane.
@@ -92,11 +94,15 @@ class Lease:
             self.sandbox.is_lease_over = True
             self._ledger.release(self.sandbox.name, token=self.token)
 
-    def set_ttl(self, ttl: float | None) -> None:
-        """Have the lane park by the end of its time to live, since nothing expires while held."""
+    def set_lifetime(self, record: SandboxRecord) -> None:
+        """Take from the lane's record how long it must stay open when idle, and how long it may.
+
+        It parks by the end of its time to live, since nothing expires while it is held.
+        """
         idle = self._facilities.config.options.idle
         usual = idle if self.takes_slot else _CONTAINERLESS_IDLE_SECONDS
-        self._max_idle_seconds = min(usual, ttl or math.inf)
+        self._max_idle_seconds = min(usual, record.ttl or math.inf)
+        self._awake_until = record.awake_until
         self._alarm.set()
 
     def wake(self) -> None:
@@ -187,7 +193,11 @@ class Lease:
             if self.can_park_without_loss():
                 return True
             self.turn_ended_at = None
-        return self.idle_seconds() > self._max_idle_seconds
+        return self._seconds_until_idle() < 0
+
+    def _seconds_until_idle(self) -> float:
+        """Return how long the lane may yet go without work before it parks."""
+        return max(self._max_idle_seconds - self.idle_seconds(), self._awake_until - time.time())
 
     def _take_and_start_call(self) -> None:
         """Wait a while for the lane's next call, and run it if one comes.
@@ -247,8 +257,7 @@ class Lease:
             is_busy = self.sandbox.has_processes or self.attachments or self.running_calls
             if isinstance(self.sandbox, Workspace) and not self.attachments:
                 self._commit_or_roll_back(self.sandbox.give_watches_back)
-            until_idle = self._max_idle_seconds - self.idle_seconds()
-            self._alarm.wait(_BUSY_REST_SECONDS if is_busy else until_idle)
+            self._alarm.wait(_BUSY_REST_SECONDS if is_busy else self._seconds_until_idle())
             self._alarm.clear()
             self._save_between_calls()
         self.is_resting = False

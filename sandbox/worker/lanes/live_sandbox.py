@@ -9,11 +9,16 @@ import time
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
+from fumehood.sandbox.config.values import show_size
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import Serve
 from fumehood.sandbox.container.engine import Container, Death
+from fumehood.sandbox.container.pool import Recipe
 from fumehood.sandbox.contract.policy import Policy
+from fumehood.sandbox.contract.tenant import Tenant
+from fumehood.sandbox.contract.tenant_names import tenant_of
 from fumehood.sandbox.egress.gate import Egress, Gate
+from fumehood.sandbox.queue import tenant_records
 from fumehood.sandbox.queue.ledger_replies import Claim
 from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes.blueprint import Blueprint
@@ -72,12 +77,17 @@ class LiveSandbox(abc.ABC):
         )
 
     @functools.cached_property
+    def _tenant(self) -> Tenant:
+        """Return the settings that the sandbox's tenant had when they were first needed."""
+        return tenant_records.read(self.facilities.db, tenant_of(self.name))
+
+    @functools.cached_property
     def policy(self) -> Policy:
         """Return the policy that this worker grants the sandbox. Raises `Failure` if it refuses.
 
         It is worked out on first use, so that a refusal becomes the result of a call.
         """
-        asked = self.record.policy
+        asked = self._tenant.limited(self.record.policy)
         asked.check_services()
         config = self.facilities.config
         granted = config.options.grant(asked, config.unlimited).with_default_image()
@@ -86,7 +96,8 @@ class LiveSandbox(abc.ABC):
     @functools.cached_property
     def egress(self) -> Egress:
         """Return the worker's network settings, as far as this sandbox may use them."""
-        egress = dataclasses.replace(self.facilities.egress, before_traffic=self._await_sure_lease)
+        of_tenant = self.facilities.egress.for_tenant(self._tenant)
+        egress = dataclasses.replace(of_tenant, before_traffic=self._await_sure_lease)
         return egress.for_public_hosts_only() if self.policy.public_hosts_only else egress
 
     def _await_sure_lease(self) -> None:
@@ -177,6 +188,7 @@ class LiveSandbox(abc.ABC):
                 self.drop_broken_container(container, container.session.broken)
             elif container:
                 return container
+            self._count_memory_for_tenant()
             container, plan = self._start_container(self._blueprint())
             try:
                 self._set_up_container(container, plan)
@@ -187,6 +199,21 @@ class LiveSandbox(abc.ABC):
             self._container = container
             return container
 
+    def _count_memory_for_tenant(self) -> None:
+        """Count the lane's memory against its tenant's quota, or raise a `denied` failure."""
+        quota = self._tenant.max_memory
+        ledger = self.facilities.ledger
+        if quota and not ledger.reserve_memory(
+            self.name, token=self.token, size=self.policy.memory, quota=quota
+        ):
+            wish = f"more than {show_size(quota)} of memory at once, so park or remove a sandbox"
+            raise self._tenant.refusal(wish, "--max-memory SIZE")
+
+    def _recipe(self, plan: Blueprint) -> Recipe:
+        """Return how a plan's container is started. No tenant gets another's spare."""
+        recipe = plan.recipe(self.facilities.engine)
+        return recipe._replace(shape=(tenant_of(self.name), recipe.shape))
+
     def _start_container(self, plan: Blueprint) -> tuple[Container, Blueprint]:
         """Return a container for `plan`, with the plan that it follows. Raises `Failure`.
 
@@ -195,14 +222,14 @@ class LiveSandbox(abc.ABC):
         facilities = self.facilities
         if plan.base:
             try:
-                container = facilities.pool.take(plan.recipe(facilities.engine))
+                container = facilities.pool.take(self._recipe(plan))
             except Failure as failure:
                 facilities.bases.record_failure(plan.base, failure)
                 plan = plan._replace(base=None)
             else:
                 facilities.bases.record_success()
                 return container, plan
-        return facilities.pool.take(plan.recipe(facilities.engine)), plan
+        return facilities.pool.take(self._recipe(plan)), plan
 
     def warm(self, count: int, cancel: threading.Event) -> int:
         """Have `count` containers ready for sandboxes like this one. Return how many have room.
@@ -219,8 +246,7 @@ class LiveSandbox(abc.ABC):
 
         # The first start shows whether the base works, and checks the policy as any sandbox's.
         container, plan = self._start_container(self._blueprint())
-        recipe = plan.recipe(self.facilities.engine)
-        return self.facilities.pool.reserve(recipe, container, count, progress)
+        return self.facilities.pool.reserve(self._recipe(plan), container, count, progress)
 
     def drop_broken_container(self, container: Container, error: Broken) -> Death:
         """Return why a container broke with `error`, and drop it if it is still the lane's."""

@@ -6,6 +6,7 @@ import json
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.container.channel import Broken
@@ -19,6 +20,7 @@ from fumehood.sandbox.contract.attachments import (
     Opening,
     SaveNow,
     SpawnProgram,
+    UseProcess,
     Welcome,
 )
 from fumehood.sandbox.guest import messages, wire
@@ -73,6 +75,8 @@ def serve(sandbox: Workspace, name: str, cancel: threading.Event, is_over_limit:
             stream.send(json.dumps(Welcome(is_open=False).model_dump()).encode())
         elif isinstance(request, DialPort):
             _forward_connection(session, stream, request.port, cancel)
+        elif isinstance(request, UseProcess):
+            _use_kept_process(session, stream, request, cancel)
         elif refusal := _refusal_of(sandbox, request):
             _send_welcome(stream, refusal)
         else:
@@ -193,6 +197,37 @@ def _forward_connection(
         _send_welcome(stream)
         _start_thread(lambda: _forward_input(stream, to_port, queue.SimpleQueue()))
         _forward_output(stream, from_port, wire.STDOUT, threading.Event())
+
+
+def _use_kept_process(
+    session: Session, stream: Stream, request: UseProcess, cancel: threading.Event
+) -> None:
+    """Pass a request about a kept process to the guest, and each of its answers to the caller.
+
+    The guest is asked for the next answer only once the last has been sent.
+    """
+    # A guest that sends more than it was asked for fills this, which ends its session.
+    answers: queue.Queue[bytes] = queue.Queue(2)
+    is_sending = threading.Lock()
+
+    def pass_on_answer() -> None:
+        """Send the caller the answer that waits, if one does."""
+        with is_sending, contextlib.suppress(queue.Empty, *_DISCONNECTED):
+            stream.send(answers.get_nowait())
+
+    def go_aheads() -> Iterator[bytes]:
+        """Each time that the guest asks, pass on its answer, and yield an input to say so."""
+        while True:
+            pass_on_answer()
+            yield b"go"
+
+    _send_welcome(stream)
+    _start_thread(stream.wait_closed, cancel.set)
+    task = cast(messages.UseKept, request.model_dump())
+    sinks = {wire.ANSWER: answers.put_nowait}
+    with contextlib.suppress(queue.Full):
+        session.run(task, FOR_EVER, sinks, go_aheads() if request.follows else None, cancel)
+        pass_on_answer()
 
 
 def _run_program(

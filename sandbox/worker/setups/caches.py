@@ -12,12 +12,12 @@ from typing import NamedTuple
 from fumehood.sandbox.checkpoints import version1
 from fumehood.sandbox.checkpoints.blocks import Damaged
 from fumehood.sandbox.checkpoints.state import SYSTEM, State
-from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container import images
 from fumehood.sandbox.container.engine import ERRORS
 from fumehood.sandbox.container.images import OwnImage
 from fumehood.sandbox.contract import records
 from fumehood.sandbox.contract.records import EngineItem
+from fumehood.sandbox.contract.tenant_names import tenant_of
 from fumehood.sandbox.worker import stored_images
 from fumehood.sandbox.worker.facilities import Facilities
 
@@ -59,17 +59,17 @@ class Caches:
             if is_over_budget or idle > MAX_IDLE_SECONDS:
                 ledger.remove_unused([record.name])
 
-    def drop_stored_images(self, trees: Trees, unused_for: float = 0) -> None:
+    def drop_stored_images(self, unused_for: float = 0) -> None:
         """Remove the stored images that are so many seconds old, and that no system needs."""
         facilities = self._facilities
         everything = facilities.ledger.records()
-        store_id = trees.blocks.account.store
+        store_id = next(iter(facilities.stores.default.ids.known), "")
         stored = [each for each in everything if each.kind == "image" and each.store == store_id]
         # A sandbox with root that is open may be about to save its first system.
         is_root_open = any(each.token and each.stored_policy.get("root") for each in everything)
         if not stored or is_root_open:
             return
-        self._needed_names(trees)
+        self._needed_names()
         if self._has_met_damage:
             return
         with_systems = [needs for needs in self._needs_by_state.values() if needs.system_tag]
@@ -80,10 +80,10 @@ class Caches:
             if is_old and record.name not in needed and not is_being_stored:
                 facilities.ledger.remove(record.name)
 
-    def keep_images_in_budget(self, trees: Trees) -> None:
+    def keep_images_in_budget(self) -> None:
         """Remove the system images that nothing needs, and the least recently used past budget."""
         own = images.list_own(self._engine)
-        needed = self._needed_names(trees) if own else set()
+        needed = self._needed_names() if own else set()
         total = 0
         for image in sorted(own, key=lambda each: -each.used):
             is_needed = bool({image.id, image.tag} & needed)
@@ -98,10 +98,10 @@ class Caches:
             if should_go and images.remove(self._engine, image):
                 total -= image.size
 
-    def free_unused(self, trees: Trees) -> list[EngineItem]:
+    def free_unused(self) -> list[EngineItem]:
         """Remove every image and volume of ours that no sandbox needs, and return those."""
         own = images.list_own(self._engine)
-        needed = self._needed_names(trees)
+        needed = self._needed_names()
         freed = self._facilities.bases.free_unused()
         # A system image may be built on one of `--with`, so it goes first.
         for image in sorted(own, key=lambda each: each.kind != "system"):
@@ -112,9 +112,9 @@ class Caches:
             freed += self._engine.runtime.remove_unused()
         return freed
 
-    def list_items(self, trees: Trees) -> list[EngineItem]:
+    def list_items(self) -> list[EngineItem]:
         """Return the images and volumes that fumehood has made on the engine."""
-        needed = self._needed_names(trees)
+        needed = self._needed_names()
         items = [_item_of(image, needed) for image in images.list_own(self._engine)]
         items += self._facilities.bases.list_items()
         try:
@@ -122,21 +122,23 @@ class Caches:
         except ERRORS as error:
             raise self._engine.failure("Docker could not list its volumes", error) from None
 
-    def _needed_names(self, trees: Trees) -> set[str]:
+    def _needed_names(self) -> set[str]:
         """Return the tags and the ids of the images that the sandboxes would open with."""
         ledger = self._facilities.ledger
         known = self._needs_by_state
         self._needs_by_state = {}
         self._has_met_damage = False
         names = set()
+        store_ids = self._facilities.stores.ids_by_tenant()
         for record in ledger.records():
             if record.first_image:
                 names.add(record.first_image.final)
             head = ledger.checkpoint(record.name, number=record.head) if record.head else None
-            is_readable = record.store == trees.blocks.account.store
+            is_readable = record.store == store_ids.get(tenant_of(record.name))
             if head and is_readable and head.state not in ("", version1.LOST):
                 try:
-                    needs = known.get(head.state) or _needs_of(State.load(trees.blocks, head.state))
+                    blocks = self._facilities.trees(record.name, "", record.store).blocks
+                    needs = known.get(head.state) or _needs_of(State.load(blocks, head.state))
                 except Damaged:
                     self._has_met_damage = True
                 else:

@@ -6,10 +6,10 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+from fumehood.orchestrator.api.interface import MessageStream
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import compression, filestream, protocol
 from fumehood.sandbox.contract.filestream import BLOCK, Record
-from fumehood.sandbox.queue.streams import Stream
 
 T = TypeVar("T")
 # A batch ends once it has this many bytes, or this many records.
@@ -35,7 +35,7 @@ class _OfferedBatch(NamedTuple):
     offered: dict[int, bytes]
 
 
-def send(stream: Stream, records: Iterable[Record]) -> None:
+def send(stream: MessageStream, records: Iterable[Record]) -> None:
     """Upload a file stream's records to a worker, leaving out the blocks that its store has.
 
     While one batch is read, the worker looks up an earlier one, and a thread compresses a third.

@@ -1,0 +1,1 @@
+"""`Api` over HTTP: the routes and the frames that both ends know, and the client's end."""

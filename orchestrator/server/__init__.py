@@ -1,0 +1,1 @@
+"""`fumehood serve`: the HTTP service, which keeps no state of its own."""
