@@ -72,6 +72,10 @@ def test_a_command_runs_as_user_in_the_lockdown_and_is_checkpointed(member):
         saved = same.fork(same.checkpoints()[-1].number)
         assert saved.exec(["cat", "quick", "slow"]).stdout == b"x\ny\n"
         assert same.info().policy.allow == ()
+        inherited = "sleep 0.1; ls /proc/$$/fd; cat /proc/$$/oom_score_adj; yes | head -1; true"
+        assert out(sandbox, inherited).split() == ["0", "1", "2", "1000", "y"]
+        with pytest.raises(e2b.CommandExitException, match="cannot enter /none"):
+            sandbox.commands.run("true", cwd="/none")
         assert "Read-only" in out(sandbox, "touch /etc/x 2>&1; true")
         with pytest.raises(e2b.SandboxException, match="tenant set NAME --root"):
             sandbox.commands.run("id", user="root")

@@ -15,6 +15,7 @@ import resource
 import signal
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from fumehood.sandbox.guest.confinement import identity
 
@@ -38,10 +39,21 @@ _START_TICKS = 19
 # The kernel records when a process started in coarse ticks, so a comparison allows this much.
 _START_SLACK_SECONDS = 0.02
 _KILL_WAIT_SECONDS = 1
+_SCORE_TRIES = 100
+_SCORE_PAUSE_SECONDS = 0.0001
 
 _libc = ctypes.CDLL(None)
 # Each child's pid maps to the function that is to be given its exit code.
 _exit_callbacks: dict[int, Callable[[int], None]] = {}
+
+
+class PlainProgram(NamedTuple):
+    """A task's program that needs no other user and no terminal."""
+
+    task_number: int
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
 
 
 def set_dumpable(dumpable: bool) -> None:
@@ -82,13 +94,58 @@ def spawn(fds: dict[int, int], body: Callable[[], int], on_exit: Callable[[int],
         _keep_only_descriptors(fds)
         identity.become_command_user()
         set_dumpable(True)
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")  # When memory runs out, any child is killed before the guest.
+        _offer_to_oom_killer("self")
         os._exit(body())
     except BaseException as error:
         os.write(2, f"{type(error).__name__}: {error}\n".encode(errors="replace"))
     finally:
         os._exit(1)
+
+
+def _offer_to_oom_killer(process: int | str) -> bool:
+    """Have a process killed before the guest when memory runs out. Return whether that worked."""
+    with contextlib.suppress(OSError):
+        with open(f"/proc/{process}/oom_score_adj", "wb", buffering=0) as score:
+            score.write(b"1000")
+        return True
+    return False
+
+
+def spawn_without_fork(
+    fds: dict[int, int], program: PlainProgram, on_exit: Callable[[int], None]
+) -> int | None:
+    """Start a program as `spawn` would, but without the milliseconds that copying the guest takes.
+
+    Return its pid, or None if that is not possible and `spawn` must be used.
+    """
+    if identity.is_under_gvisor() or not os.path.isabs(program.argv[0]):
+        return None
+    # The child inherits the guest's folder and its tag, so the guest takes both for a moment.
+    own_limit, own_folder = resource.getrlimit(resource.RLIMIT_RSS), os.open(".", os.O_PATH)
+    try:
+        os.chdir(program.cwd)
+        if tag_with_task(THIS_PROCESS, program.task_number):
+            return None
+        pid = os.posix_spawn(
+            program.argv[0],
+            program.argv,
+            program.env,
+            file_actions=[(os.POSIX_SPAWN_DUP2, fd, wanted) for wanted, fd in fds.items()],
+            setsid=True,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+        )
+    except (OSError, ValueError, NotImplementedError):
+        return None
+    finally:
+        resource.setrlimit(resource.RLIMIT_RSS, own_limit)
+        os.fchdir(own_folder)
+        os.close(own_folder)
+    _exit_callbacks[pid] = on_exit
+    for _ in range(_SCORE_TRIES):  # Its files in /proc are closed to us until its exec is over.
+        if _offer_to_oom_killer(pid) or not is_alive(pid):
+            break
+        time.sleep(_SCORE_PAUSE_SECONDS)
+    return pid
 
 
 def _keep_only_descriptors(fds: dict[int, int]) -> None:

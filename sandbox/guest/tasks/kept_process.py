@@ -14,12 +14,11 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fumehood.sandbox.guest import event_loop, wire
+from fumehood.sandbox.guest import event_loop, places, wire
 from fumehood.sandbox.guest.confinement import procs
-from fumehood.sandbox.guest.tasks import attached
+from fumehood.sandbox.guest.tasks import attached, child
 
 if TYPE_CHECKING:
     from fumehood.sandbox.guest.messages import StartKept
@@ -31,11 +30,18 @@ _PIECE_OVERHEAD = 64
 _LAST_READS = 32
 
 
+def _execute(number: int, task: StartKept) -> int:
+    """Replace the forked child with a task's program. Return an exit code if it cannot start."""
+    if task["terminal"]:
+        attached.take_terminal()
+    return child.exec_program(number, task)
+
+
 class KeptProcess:
     """A process on pipes or on a terminal, with the last of its output."""
 
-    def __init__(self, task: StartKept, body: Callable[[], int]) -> None:
-        """Fork a child that runs `body`. Raises `OSError` if that is not possible."""
+    def __init__(self, number: int, task: StartKept) -> None:
+        """Start the process of the task `number`. Raises `OSError` if that is not possible."""
         self.tag = task["tag"]
         self.description = task["description"]
         self.exit_code: int | None = None
@@ -54,7 +60,7 @@ class KeptProcess:
         names = ["pty"] if self.has_terminal else ["stdout", "stderr"]
         self._outputs = dict(zip(outputs, names))
         try:
-            self.pid = procs.spawn(child_fds, body, self._on_exit)
+            self.pid = self._spawn(number, task, child_fds)
         except OSError:
             for fd in (self._input, *outputs):
                 os.close(fd)
@@ -65,6 +71,21 @@ class KeptProcess:
         for fd in (self._input, *outputs):
             os.set_blocking(fd, False)
         self.tick()
+
+    def _spawn(self, number: int, task: StartKept, child_fds: dict[int, int]) -> int:
+        """Start a task's program or watcher with these descriptors, and return its pid."""
+        if task["program"] == "watcher":
+            from fumehood.sandbox.guest.tasks import folder_watch
+
+            watch = functools.partial(folder_watch.run, number, task)
+            return procs.spawn(child_fds, watch, self._on_exit)
+        if not (task["terminal"] or task.get("user")):
+            folder = os.path.join(places.workdir, task.get("cwd") or "")
+            env = {**os.environ, **task.get("env", {})}
+            program = procs.PlainProgram(number, task["argv"], env, folder)
+            if pid := procs.spawn_without_fork(child_fds, program, self._on_exit):
+                return pid
+        return procs.spawn(child_fds, functools.partial(_execute, number, task), self._on_exit)
 
     def tick(self) -> None:
         """Kill the process if its time is over, and read its output only while there is room."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import functools
 import math
 import signal
 import time
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from fumehood.sandbox.guest import event_loop, wire
 from fumehood.sandbox.guest.confinement import procs
-from fumehood.sandbox.guest.tasks import attached, child
 from fumehood.sandbox.guest.tasks.kept_process import KeptProcess
 from fumehood.sandbox.guest.tasks.task import RunningTask
 
@@ -94,13 +92,8 @@ class KeptStart(_KeptTask):
         if existing := kept.find(0, task["tag"]):
             self._answer({"pid": existing.pid, "refusal": "exists"})
             return
-        run = _execute
-        if task["program"] == "watcher":
-            from fumehood.sandbox.guest.tasks import folder_watch
-
-            run = folder_watch.run
         try:
-            self._process = KeptProcess(task, functools.partial(run, number, task))
+            self._process = KeptProcess(number, task)
         except OSError as error:
             self._answer({"refusal": "failed", "problem": f"it could not start ({error.strerror})"})
             return
@@ -128,13 +121,6 @@ class KeptStart(_KeptTask):
         if not self.done:
             self._kept.release(self._process)
         super().stop(reason)
-
-
-def _execute(number: int, task: StartKept) -> int:
-    """Replace the forked child with a task's program. Return an exit code if it cannot start."""
-    if task["terminal"]:
-        attached.take_terminal()
-    return child.exec_program(number, task)
 
 
 class KeptUse(_KeptTask):
