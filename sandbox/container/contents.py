@@ -185,8 +185,8 @@ def default_workdir(image: Json, is_root: bool) -> str:
     return image_workdir if is_root and layout.is_mountable(image_workdir) else wire.WORKSPACE
 
 
-# Surveys are cached by the image's id, the workspace's path and the disk's size.
-_surveys: dict[tuple[str, str, int], ImageSurvey] = {}
+# Surveys are cached by the image's id, the workspace's path, the disk's size and any account.
+_surveys: dict[tuple[str, str, int, bool], ImageSurvey] = {}
 
 
 def survey(engine: Engine, image: Json, policy: Policy) -> ImageSurvey:
@@ -195,10 +195,14 @@ def survey(engine: Engine, image: Json, policy: Policy) -> ImageSurvey:
     Raises `Failure` if the image cannot be read, or cannot have its workspace at the wanted path.
     """
     workdir = policy.workdir or default_workdir(image, policy.root)
-    key = (image["Id"], workdir, policy.disk)
+    key = (image["Id"], workdir, policy.disk, bool(policy.account))
     if key not in _surveys:
+        config = image.get("Config") or {}
+        if policy.account and not layout.overlap(workdir, wire.WORKSPACE):
+            # Programs that are written for E2B expect to be able to make this folder.
+            config = config | {"Volumes": [*(config.get("Volumes") or ()), wire.WORKSPACE]}
         with opened(engine, image) as files:
-            _surveys[key] = _survey_files(files, image.get("Config") or {}, workdir, policy.disk)
+            _surveys[key] = _survey_files(files, config, workdir, policy.disk)
     return _surveys[key]
 
 
@@ -284,7 +288,7 @@ def _survey_files(files: ImageFiles, config: Json, workdir: str, disk: int) -> I
 
     `config` is the image's "Config". Raises `Failure` if the workspace cannot be at `workdir`.
     """
-    volumes = sorted(posixpath.normpath(path) for path in config.get("Volumes") or ())
+    volumes = sorted({posixpath.normpath(path) for path in config.get("Volumes") or ()})
     _check_workdir(files, workdir, volumes)
 
     # Every folder but the workspace has the same quota as /tmp.

@@ -160,7 +160,7 @@ class Policy(Grants):
     # its secrets nor its private addresses. The service sets this for a set-up.
     public_hosts_only: bool = False
     # If the image has an account of this name, commands run as that in place of the image's USER.
-    # The service sets this for E2B's API.
+    # /workspace is then writable too. The service sets this for E2B's API.
     account: str | None = None
 
     @pydantic.model_validator(mode="before")

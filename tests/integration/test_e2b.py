@@ -72,6 +72,7 @@ def test_a_command_runs_as_user_in_the_lockdown_and_is_checkpointed(member):
         saved = same.fork(same.checkpoints()[-1].number)
         assert saved.exec(["cat", "quick", "slow"]).stdout == b"x\ny\n"
         assert same.info().policy.allow == ()
+        assert sandbox.files.write("/workspace/f", "") and sandbox.files.write("/tmp/f", "")
         inherited = "sleep 0.1; ls /proc/$$/fd; cat /proc/$$/oom_score_adj; yes | head -1; true"
         assert out(sandbox, inherited).split() == ["0", "1", "2", "1000", "y"]
         with pytest.raises(e2b.CommandExitException, match="cannot enter /none"):
@@ -259,7 +260,7 @@ def test_the_internet_and_root_are_what_the_ceiling_allows(served):
 
     with e2b.Sandbox.create(**options) as sandbox:
         assert reach(sandbox) == [True, False]
-        assert out(sandbox, "touch mine; whoami") == "user"
+        assert out(sandbox, "touch mine /workspace/mine && whoami") == "user"
         assert out(sandbox, "touch /etc/x; whoami", user="root") == "root"
         assert sandbox.files.write("/etc/y", "", user="root")
         sandbox.update_network({"deny_out": [e2b.ALL_TRAFFIC]})

@@ -30,6 +30,8 @@ from fumehood.tools.result import Failure, InvalidInput, Json, Missing
 T = TypeVar("T")
 # The SDKs turn features on by the version of E2B's own agent. This one has all that are served.
 _AGENT_VERSION = "0.6.4"
+# This fails if the image lacks a user. Otherwise it gives them /workspace, if that is empty.
+_PREPARE_FOR_USER = 'id "$0" || exit; [ -n "$(ls -A /workspace)" ] || chown "$0:" /workspace; true'
 _MAX_PAGE = 100
 _FORKS_AT_ONCE = 8
 
@@ -108,7 +110,7 @@ def _start(job: E2bJob, sandbox: E2bSandbox) -> E2bSandbox:
     backend = job.visit.backend
     backend.ledger.set_keeping(sandbox.id, keeping=Keeping.parse({"labels": {"e2b": "sandbox"}}))
     if sandbox.has_root:
-        look_up = requests.RunProgram(argv=("id", "-u", sandbox.user))
+        look_up = requests.RunProgram(argv=("sh", "-c", _PREPARE_FOR_USER, sandbox.user))
         if job.service.sandboxes.exec(sandbox.id, look_up, stop=job.stop).exit_code:
             sandbox = sandbox.replace(user="root")
     else:
@@ -145,6 +147,8 @@ def _create(job: E2bJob, sandbox_id: str, asked: NewSandbox) -> E2bSandbox:
     template = templates.get(backend, asked.template)
     network = asked.network.replace(allow_internet_access=asked.allow_internet_access)
     policy = templates.first_policy().with_default_image()
+    if template.id == templates.CODE_INTERPRETER:
+        policy = policy.replace(packages=tuple(each for each in tenant.packages if each != "*"))
     if template.sandbox:
         policy = backend.sandboxes.get(template.sandbox).policy.without("public_hosts_only")
     policy = policy.layered_with(Policy.parse({"env": asked.env_vars, **asked.limits()}))
@@ -253,7 +257,7 @@ def refresh(job: E2bJob) -> None:
     """Have a sandbox last for at least so many more seconds."""
     seconds = _change_of(job).duration
     with _changing_running(job) as sandbox:
-        lifetimes.run_for(job.visit.backend, sandbox, max(seconds, sandbox.seconds_left))
+        lifetimes.run_for(job.visit.backend, sandbox, seconds, may_shorten=False)
 
 
 def pause(job: E2bJob) -> None:
@@ -269,7 +273,6 @@ def connect(job: E2bJob) -> Json:
     backend = job.visit.backend
     change = _change_of(job)
     with lifetimes.changing(backend, _id_of(job)) as sandbox:
-        seconds = max(change.timeout, sandbox.seconds_left)
         if sandbox.is_paused:
             job.status = 201
             limits = Policy.parse(change.limits())
@@ -278,7 +281,8 @@ def connect(job: E2bJob) -> Json:
         if change.auto_pause is not None:
             sandbox = sandbox.replace(pauses_at_end=change.auto_pause)
         known = sandbox.known_to(job.visit.token.info.id)
-        return _connection_to(job, lifetimes.run_for(backend, known, seconds))
+        running = lifetimes.run_for(backend, known, change.timeout, may_shorten=False)
+        return _connection_to(job, running)
 
 
 def change_network(job: E2bJob) -> None:

@@ -62,11 +62,6 @@ class E2bSandbox(Model):
         """Return whether its time is over."""
         return self.ends_at is not None and self.ends_at <= time.time()
 
-    @property
-    def seconds_left(self) -> float:
-        """Return for how long it is still to run, which is 0 if it is paused."""
-        return 0 if self.is_paused else max((self.ends_at or 0) - time.time(), 0)
-
     def known_to(self, token_id: str) -> "E2bSandbox":
         """Return this record with a token as the latest that has connected."""
         tokens = list(dict.fromkeys([token_id, *self.tokens]))
@@ -146,13 +141,18 @@ def reserve(backend: Backend, sandbox: E2bSandbox) -> None:
     store(backend, sandbox.replace(ends_at=time.time() + _MAKING_SECONDS, pauses_at_end=False))
 
 
-def run_for(backend: Backend, sandbox: E2bSandbox, seconds: float) -> E2bSandbox:
+def run_for(
+    backend: Backend, sandbox: E2bSandbox, seconds: float, may_shorten: bool = True
+) -> E2bSandbox:
     """Have a sandbox run for so long from now, also if it was paused, and return its record."""
     now = time.time()
     started_at = now if sandbox.is_paused else sandbox.started_at or now
-    backend.ledger.keep_awake(sandbox.id, until=now + seconds)
+    ends_at = now + seconds
+    if not (may_shorten or sandbox.is_paused):
+        ends_at = max(ends_at, sandbox.ends_at or 0)
+    backend.ledger.keep_awake(sandbox.id, until=ends_at)
     changes = {"is_paused": False, "started_at": started_at, "timeout": seconds}
-    return store(backend, sandbox.replace(ends_at=now + seconds, **changes))
+    return store(backend, sandbox.replace(ends_at=ends_at, **changes))
 
 
 def pause(backend: Backend, sandbox: E2bSandbox) -> E2bSandbox:

@@ -14,7 +14,8 @@ from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import InvalidInput, Missing
 
 # Unless a tenant builds its own of these names, they stand for the default image.
-_BUILT_IN = ("base", "code-interpreter-v1")
+CODE_INTERPRETER = "code-interpreter-v1"
+_BUILT_IN = ("base", CODE_INTERPRETER)
 _DEFAULT_TAG = "default"
 _NAME = re.compile(r"[\w.-]{1,100}(:[\w.-]{1,100})?", re.ASCII)
 _MAX_TEMPLATES = 10_000
