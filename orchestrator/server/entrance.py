@@ -2,11 +2,9 @@
 
 import abc
 import asyncio
-import collections
 import contextlib
 import logging
 import time
-from typing import NamedTuple
 
 from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
@@ -33,6 +31,9 @@ log = logging.getLogger("fumehood")
 
 class Door(abc.ABC):
     """One route, as the `Entrance` needs to know it. It is an ASGI application."""
+
+    # People without a token may use such a route, so it has limits apart from the tenant's own.
+    is_for_visitors = False
 
     def __init__(self, entrance: "Entrance", action: str, scope: Scope | None, is_recorded: bool):
         """Serve `action` to tokens that have `scope`. If it `is_recorded`, each use is audited."""
@@ -74,13 +75,6 @@ class Door(abc.ABC):
         """Tell the client of an error, whether or not the reply has begun."""
 
 
-class _Open(NamedTuple):
-    """A request that is being served, and the time limit by which it can be ended."""
-
-    visit: Visit
-    limit: asyncio.Timeout
-
-
 def retry_headers(error: Failure | OSError) -> dict[str, str]:
     """Return the headers that tell a client when to try again, or how to show a token."""
     status = wire_errors.status_of(error)
@@ -95,10 +89,12 @@ class Entrance:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._strangers = TenantShare(_STRANGERS_RATE)
-        self._shares: dict[str, TenantShare] = {}
+        # Each tenant has one share for its members, and one for its visitors.
+        self._shares: dict[tuple[str, bool], TenantShare] = {}
         # Each token that has been seen is here by its id, to slow a flood down before Redis does.
         self._known_tokens: dict[str, StoredToken] = {}
-        self._open_by_token: dict[str, set[_Open]] = collections.defaultdict(set)
+        # A request is here until its work ends. While it is being answered, it has a time limit.
+        self._open_by_token: dict[str, dict[Visit, asyncio.Timeout | None]] = {}
         self._flood_recorded_at: dict[str, float] = {}
 
     async def serve(self, door: Door, visit: Visit) -> None:
@@ -150,9 +146,11 @@ class Entrance:
                 await self._strangers.wait_for_turn()
                 raise
             self._known_tokens[known.info.id] = known
-            self._shares.setdefault(known.info.tenant, TenantShare(visit.tenant.max_rate))
+            for is_for_visitors in (False, True):
+                share = TenantShare(visit.tenant.max_rate)
+                self._shares.setdefault((known.info.tenant, is_for_visitors), share)
         visit.token = known
-        visit.share = self._shares[known.info.tenant]
+        visit.share = self._shares[known.info.tenant, door.is_for_visitors]
         visit.cleanup.enter_context(visit.share.open_request())
         await visit.share.wait_for_turn()
         try:
@@ -218,30 +216,32 @@ class Entrance:
     async def _handle_while_valid(self, door: Door, visit: Visit) -> bool:
         """Have a door answer a request. Return False if its token ended first."""
         limit = asyncio.timeout(None)
-        entry = _Open(visit, limit)
-        token_id = visit.token.info.id
+        of_token = self._open_by_token.setdefault(visit.token.info.id, {})
         try:
             async with limit:
-                self._open_by_token[token_id].add(entry)
+                of_token[visit] = limit
+                visit.cleanup.callback(of_token.pop, visit)
                 await door.handle(visit)
         except TimeoutError:
             if not limit.expired():
                 raise
             return False
         finally:
-            self._open_by_token[token_id].discard(entry)
-            if not self._open_by_token[token_id]:
-                del self._open_by_token[token_id]
+            of_token[visit] = None
         return True
 
     async def end_requests_of_ended_tokens(self) -> None:
         """End each open request whose token has been revoked, or has expired."""
+        self._open_by_token = {key: each for key, each in self._open_by_token.items() if each}
         in_use = list(self._open_by_token)
         valid = await in_worker_thread(self.backend.tokens.still_valid, in_use)
         for token_id in set(in_use) - valid:
-            for entry in self._open_by_token.get(token_id, ()):
-                if not entry.limit.expired():
-                    entry.limit.reschedule(0)
+            for visit, limit in self._open_by_token[token_id].items():
+                if not limit:  # Its client has hung up, and its work goes on for a retry.
+                    for exchange in visit.exchanges:
+                        exchange.close(must_stop=True)
+                elif not limit.expired():
+                    limit.reschedule(0)
 
 
 def require_scope(visit: Visit, scope: Scope) -> None:

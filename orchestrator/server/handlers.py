@@ -135,7 +135,7 @@ def _run_program(
     def pass_on(stream: int, offset: int, data: bytes) -> None:
         """Send some output, or else keep it for the reply."""
         if job.has_frames:
-            job.exchange.send(frames.pack_output(stream, offset, data))
+            job.exchange.offer(frames.pack_output(stream, offset, data))
         elif request.capture and offset + len(data) > _MAX_OUTPUT_IN_JSON:
             raise TooLarge("The output is over the limit of 16 MiB. Write it to a file.")
         captured.add(stream, offset, data)
@@ -174,6 +174,12 @@ def _park(job: Job, name: str, request: bodies.ParkSandbox) -> list[str]:
 def _load_tools(job: Job, name: str, request: bodies.LoadTools) -> object:
     """Have a sandbox describe a choice of tools."""
     return job.service.sandboxes.load_tools(name, request.choice)
+
+
+@_handles("sandboxes.set_up")
+def _set_up(job: Job, request: requests.SetUp) -> str:
+    """Run the stale steps of a set-up, for as long as the client waits."""
+    return job.service.sandboxes.set_up(request, job.exchange.stop)
 
 
 @_handles("sandboxes.take_setup")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 
@@ -19,7 +20,7 @@ _MAX_BODY_BYTES = {True: 256 * MIB, False: 16384 * MIB}
 
 
 class TenantShare:
-    """What one tenant has in use. Only the event loop calls its methods."""
+    """What one tenant has in use. Only the event loop calls its methods, other than `holding`."""
 
     def __init__(self, rate: float) -> None:
         """Allow `rate` requests a second."""
@@ -28,6 +29,7 @@ class TenantShare:
         self._busy_until = 0.0
         self._open_requests = 0
         self._body_bytes = {True: 0, False: 0}
+        self._is_counting = threading.Lock()
 
     async def wait_for_turn(self) -> None:
         """Wait until the tenant's rate allows a request, or raise `RateLimited`."""
@@ -55,10 +57,12 @@ class TenantShare:
     @contextlib.contextmanager
     def holding(self, size: int, is_in_memory: bool) -> Iterator[None]:
         """Count some bytes of a body for a block. Raises `RateLimited` if there is no room."""
-        if self._body_bytes[is_in_memory] + size > _MAX_BODY_BYTES[is_in_memory]:
-            raise RateLimited("The tenant is sending too much at once. Try later.")
-        self._body_bytes[is_in_memory] += size
+        with self._is_counting:
+            if self._body_bytes[is_in_memory] + size > _MAX_BODY_BYTES[is_in_memory]:
+                raise RateLimited("The tenant is moving too much at once. Try later.")
+            self._body_bytes[is_in_memory] += size
         try:
             yield
         finally:
-            self._body_bytes[is_in_memory] -= size
+            with self._is_counting:
+                self._body_bytes[is_in_memory] -= size

@@ -58,6 +58,21 @@ def parse_object(body: bytes) -> dict[str, Any]:
     return fields
 
 
+class _CountedFile(tempfile.SpooledTemporaryFile[bytes]):
+    """A temporary file, which is in memory while it is small, and counts for a tenant's share."""
+
+    def __init__(self, share: TenantShare, holds: contextlib.ExitStack) -> None:
+        """Count all that is written until `holds` is closed."""
+        super().__init__(MIB)
+        self._share = share
+        self._holds = holds
+
+    def write(self, data: Any) -> int:
+        """Write some bytes. Raises `RateLimited` if the tenant has no room for them."""
+        self._holds.enter_context(self._share.holding(len(data), is_in_memory=False))
+        return super().write(data)
+
+
 class Visit:
     """A request that is being served. The entrance fills in who made it."""
 
@@ -105,12 +120,13 @@ class Visit:
         return b"".join([piece async for piece in self.body_pieces(MAX_JSON_BYTES, True)])
 
     def temporary_file(self) -> IO[bytes]:
-        """Return an empty file, which is in memory while it is small, and ends with the request."""
-        return self.cleanup.enter_context(tempfile.SpooledTemporaryFile(MIB))
+        """Return an empty file, which counts for the tenant's share, and ends with the request."""
+        holds = self.cleanup.enter_context(contextlib.ExitStack())
+        return self.cleanup.enter_context(_CountedFile(self.share, holds))
 
     async def body_as_file(self) -> IO[bytes]:
         """Return a temporary file that has the whole body, and is ready to be read."""
-        file = self.temporary_file()
+        file = self.cleanup.enter_context(tempfile.SpooledTemporaryFile(MIB))  # noqa: SIM115
         async for piece in self.body_pieces(MAX_FILE_BYTES, False):
             if file.tell() < MIB:
                 file.write(piece)

@@ -80,9 +80,9 @@ class SandboxService:
         self._leftovers.add(name)
         return name, "temporary"
 
-    def set_up(self, request: requests.SetUp) -> str:
+    def set_up(self, request: requests.SetUp, stop: threading.Event | None = None) -> str:
         """Return a temporary sandbox with a set-up's result. Only the stale steps are run."""
-        return setups.SetupRunner(self._backend, self._user, self._leftovers, request).run()
+        return setups.SetupRunner(self._backend, self._user, self._leftovers, request, stop).run()
 
     def take_setup(self, name: str, source: str) -> list[str]:
         """Give a sandbox the newer set-up of `source`. Return the paths that keep its own work."""

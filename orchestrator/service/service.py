@@ -123,7 +123,7 @@ class Service:
         """Return the workers, the orchestrators, the queue and, if asked, any fault of Redis."""
         status = self.backend.status()
         tenant = self.backend.tenant
-        if tenant != DEFAULT_TENANT:  # It learns nothing of the hosts, or of other tenants.
+        if tenant != DEFAULT_TENANT:  # It sees its workers' load, and no other tenant's names.
             status["redis"] = "(the operator's)"
             status["orchestrators"] = ["(an orchestrator)" for _ in status["orchestrators"]]
             own = (worker for worker in status["workers"] if serves(worker, tenant))

@@ -8,6 +8,7 @@ today's inputs, and that copy then takes its place, so no cache keeps a file tha
 import contextlib
 import hashlib
 import json
+import threading
 from collections.abc import Iterator
 
 from fumehood.orchestrator.api import requests
@@ -30,9 +31,18 @@ class SetupRunner:
     """Carries out one `SetUp` request. Its methods raise `Failure` if a step fails."""
 
     def __init__(
-        self, backend: Backend, user: str, leftovers: Leftovers, request: requests.SetUp
+        self,
+        backend: Backend,
+        user: str,
+        leftovers: Leftovers,
+        request: requests.SetUp,
+        stop: threading.Event | None,
     ) -> None:
-        """Check the request. Temporary sandboxes are listed in `leftovers` while they exist."""
+        """Check the request. Temporary sandboxes are listed in `leftovers` while they exist.
+
+        Setting `stop` kills the step that runs.
+        """
+        self._stop = stop
         self._backend = backend
         self._sandboxes = backend.sandboxes
         self._user = user
@@ -122,7 +132,9 @@ class SetupRunner:
         self._backend.report(f"setting up as root, with access to {access}: {command}")
         output = _OutputLines(self._backend)
         call = Call(protocol.RunSetupStep(command=command))
-        result = self._backend.calls.call(sandbox, call, lambda _, __, data: output.show(data))
+        result = self._backend.calls.call(
+            sandbox, call, lambda _, __, data: output.show(data), self._stop
+        )
         output.finish(result)
         if result.error:
             raise _failure_of(self._name_of_step(number), result)

@@ -6,8 +6,11 @@ import threading
 
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.sandbox_records import temporary_name
+from fumehood.sandbox.config.values import show_size
 from fumehood.sandbox.contract import protocol
+from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import WorkerState, would_grant
+from fumehood.sandbox.contract.tenant import Tenant
 from fumehood.tools.result import Overloaded
 
 
@@ -20,9 +23,7 @@ def warm(backend: Backend, user: str, source: str, count: int) -> None:
     policy = backend.sandboxes.get(source).policy
     workers = backend.ledger.workers()
     willing = [worker for worker in workers if would_grant(worker, backend.tenant, policy)]
-    quota = backend.ledger.tenant()
-    if count > quota.max_sandboxes and quota.has_ceiling:
-        raise quota.refusal(f"{count:,} sandboxes", f"--max-sandboxes {count}")
+    _check_quota(backend.ledger.tenant(), policy, count, willing)
     shares = _shares(willing, count)
     stop = threading.Event()
 
@@ -46,6 +47,25 @@ def warm(backend: Backend, user: str, source: str, count: int) -> None:
         raise Overloaded(
             f"The workers have room for only {ready:,} of the {count:,} containers. Raise their "
             "--capacity, or add workers."
+        )
+
+
+def _check_quota(tenant: Tenant, policy: Policy, count: int, workers: list[WorkerState]) -> None:
+    """Raise `Failure` if a tenant could not use so many containers, or would leave others none."""
+    if not tenant.has_ceiling:
+        return
+    if count > tenant.max_sandboxes:
+        raise tenant.refusal(f"{count:,} sandboxes", f"--max-sandboxes {count}")
+    memory = count * tenant.limited(policy).memory
+    if tenant.max_memory and memory > tenant.max_memory:
+        raise tenant.refusal(f"{show_size(memory)} of memory", f"--max-memory {show_size(memory)}")
+    room = sum(
+        worker["capacity"] if worker.get("tenants") == [tenant.name] else worker["capacity"] // 2
+        for worker in workers
+    )
+    if workers and count > room:
+        raise Overloaded(
+            f"A tenant may warm half of the workers that it shares, which is {room:,}."
         )
 
 

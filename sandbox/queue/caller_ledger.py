@@ -30,6 +30,16 @@ Submitted = Literal["queued", "lease_lost", "removed", "line_full", "lane_full"]
 MAX_WAITING = 10_000
 
 
+def _check_records_fit(outcome: bytes | None) -> None:
+    """Raise a `denied` failure if a step found no room for its tenant's records of `apply`."""
+    if outcome == b"records_full":
+        raise Failure(
+            "The tenant's records of `apply` are over their limit of 128 MiB. Remove sandboxes "
+            "that have been applied.",
+            "denied",
+        )
+
+
 class CallerLedger(Ledger):
     """Runs the callers' steps, which are in `ledger_callers.lua`. Threads may share it."""
 
@@ -61,16 +71,20 @@ class CallerLedger(Ledger):
         """Return how many sandboxes count for the tenant's quota."""
         return int(self._db("SCARD", keys.TENANT_SANDBOXES + (self._tenant or DEFAULT_TENANT)))
 
-    def create(self, sandbox: str, *, kind: Kind, policy: Policy, creator: str) -> SandboxRecord:
+    def create(
+        self, sandbox: str, *, kind: Kind, policy: Policy, creator: str, is_exempt: bool = False
+    ) -> SandboxRecord:
         """Make a sandbox and return its record. One that exists is left as it is.
 
-        Raises a `denied` failure if its tenant may not have it, as do `set_policy` and `fork`.
+        Raises a `denied` failure if its tenant may not have it, as do `set_policy` and `fork`. One
+        that `is_exempt` does not count for the tenant's quota.
         """
         fields = self._op(
             "create",
             sandbox=sandbox,
             version=records.VERSION,
             kind=kind,
+            is_exempt=is_exempt,
             policy=self._encode_policy(policy),
             creator=creator,
             client=self._client,
@@ -122,6 +136,9 @@ class CallerLedger(Ledger):
         checkpoint is the fork's first and only one. Nothing is made if the name is "taken", the
         source is "removed" or the checkpoint is "unknown".
         """
+        if policy is None and self._tenant not in (None, DEFAULT_TENANT):
+            record = self.record(source)
+            self.tenant().check_image(record.policy.image if record else None)
         outcome = self._op(
             "fork",
             sandbox=sandbox,
@@ -136,6 +153,7 @@ class CallerLedger(Ledger):
         )
         if outcome == b"over_quota":
             raise self._quota_refusal()
+        _check_records_fit(outcome)
         return cast(Forked, outcome.decode())
 
     def share_packs(self, sandbox: str, *, source: str) -> None:
@@ -149,9 +167,10 @@ class CallerLedger(Ledger):
 
     def set_applied(self, sandbox: str, *, target: str, record: Json) -> None:
         """Keep a record of what a target has been given from a sandbox, while that exists."""
-        self._op(
+        outcome = self._op(
             "set_applied", sandbox=sandbox, field=_applied_field(target), record=json.dumps(record)
         )
+        _check_records_fit(outcome)
 
     def is_busy(self, sandbox: str) -> bool:
         """Return whether a lane has a call that waits or runs."""

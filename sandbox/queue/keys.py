@@ -44,6 +44,8 @@ EXPIRING = _prefix + "expiring"
 TENANTS = _prefix + "tenants"
 # This set has the names of a tenant's sandboxes.
 TENANT_SANDBOXES = _prefix + "tenant-boxes:"
+# This hash has the bytes of the records of `apply`, for each of a tenant's sandboxes that has many.
+TENANT_APPLIED = _prefix + "tenant-applied:"
 # This hash has the memory of each live lane of a tenant that has a quota on it.
 TENANT_MEMORY = _prefix + "tenant-memory:"
 # This hash has the id of the store of each tenant but the default one.

@@ -12,7 +12,7 @@ end
 -- Make a sandbox unless it exists, and return the fields of its record, or false if it is over quota.
 function ops.create(a)
   if call('EXISTS', SANDBOX .. a.sandbox) == 0 then
-    if not count_for_tenant(a.sandbox) then return false end
+    if not (a.is_exempt or count_for_tenant(a.sandbox)) then return false end
     create_lane(a.sandbox, a.version, a.kind, a.policy, a.nonce, a.creator, a.client)
   end
   return call('HGETALL', SANDBOX .. a.sandbox)
@@ -62,9 +62,35 @@ function ops.assign(a)
   if call('EXISTS', SANDBOX .. a.sandbox) == 1 then call('HSET', SANDBOX .. a.sandbox, 'assignee', a.worker) end
 end
 
+-- Count the records of `apply` that `source` has, and so many more bytes, as a sandbox's. Return
+-- whether its tenant has room for them. Small ones are not counted.
+local function count_applied(sandbox, source, more_bytes)
+  local small_bytes, max_bytes = 16 * 1024, 128 * 1024 * 1024
+  local tenant, bytes = tenant_of(sandbox), more_bytes
+  if tenant == 'default' then return true end
+  for _, record in ipairs(call('HVALS', INPUTS .. source)) do bytes = bytes + #record + 100 end
+  if bytes <= small_bytes then return true end
+  local total, counted = bytes, call('HGETALL', TENANT_APPLIED .. tenant)
+  for i = 1, #counted, 2 do
+    if call('EXISTS', SANDBOX .. counted[i]) == 0 then
+      call('HDEL', TENANT_APPLIED .. tenant, counted[i])
+    elseif counted[i] ~= sandbox then
+      total = total + counted[i + 1]
+    end
+  end
+  if total > max_bytes then return false end
+  call('HSET', TENANT_APPLIED .. tenant, sandbox, bytes)
+  return true
+end
+
 -- Store the record of what a target has been given from a sandbox, unless the sandbox is gone.
+-- Return 'records_full' if its tenant has no room for that.
 function ops.set_applied(a)
-  if call('EXISTS', SANDBOX .. a.sandbox) == 1 then call('HSET', INPUTS .. a.sandbox, a.field, a.record) end
+  if call('EXISTS', SANDBOX .. a.sandbox) == 0 then return false end
+  local growth = #a.record - #(call('HGET', INPUTS .. a.sandbox, a.field) or '')
+  if not count_applied(a.sandbox, a.sandbox, growth) then return 'records_full' end
+  call('HSET', INPUTS .. a.sandbox, a.field, a.record)
+  return false
 end
 
 -- Make a checkpoint the current one and return 1, or return 0 if the sandbox is held or a call waits.
@@ -95,7 +121,8 @@ local function copy_head_only(source, sandbox)
 end
 
 -- Make a sandbox that shares the checkpoints of `source`, and return 'forked'. Otherwise return
--- 'taken' if the name is, 'removed' if the source is, 'unknown' if the checkpoint is, or 'over_quota'.
+-- 'taken' if the name is, 'removed' if the source is, 'unknown' if the checkpoint is, 'over_quota' or
+-- 'records_full'.
 function ops.fork(a)
   -- The nonce tells a repeat of this very fork from another sandbox of that name.
   if call('HGET', SANDBOX .. a.sandbox, 'nonce') == a.nonce then return 'forked' end
@@ -104,6 +131,7 @@ function ops.fork(a)
   -- Checkpoint 0 is the empty sandbox, which is not stored.
   local must_be_stored = a.checkpoint and a.checkpoint ~= '0'
   if must_be_stored and call('HEXISTS', CHECKPOINTS .. a.source, a.checkpoint) == 0 then return 'unknown' end
+  if not count_applied(a.sandbox, a.source, 0) then return 'records_full' end
   if not count_for_tenant(a.sandbox) then return 'over_quota' end
   call('HSET', SANDBOX .. a.source, 'shared', 1)
   call('HSETNX', SANDBOX .. a.source, 'family', a.nonce)

@@ -192,6 +192,10 @@ def test_revoking_a_token_ends_its_streams_and_calls(served, background):
     run = member.client.submit("$ true", approve="bash")
     box = member.client.sandbox("box")
     process = box.spawn(["sleep", "601"])
+    abandoned = member.client.sandbox("abandoned")
+    with pytest.raises(httpx.ReadTimeout):
+        path, key = "/v1/sandboxes/abandoned/exec", {"Idempotency-Key": "k"}
+        member.http.post(path, json={"argv": ["sleep", "603"]}, headers=key, timeout=1)
     waiting = [
         background(lambda: list(run.events())),
         background(process.stdout.read),
@@ -203,7 +207,9 @@ def test_revoking_a_token_ends_its_streams_and_calls(served, background):
     assert not concurrent.futures.wait(waiting, 10).not_done
     assert "revoked" in str(waiting[0].exception())
     assert "revoked" in str(waiting[2].exception())
-    until(lambda: colleague.client.find_sandbox("box").exec(["pgrep", "sleep"]).exit_code == 1)
+    for name in (box.name, abandoned.name):
+        same = colleague.client.find_sandbox(name)
+        until(lambda same=same: same.exec(["pgrep", "sleep"]).exit_code == 1)
 
 
 def test_a_request_with_the_same_key_is_carried_out_once(served):

@@ -86,6 +86,7 @@ def test_the_quota_of_sandboxes(served):
     for attempt in (client.sandbox, second.fork, lambda: client.submit("Go.")):
         with pytest.raises(Failure, match="--max-sandboxes"):
             attempt()
+    assert client.disk_usage()["stored"]
     first.remove()
     assert sh(client.sandbox(), "echo ok") == "ok\n"
 
@@ -95,6 +96,8 @@ def test_the_quota_of_memory(served):
     first, second = client.sandbox(), client.sandbox()
     sh(first, "true")
     assert "--max-memory" in second.call("bash", {"command": "true"}).error.message
+    with pytest.raises(Failure, match="--max-memory 512m"):
+        second.warm(2)
     first.park()
     assert sh(second, "echo ok") == "ok\n"
 
@@ -110,12 +113,34 @@ def test_the_quota_of_storage(served):
     until(lambda: not member.client.sandbox().call("bash", {"command": "echo x >f"}).is_error)
 
 
+def test_forks_cannot_multiply_the_records_of_apply_without_end(served):
+    member = served.member()
+    box = member.client.sandbox("box")
+    record = {"target": "t", "record": {"paths": ["x" * 20_000_000]}}
+    assert member.http.put("/v1/sandboxes/box/applied", json=record).status_code == 200
+    forks = box.forks(5)
+    with pytest.raises(Failure, match="128 MiB"):
+        box.fork()
+    forks.pop().remove()
+    for each in (box.fork(), box, *forks):
+        each.remove()
+
+
+def test_an_image_that_is_no_longer_allowed_cannot_be_forked(served):
+    member = served.member(images="127.0.0.1:1/*")
+    box = member.client.sandbox(image="127.0.0.1:1/old")
+    served.accounts.set_tenant(member.tenant, images="")
+    with pytest.raises(Failure, match="not allowed the image"):
+        box.fork()
+
+
 def test_the_quota_of_spending(served):
     member = served.member(scopes=ALL_SCOPES, max_spending=0.000001)
-    outcome = member.client.submit("$ true\n$ true\n$ true").wait()
+    outcome = member.client.submit("$ true\n$ true\n$ true", id="job").wait()
+    member.client.remove("job")
     assert (outcome.status, outcome.turns) == ("stopped", 1)
     assert member.client.accounts.tenants()[0].spent == pytest.approx(outcome.cost)
-    refused = member.client.submit("Go.").wait()
+    refused = member.client.submit("Go.", id="job").wait()
     assert (refused.turns, "--max-spending" in refused.reason) == (0, True)
 
 

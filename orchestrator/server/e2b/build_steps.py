@@ -35,7 +35,9 @@ _E2B_IMAGES = re.compile(r"e2bdev/(base|code-interpreter)(:latest)?")
 _STEP_SECONDS = 2 * 3600
 _START_SECONDS = 300
 _MAX_LOG_LINES = 2000
+# A build's record is stored this often while it changes, and at the second pace while it does not.
 _REPORT_SECONDS = 0.5
+_SIGN_SECONDS = 10
 _UNFINISHED_TTL_SECONDS = 86400
 # E2B gives every image this account. One that has neither program goes on as root.
 _ADD_ACCOUNT = f"""
@@ -141,12 +143,16 @@ class Builder:
         # This is set if the build's token ends.
         self._stop = threading.Event()
         self._is_reporting = threading.Lock()
+        self._reported_progress: object = None
         self._report()
 
     def _report(self) -> None:
         """Store how the build stands, and stop it if its token has ended."""
         with self._is_reporting:
-            self._build.store(self._backend)
+            progress = (self._build.status, len(self._build.log), time.monotonic() // _SIGN_SECONDS)
+            if progress != self._reported_progress:
+                self._build.store(self._backend)
+                self._reported_progress = progress
         if not self._backend.tokens.still_valid([self._token.id]):
             self._stop.set()
 

@@ -30,7 +30,9 @@ from fumehood.sandbox.config.values import MIB
 from fumehood.tools.result import InvalidInput, Json
 
 _MAX_FILES_AT_ONCE = 1000
+# Each address may have all sandboxes searched this often. So many addresses are remembered.
 _SEARCHES_A_SECOND = 5
+_MAX_SEARCHERS = 1000
 
 
 class _FileDoor(SandboxDoor):
@@ -38,12 +40,15 @@ class _FileDoor(SandboxDoor):
 
     def __init__(self, entrance: Entrance, action: str, handler: Handler) -> None:
         super().__init__(entrance, action, handler)
-        self._searches = TenantShare(_SEARCHES_A_SECOND)
+        self._searches_of = functools.lru_cache(_MAX_SEARCHERS)(
+            lambda _address: TenantShare(_SEARCHES_A_SECOND)
+        )
 
     async def wait_before_lookup(self, visit: Visit) -> None:
         """Wait for a turn if a request names no sandbox, since all must then be tried."""
-        if not e2b_doors.target_of(visit).sandbox:
-            await self._searches.wait_for_turn()
+        client = visit.connection.client
+        if not e2b_doors.target_of(visit).sandbox and "signature" in visit.connection.query_params:
+            await self._searches_of(client and client.host).wait_for_turn()
 
     def find_token_id(self, visit: Visit) -> str:
         """Return the id of the token whose key the request has, or has been signed with.

@@ -161,6 +161,7 @@ def pause(backend: Backend, sandbox: E2bSandbox) -> E2bSandbox:
     # The record comes first, so that no request starts a container again meanwhile.
     paused = store(backend, sandbox.replace(is_paused=True, ends_at=ends_at))
     try:
+        backend.calls.cancel(backend.ledger.pending(sandbox.id))
         backend.sandboxes.park(sandbox.id).checked()
     except BaseException:
         store(backend, sandbox)

@@ -123,6 +123,8 @@ def pass_request(job: E2bJob) -> socket.socket | None:
 class PortDoor(SandboxDoor):
     """Any request to a port. Without a key, it is made under the sandbox's latest token."""
 
+    is_for_visitors = True
+
     def secret_in(self, visit: Visit) -> str:
         """Return the key for ports that a request shows."""
         return visit.connection.headers.get("E2B-Traffic-Access-Token", "")

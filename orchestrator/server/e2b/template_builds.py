@@ -22,13 +22,15 @@ from fumehood.orchestrator.service.backend.tokens import StoredToken
 from fumehood.sandbox.config.values import quoted
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.tenant_names import qualify
-from fumehood.tools.result import InvalidInput, Json, Missing
+from fumehood.tools.result import InvalidInput, Json, Missing, Overloaded
 
 # A build's record and its uploaded files are kept for this long.
 _KEPT_SECONDS = 86400
 # A build whose server has been silent for this long has failed.
 _SILENT_SECONDS = 60
 _LOG_PAGE = 100
+# A server runs this many builds for one tenant.
+_MAX_BUILDS_AT_ONCE = 32
 
 
 class _NewBuild(Sizes):
@@ -138,8 +140,11 @@ def start_build(job: E2bJob) -> Json:
         build = _build_of(job)
         if build.status != "waiting":
             raise Conflict("the build has been started already")
+        name = f"e2b-build {backend.tenant}"
+        if sum(thread.name == name for thread in threading.enumerate()) >= _MAX_BUILDS_AT_ONCE:
+            raise Overloaded(f"The tenant has {_MAX_BUILDS_AT_ONCE} builds going on. Try later.")
         builder = Builder(job.service, job.visit.tenant, job.visit.token.info, build, recipe)
-    threading.Thread(target=builder.run, name="e2b-build", daemon=True).start()
+    threading.Thread(target=builder.run, name=name, daemon=True).start()
     job.status = 202
     return {}
 

@@ -1,5 +1,7 @@
 """Keeps a tenant's audit log, which says who did what through the HTTP service."""
 
+import itertools
+
 from fumehood.orchestrator.api.accounts import AuditEntry
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import Database, text_fields
@@ -18,6 +20,8 @@ class AuditLog:
     def __init__(self, db: Database, tenant: str) -> None:
         self._db = db
         self._key = keys.AUDIT + tenant
+        # Entries without a token are kept apart, so that strangers cannot push the others out.
+        self._strangers_key = f"{self._key}:strangers"
 
     def add(self, **fields: str) -> None:
         """Append an entry. It is durable by the time that this returns."""
@@ -25,14 +29,18 @@ class AuditLog:
         for name, text in fields.items():
             if text:
                 pairs += (name, encodable(one_line(text, _MAX_FIELD_CHARACTERS)))
-        self._db("XADD", self._key, "MAXLEN", "~", MAX_ENTRIES, "*", *pairs)
+        key = self._key if fields["token"] else self._strangers_key
+        self._db("XADD", key, "MAXLEN", "~", MAX_ENTRIES, "*", *pairs)
 
     def newest(self, limit: int, after: str | None) -> list[AuditEntry]:
         """Return up to `limit` entries, the newest first, from the one that follows `after`."""
         start = f"({after}" if after else "+"
         entries = []
-        for stored_id, fields in self._db("XREVRANGE", self._key, start, "-", "COUNT", limit):
+        both = (self._key, self._strangers_key)
+        parts = self._db.pipeline(("XREVRANGE", key, start, "-", "COUNT", limit) for key in both)
+        for stored_id, fields in itertools.chain(*parts):
             entry_id = stored_id.decode()
             at = int(entry_id.partition("-")[0]) / 1000
             entries.append(AuditEntry.parse({**text_fields(fields), "id": entry_id, "at": at}))
-        return entries
+        entries.sort(key=lambda entry: tuple(map(int, entry.id.split("-"))), reverse=True)
+        return entries[:limit]

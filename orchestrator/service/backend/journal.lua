@@ -226,7 +226,8 @@ function ops.spend(a)
   local kept_seconds = 32 * 86400
   local key = a.key
   local earlier = call('HGET', key, 'run:' .. a.run) or a.cost
-  local total = (call('HGET', key, 'total') or 0) + (a.cost - earlier)
+  -- A cost that falls is that of a new run with a removed one's id, which gives nothing back.
+  local total = (call('HGET', key, 'total') or 0) + math.max(a.cost - earlier, 0)
   call('HSET', key, 'run:' .. a.run, a.cost, 'total', total)
   call('EXPIRE', key, kept_seconds)
   return tostring(total)

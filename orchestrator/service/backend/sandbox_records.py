@@ -51,10 +51,15 @@ class Sandboxes:
 
     @contextlib.contextmanager
     def temporary(self, policy: Policy, creator: str) -> Iterator[str]:
-        """Make an empty sandbox and yield its name. The sandbox is removed when the block ends."""
+        """Make an empty sandbox and yield its name. The sandbox is removed when the block ends.
+
+        It does not count for the tenant's quota, so that a tenant at its limit can still clean up.
+        """
         name = temporary_name()
         try:
-            self.create(name, "temporary", policy, creator)
+            self._ledger.create(
+                name, kind="temporary", policy=policy, creator=creator, is_exempt=True
+            )
             yield name
         finally:
             self._ledger.remove(name)
