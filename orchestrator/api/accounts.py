@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import pydantic
 
-from fumehood.orchestrator.api.requests import ApiRequest, Page
+from fumehood.orchestrator.api.requests import ApiRequest, PageRequest
 from fumehood.sandbox.config.models import Model, parsed_by
 from fumehood.sandbox.config.values import duration, quoted, words
 from fumehood.sandbox.contract.tenant import TenantSettings
@@ -32,12 +32,12 @@ def _parse_user(value: Any, name: str) -> str:
 
 
 def _parse_scopes(value: Any, name: str) -> tuple[str, ...]:
-    """Return one or several scopes. "use" brings "read" with it. Raises `InvalidInput`."""
+    """Return one or several scopes. "use" and "approve" bring "read". Raises `InvalidInput`."""
     given = {scope.lower() for scope in words(value, name)}
     if not given or not given <= set(get_args(Scope)):
         known = ", ".join(get_args(Scope))
         raise InvalidInput(f"{name} must be some of {known}, not {quoted(value)}")
-    if "use" in given:
+    if given & {"use", "approve"}:
         given.add("read")
     return tuple(scope for scope in get_args(Scope) if scope in given)
 
@@ -100,7 +100,7 @@ class TenantInfo(Model):
     webhook_secret: str
 
 
-class AuditQuery(Page):
+class AuditQuery(PageRequest):
     """Which entries of an audit log to list, the newest first. By default it is the caller's."""
 
     tenant: _Tenant = None

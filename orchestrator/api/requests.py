@@ -161,7 +161,7 @@ class WarmContainers(ApiRequest):
     count: _Count
 
 
-class Page(ApiRequest):
+class PageRequest(ApiRequest):
     """Which part of a list to give. Without a limit, that is all the rest."""
 
     limit: Annotated[int, pydantic.Field(ge=0, le=10**9)] | None = None
@@ -169,7 +169,7 @@ class Page(ApiRequest):
     after: Annotated[str | None, parsed_by(text)] = None
 
 
-class SandboxQuery(Page):
+class SandboxQuery(PageRequest):
     """Which named sandboxes to list, in the order of their names."""
 
     # A sandbox must have all of these.
@@ -422,7 +422,7 @@ class Decide(ApiRequest):
     call: str | None = None
 
 
-class RunQuery(Page):
+class RunQuery(PageRequest):
     """Which runs to list: the newest ones, or all that are below one."""
 
     below: str | None = None

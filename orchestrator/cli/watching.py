@@ -26,15 +26,19 @@ if TYPE_CHECKING:
     from fumehood.orchestrator.client.run import Outcome, Run
 
 
-def watch_until_ctrl_c(run: Run) -> tuple[Outcome, bool]:
+def watch_until_ctrl_c(run: Run, only_follows: bool = False) -> tuple[Outcome, bool]:
     """Show a run's new events until it ends. Ctrl-C stops the run, and kills its call.
 
-    Returns its outcome, and whether its answer has already appeared where stdout goes.
+    Returns its outcome, and whether its answer has already appeared where stdout goes. If this
+    command `only_follows` the run, Ctrl-C is raised instead.
     """
     display = Display(run.id, leaves_answer=True)
     try:
         watch(run, display, how_to_approve(run), asks=terminal.is_interactive())
     except KeyboardInterrupt:
+        if only_follows:
+            terminal.note(f"\nthe run goes on; `fumehood cancel {run.id}` ends it")
+            raise
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C leaves at once.
         terminal.note("\nstopping")
         stop_run(run)

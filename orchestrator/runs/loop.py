@@ -74,7 +74,10 @@ def shared_budget_veto(run: OwnedRun) -> Veto:
         if tenant.has_ceiling or tenant.max_spending is not None:
             spent_by_tenant = run.backend.runs.spend_for_tenant(run_id, spent.cost)
             if tenant.max_spending is not None and spent_by_tenant >= tenant.max_spending:
-                return SpentBudget("shared", "The tenant's --max-spending for this month ran out.")
+                return SpentBudget(
+                    "shared",
+                    "The tenant's --max-spending for this month ran out. Ask an operator.",
+                )
         if budget and run.backend.runs.spend(budget, run_id, spent.cost) >= budget.max_cost:
             return SpentBudget("shared", "The batch's --max-cost ran out.")
         return None

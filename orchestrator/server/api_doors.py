@@ -177,7 +177,7 @@ class ApiDoor(Door):
             return to_json({route.field: value})
         return to_json(value if route.reply else {})
 
-    def _page(self, job: Job, request: requests.Page) -> dict[str, Any]:
+    def _page(self, job: Job, request: requests.PageRequest) -> dict[str, Any]:
         """Return a page of a list, with the cursor of the next one if there is more."""
         limit = min(request.limit or DEFAULT_PAGE, MAX_PAGE)
         items = self._handler(job, request.replace(limit=limit + 1))

@@ -11,7 +11,7 @@ from starlette.types import Scope as AsgiScope
 
 from fumehood.orchestrator.api.accounts import Scope
 from fumehood.orchestrator.api.http import wire_errors
-from fumehood.orchestrator.api.http.wire_errors import RateLimited, Unauthenticated
+from fumehood.orchestrator.api.http.wire_errors import RateLimited, ServerStopping, Unauthenticated
 from fumehood.orchestrator.server.exchange import ClientGone, in_worker_thread
 from fumehood.orchestrator.server.shares import TenantShare
 from fumehood.orchestrator.server.visit import Visit
@@ -107,6 +107,9 @@ class Entrance:
                 raise Unauthenticated("The token has been revoked, or has expired.")
         except ClientGone:
             pass
+        except asyncio.CancelledError:  # Nothing but the server's end cancels a request.
+            message = "The server has stopped. Send the request again, with the same key."
+            await self._fail(door, visit, ServerStopping(message, "outcome_unknown"))
         except (Failure, OSError) as error:
             await self._record_refusal(door, visit, error)
             await self._fail(door, visit, error)

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import IO, Any
 
-from fumehood.orchestrator.api import replies, requests
+from fumehood.orchestrator.api import accounts, replies, requests
 from fumehood.orchestrator.api.captured_output import CapturedOutput
 from fumehood.orchestrator.api.http import bodies, frames
 from fumehood.orchestrator.api.http.wire_errors import TooLarge
@@ -367,6 +367,20 @@ def _remove_unused(job: Job, request: requests.RemovalFilter) -> replies.Removed
     if request.all_users:
         require_scope(job.visit, "admin")
     return job.service.remove_unused(request)
+
+
+@_handles("accounts.add_token")
+def _add_token(job: Job, request: accounts.NewToken) -> accounts.MadeToken:
+    """Make a token, and record in its tenant's audit log whose it is."""
+    made = job.service.accounts.add_token(request)
+    maker = job.visit.token.info
+    job.visit.backend.for_tenant(made.tenant).audit.add(
+        user=maker.user,
+        token=maker.id,
+        action="accounts.token_made",
+        target=f"{made.id} for {made.user}: {','.join(made.scopes)}",
+    )
+    return made
 
 
 @_handles("identity")

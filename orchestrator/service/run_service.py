@@ -253,6 +253,11 @@ class RunService:
             return detach
         if self._journal.orchestrators() or (driving.detach and not self._backend.is_local):
             return True
+        if self._drivers is None:
+            raise Failure(
+                "The service cannot drive runs. Its operator must start an orchestrator, or give "
+                "`fumehood serve` a model key."
+            )
         raise Failure(NO_KEY)
 
     def _launch(self, owned: OwnedRun, detach: bool) -> Started:

@@ -90,6 +90,9 @@ class Service:
                 box.name: box.used
                 for box in self.sandboxes.list_named(requests.SandboxQuery(labels=request.labels))
                 if request.all_users or box.creator in own
+                # What E2B's API keeps as a template matches only if that label is asked for.
+                if box.labels.get("e2b") not in ("template", "snapshot")
+                or any(label.startswith("e2b=") for label in request.labels)
             }
         else:
             runs = self.runs.query(requests.RunQuery())

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import docker
 
 from fumehood.sandbox.config.values import MIB, show_size
-from fumehood.sandbox.container import accounts
+from fumehood.sandbox.container import image_accounts
 from fumehood.sandbox.container.engine import ERRORS, Engine
 from fumehood.sandbox.contract import layout
 from fumehood.sandbox.contract.layout import Layout
@@ -117,7 +117,7 @@ class ImageFiles:
         if home := environment.get("HOME"):
             return home
         user = (config.get("User") or "0").partition(":")[0]
-        row = accounts.find_user(self.read_account_file("/etc/passwd"), user)
+        row = image_accounts.find_user(self.read_account_file("/etc/passwd"), user)
         return row.home if row else ""
 
     def read_account_file(self, path: str) -> str:
@@ -161,17 +161,17 @@ def with_account(engine: Engine, image: Json, preferred: str | None = None) -> J
 
     If the image has the `preferred` account, that takes the place of its USER.
     """
-    user = accounts.image_user(image)
-    if not preferred and not accounts.needs_lookup(user):
+    user = image_accounts.image_user(image)
+    if not preferred and not image_accounts.needs_lookup(user):
         return image
     if image["Id"] not in _account_files:
         with opened(engine, image) as files:
             texts = files.read_account_file("/etc/passwd"), files.read_account_file("/etc/group")
         _account_files[image["Id"]] = texts
     passwd, groups = _account_files[image["Id"]]
-    if preferred and accounts.find_user(passwd, preferred):
+    if preferred and image_accounts.find_user(passwd, preferred):
         user = preferred
-    return image | {accounts.ACCOUNT_KEY: accounts.resolve(user, passwd, groups)}
+    return image | {image_accounts.ACCOUNT_KEY: image_accounts.resolve(user, passwd, groups)}
 
 
 def default_workdir(image: Json, is_root: bool) -> str:

@@ -15,11 +15,11 @@ import docker
 
 from fumehood.sandbox.config.values import MIB, show_size
 from fumehood.sandbox.container import (
-    accounts,
     bundle,
     diagnosis,
     disks,
     hosts_file,
+    image_accounts,
     lockdown,
     runtime,
 )
@@ -321,7 +321,7 @@ class Engine:
             try:
                 options, host_options = disks.helper_options(self.default_image(), helper_runtime)
                 helper = self._launch(options, host_options, undo).session
-                owner = str(accounts.of_sandbox(image, policy.root))
+                owner = str(image_accounts.of_sandbox(image, policy.root))
                 mounts = disks.make(helper, policy, sizes, owner)
             except disks.NoDisk:
                 raise
@@ -469,7 +469,7 @@ class Engine:
         """
         dialect = lockdown.dialect(self.info, policy.runtime)
         mounts_limit_files = is_on_disk or dialect.limits_files
-        account = accounts.of_sandbox(image, policy.root)
+        account = image_accounts.of_sandbox(image, policy.root)
         return Hello(
             op="hello",
             memory=policy.memory,

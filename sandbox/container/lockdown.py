@@ -12,8 +12,8 @@ from typing import NamedTuple
 from docker.types import DriverConfig, LogConfig, Mount, Ulimit
 
 from fumehood.sandbox.config.values import MIB
-from fumehood.sandbox.container import accounts, diagnosis
-from fumehood.sandbox.container.accounts import ImageAccount
+from fumehood.sandbox.container import diagnosis, image_accounts
+from fumehood.sandbox.container.image_accounts import ImageAccount
 from fumehood.sandbox.contract.layout import MIN_FOLDER_QUOTA, Layout
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.guest import wire
@@ -118,7 +118,7 @@ def container_options(
     any tmpfs at its path.
     """
     image_config = image.get("Config") or {}
-    account = accounts.of_sandbox(image, policy.root)
+    account = image_accounts.of_sandbox(image, policy.root)
     engine_dialect = dialect(engine_info, policy.runtime)
     is_on_disk = disk_mounts is not None
 

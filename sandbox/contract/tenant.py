@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import shlex
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -102,6 +103,10 @@ class Tenant(TenantSettings):
 
     def refusal(self, wish: str, flag: str) -> Failure:
         """Return the failure that refuses a `wish`, which the operator's `flag` would allow."""
+        # A list takes the place of the earlier one, so the flag must name what is allowed already.
+        lists = {"--allow": self.allow, "--images": self.images, "--with": self.packages}
+        option = flag.partition(" ")[0]
+        flag += "".join(f" {option} {shlex.quote(item)}" for item in lists.get(option, ()))
         return Failure(
             f"The tenant {self.name} is not allowed {wish}. An operator can allow it with "
             f"`fumehood tenant set {self.name} {flag}`.",

@@ -352,7 +352,8 @@ def test_ports_by_host_name(served, sandbox):
 
 
 def test_a_template_is_built_and_its_start_command_runs(served, tmp_path):
-    options = served.member().e2b | {}
+    member = served.member()
+    options = member.e2b
     (tmp_path / "site").mkdir()
     (tmp_path / "site/index.html").write_text("page")
     (tmp_path / "tool").write_text("#!/bin/sh\necho tool $MODE")
@@ -375,6 +376,7 @@ def test_a_template_is_built_and_its_start_command_runs(served, tmp_path):
     with e2b.Sandbox.create("web", **options) as sandbox:
         assert out(sandbox, "echo $PWD $MODE $(cat made)") == "/home/user/app built tool built"
         assert by_host(served, sandbox, 8000).text == "page"
+    assert member.cli("rm", "-s", "--older-than", "0.001s").stdout == ""
     broken = e2b.Template().from_template("web").run_cmd("echo why; exit 1")
     with pytest.raises(e2b.BuildException, match=r"Step 1 failed.*why"):
         e2b.Template.build(broken, "web", **options)

@@ -4,6 +4,7 @@ import concurrent.futures
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ from websockets.exceptions import InvalidStatus
 from fumehood.orchestrator import Client, Failure
 from fumehood.orchestrator.api.http import frames
 from fumehood.orchestrator.api.http.routes import ROUTES
+from tests.support.balancer import Balancer
 from tests.support.fleet import FUMEHOOD, free_port, fumehood, until
 from tests.support.helpers import sh
 from tests.support.served import ALL_SCOPES
@@ -119,7 +121,7 @@ def test_every_route_needs_a_live_token_with_its_scope(served, owned):
     expired = served.member(owner.tenant, scopes=ALL_SCOPES, expires=0.001)
     forged = owner.token[:-8] + "0" * 8
     lacking = {
-        "read": served.member(owner.tenant, scopes=["approve", "admin"]),
+        "read": served.member(owner.tenant, scopes="admin"),
         "use": served.member(owner.tenant, scopes=["read", "approve", "admin"]),
         "approve": served.member(owner.tenant, scopes=["use", "admin"]),
         "admin": owner,
@@ -284,7 +286,9 @@ def test_a_flood_is_slowed_and_told_when_to_come_back(served):
 def test_the_sandboxes_of_a_client_that_vanishes_are_removed(served):
     port = free_port()
     server = served.start_server(port, "--session-timeout", "1")
-    served.server.send_signal(19)  # Any server would take the timer, with its own timeout.
+    served.server.send_signal(
+        signal.SIGSTOP
+    )  # Any server would take the timer, with its own timeout.
     try:
         member = served.member()
         code = "import os; from fumehood.orchestrator import *; print(Client().sandbox().name)"
@@ -296,8 +300,37 @@ def test_the_sandboxes_of_a_client_that_vanishes_are_removed(served):
             until(lambda: not living.sandbox_info(lost))
             assert living.sandbox_info(kept)
     finally:
-        served.server.send_signal(18)
+        served.server.send_signal(signal.SIGCONT)
         server.kill()
+
+
+def test_a_call_goes_on_at_another_server_after_sigterm(served, background):
+    port = free_port()
+    stopping = served.start_server(port)
+    member = served.member()
+    with (
+        Balancer([port, *[served.port] * 99]) as address,
+        Client(address.url, token=member.token) as client,
+    ):
+        box = client.sandbox("box")
+        call = background(sh, box, "echo once >>f; sleep 7; cat f")
+        until(lambda: served.fleet.backend.for_tenant(member.tenant).ledger.is_busy("box"))
+        stopping.terminate()
+        assert call.result() == "once\n"
+    stopping.wait(20)
+
+
+def test_ctrl_c_after_a_message_leaves_a_colleagues_run_going(served):
+    ana = served.member()
+    run = ana.client.submit("$ sleep 600", id="job")
+    until(lambda: run.info()["owned"])
+    env = served.member(ana.tenant, user="ben").env
+    ben = served.fleet.spawn([FUMEHOOD, "continue", "job", "More."], env)
+    until(lambda: "next results" in ben.log.read_text())
+    time.sleep(0.5)
+    ben.send_signal(signal.SIGINT)
+    assert (ben.wait(30), run.info()["status"]) == (130, "running")
+    run.cancel()
 
 
 def test_tls(served, authority, tmp_path):

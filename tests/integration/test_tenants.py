@@ -148,6 +148,7 @@ def test_only_an_operator_changes_a_tenant_and_an_admin_only_its_own_tokens(serv
     admin = served.member(scopes=ALL_SCOPES)
     made = admin.client.accounts.add_token("ben")
     assert made.tenant == admin.tenant
+    assert admin.client.accounts.audit()[0].target == f"{made.id} for ben: read,use,approve"
     for attempt in (
         lambda: admin.client.accounts.add_token("ben", tenant="default"),
         lambda: admin.client.accounts.set_tenant(admin.tenant, root=True),

@@ -158,7 +158,8 @@ class ServiceConnection:
                 return ServerLost(f"its proxy answered with the status {status}")
             return Failure(f"{self.url} answered with the status {status}. Is it fumehood's?")
         self._has_answered = True
-        return wire_errors.decode(reply)
+        error = wire_errors.decode(reply)
+        return ServerLost(error) if isinstance(error, wire_errors.ServerStopping) else error
 
     @contextlib.contextmanager
     def sent(

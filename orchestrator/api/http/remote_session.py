@@ -7,7 +7,7 @@ from typing import Any
 
 from fumehood.orchestrator.api.http.connection_to_service import ServiceConnection, repeating
 from fumehood.orchestrator.api.http.routes import MAX_PAGE, ROUTES
-from fumehood.orchestrator.api.requests import Page
+from fumehood.orchestrator.api.requests import PageRequest
 
 
 class RemoteSession:
@@ -37,7 +37,7 @@ class RemoteSession:
             self._connection.ask("session.end")
 
 
-def all_pages(connection: ServiceConnection, action: str, request: Page) -> list[Any]:
+def all_pages(connection: ServiceConnection, action: str, request: PageRequest) -> list[Any]:
     """Return the items of a list up to the request's limit, however many pages that takes."""
     cursor = ROUTES[action].cursor
     items: list[Any] = []

@@ -28,6 +28,10 @@ class RateLimited(Overloaded):
     """A request was turned away before anything was done, and can be sent again."""
 
 
+class ServerStopping(Failure):
+    """A server has shut down in the middle of a request, which another server can take."""
+
+
 class TooLarge(InvalidInput):
     """A request's body is over its limit."""
 
@@ -59,6 +63,7 @@ _STATUS_BY_KIND: dict[type[Failure], int] = {
     TooLarge: 413,
     Overloaded: 429,
     RateLimited: 429,
+    ServerStopping: 503,
 }
 _STATUS_BY_CODE: dict[ErrorCode, int] = {
     "invalid_input": 400,

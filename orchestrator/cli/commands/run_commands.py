@@ -39,15 +39,18 @@ def _argument_or_stdin(argument: str, what: str) -> str:
     return data.decode("utf-8-sig", "replace")
 
 
-def watch_to_end(run: Run, detach: bool = False, out: Path | None = None) -> int:
+def watch_to_end(
+    run: Run, detach: bool = False, out: Path | None = None, only_follows: bool = False
+) -> int:
     """Show a run until it ends, and return its exit code. With `detach`, only print its id.
 
-    Its workspace is exported to `out`, unless the user stopped the run or it never began.
+    Its workspace is exported to `out`, unless the user stopped the run or it never began. Ctrl-C
+    stops the run, unless this command `only_follows` it.
     """
     if detach:
         terminal.print_result({"id": run.id}, run.id)
         return 0
-    outcome, has_shown_answer = watching.watch_until_ctrl_c(run)
+    outcome, has_shown_answer = watching.watch_until_ctrl_c(run, only_follows)
     was_stopped_by_user = outcome.status in ("interrupted", "cancelled")
     if out and not was_stopped_by_user and run.details().has_started:
         try:
@@ -173,11 +176,13 @@ def resume(name: str, detach: bool, out: Path | None, **changes: Any) -> int:
 def continue_(name: str, text: str, detach: bool, out: Path | None, **changes: Any) -> int:
     """Add a message to a run, and go on.
 
-    A run that is still going on gets it with its next results.
+    A run that is still going on gets it with its next results, and Ctrl-C then leaves it going.
     """
     message = _argument_or_stdin(text, "the message")
-    resumed = connect().find_run(name).resume(message, detach=detach, **changes)
-    return watch_to_end(resumed, detach, out)
+    run = connect().find_run(name)
+    was_going_on = run.info()["owned"]
+    resumed = run.resume(message, detach=detach, **changes)
+    return watch_to_end(resumed, detach, out, only_follows=was_going_on)
 
 
 def _decide(name: str, call: str | None, approved: bool, reason: str = "") -> None:

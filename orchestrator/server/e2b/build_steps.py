@@ -102,7 +102,7 @@ class _Step(E2bBody):
         return [*self.args, *[""] * count][:count]
 
 
-class Recipe(E2bBody):
+class TemplateRecipe(E2bBody):
     """How to build a template."""
 
     from_image: str = ""
@@ -123,11 +123,16 @@ class Recipe(E2bBody):
                 raise NotServed(f"the step {quoted(step.type)}")
 
 
-class Builder:
+class TemplateBuilder:
     """Carries out one build. It has root and a network as far as a set-up of its tenant has."""
 
     def __init__(
-        self, service: Service, tenant: Tenant, token: TokenInfo, build: Build, recipe: Recipe
+        self,
+        service: Service,
+        tenant: Tenant,
+        token: TokenInfo,
+        build: Build,
+        recipe: TemplateRecipe,
     ) -> None:
         """Mark the build as begun."""
         self._service = service
@@ -193,7 +198,7 @@ class Builder:
             added["services"] = {"start": start | ready | self._as_user(self._user)}
         sandboxes.park(self._name).checked()
         sandboxes.set_policy(self._name, policy.layered_with(Policy.parse(added)))
-        keeping = Keeping.parse({"labels": {"e2b": "template"}})
+        keeping = Keeping.parse({"labels": {"e2b": "template", "name": self._build.names[0]}})
         self._backend.ledger.set_keeping(self._name, keeping=keeping)
         template = Template(
             id=self._name,

@@ -14,7 +14,7 @@ from fumehood.orchestrator.api.http.wire_errors import TooLarge
 from fumehood.orchestrator.api.requests import TerminalSize
 from fumehood.orchestrator.server.e2b import e2b_doors
 from fumehood.orchestrator.server.e2b.e2b_doors import E2bBody, E2bJob, Inside, stream_message
-from fumehood.orchestrator.server.e2b.refusals import Conflict, TimedOut
+from fumehood.orchestrator.server.e2b.refusals import TimedOut, WrongState
 from fumehood.orchestrator.server.visit import MAX_FILE_BYTES, MAX_JSON_BYTES, Visit, parse_object
 from fumehood.sandbox.config.models import parsed_by
 from fumehood.sandbox.config.values import MIB
@@ -154,7 +154,7 @@ def start(job: E2bJob) -> bytes:
     )
     first = inside.processes.start(request, job.stop)
     if first.refusal:
-        raise Conflict(f"the process {first.pid} has that tag already")
+        raise WrongState(f"the process {first.pid} has that tag already")
     opening = _started(first.pid) + _events_of(first)
     if first.exit_code is not None:
         return opening

@@ -47,7 +47,7 @@ class Sizes(_Refusing):
         return Policy.parse({name: value for name, value in limits.items() if value}).given()
 
 
-class Network(_Refusing):
+class NetworkWishes(_Refusing):
     """Which hosts a sandbox asks to reach, and who may reach its ports."""
 
     allow_internet_access: bool | None = None
@@ -89,7 +89,7 @@ class NewSandbox(Sizes):
     # Every sandbox is secure: its commands and files always take a key.
     secure: Any = None
     allow_internet_access: bool | None = None
-    network: Network = pydantic.Field(default_factory=Network)
+    network: NetworkWishes = pydantic.Field(default_factory=NetworkWishes)
     metadata: dict[str, str] = pydantic.Field(default_factory=dict)
     env_vars: dict[str, str] = pydantic.Field(default_factory=dict)
 

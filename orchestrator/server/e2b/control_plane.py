@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.server.e2b import e2b_doors, lifetimes, refusals, templates
 from fumehood.orchestrator.server.e2b.control_bodies import (
-    Network,
+    NetworkWishes,
     NewSandbox,
     SandboxChange,
     refuse_memory,
@@ -19,7 +19,7 @@ from fumehood.orchestrator.server.e2b.control_bodies import (
 from fumehood.orchestrator.server.e2b.e2b_doors import E2bJob
 from fumehood.orchestrator.server.e2b.filesystem import timestamp
 from fumehood.orchestrator.server.e2b.lifetimes import E2bSandbox
-from fumehood.orchestrator.server.e2b.refusals import Conflict
+from fumehood.orchestrator.server.e2b.refusals import WrongState
 from fumehood.orchestrator.server.e2b.templates import Template
 from fumehood.sandbox.config.values import MIB, quoted
 from fumehood.sandbox.contract import protocol
@@ -239,10 +239,10 @@ def kill(job: E2bJob) -> None:
 
 @contextlib.contextmanager
 def _changing_running(job: E2bJob) -> Iterator[E2bSandbox]:
-    """Yield the record of a job's sandbox, under its lock. Raises `Conflict` if it is paused."""
+    """Yield the record of a job's sandbox, under its lock. Raises `WrongState` if it is paused."""
     with lifetimes.changing(job.visit.backend, _id_of(job)) as sandbox:
         if sandbox.is_paused:
-            raise Conflict(f"the sandbox {sandbox.id} is paused")
+            raise WrongState(f"the sandbox {sandbox.id} is paused")
         yield sandbox
 
 
@@ -288,7 +288,7 @@ def connect(job: E2bJob) -> Json:
 def change_network(job: E2bJob) -> None:
     """Give a sandbox other hosts to reach. If they differ, its processes end."""
     backend = job.visit.backend
-    hosts = Network.parse(_fields_of(job)).hosts(job.visit.tenant)
+    hosts = NetworkWishes.parse(_fields_of(job)).hosts(job.visit.tenant)
     with _changing_running(job) as sandbox:
         old = backend.sandboxes.get(sandbox.id).policy
         if set(hosts) != set(old.allow):

@@ -14,7 +14,7 @@ class NotServed(InvalidInput):
         super().__init__(f"fumehood does not serve {what}. {advice}".strip())
 
 
-class Conflict(InvalidInput):
+class WrongState(InvalidInput):
     """A sandbox or a build is not in the state that a request needs."""
 
 
@@ -40,7 +40,7 @@ class TimedOut(Failure):
         super().__init__("the timeout has passed", "timeout")
 
 
-_STATUS_BY_KIND = {NotServed: 501, Conflict: 409, NotRunning: 502, PortClosed: 502, TimedOut: 504}
+_STATUS_BY_KIND = {NotServed: 501, WrongState: 409, NotRunning: 502, PortClosed: 502, TimedOut: 504}
 _STATUS_BY_ERRNO = {
     errno.ENOENT: 404,
     errno.EEXIST: 409,

@@ -11,11 +11,11 @@ import pydantic
 
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.server.e2b import e2b_doors, templates
-from fumehood.orchestrator.server.e2b.build_steps import Build, Builder, Recipe
+from fumehood.orchestrator.server.e2b.build_steps import Build, TemplateBuilder, TemplateRecipe
 from fumehood.orchestrator.server.e2b.control_bodies import Sizes
 from fumehood.orchestrator.server.e2b.e2b_doors import ControlDoor, E2bJob
 from fumehood.orchestrator.server.e2b.filesystem import timestamp
-from fumehood.orchestrator.server.e2b.refusals import Conflict
+from fumehood.orchestrator.server.e2b.refusals import WrongState
 from fumehood.orchestrator.server.visit import Visit
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.tokens import StoredToken
@@ -134,16 +134,18 @@ def take_files(job: E2bJob) -> Json:
 def start_build(job: E2bJob) -> Json:
     """Begin to run a template's steps, in a thread of this server."""
     backend = job.visit.backend
-    recipe = Recipe.parse({name: value for name, value in job.fields.items() if value})
+    recipe = TemplateRecipe.parse({name: value for name, value in job.fields.items() if value})
     recipe.check()
     with backend.lock(f"e2b-build-{_build_of(job).template}", "waiting for the same build"):
         build = _build_of(job)
         if build.status != "waiting":
-            raise Conflict("the build has been started already")
+            raise WrongState("the build has been started already")
         name = f"e2b-build {backend.tenant}"
         if sum(thread.name == name for thread in threading.enumerate()) >= _MAX_BUILDS_AT_ONCE:
             raise Overloaded(f"The tenant has {_MAX_BUILDS_AT_ONCE} builds going on. Try later.")
-        builder = Builder(job.service, job.visit.tenant, job.visit.token.info, build, recipe)
+        builder = TemplateBuilder(
+            job.service, job.visit.tenant, job.visit.token.info, build, recipe
+        )
     threading.Thread(target=builder.run, name=name, daemon=True).start()
     job.status = 202
     return {}

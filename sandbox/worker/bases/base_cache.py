@@ -16,7 +16,7 @@ from collections.abc import Callable
 from fumehood.sandbox.checkpoints.blocks import Damaged
 from fumehood.sandbox.checkpoints.state import SYSTEM, State
 from fumehood.sandbox.checkpoints.tree import Trees, folder_ref, is_folder
-from fumehood.sandbox.container import accounts
+from fumehood.sandbox.container import image_accounts
 from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.policy import Policy
@@ -83,7 +83,7 @@ class BaseCache:
         is_possible = self._engine.can_share_folders(policy) and not self._is_paused
         if not is_possible or not (may_make or self._bases):
             return None
-        account = accounts.of_sandbox(image, policy.root)
+        account = image_accounts.of_sandbox(image, policy.root)
         kind = BaseKind(tenant_of(sandbox), account, state.layout, policy.disk)
         refs = {path: folder_ref(entry) for path, entry in state.roots.items() if path != SYSTEM}
         large = {path: ref for path, ref in refs.items() if self._is_large(trees, path, ref)}

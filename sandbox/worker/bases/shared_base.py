@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.tree import Trees
-from fumehood.sandbox.container import accounts, lockdown
-from fumehood.sandbox.container.accounts import ImageAccount
+from fumehood.sandbox.container import image_accounts, lockdown
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import Container, Engine
+from fumehood.sandbox.container.image_accounts import ImageAccount
 from fumehood.sandbox.container.pool import Recipe, plain_recipe
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.layout import Layout
@@ -61,8 +61,8 @@ class SharedBase:
         self.users: set[str] = set()
         self._engine = engine
         self._paths = [os.fsdecode(path) for path in refs]
-        has_root = kind.account == accounts.ROOT
-        image = trusted_image | {accounts.ACCOUNT_KEY: kind.account}
+        has_root = kind.account == image_accounts.ROOT
+        image = trusted_image | {image_accounts.ACCOUNT_KEY: kind.account}
         quotas = [kind.layout.sizes(kind.disk)[path] for path in self._paths]
         policy = engine.fit(Policy().replace(root=has_root, disk=kind.disk), is_memory_default=True)
         is_on_disk = engine.wants_disk(policy)

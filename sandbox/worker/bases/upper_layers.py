@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fumehood.sandbox.config.values import MIB
-from fumehood.sandbox.container import accounts, lockdown
+from fumehood.sandbox.container import image_accounts, lockdown
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.engine import Container, Engine
 from fumehood.sandbox.container.session import STALL_SECONDS
@@ -116,7 +116,7 @@ class UpperLayers:
 
     def _start_holder(self) -> list[LayerSet]:
         """Start a holder, and return its sets of layers. Raises `Failure`."""
-        owner = accounts.of_sandbox(self._image, self._policy.root)
+        owner = image_accounts.of_sandbox(self._image, self._policy.root)
         paths_by_set = [
             [f"/layers/{number}-{folder}" for folder in range(len(self._quotas))]
             for number in range(self._batch_size)

@@ -206,7 +206,7 @@ class LiveSandbox(abc.ABC):
         if quota and not ledger.reserve_memory(
             self.name, token=self.token, size=self.policy.memory, quota=quota
         ):
-            wish = f"more than {show_size(quota)} of memory at once, so park or remove a sandbox"
+            wish = f"more than {show_size(quota)} of memory at once, so remove a sandbox or wait"
             raise self._tenant.refusal(wish, "--max-memory SIZE")
 
     def _recipe(self, plan: Blueprint) -> Recipe:
