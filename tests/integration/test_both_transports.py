@@ -138,7 +138,7 @@ def test_a_project_goes_in_and_its_changes_come_back(client, project, tmp_path):
     box.sync()
     assert sh(box, "sed -n '1p;$p' a").startswith("one\ntwenty\n[The user's own edits")
     with box.changes() as changes:
-        assert b"+one" in b"".join(changes.patch())
+        assert b"+one" in changes.patch()
         changes.apply(project)
     assert host("sed -n '1p;$p' a; ls", project).split() == ["one", "twenty", "a", "c"]
     box.export(tmp_path / "out")

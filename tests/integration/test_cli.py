@@ -146,7 +146,8 @@ def test_every_command_has_json_and_the_help_quotes_its_own_words():
     listed = {name: row for section in SECTIONS.values() for name, row in section.items()}
     loaded = [command for commands in sections().values() for command in commands]
     for command in loaded:
-        assert any("--json" in parameter.opts for parameter in command.params)
+        for each in getattr(command, "commands", {"": command}).values():
+            assert any("--json" in parameter.opts for parameter in each.params)
         assert listed[command.name][1] == command.get_short_help_str(70)
     modules = [
         sys.modules[f"fumehood.orchestrator.cli.commands.{module}"] for module, _ in listed.values()

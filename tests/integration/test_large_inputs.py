@@ -7,6 +7,7 @@ import random
 import pytest
 
 from fumehood.orchestrator import Client, Failure, InvalidInput
+from fumehood.orchestrator.api import send_upload
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FILE
 from tests.support.fake_api import DONE, bash, results
@@ -116,7 +117,9 @@ def fill(fleet, data, halfway):
 
     source = {"folder": "/project", "is_whole": True, "prefix": "", "rules": {}}
     sh(fleet.client.sandbox("x"), "true")  # so that no slow start makes it give up
-    assert fleet.backend.transfers.fill("x", source, records)
+    assert fleet.backend.transfers.fill(
+        "x", source, lambda stream: send_upload.send(stream, records())
+    )
 
 
 @pytest.mark.parametrize("fault", ["connections", "redis", "worker"])
