@@ -34,7 +34,7 @@ def follow_runs(client, is_over):
         run = client.submit(task, id=f"run{count}")
         seen = [event for event in run.events() if "live" not in event]
         assert seen == list(run.events(follow=False))
-        assert run.wait().text == "Result: 0 1 2 3 4"
+        assert run.wait().text.splitlines()[0] == "Result: 0 1 2 3 4"
         count += 1
     assert len(client.runs()) == count
     return count

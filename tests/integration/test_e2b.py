@@ -201,6 +201,9 @@ def test_sandboxes_are_listed_by_metadata_in_pages(served):
         (made[0].sandbox_id, "paused"),
     ]
     assert not pages.has_next
+    for number, sandbox in enumerate(made):
+        since = e2b.SandboxQuery(started_after=sandbox.get_info().started_at)
+        assert len(e2b.Sandbox.list(since, **options).next_items()) == 4 - number
     assert [sandbox.kill() for sandbox in (*made, made[0])] == [True] * 4 + [False]
 
 

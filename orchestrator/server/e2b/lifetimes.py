@@ -145,7 +145,8 @@ def run_for(
     backend: Backend, sandbox: E2bSandbox, seconds: float, may_shorten: bool = True
 ) -> E2bSandbox:
     """Have a sandbox run for so long from now, also if it was paused, and return its record."""
-    now = time.time()
+    # A client gets this time in microseconds, and may filter a list by it.
+    now = round(time.time(), 6)
     started_at = now if sandbox.is_paused else sandbox.started_at or now
     ends_at = now + seconds
     if not (may_shorten or sandbox.is_paused):
