@@ -54,8 +54,7 @@ class Caller(threading.Thread):
             if "may still run" in result.text:
                 outcomes["given up by their caller"] += 1
                 continue
-            says_so = "its changes to the files were kept" in result.text
-            is_kept = code in ("ok", "exit_status", "timeout") or says_so
+            is_kept = code in ("ok", "exit_status", "timeout")
             assert (number in found) == is_kept, (self.box.name, number, result.text)
             for part in (1, 2, 3):
                 times = requests[f"{self.box.name}.{number}.{part}"]
