@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import functools
 import hashlib
-import re
 from collections.abc import Callable
 from typing import Any, get_origin
 from urllib.parse import parse_qs
@@ -19,6 +18,7 @@ from fumehood.orchestrator.api.http.routes import (
     FRAMES,
     MAX_PAGE,
     ROUTES,
+    check_names,
 )
 from fumehood.orchestrator.server import event_stream
 from fumehood.orchestrator.server.entrance import Door, Entrance, retry_headers
@@ -28,12 +28,10 @@ from fumehood.orchestrator.server.news_hub import NewsHub
 from fumehood.orchestrator.server.visit import Visit, parse_object, to_json
 from fumehood.orchestrator.service.leftovers import SessionLeftovers
 from fumehood.orchestrator.service.service import Service
-from fumehood.sandbox.config.values import quoted
-from fumehood.tools.result import Failure, InvalidInput, Missing
+from fumehood.tools.result import Failure, InvalidInput
 
 _MAX_RENEW_SECONDS = 5
 _RENEWALS_IN_A_TIMEOUT = 4
-_NAME_IN_PATH = re.compile(r"\w[\w.-]{0,999}", re.ASCII)
 # Clients make these requests all the time, and they change nothing that a person would ask about.
 _UNRECORDED = ("session.renew", "files.save", "runs.check")
 # This many messages of a WebSocket are read ahead of the handler.
@@ -155,9 +153,7 @@ class ApiDoor(Door):
     def _arguments(self, visit: Visit, body: bytes) -> list[Any]:
         """Return the names in a request's path, and then its fields if its route takes any."""
         arguments: list[Any] = list(visit.connection.path_params.values())
-        for name in arguments:
-            if not _NAME_IN_PATH.fullmatch(name):
-                raise Missing(f"there is nothing called {quoted(name)}")
+        check_names(arguments)
         if model := self.route.request:
             fields = _query_fields(visit, model) if self.route.has_query else parse_object(body)
             try:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import json
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import IO, Any
 
 import pydantic
@@ -93,7 +93,7 @@ class Visit:
         # What is entered here lasts until the request has been answered and its work has ended.
         self.cleanup = contextlib.ExitStack()
 
-    async def body_pieces(self, limit: int, is_in_memory: bool) -> AsyncIterator[bytes]:
+    async def body_pieces(self, limit: int, is_in_memory: bool) -> AsyncGenerator[bytes, None]:
         """Yield the pieces of the body. Raises `TooLarge` past `limit` bytes, and `ClientGone`."""
         refusal = TooLarge(f"the body is over the limit of {show_size(limit)}")
         declared = self.connection.headers.get("Content-Length", "")

@@ -15,13 +15,13 @@ import httpx
 
 from fumehood.orchestrator.api.http import frames, wire_errors
 from fumehood.orchestrator.api.http.frames import Frame
-from fumehood.orchestrator.api.http.routes import FRAMES, ROUTES, Route
+from fumehood.orchestrator.api.http.routes import FRAMES, ROUTES, Route, check_names
 from fumehood.orchestrator.api.http.wire_errors import ErrorReply, RateLimited
 from fumehood.orchestrator.api.interface import Report
 from fumehood.orchestrator.api.requests import ApiRequest
 from fumehood.sandbox.config.models import validate
 from fumehood.sandbox.config.values import quoted
-from fumehood.tools.result import Failure, InvalidInput, Missing
+from fumehood.tools.result import Failure, InvalidInput
 
 T = TypeVar("T")
 # A server that has sent nothing for this long is taken to be lost.
@@ -32,8 +32,6 @@ _FIRST_CONTACT_SECONDS = 3
 _RETRY_PAUSE_SECONDS = 0.2
 # A proxy answers with these when it has no server to pass a request to, or loses it.
 _PROXY_STATUSES = (502, 503, 504)
-# No run or sandbox has any other name, and another could change what a path means.
-_NAME_IN_PATH = re.compile(r"\w[\w.-]{0,999}", re.ASCII)
 
 
 class ServerLost(Exception):
@@ -61,9 +59,7 @@ def question(action: str, *names: str, request: ApiRequest | None = None) -> Que
     Raises `Missing` for a name that nothing can have.
     """
     route = ROUTES[action]
-    for name in names:
-        if not _NAME_IN_PATH.fullmatch(name):
-            raise Missing(f"there is nothing called {quoted(name)}")
+    check_names(names)
     target = route.path.format(**dict(zip(route.parameters, names, strict=True)))
     fields = request.model_dump(exclude_unset=True) if request else {}
     body = b""

@@ -1,15 +1,17 @@
 """Every route of the HTTP service. The server, the client and the OpenAPI page all read this."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from fumehood.orchestrator.agents.toolbox import Toolbox
 from fumehood.orchestrator.api import accounts, replies, requests
 from fumehood.orchestrator.api.accounts import Scope
 from fumehood.orchestrator.api.http import bodies
+from fumehood.sandbox.config.values import quoted
 from fumehood.sandbox.contract.protocol import SyncAnswer
 from fumehood.sandbox.contract.records import Checkpoint, Source, Verified
-from fumehood.tools.result import Json, Result
+from fumehood.tools.result import Json, Missing, Result
 
 # This says what happens if a request is sent again with the same Idempotency-Key:
 #   free    It is carried out again, which does no harm.
@@ -20,6 +22,17 @@ Repeat = Literal["free", "kept", "once", "call"]
 # A page of a list has at most this many items, and by default the second number.
 MAX_PAGE = 1000
 DEFAULT_PAGE = 100
+
+
+# No run or sandbox has any other name, and another could change what a path means.
+_NAME_IN_PATH = re.compile(r"\w[\w.-]{0,999}", re.ASCII)
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Raise `Missing` if one of a path's parameters is a name that nothing can have."""
+    for name in names:
+        if not _NAME_IN_PATH.fullmatch(name):
+            raise Missing(f"there is nothing called {quoted(name)}")
 
 
 class Route(NamedTuple):

@@ -17,7 +17,7 @@ from fumehood.orchestrator.api.http.wire_errors import TooLarge
 from fumehood.orchestrator.server.e2b import e2b_doors
 from fumehood.orchestrator.server.e2b.e2b_doors import E2bJob, Inside, SandboxDoor
 from fumehood.orchestrator.server.e2b.refusals import NotServed
-from fumehood.orchestrator.server.exchange import ClientGone, Finished
+from fumehood.orchestrator.server.exchange import ClientGone
 from fumehood.orchestrator.server.visit import Visit, to_json
 from fumehood.orchestrator.service.backend.tokens import StoredToken
 from fumehood.orchestrator.service.process_service import from_sandbox, printed_lines
@@ -95,11 +95,7 @@ class ExecuteDoor(SandboxDoor):
 
     async def handle(self, visit: Visit) -> None:
         """Send the handler's lines. Nothing is sent in between, as the SDKs time the silence."""
-        job = await self.start(visit)
-        async for item in visit.pieces_of(job.exchange, None):
-            if not visit.has_begun:
-                await visit.begin("application/x-ndjson")
-            await visit.write(item if isinstance(item, bytes) else b"", isinstance(item, Finished))
+        await e2b_doors.send_as_body(await self.start(visit), "application/x-ndjson")
 
 
 def _contexts(inside: Inside) -> dict[str, Json]:
@@ -181,7 +177,7 @@ def _send_text(job: E2bJob, stream: str, text: str) -> None:
 def execute(job: E2bJob) -> None:
     """Run some code, and send what it gives. It is interrupted if the client hangs up."""
     inside = Inside(job)
-    cell = _Cell.parse({name: value for name, value in job.fields.items() if value is not None})
+    cell = _Cell.parse(job.given_fields)
     language = (cell.language or "python").lower()
     if len(cell.code) > _MAX_CODE_BYTES:
         raise TooLarge("the code is over the limit of 8 MiB")

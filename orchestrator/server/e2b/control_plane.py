@@ -36,14 +36,9 @@ _MAX_PAGE = 100
 _FORKS_AT_ONCE = 8
 
 
-def _fields_of(job: E2bJob) -> Json:
-    """Return the fields of a request's body, less those that are null."""
-    return {name: value for name, value in job.fields.items() if value is not None}
-
-
 def _change_of(job: E2bJob) -> SandboxChange:
     """Return a request's body. Raises `NotServed` if it asks for what is not served."""
-    change = SandboxChange.parse(_fields_of(job))
+    change = SandboxChange.parse(job.given_fields)
     change.refuse_other_fields()
     if change.memory:
         refuse_memory(job.visit.connection.headers)
@@ -122,7 +117,7 @@ def _start(job: E2bJob, sandbox: E2bSandbox) -> E2bSandbox:
 def create(job: E2bJob) -> Json:
     """Make a sandbox from a template. A request with the same Idempotency-Key gets the same one."""
     visit, backend = job.visit, job.visit.backend
-    asked = NewSandbox.parse(_fields_of(job))
+    asked = NewSandbox.parse(job.given_fields)
     asked.check()
     if asked.auto_pause_memory:
         refuse_memory(visit.connection.headers)
@@ -288,7 +283,7 @@ def connect(job: E2bJob) -> Json:
 def change_network(job: E2bJob) -> None:
     """Give a sandbox other hosts to reach. If they differ, its processes end."""
     backend = job.visit.backend
-    hosts = NetworkWishes.parse(_fields_of(job)).hosts(job.visit.tenant)
+    hosts = NetworkWishes.parse(job.given_fields).hosts(job.visit.tenant)
     with _changing_running(job) as sandbox:
         old = backend.sandboxes.get(sandbox.id).policy
         if set(hosts) != set(old.allow):

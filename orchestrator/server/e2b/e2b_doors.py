@@ -91,6 +91,11 @@ class E2bJob:
     status: int = 200
 
     @property
+    def given_fields(self) -> Json:
+        """Return the fields of the request's JSON, less those that are null."""
+        return {name: value for name, value in self.fields.items() if value is not None}
+
+    @property
     def service(self) -> Service:
         """Return the service that acts for the request's token."""
         backend = self.visit.backend
@@ -246,6 +251,15 @@ class SandboxDoor(ControlDoor):
         """Run the handler, and return its value."""
         with blaming_an_end(job.visit):
             return self.handler(job)
+
+
+async def send_as_body(job: E2bJob, media_type: str) -> None:
+    """Send each piece that a job's handler sends, as the body of a reply with the job's headers."""
+    visit = job.visit
+    async for item in visit.pieces_of(job.exchange, None):
+        if not visit.has_begun:
+            await visit.begin(media_type, headers=job.reply_headers)
+        await visit.write(item if isinstance(item, bytes) else b"", isinstance(item, Finished))
 
 
 class ConnectDoor(SandboxDoor):

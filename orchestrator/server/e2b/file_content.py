@@ -8,7 +8,6 @@ import hashlib
 import posixpath
 import time
 import zlib
-from collections.abc import AsyncGenerator
 from typing import IO
 
 from starlette.datastructures import UploadFile
@@ -21,7 +20,6 @@ from fumehood.orchestrator.server.e2b import e2b_doors, lifetimes
 from fumehood.orchestrator.server.e2b.e2b_doors import E2bJob, Handler, Inside, SandboxDoor
 from fumehood.orchestrator.server.e2b.refusals import NotServed
 from fumehood.orchestrator.server.entrance import Entrance
-from fumehood.orchestrator.server.exchange import Finished
 from fumehood.orchestrator.server.handlers import chunks_of, small_or_file
 from fumehood.orchestrator.server.shares import TenantShare
 from fumehood.orchestrator.server.visit import MAX_FILE_BYTES, Visit
@@ -106,11 +104,7 @@ class DownloadDoor(_FileDoor):
 
     async def handle(self, visit: Visit) -> None:
         """Send the handler's pieces as the body."""
-        job = await self.start(visit)
-        async for item in visit.pieces_of(job.exchange, None):
-            if not visit.has_begun:
-                await visit.begin(BYTES, headers=job.reply_headers)
-            await visit.write(item if isinstance(item, bytes) else b"", isinstance(item, Finished))
+        await e2b_doors.send_as_body(await self.start(visit), BYTES)
 
 
 def download(job: E2bJob) -> None:
@@ -138,13 +132,8 @@ class UploadDoor(_FileDoor):
             return {"files": [(path, await visit.body_as_file())], "spare": visit.temporary_file()}
         if "Content-Encoding" in headers:
             raise NotServed("compressed forms", "Send the file as the body.")
-
-        async def pieces() -> AsyncGenerator[bytes, None]:
-            """Yield the body, within the limit for a file."""
-            async for piece in visit.body_pieces(MAX_FILE_BYTES, is_in_memory=False):
-                yield piece
-
-        parser = MultiPartParser(headers, pieces(), max_files=_MAX_FILES_AT_ONCE)
+        pieces = visit.body_pieces(MAX_FILE_BYTES, is_in_memory=False)
+        parser = MultiPartParser(headers, pieces, max_files=_MAX_FILES_AT_ONCE)
         parser.spool_max_size = MIB // 16
         try:
             form = await parser.parse()
