@@ -16,6 +16,10 @@ demo:  ## A scripted model fixes a bug, through the real queue and container
 
 lint: setup
 	$(DEV) ruff check . && ruff format --check . && mypy
+	@scripts/harnesses.sh
+	$(DEV) mypy --python-executable .dev/harnesses/bin/python --python-version 3.12 \
+	--cache-dir .mypy_cache/harnesses --follow-imports silent \
+	$(addprefix -m fumehood.orchestrator.integrations.,harbor_environment pydantic_workspace deepagents_backend)
 
 test: lint  ## Lint, types and tests
 	@scripts/test-tools.sh

@@ -1,7 +1,12 @@
 """Prints orchestrator/client/keywords.py, from the models of the options."""
 
 from fumehood.orchestrator.agents.agent import AgentChanges
-from fumehood.orchestrator.client.keyword_options import ForkOptions, RunOptions, SandboxOptions
+from fumehood.orchestrator.client.keyword_options import (
+    ForkOptions,
+    GradeOptions,
+    RunOptions,
+    SandboxOptions,
+)
 from fumehood.sandbox.config.models import OptionField, Options
 from fumehood.sandbox.contract.keeping import Keeping
 
@@ -22,6 +27,7 @@ MODELS: dict[str, tuple[type[Options], str]] = {
     "RunKeywords": (RunOptions, "`Client.start` and `Client.submit`"),
     "ChangeKeywords": (AgentChanges, "`Run.resume`"),
     "ForkKeywords": (ForkOptions, "`Run.fork`"),
+    "GradeKeywords": (GradeOptions, "`Run.check`"),
     "KeepingKeywords": (Keeping, "`Sandbox.fork`"),
 }
 

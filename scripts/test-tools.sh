@@ -30,3 +30,13 @@ if ! node -e 'process.exit(+(parseInt(process.versions.node) < 20))' 2>/dev/null
     ln -sf "$PWD"/.dev/nodejs/bin/{node,npm} .venv/bin/
 fi
 [ -d .dev/e2b-js/node_modules/e2b ] || npm install --silent --ignore-scripts --prefix .dev/e2b-js e2b@2.52
+
+# The packages of Claude Code and Codex, which a loopback registry gives to sandboxes. They are
+# never run outside one.
+cpu=$(node -p process.arch)
+agents=(@anthropic-ai/claude-code{,-linux-$cpu}@2.1.358 @openai/codex@0.177.4{,-linux-$cpu})
+if [ "$(cat .dev/agents/packed 2>/dev/null)" != "${agents[*]}" ]; then
+    rm -rf .dev/agents && mkdir .dev/agents
+    npm pack --silent --ignore-scripts --pack-destination .dev/agents "${agents[@]}" >/dev/null
+    echo "${agents[*]}" >.dev/agents/packed
+fi

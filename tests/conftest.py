@@ -20,7 +20,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # or a CI's children w
 
 # These files take longest, so they start first, and no process is left alone with one at the end.
 SLOWEST = (
+    "real_agents",
     "crashes",
+    "harnesses",
     "batch",
     "fleet",
     "cli",

@@ -4,22 +4,30 @@ It holds the content of the user's files, never their paths, so it can travel to
 `agent_files.py` makes one from flags, keywords and TOML files.
 """
 
+import json
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import pydantic
 
 from fumehood.orchestrator.agents import loop_tools
+from fumehood.orchestrator.agents.agent_program import AgentProgram, parse_program
 from fumehood.orchestrator.agents.toolbox import ToolChoice
 from fumehood.sandbox.config.models import Option, Options
 from fumehood.sandbox.config.values import duration, number, quoted, strings, switch, text
 from fumehood.sandbox.contract.policy import LIMITS, Hosts, Policy
-from fumehood.tools.result import InvalidInput
+from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.spec import WEB_TOOLS, Spec
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
 MAX_TEAM = 32
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
+# The loop sets these fields of a request itself, or they would give the model tools outside.
+_OWN_FIELDS = (
+    *("model", "messages", "system", "stream", "max_tokens"),
+    *("tools", "mcp_servers", "container"),
+)
 
 
 def parse_dollars(value: Any, name: str) -> float:
@@ -46,6 +54,31 @@ def _parse_effort(value: Any, name: str) -> str:
     if level not in _EFFORTS:
         raise InvalidInput(f"{name} must be one of {', '.join(_EFFORTS)}, not {quoted(value)}")
     return level
+
+
+def _parse_model_options(value: Any, name: str) -> tuple[str, ...]:
+    """Return fields of a request as KEY=JSON strings, from a mapping or from KEY=VALUE strings.
+
+    A VALUE that is not JSON is text. Raises `InvalidInput`, also for a field that is not free.
+    """
+    fields = dict(value) if isinstance(value, Mapping) else {}
+    for option in () if isinstance(value, Mapping) else strings(value, name):
+        key, has_value, written = option.partition("=")
+        if not has_value:
+            raise InvalidInput(f"write {name} as KEY=VALUE, not {quoted(option)}")
+        try:
+            fields[key.strip()] = json.loads(written)
+        except (ValueError, RecursionError):
+            fields[key.strip()] = written
+    options = []
+    for key, field in fields.items():
+        if not isinstance(key, str) or not key.isidentifier() or key in _OWN_FIELDS:
+            raise InvalidInput(f"{name} cannot set the field {quoted(key)}")
+        try:
+            options.append(f"{key}={json.dumps(field, allow_nan=False)}")
+        except (TypeError, ValueError, RecursionError):
+            raise InvalidInput(f"the {name} {key} must be a value that JSON can hold") from None
+    return tuple(options)
 
 
 class Budgets(Options):
@@ -75,6 +108,34 @@ class ModelSettings(Options):
     max_reply: Annotated[
         int, Option(number(1, 10**6, whole=True), "TOKENS", "Of one model turn, thinking included.")
     ] = 32_000
+    model_options: Annotated[
+        tuple[str, ...],
+        Option(
+            _parse_model_options,
+            "KEY=VALUE",
+            "A field for the model's server, such as temperature=0.7.",
+            alias="model_option",
+            keyword_type="Strings | Mapping[str, object]",
+        ),
+    ] = ()
+
+    @property
+    def extra_fields(self) -> Json:
+        """Return the value of each of the `model_options`, by its key."""
+        pairs = (option.split("=", 1) for option in self.model_options)
+        return {key: json.loads(value) for key, value in pairs}
+
+
+class CheckSettings(Options):
+    """How a run is checked."""
+
+    check: Annotated[
+        str | None,
+        Option(text, "COMMAND", "Run in a fork at the end, for up to 30 min; sets the exit code."),
+    ] = None
+    check_live: Annotated[
+        bool, Option(switch, "", "Check in the agent's own container, beside its processes.")
+    ] = False
 
 
 class AgentChanges(Budgets, ModelSettings):
@@ -83,7 +144,7 @@ class AgentChanges(Budgets, ModelSettings):
     allow: Hosts = ()
 
 
-class AgentSettings(ModelSettings):
+class AgentSettings(CheckSettings, ModelSettings):
     """An agent's own options, apart from its tools, its policy and its budgets."""
 
     context_window: Annotated[
@@ -100,10 +161,6 @@ class AgentSettings(ModelSettings):
     ] = None
     remember: Annotated[
         str | None, Option(text, "NAME", "Share summaries with other runs of this name.")
-    ] = None
-    check: Annotated[
-        str | None,
-        Option(text, "COMMAND", "Run after the model ends, for up to 30 min; sets the exit code."),
     ] = None
     review: Annotated[
         bool, Option(switch, "", "Have a second agent check the change at the end.")
@@ -127,6 +184,16 @@ class AgentSettings(ModelSettings):
     no_instructions: Annotated[
         bool, Option(switch, "", "Do not give the model the project's AGENTS.md or CLAUDE.md.")
     ] = False
+    program: Annotated[
+        AgentProgram | None,
+        Option(
+            parse_program,
+            "TABLE",
+            "Someone else's agent, to run in place of our loop.",
+            in_file_only=True,
+            keyword_type="Mapping[str, object]",
+        ),
+    ] = None
 
 
 class Agent(AgentSettings):
@@ -149,6 +216,9 @@ class Agent(AgentSettings):
         """Raise `InvalidInput` if the parts of a run's first agent and its team do not agree."""
         if len(self.team) > MAX_TEAM:
             raise InvalidInput(f"there are more than {MAX_TEAM} agents")
+        if self.check_live and not self.check:
+            raise InvalidInput("--check-live needs --check")
+        self._check_program_is_alone()
         for agent in (self, *self.team.values()):
             for name in filter(None, (*agent.subagents, *agent.handoffs, agent.reviewer)):
                 if name not in self.team:
@@ -163,6 +233,29 @@ class Agent(AgentSettings):
             if not agent.tools.needs_a_sandbox:
                 with_team = agent.replace(team=self.team)
                 agent.tools.specs(with_team.loop_tools(may_have_children=True, can_recall=True))
+
+    def _check_program_is_alone(self) -> None:
+        """Raise `InvalidInput` if someone else's agent is given what only our own loop can heed."""
+        if any(member.program for member in self.team.values()):
+            raise InvalidInput("someone else's agent cannot be part of a team")
+        if not self.program:
+            return
+        of_our_loop = {
+            "--approve": self.tools.approve,
+            "--tools": self.tools.sources or self.tools.builtin != ToolChoice().builtin,
+            "--mcp": self.tools.servers,
+            "--system": self.system,
+            "--effort": self.effort,
+            "--context-window": self.context_window,
+            "--review": self.review,
+            "--remember": self.remember,
+        }
+        for flag, value in of_our_loop.items():
+            if value:
+                raise InvalidInput(
+                    f"{flag} is for fumehood's own loop, and {self.program.title} would not heed "
+                    "it; pass the program's own options after --"
+                )
 
     def _check_shares_sandbox(self, member: "Agent") -> None:
         """Raise `InvalidInput` if a member's policy differs in more than its limits and hosts."""
@@ -194,6 +287,9 @@ class Agent(AgentSettings):
         Its team keeps its models, and gets the other settings of the model too.
         """
         settings = changes.part(ModelSettings)
+        if settings.model_options:
+            both = (*self.model_options, *settings.model_options)
+            settings = settings.replace(model_options=_parse_model_options(both, "model_option"))
         for_team = settings.without("model").given()
         return self.replace(
             **settings.given(),

@@ -111,7 +111,8 @@ class _AgentChoice(Options):
     """The option that names an agent. It is a class of its own so that it is the first flag."""
 
     agent: Annotated[
-        str | None, Option(parse_name_or_path, "NAME|FILE", "`research`, or an agent's TOML file.")
+        str | None,
+        Option(parse_name_or_path, "NAME|FILE", "`research`, `claude`, `codex`, or a TOML file."),
     ] = None
 
 
@@ -136,7 +137,14 @@ class AgentOptions(AgentFile, _AgentChoice):
         if path:
             chosen = chosen.layered_with(_read_file(path))
         first = _agent_without_team(chosen.layered_with(self.part(AgentFile)), path)
-        first = first.replace(model=first.model or settings.get("FUMEHOOD_MODEL") or DEFAULT_MODEL)
+        if first.program:  # It has a default model of its own.
+            steps = first.program.install
+            if steps:
+                setup = (*steps, *first.policy.setup)
+                installing = first.policy.replace(setup=setup, install_steps=len(steps))
+                first = first.replace(policy=installing)
+        elif not first.model:
+            first = first.replace(model=settings.get("FUMEHOOD_MODEL") or DEFAULT_MODEL)
         first = _TeamReader(first, path).first_with_team()
         first.check_consistent()
         return first

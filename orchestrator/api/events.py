@@ -45,6 +45,8 @@ class User(_Journaled):
     checkpoint: NotRequired[int]
     # The text came while the run went on. A "note" is fumehood's, and a "message" the user's.
     mail: NotRequired[Literal["message", "note"]]
+    # The user typed the text into the terminal of someone else's agent, which has it already.
+    is_typed: NotRequired[bool]
 
 
 class Start(_Journaled):
@@ -57,6 +59,10 @@ class Start(_Journaled):
     system: str
     tools: list[Json]
     checkpoint: int
+    # The id of the sandbox's image. Releases before 0.3.0 did not record that.
+    image: NotRequired[str]
+    # Someone else's agent of this name takes the turns, with a prompt and tools of its own.
+    program: NotRequired[str]
     # The name of the project's file that is part of `system`.
     instructions: NotRequired[str]
     # The instructions of folders below the top, by their file's path. Each is given to the model
@@ -75,6 +81,8 @@ class Turn(_Journaled):
     then: str | None
     usage: Usage
     cost: float | None
+    # The model that someone else's agent has asked.
+    model: NotRequired[str]
 
 
 class Spent(_Journaled):
@@ -89,6 +97,8 @@ class Spent(_Journaled):
     # The child that spent the tokens, and its turns.
     run: NotRequired[str]
     turns: NotRequired[int]
+    # What the model said and called, in a request that someone else's agent made on the side.
+    text: NotRequired[str]
 
 
 class ErrorFields(TypedDict):
@@ -126,6 +136,30 @@ class CheckResult(ResultFields):
 
     type: Literal["check"]
     command: str
+    # From 0 to 1. Releases before 0.3.0 did not record this, or the next.
+    score: NotRequired[float]
+    # The command never got as far as testing anything, as when it is mistyped.
+    is_broken: NotRequired[bool]
+
+
+def score_of(check: CheckResult) -> float:
+    """Return a check's score, from 0 to 1."""
+    return check.get("score", 0.0 if check["error"] else 1.0)
+
+
+class FilesSaved(_Journaled):
+    """The conversation so far goes with this checkpoint, which no call's result has named."""
+
+    type: Literal["saved"]
+    checkpoint: int
+    # These are as in a result, for what has happened since the last checkpoint of the journal.
+    changes: NotRequired[list[list[str]]]
+    network: NotRequired[list[NetworkAttempt]]
+    # Hidden tests go into the run's own sandbox next, so it must come back to this checkpoint.
+    is_before_tests: NotRequired[bool]
+    # Someone else's agent has exited with this code, and this is the end of what it printed.
+    exit_code: NotRequired[int]
+    output: NotRequired[str]
 
 
 class Approval(_Journaled):
@@ -286,6 +320,7 @@ Event = (
     | Spent
     | CallResult
     | CheckResult
+    | FilesSaved
     | Approval
     | Decision
     | Compact

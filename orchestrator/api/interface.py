@@ -16,7 +16,7 @@ from typing import IO, Literal, Protocol, TypeVar
 
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
 from fumehood.orchestrator.api import accounts, replies, requests
-from fumehood.orchestrator.api.events import Event, LiveEvent
+from fumehood.orchestrator.api.events import CheckResult, Event, LiveEvent
 from fumehood.sandbox.contract.filestream import Record
 from fumehood.sandbox.contract.protocol import Changed, SyncAnswer
 from fumehood.sandbox.contract.records import Checkpoint, Source, Verified
@@ -152,9 +152,7 @@ class SandboxApi(Protocol):
     def read_file(self, name: str, file: requests.SandboxFile) -> bytes:
         """Return the content of a regular file. Also raises `OSError`."""
 
-    def attach(
-        self, name: str, request: requests.StartProgram | requests.ConnectToPort
-    ) -> Attachment:
+    def attach(self, name: str, request: requests.AttachTarget) -> Attachment:
         """Start a program or open a connection, beside the line of calls."""
 
     def keep_open(self, name: str) -> AbstractContextManager[None]:
@@ -244,6 +242,12 @@ class RunApi(Protocol):
 
     def describe(self, run: str, turn: int | None = None) -> replies.RunDetails:
         """Return what a run's journal adds up to, now or after one of its turns."""
+
+    def transcript(self, run: str) -> replies.Transcript:
+        """Return a run's conversation as plain messages."""
+
+    def grade(self, run: str, request: requests.GradeRun) -> CheckResult:
+        """Run the check of a run that is at rest again, and return its result."""
 
     def events(
         self, run: str, follow: bool, stop: Callable[[], bool] = lambda: False

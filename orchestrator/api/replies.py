@@ -10,7 +10,7 @@ from fumehood.orchestrator.api.events import CheckResult, End, EndStatus, Usage
 from fumehood.sandbox.config.models import Model
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import EngineRoom, Kind, WorkerState
-from fumehood.tools.result import Error, NetworkAttempt
+from fumehood.tools.result import Error, Json, NetworkAttempt
 
 RunStatus = Literal["queued", "running", "waiting", "crashed"] | EndStatus
 ACTIVE: tuple[RunStatus, ...] = ("queued", "running", "waiting")
@@ -105,6 +105,8 @@ class Totals(TypedDict):
     tokens: int
     # In dollars, if the model's price is known.
     cost: float | None
+    # From 0 to 1, if the run has been checked as it stands.
+    score: float | None
 
 
 class RunInfo(Totals):
@@ -166,6 +168,24 @@ class RunDetails(Model):
     # An undo and a redo would take the files to these checkpoints. None means that there is none.
     undo_checkpoint: int | None
     redo_checkpoint: int | None
+    # The run has worked for this long, without the waits for a person or for an owner.
+    seconds: float
+    # This is the id of the sandbox's image, or empty if that was not recorded.
+    image: str
+    # This is the command of `--check`, if the run has one.
+    check_command: str | None
+    # This names someone else's agent, if that is what runs, and says whether it has a terminal.
+    program: str | None
+    has_terminal: bool
+
+
+class Transcript(TypedDict):
+    """A run's conversation, as the Messages API takes one."""
+
+    system: str
+    tools: list[Json]
+    # After a compaction or a handoff, the fresh conversation follows the one before.
+    messages: list[Json]
 
 
 @dataclasses.dataclass(frozen=True)

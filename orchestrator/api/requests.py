@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from fumehood.orchestrator.agents.agent import Agent, AgentChanges, parse_dollars
+from fumehood.orchestrator.agents.agent import Agent, AgentChanges, CheckSettings, parse_dollars
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice, parse_timeout
 from fumehood.orchestrator.api.events import EndStatus
 from fumehood.orchestrator.api.replies import STATUSES, RunPlace, RunStatus
@@ -237,6 +237,8 @@ class RunProgram(_ProgramRequest):
     timeout: _Timeout = DEFAULT_TIMEOUT
     # Without this, the output goes only to the caller's stream, and has no limit.
     capture: bool = True
+    # If true, later calls do not wait for the program. It gets no input, and never runs twice.
+    beside: bool = False
 
 
 class TerminalSize(ApiRequest):
@@ -264,6 +266,15 @@ class ConnectToPort(ApiRequest):
     """A connection to a port on the sandbox's loopback."""
 
     port: Port
+
+
+class JoinAgent(ApiRequest):
+    """The terminal of someone else's agent, which runs in a run's sandbox."""
+
+    agent_terminal: TerminalSize
+
+
+AttachTarget = StartProgram | ConnectToPort | JoinAgent
 
 
 class SandboxFile(ApiRequest):
@@ -349,6 +360,8 @@ class Driving(ApiRequest):
     # The sandbox and its processes stay when the run comes to rest.
     warm: _Switch = False
     shared_budget: SharedBudget | None = None
+    # Someone else's agent gets a terminal of this size. Without one it runs headless.
+    terminal: TerminalSize | None = None
 
 
 class NewRun(ApiRequest):
@@ -363,6 +376,8 @@ class NewRun(ApiRequest):
     place: RunPlace | None = None
     first_content: FirstContent = pydantic.Field(default_factory=FirstContent)
     has_check_inputs: bool = False
+    # The task only names the run, and someone else's agent is not given it as a prompt.
+    is_task_a_title: bool = False
     keeping: Keeping = pydantic.Field(default_factory=Keeping)
 
 
@@ -370,7 +385,15 @@ class RunInputs(ApiRequest):
     """The inputs that were uploaded for a reserved run."""
 
     inputs: list[StoredInput] = pydantic.Field(default_factory=list)
-    # These go in after the model ends, before the check.
+    # These are the hidden tests.
+    check_inputs: list[StoredInput] = pydantic.Field(default_factory=list)
+
+
+class GradeRun(ApiRequest):
+    """A check to run again. What is given here takes the place of the run's own."""
+
+    changes: CheckSettings = pydantic.Field(default_factory=CheckSettings)
+    # These hidden tests were uploaded for the run.
     check_inputs: list[StoredInput] = pydantic.Field(default_factory=list)
 
 

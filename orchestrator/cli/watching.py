@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fumehood.orchestrator.cli.render import terminal
+from fumehood.orchestrator.api.replies import ACTIVE
+from fumehood.orchestrator.cli.render import raw_terminal, terminal
 from fumehood.orchestrator.cli.render.display import Display
 from fumehood.orchestrator.cli.render.terminal import dollars, styled
 from fumehood.tools.result import Failure
@@ -33,7 +34,10 @@ def watch_until_ctrl_c(run: Run, only_follows: bool = False) -> tuple[Outcome, b
     command `only_follows` the run, Ctrl-C is raised instead.
     """
     display = Display(run.id, leaves_answer=True)
+    has_terminal = not only_follows and bool(raw_terminal.size()) and run.details().has_terminal
     try:
+        if has_terminal:
+            _share_terminal(run)
         watch(run, display, how_to_approve(run), asks=terminal.is_interactive())
     except KeyboardInterrupt:
         if only_follows:
@@ -43,7 +47,33 @@ def watch_until_ctrl_c(run: Run, only_follows: bool = False) -> tuple[Outcome, b
         terminal.note("\nstopping")
         stop_run(run)
     # The streamed answer went to stderr, which counts only if stdout is the same file.
-    return run.outcome(), display.has_shown_answer and os.path.sameopenfile(1, 2)
+    has_shown_answer = display.has_shown_answer and os.path.sameopenfile(1, 2)
+    return run.outcome(), has_shown_answer or has_terminal
+
+
+def _share_terminal(run: Run) -> None:
+    """Give the user the terminal of someone else's agent, until that has exited or the run rests.
+
+    Raises `KeyboardInterrupt` if the user leaves it.
+    """
+    terminal.note(f"run {run.id} · every step is saved · Ctrl-] leaves")
+    while (size := raw_terminal.size()) and run.info()["status"] in ACTIVE:
+        try:
+            process = run.join_terminal(size.rows, size.columns)
+        except Failure:
+            time.sleep(0.1)
+            continue
+        with process:
+            if raw_terminal.join(process):
+                raise KeyboardInterrupt
+            with contextlib.suppress(Failure):
+                process.wait()
+                break
+            terminal.note("\nthe container was lost")
+    # The program has shown its own turns, so only a check is left to show.
+    journal = enumerate(run.events(follow=False))
+    turns = (number for number, event in journal if event["type"] in ("turn", "result", "start"))
+    run.first_new_event = max(turns, default=0) + 1
 
 
 def stop_run(run: Run) -> None:

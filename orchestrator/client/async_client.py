@@ -222,6 +222,8 @@ class AsyncRun(_Twin[Run]):
 
     info = _awaitable(Run.info)
     details = _awaitable(Run.details)
+    transcript = _awaitable(Run.transcript)
+    check = _awaitable(Run.check)
     children = _converting(Run.children, _as_runs)
     family = _awaitable(Run.family)
     wait = _awaitable(Run.wait)

@@ -27,7 +27,7 @@ from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.client.run_plan import RunPlan, plan_run
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.project import user_folders
-from fumehood.orchestrator.project.copy_in import intake, setup_cache
+from fumehood.orchestrator.project.copy_in import intake, personal_files, setup_cache
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
 from fumehood.orchestrator.project.write_back import undo
 from fumehood.sandbox.config import settings
@@ -35,7 +35,8 @@ from fumehood.sandbox.config.values import strings
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.records import Verified
-from fumehood.tools.result import InvalidInput, Json
+from fumehood.tools.result import Failure, InvalidInput, Json
+from fumehood.tools.text import one_line
 
 
 class SandboxRow(TypedDict):
@@ -255,6 +256,7 @@ class Client:
         if plan.id and api.runs.find(plan.id):
             return self._resume_existing(plan.id, request)
         is_detached = api.runs.check(request)
+        own_files = personal_files.pack(plan.personal_files, self._report)
         with self._with_setup(request.first_content, plan.agent.policy, plan.inputs) as content:
             run = api.runs.reserve(request.replace(first_content=content))
         if not run:  # Another client has started it meanwhile.
@@ -264,11 +266,23 @@ class Client:
             may_fill = not is_detached
             missing = Inputs() if content.set_up_in else plan.inputs
             inputs = intake.upload(api.files, run, missing, self._report, may_fill)
-            hidden_inputs = plan.inputs._replace(paths=plan.check_inputs)
-            check_inputs = intake.upload(api.files, run, hidden_inputs, self._report)
+            tests = Inputs(plan.check_inputs, plan.inputs.secrets)
+            check_inputs = intake.upload_hidden_tests(
+                api.files, run, tests, plan.inputs.paths, plan.agent.check or "", self._report
+            )
+            if own_files:
+                self._unpack_in_home(run, own_files)
             uploaded = requests.RunInputs(inputs=inputs, check_inputs=check_inputs)
             started = api.runs.start(run, uploaded)
             return Run(api, self._report, started.id, started.first_new_event)
+
+    def _unpack_in_home(self, sandbox: str, archive: bytes) -> None:
+        """Unpack a tar in a sandbox's home folder. Raises `Failure` if that fails."""
+        unpack = requests.RunProgram(argv=("sh", "-c", 'tar -xf - -C "$HOME"'))
+        done = self._api.sandboxes.exec(sandbox, unpack, archive)
+        if done.exit_code:
+            why = one_line(done.stderr.decode(errors="replace"), 300)
+            raise Failure(f"Your own files could not go in: {why}", "tool_failed")
 
     def _resume_existing(self, run: str, request: requests.NewRun) -> Run:
         """Return the run that already has a new run's id, resumed if it was cut short."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fumehood.orchestrator.agents.agent import AgentChanges
+from fumehood.orchestrator.agents.agent import AgentChanges, CheckSettings
 from fumehood.orchestrator.agents.agent_files import AgentOptions, ToolOptions
 from fumehood.orchestrator.api.requests import parse_run_id
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
@@ -53,7 +53,7 @@ class CheckInputOptions(Options):
 
     check_in: Annotated[
         tuple[str, ...],
-        Option(strings, "PATH", "Copy this in after the model ends, before --check."),
+        Option(strings, "PATH", "Hidden tests, which only --check gets."),
     ] = ()
 
 
@@ -72,6 +72,10 @@ class SandboxOptions(Policy, ToolOptions, StartOptions):
 
 class RunOptions(CheckInputOptions, AgentOptions, RunIdOptions, StartOptions):
     """The keywords of `Client.start` and `Client.submit`."""
+
+
+class GradeOptions(CheckInputOptions, CheckSettings):
+    """The keywords of `Run.check`."""
 
 
 class ForkOptions(Keeping, AgentChanges):

@@ -57,10 +57,12 @@ class RunKeywords(TypedDict, total=False):
     model: str | None
     effort: str | None
     max_reply: int | str | None
+    model_options: Strings | Mapping[str, object] | None
+    check: str | None
+    check_live: bool | None
     context_window: int | str | None
     system: str | None
     remember: str | None
-    check: str | None
     review: bool | None
     reviewer: Text | None
     review_rounds: int | str | None
@@ -68,6 +70,7 @@ class RunKeywords(TypedDict, total=False):
     handoffs: Strings | None
     description: str | None
     no_instructions: bool | None
+    program: Mapping[str, object] | None
     max_turns: int | str | None
     max_tokens: int | str | None
     max_time: float | str | None
@@ -103,6 +106,7 @@ class ChangeKeywords(TypedDict, total=False):
     model: str | None
     effort: str | None
     max_reply: int | str | None
+    model_options: Strings | Mapping[str, object] | None
     max_turns: int | str | None
     max_tokens: int | str | None
     max_time: float | str | None
@@ -116,6 +120,7 @@ class ForkKeywords(TypedDict, total=False):
     model: str | None
     effort: str | None
     max_reply: int | str | None
+    model_options: Strings | Mapping[str, object] | None
     max_turns: int | str | None
     max_tokens: int | str | None
     max_time: float | str | None
@@ -123,6 +128,14 @@ class ForkKeywords(TypedDict, total=False):
     allow: Strings | None
     labels: Strings | Mapping[str, str] | None
     ttl: float | str | None
+
+
+class GradeKeywords(TypedDict, total=False):
+    """The keywords of `Run.check`. None stands for the default."""
+
+    check: str | None
+    check_live: bool | None
+    check_in: Strings | None
 
 
 class KeepingKeywords(TypedDict, total=False):

@@ -7,15 +7,18 @@ import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, Unpack
 
-from fumehood.orchestrator.agents.agent import AgentChanges
+from fumehood.orchestrator.agents.agent import AgentChanges, CheckSettings
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import INFRASTRUCTURE, End, Event, LiveEvent
+from fumehood.orchestrator.api.events import INFRASTRUCTURE, CheckResult, End, Event, LiveEvent
 from fumehood.orchestrator.api.interface import Api, Report
-from fumehood.orchestrator.api.replies import ACTIVE, DecidedCall, RunDetails, RunInfo
+from fumehood.orchestrator.api.replies import ACTIVE, DecidedCall, RunDetails, RunInfo, Transcript
 from fumehood.orchestrator.client.aio import in_thread
-from fumehood.orchestrator.client.keyword_options import ForkOptions
-from fumehood.orchestrator.client.keywords import ChangeKeywords, ForkKeywords
+from fumehood.orchestrator.client.keyword_options import ForkOptions, GradeOptions
+from fumehood.orchestrator.client.keywords import ChangeKeywords, ForkKeywords, GradeKeywords
 from fumehood.orchestrator.client.sandbox import Sandbox
+from fumehood.orchestrator.client.spawned_process import Process
+from fumehood.orchestrator.project.copy_in import intake
+from fumehood.orchestrator.project.copy_in.input_plan import Inputs
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.tools.result import Missing
 
@@ -37,6 +40,8 @@ class Outcome:
     # In dollars, if the model's price is known.
     cost: float | None
     usage: dict[str, int]
+    # From 0 to 1, if the run was checked.
+    score: float | None = None
 
 
 class Run:
@@ -79,6 +84,34 @@ class Run:
     def sandbox(self) -> Sandbox:
         """Return the run's sandbox, which lasts until the run is removed."""
         return Sandbox(self._api, self._report, self.info()["id"], was_last=self._was_last)
+
+    def transcript(self) -> Transcript:
+        """Return the conversation as a plain `system`, `tools` and `messages`."""
+        return self._api.runs.transcript(self.id)
+
+    def check(self, **keywords: Unpack[GradeKeywords]) -> CheckResult:
+        """Grade a run that is at rest again, and return the check's event, with its `score`.
+
+        A `check` or a `check_in` takes the place of the run's own from now on. Raises
+        `InvalidInput` if the run has no check, or is going on.
+        """
+        options = GradeOptions.load(keywords)
+        details = self.details()
+        command = options.check or details.check_command or ""
+        inputs = details.place.folders if details.place else []
+        tests = intake.upload_hidden_tests(
+            self._api.files, self.id, Inputs(options.check_in), inputs, command, self._report
+        )
+        request = requests.GradeRun(changes=options.part(CheckSettings), check_inputs=tests)
+        return self._api.runs.grade(self.id, request)
+
+    def join_terminal(self, rows: int, columns: int) -> Process:
+        """Share the terminal of someone else's agent. Killing the `Process` only leaves it.
+
+        Raises `Failure` if the run has no such terminal now.
+        """
+        joining = requests.JoinAgent.parse({"agent_terminal": {"rows": rows, "columns": columns}})
+        return Process(self._api, self.id, joining)
 
     def children(self) -> list["Run"]:
         """Return the runs of this one's sub-agents and reviewers, oldest first."""
@@ -171,17 +204,19 @@ class Run:
         *,
         detach: bool = False,
         warm: bool = False,
+        terminal: requests.TerminalSize | None = None,
         **changes: Unpack[ChangeKeywords],
     ) -> "Run":
         """Resume the run, with a further message if one is given, and return a new handle for it.
 
         With `detach` an orchestrator drives it, and `warm` is as for `Client.start`. A run that is
-        going on gets the message by `send`, and raises `InvalidInput` for anything else.
+        going on gets the message by `send`, and raises `InvalidInput` for anything else. Someone
+        else's agent runs headless, unless it is given the size of a `terminal`.
         """
         fields = {
             "message": message,
             "changes": AgentChanges.load(changes),
-            "driving": {"detach": detach, "warm": warm},
+            "driving": {"detach": detach, "warm": warm, "terminal": terminal},
         }
         return self.resume_as(requests.ResumeRun.parse(fields))
 
@@ -199,6 +234,7 @@ class Run:
         message: str | None = None,
         *,
         detach: bool = False,
+        terminal: requests.TerminalSize | None = None,
         **changes: Unpack[ForkKeywords],
     ) -> "Run":
         """Start a new run from the conversation and the files after a turn, by default the last.
@@ -212,7 +248,7 @@ class Run:
             "message": message,
             "changes": options.part(AgentChanges),
             "keeping": options.part(Keeping),
-            "driving": {"detach": detach},
+            "driving": {"detach": detach, "terminal": terminal},
         }
         started = self._api.runs.fork(self.id, requests.ForkRun.parse(fields))
         return Run(self._api, self._report, started.id, started.first_new_event)

@@ -149,6 +149,7 @@ class Sandbox:
         on_output: OnOutput | None = None,
         capture: bool = True,
         user: str | None = None,
+        beside: bool = False,
         stop: threading.Event | None = None,
     ) -> Completed:
         """Run a program in the workspace, apart from the shell, with exact bytes in and out.
@@ -158,9 +159,12 @@ class Sandbox:
         stream, the offset and the bytes of output as it comes. Without `capture` it alone gets
         them, and there is no limit. `stdin` may be a binary file, which is read as it is needed.
         `user` is a name or a number, in a sandbox with root. Setting `stop` kills the program.
+        With `beside`, later calls do not wait for the program, which then takes no `stdin`.
         """
         fields = _without_none(env=env, cwd=cwd, timeout=timeout, user=user)
-        request = requests.RunProgram.parse({"argv": argv, "capture": capture, **fields})
+        request = requests.RunProgram.parse(
+            {"argv": argv, "capture": capture, "beside": beside, **fields}
+        )
         if not isinstance(stdin, io.IOBase):
             stdin = _as_bytes(b"" if stdin is None else stdin, "stdin")
         return self._api.sandboxes.exec(self.name, request, stdin, on_output, stop)

@@ -117,8 +117,10 @@ class Process:
     `read1` gives what has come so far. The program waits while 16 MiB of either is unread.
     """
 
-    def __init__(self, api: Api, sandbox: str, program: requests.StartProgram) -> None:
-        """Start `program` in the named sandbox, and a thread that receives its output."""
+    def __init__(
+        self, api: Api, sandbox: str, program: requests.StartProgram | requests.JoinAgent
+    ) -> None:
+        """Start or join `program` in the named sandbox, and a thread that receives its output."""
         self._api = api
         self._sandbox = sandbox
         self._pid = os.getpid()

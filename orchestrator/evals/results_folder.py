@@ -9,19 +9,22 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from fumehood.orchestrator.api.events import score_of
+from fumehood.orchestrator.evals.scores import REFUSED_EXIT_CODE, VERDICTS
 from fumehood.sandbox.config import userfiles
 from fumehood.sandbox.config.disk import flush_to_disk
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract.records import check_version
 from fumehood.tools.result import InvalidInput, Json
 
-# The format version of batch.json and result.json.
-VERSION = 1
+# This is the format version of the folder's records. A result of version 1 has no sample, verdict
+# or conditions, which are found from its transcript.
+VERSION = 2
 _MAX_RECORD_BYTES = 256 * MIB
 
 
 class ResultsFolder:
-    """A batch's `--out`, with a folder for each finished task."""
+    """A batch's `--out`, with a folder for each task, and in that for each of several samples."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,12 +58,20 @@ class ResultsFolder:
             )
         return str(_read_record(marker, "Restore it, or use a new --out.", id=str)["id"])
 
-    def read_result(self, task_id: str, run_id: str) -> Json | None:
-        """Return a task's stored result, or None if it has none.
+    def place_of(self, task_id: str, sample: int, samples: int) -> Path:
+        """Return the folder of one of a task's `samples`. A lone one has the task's own folder."""
+        own = self.path / task_id
+        numbered = own / str(sample)
+        if sample > 1 or (numbered / "result.json").exists():
+            return numbered
+        return own if samples == 1 or (own / "result.json").exists() else numbered
+
+    def read_result(self, place: Path, run_id: str) -> Json | None:
+        """Return the result that is stored in a sample's folder, or None if it has none.
 
         Raises `InvalidInput` if the result is damaged, or is that of another run than `run_id`.
         """
-        path = self.path / task_id / "result.json"
+        path = place / "result.json"
         if not path.exists():
             return None
         advice = "Delete it to have it made again."
@@ -69,24 +80,66 @@ class ResultsFolder:
             raise InvalidInput(
                 f"{path} is the result of another task; give tasks ids, or use a new --out"
             )
+        if result["version"] == 1:
+            return _from_version_1(result, place / "transcript.jsonl")
+        if result.get("verdict") not in VERDICTS:
+            raise InvalidInput(f"{path} is damaged (it has no verdict). {advice}")
         return result
 
     def write_result(
-        self, task_id: str, fields: Json, patch: bytes = b"", events: Iterable[object] = ()
+        self,
+        place: Path,
+        fields: Json,
+        patch: bytes = b"",
+        events: Iterable[object] = (),
+        transcript: object = None,
     ) -> Json:
-        """Write a task's patch, transcript and result, and return the result as it is stored."""
-        result = {"version": VERSION, "id": task_id, **fields}
-        folder = self.path / task_id
-        folder.mkdir(exist_ok=True)
-        _write_atomically(folder / "patch.diff", patch)
-        _write_atomically(folder / "transcript.jsonl", _json_lines(events))
-        # This comes last, since it marks the task as finished.
-        _write_atomically(folder / "result.json", _json_lines([result]))
+        """Write a sample's patch, events, messages and result, and return the result as stored."""
+        result = {"version": VERSION, **fields, "folder": str(place.relative_to(self.path))}
+        place.mkdir(parents=True, exist_ok=True)
+        _write_atomically(place / "patch.diff", patch)
+        _write_atomically(place / "transcript.jsonl", _json_lines(events))
+        if transcript:
+            _write_atomically(place / "messages.json", _json_lines([transcript]))
+        # This comes last, since it marks the sample as finished.
+        _write_atomically(place / "result.json", _json_lines([result]))
         return result
 
-    def write_summary(self, results: Iterable[Json]) -> None:
-        """Write results.jsonl, with a line for each finished task."""
+    def read_conditions(self, task_id: str) -> Json | None:
+        """Return the conditions under which a task was last started, or None if none are stored."""
+        path = self.path / task_id / "conditions.json"
+        if not path.exists():
+            return None
+        return dict(_read_record(path, "Delete it.", conditions=dict)["conditions"])
+
+    def write_conditions(self, task_id: str, conditions: Json) -> None:
+        """Store the conditions under which a task is about to start."""
+        (self.path / task_id).mkdir(exist_ok=True)
+        record = {"version": VERSION, "conditions": conditions}
+        _write_atomically(self.path / task_id / "conditions.json", _json_lines([record]))
+
+    def write_summary(self, results: Iterable[Json], summary: Json) -> None:
+        """Write results.jsonl, with a line for each finished sample, and summary.json."""
         _write_atomically(self.path / "results.jsonl", _json_lines(results))
+        _write_atomically(self.path / "summary.json", _json_lines([{"version": VERSION} | summary]))
+
+
+def _from_version_1(result: Json, transcript: Path) -> Json:
+    """Return a result of version 1, with what its `transcript` says of its model and its check."""
+    lines = userfiles.read_text(transcript, _MAX_RECORD_BYTES) if transcript.exists() else ""
+    with userfiles.naming(transcript):
+        events = [userfiles.parse_json(line) for line in lines.split("\n") if line.strip()]
+    last = {event["type"]: event for event in events}
+    check = last.get("check")
+    verdict = {0: "passed" if check else "unchecked", REFUSED_EXIT_CODE: "refused"}.get(
+        result["exit_code"], "out_of_budget" if result.get("status") == "stopped" else "failed"
+    )
+    known = {"sample": 1, "verdict": verdict, "score": score_of(check) if check else None}
+    if "start" in last:
+        known["model"] = last["start"]["model"]
+    if check or not result["exit_code"]:
+        known["check"] = check and check["command"]
+    return result | known
 
 
 def _write_atomically(path: Path, data: bytes) -> None:

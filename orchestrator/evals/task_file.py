@@ -1,24 +1,28 @@
 """Reads a batch's file of tasks."""
 
+import collections
+import functools
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from fumehood.orchestrator.agents.agent_files import AgentOptions
 from fumehood.orchestrator.api.requests import parse_message
 from fumehood.orchestrator.client.keyword_options import CheckInputOptions, InputOptions
-from fumehood.orchestrator.client.run_plan import RunPlan
+from fumehood.orchestrator.client.run_plan import RunPlan, real_paths
 from fumehood.sandbox.config import userfiles
+from fumehood.sandbox.config.models import Option
 from fumehood.sandbox.config.values import MIB, quoted, strings
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import InvalidInput, Json
 
 MAX_TASKS = 100_000
+MAX_SAMPLES = 1000
 _MAX_FILE_BYTES = 256 * MIB
 # This skips any amount of blank lines in one step, and then takes the rest of a line.
 _NEXT_LINE = re.compile(r"[ \t\r\n]*+([^\n]*+)")
@@ -26,6 +30,11 @@ _NEXT_LINE = re.compile(r"[ \t\r\n]*+([^\n]*+)")
 
 class BatchOptions(Keeping, CheckInputOptions, AgentOptions, InputOptions):
     """The options that hold for every task of a batch, unless its line says otherwise."""
+
+    artifacts: Annotated[
+        tuple[str, ...],
+        Option(strings, "PATH", "Export this file or folder of each sandbox.", alias="artifact"),
+    ] = ()
 
 
 class BatchTask(NamedTuple):
@@ -35,12 +44,17 @@ class BatchTask(NamedTuple):
     plan: RunPlan
     # This tells a changed line from the one that an earlier result answers.
     fingerprint: str
+    # These paths of the sandbox are exported beside each result.
+    artifacts: tuple[str, ...]
+    # This is passed through to each result.
+    metadata: Any
 
 
-def read_tasks(path: Path, shared: BatchOptions, defaults: Policy) -> list[BatchTask]:
+def read_tasks(path: Path, shared: BatchOptions, defaults: Policy, out: Path) -> list[BatchTask]:
     """Return the tasks in a JSON Lines file. Raises `InvalidInput` that names a wrong line.
 
-    A line's keys win over `shared`, which wins over `defaults`. Lists add up.
+    A line's keys win over `shared`, which wins over `defaults`. Lists add up. No input brings in
+    any task's hidden tests, or the results in `out`, or this file if it has checks or metadata.
     """
     text = userfiles.read_text(path, _MAX_FILE_BYTES, pipes=True)
     lines = []
@@ -59,7 +73,26 @@ def read_tasks(path: Path, shared: BatchOptions, defaults: Policy) -> list[Batch
             if task.id.lower() in by_folded_id:
                 raise InvalidInput(f"the id {task.id} is used twice")
             by_folded_id[task.id.lower()] = task
-    return list(by_folded_id.values())
+    tasks = list(by_folded_id.values())
+    private = {str(out), *(test for task in tasks for test in task.plan.check_inputs)}
+    if any(task.plan.agent.check != shared.check or task.metadata is not None for task in tasks):
+        private.add(str(path))
+    return _hiding(tasks, real_paths(private))
+
+
+def _hiding(tasks: list[BatchTask], private: frozenset[str]) -> list[BatchTask]:
+    """Return the tasks, each with those real paths hidden that lie in one of its inputs."""
+    below = collections.defaultdict(set)
+    for path in private:
+        for folder in (path, *map(str, Path(path).parents)):
+            below[folder].add(path)
+
+    @functools.cache
+    def within(inputs: tuple[str, ...]) -> frozenset[str]:
+        """Return the private paths that some inputs hold."""
+        return frozenset().union(*(below.get(real, ()) for real in real_paths(inputs)))
+
+    return [task._replace(plan=task.plan.hiding(within(task.plan.inputs.paths))) for task in tasks]
 
 
 def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -95,6 +128,12 @@ def _parse_task(
     inputs = _existing_paths(folder, own_inputs, shared.inputs)
     own_check_inputs = strings(keys.pop("check_in", ()), '"check_in"')
     check_inputs = _existing_paths(folder, own_check_inputs, shared.check_in)
+    own_artifacts = strings(keys.pop("artifacts", ()), '"artifacts"')
+    artifacts = tuple(dict.fromkeys((*shared.artifacts, *own_artifacts)))
+    for artifact in artifacts:
+        if ".." in Path(artifact).parts or not Path(artifact).name:
+            raise InvalidInput(f"the artifact {quoted(artifact)} must be a path without ..")
+    metadata = keys.pop("metadata", None)
     own_keeping = Keeping.load({key: keys.pop(key) for key in ("labels", "ttl") if key in keys})
     keeping = Keeping(labels=(f"task={task_id}",)).layered_with(shared.part(Keeping))
     options = shared.part(AgentOptions).layered_with(AgentOptions.load_from(folder, keys))
@@ -106,7 +145,7 @@ def _parse_task(
     plan = RunPlan(
         text, agent, chosen_inputs, check_inputs, keeping=keeping.layered_with(own_keeping)
     )
-    return BatchTask(task_id, plan, fingerprint)
+    return BatchTask(task_id, plan, fingerprint, artifacts, metadata)
 
 
 def _existing_paths(folder: Path, own: tuple[str, ...], shared: tuple[str, ...]) -> tuple[str, ...]:

@@ -2,12 +2,11 @@
 
 import contextlib
 import errno
-import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
-import anyio.to_thread
+import anyio
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
@@ -21,11 +20,11 @@ from inspect_ai.util import (
 )
 from pydantic import BaseModel, ConfigDict
 
-from fumehood.orchestrator.client.client import Client
+from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.sandbox import Sandbox
+from fumehood.orchestrator.integrations import adapter_basics
 from fumehood.sandbox.config import userfiles
 from fumehood.sandbox.contract.policy import Policy, with_paths_from
-from fumehood.sandbox.contract.protocol import STDERR, STDOUT
 from fumehood.tools.result import Failure, InvalidInput, Json, NeedsRoot
 from fumehood.tools.spec import MAX_TIMEOUT
 
@@ -46,12 +45,6 @@ class FumehoodConfig(BaseModel):
     def __hash__(self) -> int:
         """Hash the keywords, since Inspect groups samples by their configuration."""
         return hash(self.model_dump_json())
-
-
-@functools.cache
-def _shared_client() -> Client:
-    """Return the one client that all samples of this process use, which is made on first use."""
-    return Client()
 
 
 def _sandbox_keywords(config: SandboxEnvironmentConfigType | None) -> Json:
@@ -91,12 +84,9 @@ def _as_inspect_errors() -> Iterator[None]:
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    """Run `work` in a thread, and return its value. A `Failure` becomes one of Inspect's errors.
-
-    The work is not left half done when the task is cancelled, and never waits for a free thread.
-    """
+    """Run `work` to its end in a thread. A `Failure` becomes one of Inspect's errors."""
     with _as_inspect_errors():
-        return await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
+        return await adapter_basics.to_its_end(work)
 
 
 @sandboxenv(name="fumehood")
@@ -123,19 +113,9 @@ class FumehoodSandbox(SandboxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         """Start a temporary sandbox for one sample, and return it as the "default" environment."""
         keywords = _sandbox_keywords(config)
-
-        def start_sandbox() -> Sandbox:
-            """Return a new sandbox whose container has started. Remove one that fails to start."""
-            box = _shared_client().sandbox(**keywords)
-            try:
-                # A first call makes a refused policy end the sample before the model is asked.
-                box.exec(["true"])
-            except BaseException:
-                box.close()
-                raise
-            return box
-
-        box = await _in_thread(start_sandbox)
+        box = await _in_thread(
+            lambda: adapter_basics.start_sandbox(adapter_basics.shared_client(), None, keywords)
+        )
         return {"default": cls(box, has_root=bool(keywords.get("root")))}
 
     @classmethod
@@ -169,29 +149,15 @@ class FumehoodSandbox(SandboxEnvironment):
         at most `MAX_TIMEOUT`, and `PermissionError` if the program is not executable.
         """
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        tails = {STDOUT: bytearray(), STDERR: bytearray()}
-
-        def keep_tail(stream: int, offset: int, data: bytes) -> None:
-            """Add a piece of stdout or stderr to what is kept, and drop all but the last bytes."""
-            tail = tails[stream]
-            if offset == 0:  # The output starts over if the program is run again.
-                tail.clear()
-            tail.extend(data)
-            del tail[:-limit]
-
+        stdin = input.encode() if isinstance(input, str) else input
+        keywords = {"stdin": stdin, "env": env, "cwd": cwd, "user": user}
         with _as_inspect_errors():
-            done = await self.box.aexec(
-                cmd,
-                stdin=input.encode() if isinstance(input, str) else input,
-                env=env,
-                cwd=cwd,
-                user=user,
-                timeout=min(timeout or MAX_TIMEOUT, MAX_TIMEOUT),
-                on_output=keep_tail,
-                capture=False,
+            done = await in_thread(
+                lambda stop: adapter_basics.run_for_text(
+                    self.box, cmd, limit, timeout, stop=stop, **keywords
+                )
             )
-        stdout = tails[STDOUT].decode(errors="replace")
-        stderr = tails[STDERR].decode(errors="replace")
+        stdout, stderr = done.stdout, done.stderr
         if done.timed_out:
             message = (
                 f"Command timed out after {min(timeout or MAX_TIMEOUT, MAX_TIMEOUT):g} seconds"

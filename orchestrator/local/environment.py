@@ -23,6 +23,7 @@ _INHERITED_PREFIXES = (
 _MODEL_PREFIXES = (
     *("ANTHROPIC_", "FUMEHOOD_PROVIDER", "FUMEHOOD_EMBEDDINGS", "CLOUD_ML_REGION", "HF_"),
     *("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_PROJECT", "AWS_BEARER_TOKEN_BEDROCK"),
+    "OPENAI_",
 )
 # A worker is replaced when a caller has another value for one of these variables.
 _WORKER_VARIABLES = (

@@ -107,7 +107,7 @@ class LocalStack:
                 self._spawn(role)
             elif renew and self._has_other_settings(role, process):
                 self._replace(role, process["pid"])
-            can_restart_orchestrator = stopped_orchestrator and settings.has_model_key()
+            can_restart_orchestrator = stopped_orchestrator and settings.has_any_model_key()
             if can_restart_orchestrator and not self.running("orchestrator"):
                 self._spawn("orchestrator")
 

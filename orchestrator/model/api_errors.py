@@ -82,6 +82,11 @@ def classify(error: anthropic.APIStatusError, model: str) -> Exception:
         text += " Check ANTHROPIC_API_KEY, or the credentials that you use in its place."
     elif status == 404:
         text += f" Check --model ({model}) and the API's address ({error.request.url.host})."
+        if not str(detail.get("type")).startswith("not_found") or "model" not in message.lower():
+            text += (
+                " ANTHROPIC_BASE_URL must not end in /v1. If that server lacks the Messages API, "
+                "upgrade it, or put a gateway such as LiteLLM before it."
+            )
     elif is_spent:
         text += " Resume the run once the limit is raised."
     if status == 400 and re.search(r"thinking|adaptive", message):

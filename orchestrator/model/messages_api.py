@@ -19,6 +19,8 @@ import httpx2
 from fumehood.orchestrator.api.events import TOKEN_KINDS
 from fumehood.orchestrator.model import providers
 from fumehood.orchestrator.model.api_errors import Retryable, ThinkingDisplayRefused, classify
+from fumehood.orchestrator.model.stopping import Stopped
+from fumehood.sandbox.config import settings
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import encodable
 
@@ -28,10 +30,6 @@ _TRIES_UNREACHABLE = 5
 _FIRST_BACKOFF_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 60
 _SHOWN_THINKING = {"thinking": {"type": "adaptive", "display": "summarized"}}
-
-
-class Stopped(Exception):
-    """The run was asked to stop."""
 
 
 def always_thinks(model: str) -> bool:
@@ -63,6 +61,11 @@ class ModelClient:
         # This turns false once the API has refused to display the model's thinking.
         self._can_display = True
 
+    @property
+    def has_credentials(self) -> bool:
+        """Return whether there seems to be anything with which to ask Anthropic's API."""
+        return self._sdk_client is not None or settings.has_model_key("anthropic")
+
     @functools.cached_property
     def api(self) -> Any:
         """Return the SDK's client. Raises `Failure` if the credentials cannot be read."""
@@ -82,6 +85,8 @@ class ModelClient:
         once `stop` is set, `Unsendable` if the API refuses the conversation, and otherwise
         `Failure`.
         """
+        if not self.has_credentials:  # An orchestrator may have only another maker's key.
+            raise Failure(settings.missing_key("anthropic"))
         if show:
             request = providers.with_cache_mark(self.api, request)
         tries = 0

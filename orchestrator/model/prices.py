@@ -1,6 +1,7 @@
 """What tokens cost: from FUMEHOOD_PRICES, or from the genai-prices library."""
 
 import functools
+import re
 from typing import Any
 
 from fumehood.orchestrator.agents.agent import Agent
@@ -8,11 +9,19 @@ from fumehood.orchestrator.api.events import TOKEN_KINDS
 from fumehood.sandbox.config import settings
 from fumehood.sandbox.config.values import number
 from fumehood.tools.result import InvalidInput, Json
+from fumehood.tools.text import one_line
 
 # These are the API's usual prices for reading and writing the cache, as multiples of the input's.
 _CACHE_READ_FACTOR = 0.1
 _CACHE_WRITE_FACTOR = 1.25
 _USUAL_WINDOW = 200_000
+_OF_OPENAI = re.compile(r"gpt-(?!oss)|codex-|o\d")
+# With any other value than these, such a field of a request may cost more than the listed price.
+_USUAL_TERMS = {
+    "speed": ("standard",),
+    "service_tier": ("auto", "default", "flex", "standard_only"),
+    "inference_geo": ("global",),
+}
 
 
 def from_settings() -> list[float] | None:
@@ -32,6 +41,21 @@ def from_settings() -> list[float] | None:
         input_price = prices[0]
         prices += [input_price * _CACHE_READ_FACTOR, input_price * _CACHE_WRITE_FACTOR]
     return prices
+
+
+def check_priced(model: str, fields: Json, prices: list[float] | None, cap: str) -> None:
+    """Raise `InvalidInput` if the cost of a model, or of a request's `fields`, is not known.
+
+    `cap` names the limit that could then not be kept. An empty `model` is not checked.
+    """
+    if model and cost(model, {}, prices) is None:
+        raise InvalidInput(
+            f"the price of {one_line(model, 200)} is not known, so {cap} cannot be kept; set "
+            "FUMEHOOD_PRICES to its dollars per million tokens, as input,output"
+        )
+    for name, usual in _USUAL_TERMS.items():
+        if fields.get(name) not in (None, *usual):
+            raise InvalidInput(f"the price of this {name} is not known, so {cap} cannot be kept")
 
 
 def with_own_prices(agent: Agent) -> Agent:
@@ -56,6 +80,8 @@ def _look_up(model: str, usage: Json) -> Any:
         model = model.rpartition("/")[2]
     # Only Bedrock has "anthropic." in the names of its models.
     seller = "aws" if "anthropic." in model else "anthropic"
+    if _OF_OPENAI.match(model):
+        seller = "openai"
     try:
         return genai_prices.calc_price(counted, model, provider_id=seller)
     except LookupError:

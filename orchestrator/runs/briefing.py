@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.model.messages_api import Stopped
+from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs import model_text, tool_loading
 from fumehood.orchestrator.runs.memory import embeddings
 from fumehood.orchestrator.runs.owned_run import OwnedRun
@@ -20,6 +20,7 @@ class _Briefing(NamedTuple):
     """What an agent is told, with the policy and the checkpoint that its sandbox had then."""
 
     policy: Policy
+    image: str
     system: str
     tools: list[Json]
     # This names the project's file of instructions that is part of `system`, or is empty.
@@ -54,10 +55,13 @@ def prepare(run: OwnedRun) -> None:
         type="start",
         model=run.agent.model,
         policy=briefing.policy.model_dump(),
+        image=briefing.image,
         system=briefing.system,
         tools=briefing.tools,
         checkpoint=briefing.checkpoint,
     )
+    if run.agent.program:
+        start["program"] = run.agent.program.title
     if briefing.instructions:
         start["instructions"] = briefing.instructions
     if briefing.folder_instructions:
@@ -109,6 +113,9 @@ def _make_briefing(run: OwnedRun, agent: Agent) -> _Briefing:
     asked = Call(protocol.Survey(run=run.id))
     survey = run.backend.calls.call(run.id, asked, None, run.stop, run.report).checked()
     policy = Policy.parse(survey.data["policy"])
+    image = survey.data.get("image", "")
+    if agent.program:  # It brings its own prompt and tools.
+        return _Briefing(policy, image, "", [], "", {}, survey.checkpoint or 0)
     own = agent.loop_tools(team.may_have_children(run.id), embeddings.is_installed())
     tools = tool_loading.load(run.backend, run.id, agent.tools, run.report, run.id, run.stop, own)
     system = model_text.system_prompt(agent, policy, survey.text)
@@ -121,4 +128,4 @@ def _make_briefing(run: OwnedRun, agent: Agent) -> _Briefing:
     system += model_text.folders_with_instructions(list(in_folders))
     system += model_text.server_instructions(tools.instructions)
     specs = [vars(spec) for spec in tools.specs.values()]
-    return _Briefing(policy, system, specs, name, in_folders, survey.checkpoint or 0)
+    return _Briefing(policy, image, system, specs, name, in_folders, survey.checkpoint or 0)

@@ -1,5 +1,6 @@
 """How a run comes to rest: no call is left running and no container stays."""
 
+import hashlib
 import threading
 import time
 from typing import Literal
@@ -62,29 +63,32 @@ def ending_for_stop(run: OwnedRun) -> Ending | None:
 def end(run: OwnedRun, ending: Ending) -> None:
     """End every call of the run, park its sandbox, and journal the end. Raises `RunLeaseLost`."""
     run.lease.close_mail(unless_waiting=False)
-    _end_calls(run)
+    end_calls(run)
+    run.finish_rewind()
+    if run.agent.check:
+        run.backend.ledger.remove(name_of_check_fork(run.id))
     if not run.setup.warm:
         _park(run)
     run.backend.calls.forget()
     run.write(ending.event)
 
 
-def _end_calls(run: OwnedRun) -> None:
-    """Cancel a run's children and calls, and journal the results of its uses and of its check."""
+def name_of_check_fork(run: str) -> str:
+    """Return the name of the sandbox in which a run is checked."""
+    return f"tmp-check-{hashlib.sha256(run.encode()).hexdigest()[:16]}"
+
+
+def end_calls(run: OwnedRun) -> None:
+    """Cancel a run's children and calls, and journal the results of its uses."""
     calls = run.backend.calls
     results = _end_children(run)
     # An earlier owner may have sent calls that this one never waited for.
     uses = [use for use in run.state.open_uses if use.call in results or calls.knows(use.call)]
-    is_checking = calls.knows(run.check_call)
     sent = [*calls.unanswered(run.id), *(use.call for use in uses)]
-    if is_checking:
-        sent.append(run.check_call)
     to_cancel = [call for call in dict.fromkeys(sent) if call not in results]
     results.update(zip(to_cancel, calls.cancel(to_cancel), strict=True))
     for use in uses:
         run.write_result(use.call, use.name, results[use.call])
-    if is_checking:
-        run.write_check(results[run.check_call])
 
 
 def _park(run: OwnedRun) -> None:
@@ -151,7 +155,11 @@ def end_unreadable(backend: Backend, lease: RunLease, status: EndStatus, reason:
     exit_code = INFRASTRUCTURE if status == "failed" else INTERRUPTED
     event = End(type="end", at=time.time(), status=status, reason=reason, exit_code=exit_code)
     totals = Totals(
-        turns=info["turns"], calls=info["calls"], tokens=info["tokens"], cost=info["cost"]
+        turns=info["turns"],
+        calls=info["calls"],
+        tokens=info["tokens"],
+        cost=info["cost"],
+        score=info["score"],
     )
     lease.append(event, index=info["events"], status=status, totals=totals)
 

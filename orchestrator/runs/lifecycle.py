@@ -1,29 +1,32 @@
 """Begins, resumes, forks and undoes runs. Most steps give a run that the caller then owns."""
 
 import contextlib
+import itertools
 import secrets
 import time
 from collections.abc import Iterator
 
-from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.agents.agent import Agent, CheckSettings
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.replies import RunInfo
 from fumehood.orchestrator.api.requests import Driving
-from fumehood.orchestrator.runs import model_text
+from fumehood.orchestrator.model.stopping import Stopped
+from fumehood.orchestrator.runs import grading, model_text
 from fumehood.orchestrator.runs.memory import notes
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.journal import (
+    InputCalls,
     RunLease,
     RunOrigin,
     RunSetup,
     lay_input_calls,
 )
-from fumehood.sandbox.config.settings import has_model_key
+from fumehood.sandbox.config.settings import has_any_model_key
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.telemetry import tracing
-from fumehood.tools.result import InvalidInput, Missing
+from fumehood.tools.result import Failure, InvalidInput, Missing
 
 
 def new_run_id() -> str:
@@ -41,12 +44,14 @@ def require(backend: Backend, run: str) -> RunInfo:
 
 def wake_orchestrator(backend: Backend) -> bool:
     """Start the local orchestrator if there is a model key. Return whether any is running."""
-    if has_model_key():
+    if has_any_model_key():
         backend.ensure_orchestrator(renew=False)
     return bool(backend.runs.orchestrators())
 
 
-def create(backend: Backend, run: str, setup: RunSetup, origin: RunOrigin) -> OwnedRun:
+def create(
+    backend: Backend, run: str, setup: RunSetup, origin: RunOrigin, is_task_a_title: bool = False
+) -> OwnedRun:
     """Make a run whose sandbox exists, and queue the calls that put its inputs in place.
 
     The first event is the task, after the notes that earlier runs have left for it.
@@ -54,6 +59,8 @@ def create(backend: Backend, run: str, setup: RunSetup, origin: RunOrigin) -> Ow
     memory = setup.agent.remember
     preamble = notes.preamble(backend.memories, memory, setup.task) if memory else ""
     first = events.User(type="user", at=time.time(), text=preamble + setup.task)
+    if is_task_a_title:
+        first["is_typed"] = True
     backend.calls.submit(run, lay_input_calls(setup.inputs))
     return OwnedRun(backend, backend.runs.create(run, setup, origin, first=first))
 
@@ -96,7 +103,7 @@ def reopen(
     try:
         if run.state.owes_rewind:
             run.keep_alive()
-            run.finish_undo()
+            run.finish_rewind()
         run.write(events.Resumed(type="resumed", fresh=fresh))
         if message:
             run.read_mail(wakes=True)
@@ -119,10 +126,14 @@ def _change_agent(backend: Backend, lease: RunLease, agent: Agent) -> list[str]:
 
 
 def set_driving(backend: Backend, lease: RunLease, driving: Driving) -> None:
-    """Store whether a run's sandbox stays open at its next rest, and which budget it shares."""
+    """Store how a run is to be driven, until it next comes to rest."""
     setup = backend.runs.setup(lease.run)
-    if (setup.warm, setup.shared_budget) != (driving.warm, driving.shared_budget):
-        lease.set_setup(setup.replace(warm=driving.warm, shared_budget=driving.shared_budget))
+    terminal = driving.terminal if setup.agent.program else None
+    changed = setup.replace(
+        warm=driving.warm, shared_budget=driving.shared_budget, terminal=terminal
+    )
+    if changed != setup:
+        lease.set_setup(changed)
 
 
 def undo(backend: Backend, run_id: str) -> str:
@@ -169,9 +180,9 @@ def _moving_in_history(backend: Backend, run_id: str) -> Iterator[tuple[OwnedRun
         # A driver that died may have left calls behind.
         if open_calls := backend.calls.unanswered(run_id):
             backend.calls.cancel(open_calls)
-        run.finish_undo()
+        run.finish_rewind()
         yield run, backend.sandboxes.save(run_id).head
-        run.finish_undo()
+        run.finish_rewind()
         run.write(events.End(type="end", status="done", reason="", exit_code=0))
     finally:
         run.let_go()
@@ -215,10 +226,45 @@ def state_at(backend: Backend, run: str, turn: int | None) -> RunState:
         state.apply(event)
         is_between_turns = state.system is not None and not state.uses
         if is_between_turns and state.turns == wanted and state.count >= fewest_events:
+            _apply_later_save(state, journal)
             return state
     raise InvalidInput(
         f"the run {run} has no finished turn {turn or 0}; choose from 0 to {finished_turns}"
     )
+
+
+def _apply_later_save(state: RunState, journal: list[events.Event]) -> None:
+    """Apply the saves that follow a turn of someone else's agent, which have all of that turn."""
+    for event in itertools.islice(journal, state.count, None):
+        is_save = event["type"] == "saved" and not event.get("is_before_tests")
+        if not state.has_program or not (is_save or event["type"] == "spent"):
+            return
+        state.apply(event)
+
+
+def grade_again(
+    backend: Backend, run_id: str, changes: CheckSettings, hidden_tests: InputCalls
+) -> events.CheckResult:
+    """Check a run that is at rest, with a changed check or other hidden tests if those are given.
+
+    The run keeps them. Raises `InvalidInput` if it has no check, never started, or is running.
+    """
+    setup = backend.runs.setup(run_id)
+    agent = setup.agent.replace(**changes.given())
+    if not agent.check:
+        raise InvalidInput(f"the run {run_id} has no check; give one with --check COMMAND")
+    if RunState(backend.runs.events(run_id)).system is None:
+        raise InvalidInput(f"the run {run_id} never started, so there is nothing to check")
+    lease = claim(backend, run_id)
+    lease.set_setup(setup.replace(agent=agent, check_inputs=hidden_tests or setup.check_inputs))
+    run = OwnedRun(backend, lease)
+    run.keep_alive()
+    try:
+        return grading.grade_again(run)
+    except Stopped:
+        raise Failure("The check was cancelled.", "cancelled") from None
+    finally:
+        run.let_go()
 
 
 def fork(

@@ -2,39 +2,36 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 
 from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.events import INFRASTRUCTURE
-from fumehood.orchestrator.model.messages_api import ModelClient, Stopped
-from fumehood.orchestrator.runs import briefing, model_text
+from fumehood.orchestrator.model.messages_api import ModelClient
+from fumehood.orchestrator.model.stopping import Stopped
+from fumehood.orchestrator.runs import briefing, grading, model_text
 from fumehood.orchestrator.runs.budget import Budget, SpentBudget, Veto
 from fumehood.orchestrator.runs.children import review
 from fumehood.orchestrator.runs.children.child_runs import Children
 from fumehood.orchestrator.runs.ending import (
     BAD_USAGE,
-    CHECK_TIMED_OUT,
     FAILED,
     OUT_OF_BUDGET,
     Ending,
     end,
+    end_calls,
     ending_for_stop,
 )
+from fumehood.orchestrator.runs.hosted.hosted_agent import HostedAgent
 from fumehood.orchestrator.runs.memory import notes
 from fumehood.orchestrator.runs.model_turn import MAX_SETBACKS, TurnTaker
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import MAX_REPEATS, Spending
 from fumehood.orchestrator.runs.tool_calls import Paused, TurnCalls
 from fumehood.orchestrator.service.backend.calls import RunLeaseLost
-from fumehood.orchestrator.service.backend.journal import lay_input_calls
-from fumehood.sandbox.contract import protocol
-from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.telemetry import tracing
 from fumehood.tools.result import Failure, InvalidInput
 
-_CHECK_SECONDS = 1800
-# A check that fails with one of these codes of error gives the run its own exit code.
-_CHECK_EXIT_CODES = {"timeout": CHECK_TIMED_OUT, "unavailable": INFRASTRUCTURE}
 log = logging.getLogger("fumehood")
 
 
@@ -103,18 +100,39 @@ class _Loop:
         self._state = run.state
         self._turn_taker = TurnTaker(run, model)
         self._budget = Budget(run, veto)
+        self._hosted = HostedAgent(run, model, self._budget) if run.agent.program else None
         self._children = Children(run, self._budget, drive_child)
         self._calls = TurnCalls(run, may_leave, self._children)
         # For this many turns in a row, every call has found the sandbox unavailable.
         self._outages = 0
+        # The model has finished, and the check has been run if one was due.
+        self._has_finished = False
 
     def run_until_ending(self) -> Ending | None:
         """Run the loop, and return how the run is to end, or None if it was handed over.
 
         Any error becomes an ending, except `RunLeaseLost` and `Paused`, which are raised.
         """
+        ending = self._ending_of(self._converse)
+        run = self._run
+        is_gradable = run.agent.check and self._state.system is not None
+        if not ending or not is_gradable or self._has_finished:
+            return ending
+        cut_off = ending.event
+        if not grading.is_to_be_graded(cut_off):
+            return ending
+        return self._ending_of(lambda: self._grade_unfinished(cut_off))
+
+    def _grade_unfinished(self, cut_off: events.End) -> Ending:
+        """Check the work of a model that a budget or its own failure has cut off."""
+        end_calls(self._run)
+        grading.grade(self._run)
+        return grading.ending_after_check(self._state, cut_off)
+
+    def _ending_of(self, work: Callable[[], Ending]) -> Ending | None:
+        """Return the ending that some work gives or leads to, as `run_until_ending` does."""
         try:
-            return self._converse()
+            return work()
         except (Stopped, Failure) as error:
             if self._run.stop.is_set():
                 return ending_for_stop(self._run)
@@ -139,18 +157,24 @@ class _Loop:
         state = self._state
         self._budget.find_spent()  # A shared budget first learns what the run has cost so far.
         briefing.prepare(run)
-        self._run_calls()
+        if not self._hosted:
+            self._run_calls()
+        elif run.setup.terminal:  # The user may have more to say, even if the agent has finished.
+            self._hosted.work_until_done()
         while True:
             if state.handoff:
                 briefing.hand_off(run, *state.handoff)
             run.read_mail()
-            if not state.finished:
+            if not state.finished and self._hosted:
+                self._hosted.work_until_done()
+            elif not state.finished:
                 self._take_turn()
             elif run.agent.review and not state.review and team.may_have_children(run.id):
                 review.take_round(run, self._children)
             else:
                 ending = self._finish()
                 if run.lease.close_mail(unless_waiting=True):
+                    self._has_finished = True
                     return ending
 
     def _take_turn(self) -> None:
@@ -199,34 +223,18 @@ class _Loop:
     def _finish(self) -> Ending:
         """Run `--check`, leave a note for later runs, and return the ending of a finished run.
 
-        Raises `Stopped` if the check failed while the run was asked to stop.
+        Raises `Stopped` if the run is asked to stop during the check.
         """
         run = self._run
         state = self._state
         agent = run.agent
         is_rejected = bool(state.review and not state.review["passed"])
         if agent.check and not state.check and not is_rejected:
-            self._run_check(agent.check)
-        if run.stop.is_set() and state.check and state.check["error"]:
-            raise Stopped
+            grading.grade(run)
         if agent.remember:
             note = notes.note(run.id, run.setup.task, state.answer)
             self._backend.memories.add(agent.remember, note)
         if is_rejected:
             rounds = "rounds" if state.reviews > 1 else "round"
             return Ending("failed", f"The review did not pass in {state.reviews} {rounds}.", FAILED)
-        error = state.check["error"] if state.check else None
-        if error:
-            code = _CHECK_EXIT_CODES.get(error["code"], FAILED)
-            return Ending("failed", f"The check failed. {error['message']}", code)
-        return Ending("done", "", 0)
-
-    def _run_check(self, command: str) -> None:
-        """Put the check's hidden inputs in the sandbox, run `command`, and journal its result."""
-        run = self._run
-        for hidden in lay_input_calls(run.setup.check_inputs):
-            self._backend.calls.call(run.id, Call(hidden.request), None, None, run.report).checked()
-        call = Call(protocol.Check(command=command, timeout=_CHECK_SECONDS), run.check_call)
-        run.announce(events.Checking(type="checking", command=command))
-        self._calls.submit([call])
-        run.write_check(self._calls.wait(call, [call]))
+        return grading.ending_after_check(state)

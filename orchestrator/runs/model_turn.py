@@ -161,6 +161,8 @@ class TurnTaker:
         effort = "low" if is_hurried and has_effort else agent.effort
         if effort:
             request = request | {"output_config": {"effort": effort}}
+        if agent.model_options:
+            request = request | {"extra_body": agent.extra_fields}
         reply = self._model.ask(
             {"model": agent.model, **request}, self._run.stop, self._journal_spending, show
         )

@@ -15,7 +15,7 @@ from fumehood.orchestrator.runs import ending, lifecycle, run_metrics
 from fumehood.orchestrator.runs.driver import Drivers
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.calls import RunLeaseLost
-from fumehood.sandbox.config.settings import NO_KEY, has_model_key
+from fumehood.sandbox.config.settings import has_any_model_key, missing_key
 from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT
 from fumehood.sandbox.contract.worker_config import OrchestratorOptions
 from fumehood.tools.result import Failure
@@ -41,8 +41,8 @@ def serve(
     At the signal, its runs go back to the queue, and their calls go on meanwhile. Raises `Failure`
     if there is no model key.
     """
-    if not has_model_key():
-        raise Failure(NO_KEY)
+    if not has_any_model_key():
+        raise Failure(missing_key("anthropic"))
     # The SDK is loaded now, so that no run waits for it.
     importlib.import_module("fumehood.orchestrator.runs.loop")
     orchestrator = _Orchestrator(backend, options.capacity)

@@ -1,11 +1,12 @@
 """A run that this process owns: its state, and the one way to change it, which is an event."""
 
 import collections
+import contextlib
 import hashlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, cast
 
 from fumehood.orchestrator.agents import team
@@ -37,6 +38,17 @@ class Stop(threading.Event):
         self.reason = self.reason or reason
         self.set()
 
+    @property
+    def is_for_another_owner(self) -> bool:
+        """Return whether the run passes to another owner, for whom its work is left running."""
+        return self.reason in ("handover", "lease_lost")
+
+    def withdraw(self, reason: StopReason) -> None:
+        """Let the loop go on after all, if it was asked to stop for this reason."""
+        if self.reason == reason:
+            self.reason = None
+            self.clear()
+
 
 class OwnedRun:
     """A run whose lease this process has. The lease lapses unless `keep_alive` is called."""
@@ -53,6 +65,8 @@ class OwnedRun:
         self.state = RunState(backend.runs.events(self.id))
         self.stop = Stop()
         self.children_await_approval = False
+        self._has_time_budget = True
+        self._time_budget_lock = threading.Lock()
         self._is_let_go = threading.Event()
         # The time since this moment counts as work, and goes into the next event.
         self._clock_started = time.monotonic()
@@ -61,6 +75,11 @@ class OwnedRun:
     def agent(self) -> Agent:
         """Return the agent that has the run now, after any handoffs."""
         return team.successor(self.first_agent, self.state.agent)
+
+    @property
+    def seconds_since_last_event(self) -> float:
+        """Return how long the run has worked since its last event."""
+        return time.monotonic() - self._clock_started
 
     def keep_alive(self) -> None:
         """Renew the lease and watch the time budget, in a thread, until `let_go`."""
@@ -73,6 +92,17 @@ class OwnedRun:
         """
         self._clock_started += seconds
         self.children_await_approval = bool(seconds)
+
+    @contextlib.contextmanager
+    def outside_time_budget(self) -> Iterator[None]:
+        """Let a block run, whether or not `--max-time` has run out."""
+        with self._time_budget_lock:
+            self._has_time_budget = False
+            self.stop.withdraw("time")
+        try:
+            yield
+        finally:
+            self._has_time_budget = True
 
     def let_go(self) -> None:
         """Stop renewing the run's lease and watching its time budget."""
@@ -87,8 +117,9 @@ class OwnedRun:
             now = time.monotonic()
             if max_time and not self.state.awaiting:
                 worked = self.state.spent.seconds + now - self._clock_started
-                if worked > max_time:
-                    self.stop.because("time")
+                with self._time_budget_lock:
+                    if worked > max_time and self._has_time_budget:
+                        self.stop.because("time")
             if now - renewed_at > interval:
                 renewed_at = now
                 try:
@@ -130,13 +161,14 @@ class OwnedRun:
             for mail in waiting:
                 self.write(events.User(type="user", text=mail["text"], mail=mail["kind"]))
 
-    def finish_undo(self) -> None:
-        """Rewind the sandbox's files if a journaled undo may not have reached them.
+    def finish_rewind(self) -> None:
+        """Rewind the sandbox's files if the journal calls for that, as after an undo.
 
-        A crash may have come between the undo's event and the rewind.
+        A crash may have come between that event and the rewind.
         """
         if self.state.owes_rewind:
             self.backend.sandboxes.rewind(self.id, self.state.checkpoint)
+            self.state.owes_rewind = False
 
     def write_result(self, call: str, tool: str, result: Result, handoff: str = "") -> None:
         """Journal a call's result. `handoff` names the agent that it passes the run to, if any."""
@@ -162,16 +194,16 @@ class OwnedRun:
             )
         return theirs
 
-    def write_check(self, result: Result) -> None:
-        """Journal the result of the `--check` command."""
-        call = self.check_call
-        command = self.agent.check or ""
-        self.write({"type": "check", "command": command, **_result_fields(call, result)}, [call])
+    def write_check(self, result: Result, score: float, is_broken: bool) -> None:
+        """Journal the result and the score of the `--check` command."""
+        verdict = {"command": self.agent.check, "score": score, "is_broken": is_broken}
+        fields = _result_fields(self.check_call, result)
+        self.write(cast(events.CheckResult, {"type": "check", **verdict, **fields}))
 
     @property
     def check_call(self) -> str:
-        """Return the id of the call that runs `--check` after the current turn."""
-        return self.call_id("check", self.state.turns)
+        """Return the id under which the output and the result of the next check are shown."""
+        return self.call_id("check", self.state.checks + 1)
 
     def call_id(self, *parts: object) -> str:
         """Return a call id made of the run's id and `parts`, so it is the same after a crash.

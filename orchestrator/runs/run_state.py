@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, assert_never
 
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.events import TOKEN_KINDS, Event
-from fumehood.orchestrator.api.replies import Totals
+from fumehood.orchestrator.api.replies import Totals, Transcript
 from fumehood.orchestrator.runs import folder_instructions
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Json
@@ -36,6 +37,8 @@ _RESTORED_BY_UNDO = (
         "context",
         "_continues_reply",
         "_deferred_texts",
+        "unsent",
+        "given_messages",
     ),
     *("agent", "system", "specs", "handoff", "review", "reviews", "_given_instructions"),
 )
@@ -125,6 +128,7 @@ class RunState:
         # The model has given its final answer to the user's last message.
         self.finished = False
         self.check: events.CheckResult | None = None
+        self.checks = 0
         self.end: events.End | None = None
         self.turns = 0
         self.calls = 0
@@ -148,6 +152,12 @@ class RunState:
         self.children: list[str] = []
         # This policy was granted at the start.
         self.policy = Policy()
+        self.image = ""
+        # Someone else's agent has yet to be given these messages.
+        self.unsent: list[str] = []
+        # These are all the messages that were not typed into such an agent's own terminal.
+        self.given_messages: list[str] = []
+        self.has_program = False
         # The agent of this name has taken the run over. It is empty before any handoff.
         self.agent = ""
         # A handoff that is due has the next agent's name, and the summary for that agent.
@@ -171,7 +181,7 @@ class RunState:
         # conversation has.
         self._folder_instructions: dict[str, str] = {}
         self._given_instructions: set[str] = set()
-        # An undo or a redo has been journaled, and the files may not have followed yet.
+        # The files must go back to `checkpoint`, as after an undo, and may not have yet.
         self.owes_rewind = False
         # The next turn carries on a reply that was cut off or empty.
         self._continues_reply = False
@@ -198,14 +208,19 @@ class RunState:
         return self._continues_reply and bool(self.answer.strip())
 
     def totals(self) -> Totals:
-        """Return the run's turns, calls, tokens and cost so far."""
+        """Return the run's turns, calls, tokens, cost and score so far."""
         tokens = sum(self.usage.values())
-        return {"turns": self.turns, "calls": self.calls, "tokens": tokens, "cost": self.cost}
+        score = events.score_of(self.check) if self.check else None
+        return Totals(
+            turns=self.turns, calls=self.calls, tokens=tokens, cost=self.cost, score=score
+        )
 
     def apply(self, event: Event) -> None:
         """Change the state by the journal's next event."""
         if self._last_event_at and not self.awaiting and event["type"] != "resumed":
-            self.spent.seconds += event.get("worked", max(0, event["at"] - self._last_event_at))
+            worked = event.get("worked", max(0, event["at"] - self._last_event_at))
+            self.spent.seconds += worked
+            self.total.seconds += worked
         self._last_event_at = event["at"]
         self.end = None
         self.count += 1
@@ -231,6 +246,9 @@ class RunState:
                 self._on_compact(event)
             case "check":
                 self.check = event
+                self.checks += 1
+            case "saved":
+                self._on_saved(event)
             case "note":
                 self.warned_at = self.repeats
                 self._add_user_text(event["text"], joins=True)
@@ -259,11 +277,22 @@ class RunState:
         self.checkpoint = event["checkpoint"]
         self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
         self.policy = Policy.parse(event["policy"])
+        self.image = event.get("image", "")
+        self.has_program = "program" in event
         self._folder_instructions = event.get("folder_instructions", {})
         # The task is journaled before the start, and an undo of the task must keep the start.
         for mark in self.marks:
             mark.attributes.update(checkpoint=self.checkpoint, system=self.system, specs=self.specs)
         self.context += self._briefing_tokens()
+
+    def _on_saved(self, event: events.FilesSaved) -> None:
+        """Take a checkpoint that no result has named, and how someone else's agent has exited."""
+        self.checkpoint = event["checkpoint"]
+        self.owes_rewind = event.get("is_before_tests", False)
+        if "exit_code" in event:
+            self.finished = event["exit_code"] == 0
+            self.answer = event.get("output", self.answer)
+            self.check = None
 
     def _briefing_tokens(self) -> int:
         """Estimate the tokens of the system prompt and of the tools' descriptions."""
@@ -337,6 +366,9 @@ class RunState:
             self.review = None
             self.reviews = 0
             self._forget_repeats()
+        if not event.get("is_typed"):
+            self.unsent.append(event["text"])
+            self.given_messages.append(event["text"])
         self._add_user_text(event["text"], joins="mail" in event)
 
     def _undo_point_before(self, event: events.User) -> UndoPoint:
@@ -405,6 +437,8 @@ class RunState:
         """Add the model's reply to the conversation, and note its answer and its tool uses."""
         self._on_spent(event)
         self.undos = []
+        self.unsent = []
+        self.check = None
         content = event["content"]
         reason = event["stop_reason"]
         text = "".join(block["text"] for block in content if block["type"] == "text")
@@ -418,7 +452,8 @@ class RunState:
             Use(call, block["id"], block["name"], block["input"], reason == "tool_use")
             for call, block in zip(event["calls"], blocks, strict=True)
         ]
-        self.finished = reason in FINAL_STOPS and not self.uses and not event.get("then")
+        is_answer = reason in FINAL_STOPS and not self.uses and not event.get("then")
+        self.finished = is_answer and not self.has_program
         self._continues_reply = bool(event.get("then"))
         if then := event.get("then"):
             self._add_user_text(then)
@@ -431,7 +466,8 @@ class RunState:
         use = self.uses[len(self.results) - 1]
         if use.call != event["call"]:  # Results are in order, unless the run was cut short.
             use = next(use for use in self.uses if use.call == event["call"])
-        self._count_repeat(use, event)
+        if not self.has_program:
+            self._count_repeat(use, event)
         if "handoff" in event:
             self.handoff = event["handoff"], use.input["summary"]
         if event["checkpoint"] is not None:
@@ -482,6 +518,24 @@ class RunState:
             self.spent = Spending()
         if self.check and self.check["error"]:
             self.check = None
+
+
+def transcript_of(journal: Iterable[Event]) -> Transcript:
+    """Return a run's whole conversation, without what was undone."""
+    state = RunState()
+    ended: list[list[Json]] = []
+    for event in journal:
+        if event["type"] in ("compact", "handoff"):
+            ended.append(state.messages)
+        elif event["type"] == "undo":  # It may go back into a conversation that has ended since.
+            restored = state.marks[-1].messages
+            ended = list(itertools.takewhile(lambda other: other is not restored, ended))  # noqa: B023
+        state.apply(event)
+    return Transcript(
+        system=state.system or "",
+        tools=[spec.for_model() for spec in state.specs.values()],
+        messages=[*itertools.chain.from_iterable(ended), *state.messages],
+    )
 
 
 def _result_block(use: Use, result: events.CallResult) -> Json:

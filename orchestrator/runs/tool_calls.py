@@ -9,7 +9,7 @@ from fumehood.orchestrator.agents.loop_tools import HANDOFF
 from fumehood.orchestrator.agents.toolbox import Toolbox
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.model import pictures
-from fumehood.orchestrator.model.messages_api import Stopped
+from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs import model_text
 from fumehood.orchestrator.runs.children import delegation
 from fumehood.orchestrator.runs.children.child_runs import Children
@@ -20,9 +20,6 @@ from fumehood.sandbox.telemetry import faultpoints
 from fumehood.tools.result import Failure, InvalidInput, Result
 from fumehood.tools.spec import LoopKind
 from fumehood.tools.validate import check_input
-
-# A stop for one of these reasons cancels no call, because the next owner collects the results.
-_LEAVE_RUNNING = ("handover", "lease_lost")
 
 
 class Paused(Exception):
@@ -136,7 +133,7 @@ class TurnCalls:
 
         if result := self._backend.calls.wait(call, show, run.stop, run.report):
             return result
-        if run.stop.reason in _LEAVE_RUNNING:
+        if run.stop.is_for_another_owner:
             raise Stopped
         if call.id not in self._cancelled:
             rest = [later.id for later in calls[calls.index(call) :]]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from fumehood.orchestrator.agents.agent import Agent, AgentChanges
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import Event, LiveEvent, was_cut_short
+from fumehood.orchestrator.api.events import CheckResult, Event, LiveEvent, was_cut_short
 from fumehood.orchestrator.api.replies import (
     ACTIVE,
     DecidedCall,
@@ -16,19 +16,20 @@ from fumehood.orchestrator.api.replies import (
     RunDetails,
     RunInfo,
     Started,
+    Transcript,
 )
 from fumehood.orchestrator.model import prices
 from fumehood.orchestrator.runs import ending, lifecycle
 from fumehood.orchestrator.runs.driver import Drivers
 from fumehood.orchestrator.runs.owned_run import OwnedRun
-from fumehood.orchestrator.runs.run_state import RunState
+from fumehood.orchestrator.runs.run_state import RunState, transcript_of
 from fumehood.orchestrator.service import first_content
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.journal import RunOrigin, RunSetup, Verdict
 from fumehood.orchestrator.service.file_service import FileService
 from fumehood.orchestrator.service.following import Follower
 from fumehood.orchestrator.service.leftovers import Leftovers
-from fumehood.sandbox.config.settings import NO_KEY, has_model_key
+from fumehood.sandbox.config.settings import has_model_key, missing_key
 from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.telemetry import tracing
 from fumehood.tools.result import Failure, InvalidInput, Overloaded
@@ -64,7 +65,7 @@ class RunService:
         request.agent.check_consistent()
         self._check_priced(prices.with_own_prices(request.agent), request.driving)
         self._check_ceiling(request.agent)
-        detach = self._needs_orchestrator(request.driving)
+        detach = self._needs_orchestrator(request.driving, request.agent)
         if detach and self._journal.count_submitted() >= MAX_SUBMITTED:
             raise Overloaded(f"{MAX_SUBMITTED:,} runs are queued already. Try later.")
         return detach
@@ -83,11 +84,7 @@ class RunService:
             return
         cap = "the tenant's --max-spending" if has_quota else "--max-cost"
         for member in (agent, *agent.team.values()):
-            if member.model and prices.cost(member.model, {}, agent.prices) is None:
-                raise InvalidInput(
-                    f"the price of {member.model} is not known, so {cap} cannot be kept; set "
-                    "FUMEHOOD_PRICES to its dollars per million tokens, as input,output"
-                )
+            prices.check_priced(member.model, member.extra_fields, agent.prices, cap)
 
     def _changed_agent(
         self, agent: Agent, request: requests.ResumeRun | requests.ForkRun
@@ -155,12 +152,12 @@ class RunService:
             check_inputs=files.input_calls(run, request.check_inputs),
             warm=new.driving.warm,
             shared_budget=new.driving.shared_budget,
+            terminal=new.driving.terminal if new.agent.program else None,
             trace=tracing.current_traceparent(),
         )
         is_id_chosen = bool(new.id) and not new.is_id_generated
-        owned = lifecycle.create(
-            self._backend, run, setup, RunOrigin(self._user, new.place, is_id_chosen)
-        )
+        origin = RunOrigin(self._user, new.place, is_id_chosen)
+        owned = lifecycle.create(self._backend, run, setup, origin, new.is_task_a_title)
         started = self._launch(owned, new.driving.detach)
         self._leftovers.forget(run)
         return started
@@ -198,13 +195,14 @@ class RunService:
         info = lifecycle.require(backend, run)
         as_it_is = Started(run, info["events"])
         goes_on_by_itself = info["owned"] and info["detached"]
-        if not agent and not request.message and (info["status"] == "done" or goes_on_by_itself):
+        is_over = info["status"] == "done" and not request.driving.terminal
+        if not agent and not request.message and (is_over or goes_on_by_itself):
             return as_it_is
         is_only_a_message = not agent and info["status"] in ACTIVE
         if request.message and is_only_a_message and self._post_if_driven(run, request.message):
             backend.report("the run is going on, and gets the message with its next results")
             return as_it_is
-        detach = self._needs_orchestrator(request.driving)
+        detach = self._needs_orchestrator(request.driving, self._journal.setup(run).agent)
         if agent and not info["owned"]:  # With an owner, the claim below refuses.
             backend.ensure_worker()
             lifecycle.allow_hosts(backend, run, agent)
@@ -229,9 +227,10 @@ class RunService:
     def fork(self, run: str, request: requests.ForkRun) -> Started:
         """Start a new run from the conversation and the files after one of a run's turns."""
         backend = self._backend
-        agent = self._changed_agent(self._journal.setup(run).agent, request)
+        of_source = self._journal.setup(run).agent
+        agent = self._changed_agent(of_source, request)
         state = lifecycle.state_at(backend, run, request.turn)
-        detach = self._needs_orchestrator(request.driving)
+        detach = self._needs_orchestrator(request.driving, of_source)
         origin = RunOrigin(self._user, self._journal.origin(run).place)
         lease = lifecycle.fork(backend, run, state, agent, origin)
         backend.sandboxes.change_keeping(backend.sandboxes.get(lease.run), request.keeping)
@@ -239,15 +238,17 @@ class RunService:
         owned = lifecycle.reopen(backend, lease, request.message, agent, fresh=True)
         return self._launch(owned, detach)
 
-    def _needs_orchestrator(self, driving: requests.Driving) -> bool:
+    def _needs_orchestrator(self, driving: requests.Driving, agent: Agent) -> bool:
         """Return whether an orchestrator is to drive a run. Raises `Failure` if nobody could.
 
         An orchestrator must drive it if this process cannot ask the model.
         """
         detach = driving.detach or self._drivers is None
-        if not detach and self._drivers is not None and self._drivers.sdk_client:
+        makers = agent.program.makers if agent.program else ("anthropic",)
+        has_sdk_client = self._drivers is not None and self._drivers.sdk_client
+        if not detach and has_sdk_client and "anthropic" in makers:
             return False
-        if has_model_key():
+        if any(map(has_model_key, makers)):
             if detach:
                 self._backend.ensure_orchestrator()
             return detach
@@ -258,7 +259,7 @@ class RunService:
                 "The service cannot drive runs. Its operator must start an orchestrator, or give "
                 "`fumehood serve` a model key."
             )
-        raise Failure(NO_KEY)
+        raise Failure(missing_key(*makers))
 
     def _launch(self, owned: OwnedRun, detach: bool) -> Started:
         """Drive a run that this process owns, or with `detach` queue it for an orchestrator."""
@@ -310,7 +311,23 @@ class RunService:
             checkpoint=state.checkpoint,
             undo_checkpoint=state.marks[-1].attributes["checkpoint"] if state.marks else None,
             redo_checkpoint=state.undos[-1].attributes["checkpoint"] if state.undos else None,
+            seconds=round(state.total.seconds, 3),
+            image=state.image,
+            check_command=setup.agent.check,
+            program=setup.agent.program.title if setup.agent.program else None,
+            has_terminal=bool(setup.terminal),
         )
+
+    def transcript(self, run: str) -> Transcript:
+        """Return a run's conversation as plain messages."""
+        self._journal.check_version(run)
+        return transcript_of(self._journal.events(run))
+
+    def grade(self, run: str, request: requests.GradeRun) -> CheckResult:
+        """Run the check of a run that is at rest again, and return its result."""
+        self._journal.check_version(run)
+        hidden_tests = FileService(self._backend, self._user).input_calls(run, request.check_inputs)
+        return lifecycle.grade_again(self._backend, run, request.changes, hidden_tests)
 
     def _state(self, run: str) -> RunState:
         """Return a run's state after all of its events."""
@@ -397,6 +414,7 @@ class RunService:
         # A child goes before its parent, so that a crash here leaves none without one.
         for member in reversed(self.family(run)):
             ending.cancel(self._backend, member)
+            self._backend.ledger.remove(ending.name_of_check_fork(member))
             self._backend.ledger.remove(member)
         self._backend.wake_worker_to_free_files()
 

@@ -1,7 +1,6 @@
 """Implements `SandboxApi`."""
 
 import contextlib
-import errno
 import io
 import threading
 from collections.abc import Iterable
@@ -16,21 +15,25 @@ from fumehood.orchestrator.runs import tool_loading
 from fumehood.orchestrator.service import first_content, setups, warming
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.open_attachment import OpenAttachment
+from fumehood.orchestrator.service.backend.process_service import ProcessService
 from fumehood.orchestrator.service.backend.sandbox_records import (
     check_is_not_a_lane,
     temporary_name,
 )
-from fumehood.orchestrator.service.backend.transfers import Piece
+from fumehood.orchestrator.service.backend.transfers import Piece, raise_file_error
 from fumehood.orchestrator.service.leftovers import Leftovers
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import attachments, protocol
 from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.contract.protocol import Call
 from fumehood.sandbox.contract.records import Checkpoint, Kind
-from fumehood.tools.result import Failure, InvalidInput, NameTaken, Result
+from fumehood.tools.result import Error, Failure, InvalidInput, NameTaken, Result
 
 # `exec` captures this much of stdout, and of stderr.
 _MAX_CAPTURED = 256 * MIB
+_TOO_MUCH_OUTPUT = "The output is over exec's limit of 256 MiB. Write it to a file."
+# The tag of a program that runs beside the calls is this, followed by its call's key.
+_EXEC_TAG = "exec "
 
 
 class SandboxService:
@@ -232,6 +235,10 @@ class SandboxService:
         Unless that `is_live`, a short output comes only once the program has ended.
         """
         self._check_may_act_as(name, request.user)
+        if request.beside:
+            if stdin != b"":
+                raise InvalidInput("a program that runs beside the calls takes no stdin")
+            return self._run_beside(name, request, on_output, stop or threading.Event())
         program = protocol.Exec(
             argv=list(request.argv),
             env=request.env,
@@ -263,9 +270,7 @@ class SandboxService:
             result.checked()
         timed_out = bool(result.error and result.error.code == "timeout")
         if result.data["cut"] and not timed_out:
-            raise Failure(
-                "The output is over exec's limit of 256 MiB. Write it to a file.", "tool_failed"
-            )
+            raise Failure(_TOO_MUCH_OUTPUT, "tool_failed")
         return Completed(
             exit_code=result.data["exit_code"],
             stdout=b"",
@@ -276,11 +281,42 @@ class SandboxService:
             notes=result.notes,
         )
 
+    def _run_beside(
+        self, name: str, request: requests.RunProgram, on_output: OnOutput, stop: threading.Event
+    ) -> Completed:
+        """Run a program as a kept process, and give its output to `on_output` as it comes."""
+        start = protocol.StartProcess(
+            argv=list(request.argv),
+            env=request.env,
+            cwd=request.cwd,
+            user=request.user,
+            lifetime=request.timeout,
+            tag=f"{_EXEC_TAG}{self._call_key}" if self._call_key else "",
+            label=f"exec {' '.join(request.argv)[:60]}",
+        )
+        processes = ProcessService(self._backend, self._usable(name))
+        offsets = {protocol.STDOUT: 0, protocol.STDERR: 0}
+        with contextlib.closing(processes.run_to_end(start, stop, self._call_key)) as all_news:
+            for news in all_news:
+                if news.has_gap:
+                    raise Failure("Some of the output was dropped on its way.", "outcome_unknown")
+                for stream, data in news.decoded_output():
+                    kind = protocol.STDERR if stream == "stderr" else protocol.STDOUT
+                    on_output(kind, offsets[kind], data)
+                    offsets[kind] += len(data)
+                if request.capture and max(offsets.values()) > _MAX_CAPTURED:
+                    raise Failure(_TOO_MUCH_OUTPUT, "tool_failed")
+        error = Error("exit_status", f"Exit status {news.exit_code}.") if news.exit_code else None
+        if news.timed_out:
+            error = Error("timeout", f"Timed out after {request.timeout:g} s.")
+        return Completed(news.exit_code or 0, b"", b"", news.timed_out, error, network=[])
+
     def cancel_keyed(self, name: str, key_start: str) -> int:
         """Cancel a sandbox's unanswered calls whose key has this start, and return how many."""
         pending = self._backend.ledger.pending(check_is_not_a_lane(name))
         calls = [call for call in pending if call.startswith(f"call-{key_start}")]
-        return len(self._backend.calls.cancel(calls))
+        cancelled = len(self._backend.calls.cancel(calls))
+        return cancelled or ProcessService(self._backend, name).kill_tagged(_EXEC_TAG + key_start)
 
     def write_file(self, name: str, file: requests.SandboxFile, data: bytes | IO[bytes]) -> None:
         """Write a file in a sandbox, and make its folders. A file object must be seekable.
@@ -320,13 +356,17 @@ class SandboxService:
             check_is_not_a_lane(name), what="cancel", attachment=attachment, writes=False
         )
 
-    def attach(
-        self, name: str, request: requests.StartProgram | requests.ConnectToPort
-    ) -> OpenAttachment:
+    def attach(self, name: str, request: requests.AttachTarget) -> OpenAttachment:
         """Start a program or connect to a port beside a sandbox's calls. Return the attachment."""
         sandbox = self._usable(name)
         if isinstance(request, requests.ConnectToPort):
             return self._backend.attachments.open(sandbox, attachments.DialPort(port=request.port))
+        if isinstance(request, requests.JoinAgent):
+            size = request.agent_terminal
+            joining = attachments.JoinTerminal(terminal=(size.rows, size.columns))
+            if attachment := self._backend.attachments.open_if_live(sandbox, joining):
+                return attachment
+            raise Failure(attachments.NO_AGENT, "tool_failed")
         self._check_may_act_as(name, request.user)
         terminal = request.terminal
         program = attachments.SpawnProgram(
@@ -351,10 +391,3 @@ class SandboxService:
         """Raise `NeedsRoot` if a request names a user, and the sandbox has no root."""
         if user is not None:  # Most requests name none, and are spared the round trip.
             self._sandboxes.get(name).policy.check_may_act_as(user)
-
-
-def raise_file_error(result: Result) -> None:
-    """Raise the `OSError` that a file met in the sandbox, or a `Failure` for any other error."""
-    if result.error and result.data:
-        raise OSError(getattr(errno, result.data["errno"], errno.EIO), result.error.message)
-    result.checked()

@@ -24,7 +24,10 @@ from fumehood.tools.result import Failure, InvalidInput, Result
 from fumehood.tools.text import one_line, readable
 
 # A set-up runs with none of these options of the sandbox that it is for.
-_NOT_FOR_SETUPS = ("setup", "setup_allow", "public_hosts_only", "services", "entrypoint")
+_NOT_FOR_SETUPS = (
+    *("setup", "setup_allow", "install_steps"),
+    *("public_hosts_only", "services", "entrypoint"),
+)
 
 
 class SetupRunner:
@@ -79,6 +82,8 @@ class SetupRunner:
                         self._backend.ledger.remove(outdated)
                     self._run_step(number, ready, policy)
                     self._store_cache(ready, cache, policy)
+            if len(caches) == self._asked.install_steps:
+                self._add_inputs_to_installed(ready)
         except BaseException:
             self._remove_temporary(ready)
             raise
@@ -90,8 +95,10 @@ class SetupRunner:
         sources = (stored["source"] for stored in self._request.inputs)
         folders = [(source["folder"], source["is_whole"]) for source in sources]
         hosts = asked.given().get("setup_allow")
-        facts = [image_id, asked.image, asked.packages, asked.env, policy.workdir, hosts, folders]
-        for command in asked.setup:
+        facts = [image_id, asked.image, asked.packages, asked.env, policy.workdir, hosts]
+        for number, command in enumerate(asked.setup):
+            if number == asked.install_steps:
+                facts.append(folders)
             facts.append(command)
             yield f"setup-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]}"
 
@@ -109,7 +116,8 @@ class SetupRunner:
         with contextlib.ExitStack() as unless_fresh:
             unless_fresh.callback(self._remove_temporary, copy)
             self._sandboxes.fork(cache, copy, "temporary", self._user, None, policy, head_only=True)
-            refresh = protocol.RefreshSetup(inputs=self._request.inputs)
+            sees_inputs = number >= self._asked.install_steps
+            refresh = protocol.RefreshSetup(inputs=self._request.inputs if sees_inputs else [])
             result = self._sandboxes.call_with_blocks_of(self._request.sandbox, copy, refresh)
             step = self._name_of_step(number)
             if result.data:
@@ -121,11 +129,19 @@ class SetupRunner:
             unless_fresh.pop_all()
         return copy
 
+    def _add_inputs_to_installed(self, sandbox: str) -> None:
+        """Give the inputs to a sandbox whose set-up has so far only installed programs."""
+        refresh = protocol.RefreshSetup(inputs=self._request.inputs, was_blind=True)
+        self._sandboxes.call_with_blocks_of(self._request.sandbox, sandbox, refresh)
+
     def _run_step(self, number: int, sandbox: str, policy: Policy) -> None:
         """Run a step in a sandbox that has had the steps before it, and show its output."""
         if number == 0:
             self._sandboxes.set_policy(sandbox, policy)
+        if number == self._asked.install_steps == 0:
             self._files.add_inputs(sandbox, requests.AddInputs(inputs=self._request.inputs))
+        elif number == self._asked.install_steps:
+            self._add_inputs_to_installed(sandbox)
         command = self._asked.setup[number]
         hosts = ("every public host" if host == "*" else host for host in policy.allow)
         access = ", ".join(hosts) or "no host"

@@ -2,13 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Literal, get_args
 
 from fumehood.sandbox.config.values import number
 from fumehood.tools.result import InvalidInput
 
 # This file is looked for in the current folder.
 POLICY_FILE = "fumehood.toml"
-NO_KEY = "There is no model key. Set ANTHROPIC_API_KEY, or try `fumehood demo`, which needs none."
+# The API of one of these makers answers a run, at their own address or at another's.
+Maker = Literal["anthropic", "openai"]
 PROVIDERS = ("anthropic", "bedrock", "vertex", "foundry")
 _CREDENTIALS = [
     f"ANTHROPIC_{name}" for name in ("API_KEY", "AUTH_TOKEN", "PROFILE", "FEDERATION_RULE_ID")
@@ -49,6 +51,9 @@ VARIABLES = {
     "OTEL_EXPORTER_OTLP_ENDPOINT": "With the `otel` extra: where spans go, over HTTP.",
     "ANTHROPIC_API_KEY": "Where the model loop runs: the key for the Messages API.",
     "ANTHROPIC_BASE_URL": "Where the model loop runs: another address for that API.",
+    "OPENAI_API_KEY": "Where the model loop runs: the key for Codex, and for other agents that ask "
+    "OpenAI's API.",
+    "OPENAI_BASE_URL": "Where the model loop runs: another address for that API, ending in `/v1`.",
 }
 
 
@@ -70,11 +75,24 @@ def seconds(name: str) -> float | None:
     return float(parse_seconds(value, name))
 
 
-def has_model_key() -> bool:
-    """Return whether this process seems to have credentials with which to ask the model.
+def missing_key(*makers: Maker) -> str:
+    """Return the sentences for a user who has a key for none of some makers' APIs."""
+    names = " or ".join(f"{maker.upper()}_API_KEY" for maker in makers)
+    return f"There is no model key. Set {names}, or try `fumehood demo`, which needs none."
 
-    A provider other than Anthropic is taken to have its own.
+
+def has_any_model_key() -> bool:
+    """Return whether this process seems to have credentials for the API of any maker."""
+    return any(map(has_model_key, get_args(Maker)))
+
+
+def has_model_key(maker: Maker) -> bool:
+    """Return whether this process seems to have credentials with which to ask a maker's API.
+
+    A cloud that provides Anthropic's is taken to have its own.
     """
+    if maker == "openai":
+        return bool(get("OPENAI_API_KEY"))
     if provider() != "anthropic" or any(os.environ.get(name, "").strip() for name in _CREDENTIALS):
         return True
     # Look for a profile as the SDK does. Importing the SDK to ask would take over a second.

@@ -16,6 +16,7 @@ from typing import Any, cast, get_origin, get_type_hints
 
 from fumehood.sandbox.container.channel import Broken, Channel, Exited
 from fumehood.sandbox.container.connections import Connections, Serve
+from fumehood.sandbox.container.waiting_connections import WaitingConnections
 from fumehood.sandbox.container.watch_budget import WatchBudget
 from fumehood.sandbox.guest import wire
 from fumehood.sandbox.guest.messages import GuestTask, Look, MakeDisks, TaskEnd, TaskOnIndex
@@ -108,6 +109,7 @@ class Session:
         self.last_task_end = parse_end(b"{}")
         # This serves the connections to the proxy port that all tasks share.
         self.serve: Serve | None = None
+        self.model_connections = WaitingConnections()
         # The guest takes its inotify watches from this budget. Without one, it gets none.
         self.watch_budget: WatchBudget | None = None
         self._has_rested = False
@@ -283,6 +285,8 @@ class Session:
 
         That is the task's own if it has one, or else the session's shared one, which may be None.
         """
+        if task_number == wire.MODEL_LISTENER:
+            return self.model_connections.hold
         listener = self._listeners.get(task_number)
         if listener and listener.serve:
             return listener.serve

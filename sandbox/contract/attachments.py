@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from fumehood.sandbox.config.models import Model
+from fumehood.sandbox.guest import wire
 
 # A message to the worker starts with INPUT and has bytes of input, or with SIZE and has a
 # terminal's new `ROWS_AND_COLUMNS`. The end of the stream closes the input.
@@ -21,6 +22,10 @@ ENDED = b"\0"
 ROWS_AND_COLUMNS = struct.Struct(">HH")
 # One sandbox takes this many attachments at once.
 MAX_ATTACHMENTS = 128
+# Someone else's agent is the kept process with this tag, and asks the model at this port.
+AGENT_TAG = "fumehood-agent"
+MODEL_PORT = wire.MODEL_PORT
+NO_AGENT = "no agent has a terminal in the sandbox now"
 
 
 class SpawnProgram(Model):
@@ -62,6 +67,23 @@ class DialPort(Model):
     port: int
 
 
+class AcceptModelRequest(Model):
+    """Wait for a connection to the sandbox's model port, and then carry it as a dialled one."""
+
+    op: Literal["accept"] = "accept"
+
+
+class JoinTerminal(Model):
+    """Share the terminal of someone else's agent, with the messages of a spawned program.
+
+    The agent goes on after the attachment has ended.
+    """
+
+    op: Literal["join"] = "join"
+    # The terminal is given these rows and columns.
+    terminal: tuple[int, int]
+
+
 class KeepOpen(Model):
     """Do nothing but keep the sandbox from being parked when it is idle."""
 
@@ -74,7 +96,8 @@ class SaveNow(Model):
     op: Literal["save"] = "save"
 
 
-AttachRequest = SpawnProgram | UseProcess | DialPort | KeepOpen | SaveNow
+_ForAgents = AcceptModelRequest | JoinTerminal
+AttachRequest = SpawnProgram | UseProcess | DialPort | _ForAgents | KeepOpen | SaveNow
 
 
 class Opening(Model):

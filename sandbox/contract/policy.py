@@ -159,6 +159,8 @@ class Policy(Grants):
     # If true, the user did not name the hosts in `allow`, so the worker lends the sandbox neither
     # its secrets nor its private addresses. The service sets this for a set-up.
     public_hosts_only: bool = False
+    # So many of the set-up's first steps install a program. They run before the inputs go in.
+    install_steps: pydantic.NonNegativeInt = 0
     # If the image has an account of this name, commands run as that in place of the image's USER.
     # /workspace is then writable too. The service sets this for E2B's API.
     account: str | None = None

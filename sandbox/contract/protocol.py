@@ -131,6 +131,8 @@ class StartProcess(_Request):
     description: Json = pydantic.Field(default_factory=dict)
     # It is killed after this many seconds.
     lifetime: float | None = None
+    # If true, the sandbox first listens on its model port. See `AcceptModelRequest`.
+    opens_model_port: bool = False
 
 
 class ManageFiles(_Request):
@@ -150,6 +152,8 @@ class Check(_Request):
 
     op: Literal["check"] = "check"
     command: str
+    # If true, the sandbox first forgets what the `service` tool has started and stopped.
+    only_declared_services: bool = False
 
 
 class DescribeTools(_Request):
@@ -351,6 +355,8 @@ class RefreshSetup(_Request):
 
     op: Literal["refresh_setup"] = "refresh_setup"
     inputs: list[StoredInput]
+    # If true, the steps so far were meant to see no input, so they depend on none.
+    was_blind: bool = False
     label: str = "set-up"
 
 

@@ -128,6 +128,8 @@ class Source(TypedDict):
     head: NotRequired[str]
     # This is True if all secret files were let in, or else has the paths of those that were.
     secrets: NotRequired[bool | list[str]]
+    # These paths in the folder were kept from the model, as hidden tests are.
+    hidden: NotRequired[list[str]]
 
 
 class StoredInput(TypedDict):

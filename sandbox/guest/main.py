@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -285,6 +286,9 @@ class Guest:
 
         self.kept_processes = self.kept_processes or kept_tasks.KeptProcesses()
         if task["op"] == "start_kept":
+            if task["opens_model_port"]:
+                with contextlib.suppress(OSError):  # The program will say that it finds no model.
+                    self.relay.open_model_port()
             return kept_tasks.KeptStart(number, task, self.kept_processes)
         return kept_tasks.KeptUse(number, task, self.kept_processes)
 

@@ -119,6 +119,7 @@ class StartKept(_Process):
     input: str
     keeps_input: bool
     lifetime: float | None
+    opens_model_port: bool
     # The task waits this many seconds for the process to end.
     wait: float
 
@@ -195,6 +196,8 @@ class ServicesTask(_Task):
     action: Literal["ensure", "stop_all", "start", "stop", "list", "logs"]
     # The policy declares these services.
     declared: dict[str, ServiceDefinition]
+    # If true, what the `service` tool has started and stopped is forgotten first.
+    only_declared: NotRequired[bool]
     name: NotRequired[str]
     definition: NotRequired[ServiceDefinition]
 

@@ -84,6 +84,11 @@ class SocketRelay:
         self._pause_or_resume_accepting()
         return int(server.getsockname()[1])
 
+    def open_model_port(self) -> None:
+        """Listen on the model port, unless that is so already. Raises `OSError` if it is taken."""
+        if wire.MODEL_LISTENER not in self._servers:
+            self.listen(wire.MODEL_LISTENER, wire.MODEL_PORT)
+
     def stop_listening(self, task_number: int) -> None:
         """Close a task's own proxy port, if it has one."""
         if task_number in self._servers:

@@ -44,4 +44,8 @@ RUN = "/run/fumehood"
 # A sync leaves the user's new commits in this folder of the workspace, for the sandbox's own git.
 INCOMING_COMMITS = ".git/fumehood/incoming"
 PROXY_PORT = 61080
+# Someone else's agent asks the model at this port of the loopback. In a NET_OPEN frame, the second
+# number stands for that port in place of a task's.
+MODEL_PORT = 61081
+MODEL_LISTENER = (1 << 32) - 1
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")

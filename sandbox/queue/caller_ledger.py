@@ -129,12 +129,13 @@ class CallerLedger(Ledger):
         creator: str,
         policy: Policy | None = None,
         head_only: bool = False,
+        is_exempt: bool = False,
     ) -> Forked:
         """Make a sandbox that shares the checkpoints of `source`, and return "forked".
 
         A `checkpoint` or `policy` of None means the source's current one. With `head_only`, that
         checkpoint is the fork's first and only one. Nothing is made if the name is "taken", the
-        source is "removed" or the checkpoint is "unknown".
+        source is "removed" or the checkpoint is "unknown". `is_exempt` is as for `create`.
         """
         if policy is None and self._tenant not in (None, DEFAULT_TENANT):
             record = self.record(source)
@@ -150,6 +151,7 @@ class CallerLedger(Ledger):
             client=self._client,
             nonce=secrets.token_hex(8),
             head_only=head_only,
+            is_exempt=is_exempt,
         )
         if outcome == b"over_quota":
             raise self._quota_refusal()

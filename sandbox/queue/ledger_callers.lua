@@ -132,7 +132,7 @@ function ops.fork(a)
   local must_be_stored = a.checkpoint and a.checkpoint ~= '0'
   if must_be_stored and call('HEXISTS', CHECKPOINTS .. a.source, a.checkpoint) == 0 then return 'unknown' end
   if not count_applied(a.sandbox, a.source, 0) then return 'records_full' end
-  if not count_for_tenant(a.sandbox) then return 'over_quota' end
+  if not (a.is_exempt or count_for_tenant(a.sandbox)) then return 'over_quota' end
   call('HSET', SANDBOX .. a.source, 'shared', 1)
   call('HSETNX', SANDBOX .. a.source, 'family', a.nonce)
   touch(a.source)

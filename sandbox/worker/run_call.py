@@ -111,7 +111,10 @@ def _prepare_container(
         if not traits.needs_container:
             return None
         sandbox.needs_own_files = traits.needs_own_files
-        return sandbox.open_with_services(cancel) if traits.needs_services else sandbox.open()
+        if not traits.needs_services:
+            return sandbox.open()
+        only_declared = isinstance(request, protocol.Check) and request.only_declared_services
+        return sandbox.open_with_services(cancel, only_declared)
     except Failure as failure:
         return failure
 

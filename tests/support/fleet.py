@@ -39,7 +39,16 @@ def clear_environment():
     for name in list(os.environ):
         if (
             name.startswith(
-                ("ANTHROPIC_", "FUMEHOOD_", "BRAVE_", "AWS_", "OTEL_", "GOOGLE_", "CLOUD_ML_")
+                (
+                    "ANTHROPIC_",
+                    "FUMEHOOD_",
+                    "BRAVE_",
+                    "AWS_",
+                    "OTEL_",
+                    "GOOGLE_",
+                    "CLOUD_ML_",
+                    "OPENAI_",
+                )
             )
             and name != "FUMEHOOD_IMAGE"
         ):

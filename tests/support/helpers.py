@@ -94,6 +94,14 @@ class Terminal:
                 raise AssertionError(f"it ended with no {words}: {self.screen[-900:]}") from None
         self._seen = at + len(words)
 
+    def drain_until(self, condition):
+        """Keep reading, so that the command is not held up, until something else is so."""
+        deadline = time.monotonic() + 90
+        while not condition():
+            assert time.monotonic() < deadline, f"still not so after {self.screen[-900:]}"
+            if select.select([self._fd], [], [], 0.1)[0]:
+                self._read()
+
     def type(self, keys):
         os.write(self._fd, keys)
 

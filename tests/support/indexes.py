@@ -1,8 +1,10 @@
 """Package indexes as folders, for a loopback `Site` to serve."""
 
 import hashlib
+import json
 import os
 import subprocess
+import tarfile
 
 
 def apt_index(folder):
@@ -38,3 +40,22 @@ def download_debs(engine, folder, packages):
         remove=True,
     )
     apt_index(folder)
+
+
+def npm_routes(folder, url):
+    """Return the routes of an npm registry at `url`, which has the .tgz files in a folder."""
+    packages = {}
+    routes = {}
+    for path in sorted(folder.glob("*.tgz")):
+        with tarfile.open(path) as archive:
+            member = next(each for each in archive if each.name == "package/package.json")
+            manifest = json.load(archive.extractfile(member))
+        name, version = manifest["name"], manifest["version"]
+        package = packages.setdefault(name, {"name": name, "versions": {}, "dist-tags": {}})
+        package["versions"][version] = manifest | {"dist": {"tarball": f"{url}/{path.name}"}}
+        if "-" not in version:
+            package["dist-tags"]["latest"] = version
+        routes[f"/{path.name}"] = lambda _, path=path: (200, {}, path.read_bytes())
+    for name, package in packages.items():
+        routes[f"/{name.replace('/', '%2f')}"] = (200, {}, json.dumps(package).encode())
+    return routes

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from fumehood.orchestrator.api.http import frames, wire_errors
-from fumehood.orchestrator.service.process_service import printed_lines
+from fumehood.orchestrator.service.backend.process_service import printed_lines
 from fumehood.sandbox.contract.processes import ProcessNews
 from fumehood.tools.result import Failure, InvalidInput, Missing, NameTaken, Overloaded
 

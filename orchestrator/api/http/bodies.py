@@ -85,9 +85,9 @@ class CancelCall(ApiRequest):
 
 
 class Attach(ApiRequest):
-    """A program to start beside the calls, or else a port to connect to."""
+    """A program to start beside the calls, a port to connect to, or an agent's terminal."""
 
-    to: requests.StartProgram | requests.ConnectToPort
+    to: requests.AttachTarget
 
 
 class ListChangedFiles(ApiRequest):

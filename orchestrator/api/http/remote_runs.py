@@ -11,7 +11,7 @@ from typing import Literal, cast
 import httpx
 
 from fumehood.orchestrator.api import replies, requests
-from fumehood.orchestrator.api.events import Event, LiveEvent
+from fumehood.orchestrator.api.events import CheckResult, Event, LiveEvent
 from fumehood.orchestrator.api.http import bodies
 from fumehood.orchestrator.api.http.connection_to_service import (
     ServiceConnection,
@@ -92,6 +92,14 @@ class RemoteRuns:
         """Return what a run's journal adds up to, now or after one of its turns."""
         request = bodies.TurnQuery.parse({"turn": turn})
         return cast(replies.RunDetails, self._ask("runs.describe", run, request=request))
+
+    def transcript(self, run: str) -> replies.Transcript:
+        """Return a run's conversation as plain messages."""
+        return cast(replies.Transcript, self._ask("runs.transcript", run))
+
+    def grade(self, run: str, request: requests.GradeRun) -> CheckResult:
+        """Run the check of a run that is at rest again, and return its result."""
+        return cast(CheckResult, self._ask("runs.grade", run, request=request))
 
     def events(
         self, run: str, follow: bool, stop: Callable[[], bool] = lambda: False

@@ -300,9 +300,7 @@ class RemoteSandboxes:
         self._connection.answer(question("sandboxes.read_file", name, request=file), take)
         return content.getvalue()
 
-    def attach(
-        self, name: str, request: requests.StartProgram | requests.ConnectToPort
-    ) -> Attachment:
+    def attach(self, name: str, request: requests.AttachTarget) -> Attachment:
         """Start a program or open a connection, beside the line of calls."""
         from fumehood.orchestrator.api.http.web_sockets import SocketAttachment
 

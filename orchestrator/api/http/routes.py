@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from fumehood.orchestrator.agents.toolbox import Toolbox
 from fumehood.orchestrator.api import accounts, replies, requests
 from fumehood.orchestrator.api.accounts import Scope
+from fumehood.orchestrator.api.events import CheckResult
 from fumehood.orchestrator.api.http import bodies
 from fumehood.sandbox.config.values import quoted
 from fumehood.sandbox.contract.protocol import SyncAnswer
@@ -194,6 +195,12 @@ ROUTES: dict[str, Route] = {
     "runs.describe": Route(
         f"GET {_RUN}/details", "read", "Say what a run's events add up to.",
         bodies.TurnQuery, replies.RunDetails),
+    "runs.transcript": Route(
+        f"GET {_RUN}/transcript", "read", "Give a run's conversation as plain messages.",
+        None, replies.Transcript),
+    "runs.grade": Route(
+        f"POST {_RUN}/grade", "use", "Run the check of a run that is at rest again.",
+        requests.GradeRun, CheckResult, repeat="kept"),
     "runs.events": Route(
         f"GET {_RUN}/events", "read", "Follow a run's events.",
         bodies.EventsQuery, gives=EVENT_STREAM),

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fumehood.orchestrator.cli import common
-from fumehood.orchestrator.cli.commands.run_commands import run_argument, watch_to_end
+from fumehood.orchestrator.cli.commands.run_commands import run_argument, terminal_for, watch_to_end
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
 from fumehood.orchestrator.client.keyword_options import ForkOptions
@@ -26,7 +26,8 @@ def fork(
     name: str, text: str | None, at: int | None, detach: bool, out: Path | None, **changes: Any
 ) -> int:
     """Start a new run from a turn's conversation and files."""
-    forked = connect().find_run(name).fork(at, text, detach=detach, **changes)
+    run = connect().find_run(name)
+    forked = run.fork(at, text, detach=detach, terminal=terminal_for(run, detach), **changes)
     return watch_to_end(forked, detach, out)
 
 

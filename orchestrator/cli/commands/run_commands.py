@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fumehood.orchestrator.agents.agent import AgentChanges
-from fumehood.orchestrator.api.requests import MAX_TASK
+from fumehood.orchestrator.api.requests import MAX_TASK, TerminalSize
 from fumehood.orchestrator.cli import common, json_flag, watching
 from fumehood.orchestrator.cli.commands import file_commands, trust
 from fumehood.orchestrator.cli.common import command, connect
-from fumehood.orchestrator.cli.render import run_tree, terminal
+from fumehood.orchestrator.cli.render import raw_terminal, run_tree, terminal
 from fumehood.orchestrator.cli.render.display import Display
 from fumehood.orchestrator.client.keyword_options import RunOptions
 from fumehood.orchestrator.client.run_plan import plan_run
@@ -31,12 +31,18 @@ run_argument = click.argument("name", metavar="RUN")
 _MAX_BYTES_PER_CHARACTER = 4
 
 
-def _argument_or_stdin(argument: str, what: str) -> str:
+def argument_or_stdin(argument: str, what: str) -> str:
     """Return `argument`, or the text on stdin if it is "-". `what` names the text in an error."""
     if argument != "-":
         return argument
     data = userfiles.read_stdin(MAX_TASK * _MAX_BYTES_PER_CHARACTER, what)
     return data.decode("utf-8-sig", "replace")
+
+
+def terminal_for(run: Run, detach: bool) -> TerminalSize | None:
+    """Return the size of the user's terminal, if a run last had one and can have it again."""
+    size = None if detach else raw_terminal.size()
+    return size if size and run.details().has_terminal else None
 
 
 def watch_to_end(
@@ -73,14 +79,14 @@ def run(task: str, out: Path | None, **flags: Any) -> int:
 
     A TASK of - is read from stdin.
     """
-    plan = plan_run(_argument_or_stdin(task, "the task"), flags, trust.project_policy(flags))
+    plan = plan_run(argument_or_stdin(task, "the task"), flags, trust.project_policy(flags))
     return watch_to_end(connect().launch(plan), out=out)
 
 
 @command(COMMANDS)
 @click.argument("name", metavar="[RUN]", required=False)
 @common.flags(RunOptions, *(name for name in RunOptions.fields() if name != "id"))
-def chat(name: str | None, **flags: Any) -> None:
+def chat(name: str | None, **flags: Any) -> int:
     """Talk with the model, in one warm sandbox.
 
     With RUN, take that run up again; only the options of `resume` can then be given. Without
@@ -91,10 +97,17 @@ def chat(name: str | None, **flags: Any) -> None:
     if json_flag.is_set:
         raise InvalidInput("a chat has no JSON form; use `run`, `continue` and `logs --json`")
     if name:
-        changes = AgentChanges.load({key: value for key, value in flags.items() if value})
-        conversation = Conversation.take_up(connect().find_run(name), changes)
+        given = {key: value for key, value in flags.items() if value}
+        run = connect().find_run(name)
+        if run.details().program:
+            if not (size := raw_terminal.size()):
+                raise InvalidInput("that agent needs a terminal; in a script, use `continue`")
+            return watch_to_end(run.resume(terminal=size, **given))
+        conversation = Conversation.take_up(run, AgentChanges.load(given))
     else:
         plan = plan_run("(the first message)", flags, trust.project_policy(flags), warm=True)
+        if plan.agent.program:
+            raise InvalidInput("that agent has a chat of its own; start it with `fumehood agent`")
         conversation = Conversation.begin(connect(), plan)
     with contextlib.closing(conversation):
         if terminal.is_interactive() and sys.stdout.isatty():
@@ -103,6 +116,7 @@ def chat(name: str | None, **flags: Any) -> None:
             prompt.converse(conversation)
         else:
             conversation.play(sys.stdin)
+    return 0
 
 
 @command(COMMANDS)
@@ -110,7 +124,7 @@ def chat(name: str | None, **flags: Any) -> None:
 @common.flags(RunOptions)
 def submit(task: str, **flags: Any) -> int:
     """Queue a task for an orchestrator, and print the run's id."""
-    text = _argument_or_stdin(task, "the task")
+    text = argument_or_stdin(task, "the task")
     plan = plan_run(text, flags, trust.project_policy(flags), detach=True)
     return watch_to_end(connect().launch(plan), detach=True)
 
@@ -118,9 +132,15 @@ def submit(task: str, **flags: Any) -> int:
 @command(COMMANDS)
 @run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
-def logs(name: str, follow: bool) -> None:
+@click.option("--messages", is_flag=True, help="Print the conversation as plain messages, in JSON.")
+def logs(name: str, follow: bool, messages: bool) -> None:
     """Show what a run has done."""
     run = connect().find_run(name)
+    if messages:
+        if follow:
+            run.wait()
+        click.echo(json.dumps(run.transcript()))
+        return
     if json_flag.is_set:
         for event in run.events(follow):
             click.echo(json.dumps(event))
@@ -163,7 +183,8 @@ def wait(name: str, timeout: float | None, out: Path | None) -> int:
 @common.out_flag
 def resume(name: str, detach: bool, out: Path | None, **changes: Any) -> int:
     """Go on after a crash, Ctrl-C or a spent budget."""
-    resumed = connect().find_run(name).resume(detach=detach, **changes)
+    run = connect().find_run(name)
+    resumed = run.resume(detach=detach, terminal=terminal_for(run, detach), **changes)
     return watch_to_end(resumed, detach, out)
 
 
@@ -178,7 +199,7 @@ def continue_(name: str, text: str, detach: bool, out: Path | None, **changes: A
 
     A run that is still going on gets it with its next results, and Ctrl-C then leaves it going.
     """
-    message = _argument_or_stdin(text, "the message")
+    message = argument_or_stdin(text, "the message")
     run = connect().find_run(name)
     was_going_on = run.info()["owned"]
     resumed = run.resume(message, detach=detach, **changes)

@@ -3,90 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import select
-import shutil
 import signal
-import sys
-import termios
-import threading
-import tty
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from fumehood.orchestrator.agents.toolbox import MAX_INPUT
-from fumehood.orchestrator.cli import json_flag
+from fumehood.orchestrator.api.requests import TerminalSize
 from fumehood.orchestrator.cli.commands.file_commands import id_argument
 from fumehood.orchestrator.cli.common import command, connect
-from fumehood.orchestrator.cli.render import terminal
-from fumehood.orchestrator.cli.render.sequences import EscapeSequenceFilter
+from fumehood.orchestrator.cli.render import raw_terminal, terminal
 from fumehood.sandbox.config import userfiles
 from fumehood.tools.result import NO_OUTPUT, InvalidInput
 
 if TYPE_CHECKING:
     from fumehood.orchestrator.client.sandbox import Sandbox
-    from fumehood.orchestrator.client.spawned_process import Process
 
 COMMANDS: list[click.Command] = []
-# Ctrl-] leaves the terminal, as in telnet.
-_LEAVE_KEY = b"\x1d"
 _KILLED_EXIT_CODE = 128 + signal.SIGKILL
 _SCRIPT_TIMEOUT_SECONDS = 3600
 
 
-def _has_terminal() -> bool:
-    """Return whether the user is at a terminal, and has not asked for JSON."""
-    return terminal.is_interactive() and sys.stdout.isatty() and not json_flag.is_set
-
-
-def _terminal_size() -> tuple[int, int]:
-    """Return the rows and the columns of the user's terminal."""
-    columns, rows = shutil.get_terminal_size()
-    with contextlib.suppress(OSError):  # The variables that shutil prefers miss a resize.
-        columns, rows = os.get_terminal_size(1)
-    return rows or 24, columns or 80
-
-
-def _forward_keys(process: Process, size: tuple[int, int], is_over: threading.Event) -> None:
-    """Pass the user's keys and resizes to a program, and kill it when the user leaves."""
-    with contextlib.suppress(OSError):
-        while not is_over.is_set():
-            new_size = _terminal_size()
-            if new_size != size:
-                process.resize(*new_size)
-                size = new_size
-            readable, _, _ = select.select([0], [], [], 0.1)
-            if readable:
-                keys = os.read(0, 65536)
-                if not keys or _LEAVE_KEY in keys:
-                    break
-                process.stdin.write(keys)
-    process.kill()
-
-
-def _run_in_terminal(box: Sandbox, argv: Sequence[str], user: str | None) -> int:
+def _run_in_terminal(
+    box: Sandbox, argv: Sequence[str], user: str | None, size: TerminalSize
+) -> int:
     """Join this terminal to a program's, or to a shell's, and return the program's exit code."""
-    escape_filter = EscapeSequenceFilter()
-    original_modes = termios.tcgetattr(0)
-    size = _terminal_size()
-    is_over = threading.Event()
-    with box.spawn(argv or None, pty=size, user=user) as process:
-        try:
-            tty.setraw(0, termios.TCSANOW)
-            threading.Thread(
-                target=_forward_keys, args=(process, size, is_over), daemon=True
-            ).start()
-            while data := process.stdout.read1():
-                sys.stdout.buffer.write(escape_filter.feed(data).encode())
-                sys.stdout.buffer.flush()
-        finally:
-            is_over.set()
-            with contextlib.suppress(OSError, termios.error):  # The terminal may be gone.
-                os.write(1, escape_filter.reset().encode())
-                # What the terminal has answered to the sandbox must not reach the user's shell.
-                termios.tcsetattr(0, termios.TCSAFLUSH, original_modes)
+    with box.spawn(argv or None, pty=(size.rows, size.columns), user=user) as process:
+        raw_terminal.join(process)
         code = process.wait()
     if code == _KILLED_EXIT_CODE:
         terminal.note("\nthe terminal was ended")
@@ -103,13 +47,14 @@ def attach(name: str, argv: tuple[str, ...], user: str | None) -> int:
     The shell starts in the agent's folder, with its exports. What you do is checkpointed. Leave
     with exit, or with Ctrl-] if a program hangs.
     """
-    if not _has_terminal():
+    size = raw_terminal.size()
+    if not size:
         raise InvalidInput("attach needs a terminal; in a script, use `fumehood exec -s NAME`")
     box = connect().find_sandbox(name)
     terminal.note(f"attached to {box.name}; what you do is kept. Leave with exit or Ctrl-].")
     if argv[:1] == ("--",):
         argv = argv[1:]
-    return _run_in_terminal(box, argv, user)
+    return _run_in_terminal(box, argv, user, size)
 
 
 @command(COMMANDS)
@@ -128,9 +73,9 @@ def shell(name: str, at: int | None) -> int:
     if run and at is not None:
         at = run.details(turn=at).checkpoint
     with box.fork(at) as copy:
-        if _has_terminal():
+        if size := raw_terminal.size():
             terminal.note("This is a copy, and nothing here is kept. Leave with exit or Ctrl-].")
-            return _run_in_terminal(copy, (), None)
+            return _run_in_terminal(copy, (), None, size)
         script = userfiles.read_stdin(MAX_INPUT, "the script").decode("utf-8-sig", "replace")
         if not script.strip():
             return 0

@@ -78,6 +78,9 @@ class Display:
             case "progress":
                 self._say(styled(event["text"], dim=True))
             case "spent":
+                if "text" in event:
+                    self._say(styled(f"  aside: {one_line(event['text'], _MAX_WIDTH)}", dim=True))
+                    return
                 self._streamed_text = ""
                 if event["why"] not in ("summary", "stopped", "child"):
                     warning = f"the model gave no usable reply: {event['why']}"
@@ -101,6 +104,10 @@ class Display:
                 verdict = "approved" if event["approved"] else "denied"
                 decider = f" by {event['by']}" if "by" in event else ""
                 self._say(styled(f"  {verdict}{decider}", dim=True))
+            case "saved":
+                terminal.print_blocked_hosts(event.get("network", []), "  ", self._is_chat)
+                if self._is_transcript and event.get("output"):
+                    self._show_in_margin(event["output"].split("\n"))
             case "resumed" | "end":
                 pass
             case _:
@@ -123,9 +130,9 @@ class Display:
         """Print the run's id, its model and the hosts that it may reach."""
         hosts = event["policy"]["allow"]
         network = f"network: {', '.join(hosts)}" if hosts else "no network"
+        facts = filter(None, (event.get("program"), event["model"], network))
         self._say(
-            styled(f"run {self._run_id}", bold=True),
-            styled(f" · {event['model']} · {network}", dim=True),
+            styled(f"run {self._run_id}", bold=True), styled(f" · {' · '.join(facts)}", dim=True)
         )
         if name := event.get("instructions"):
             self._say(styled(f"the model gets the project's instructions from {name}", dim=True))

@@ -38,6 +38,17 @@ def withhold_unsafe(plan: Plan) -> None:
             plan.left_out["git has an uncommitted secret"][f"{name}, but for HEAD's history"] = None
 
 
+def take_out_repository(plan: Plan, prefix: str) -> None:
+    """Have the work tree at a prefix go in as a plain folder, with no git folder or stand-in."""
+    work_trees = _work_trees(plan)
+    for git_folder, its_prefix in work_trees.items():
+        if its_prefix == prefix:
+            _take_out(plan, git_folder, work_trees, has_stand_in=False)
+    for prefixes in (plan.stand_ins, plan.repositories):
+        if prefix in prefixes:
+            prefixes.remove(prefix)
+
+
 def _take_out_renamed_git_folders(plan: Plan) -> None:
     """Take out of a plan each git folder, such as .bare, that a work tree uses under another name.
 

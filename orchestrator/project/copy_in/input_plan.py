@@ -25,6 +25,8 @@ class Inputs(NamedTuple):
     secrets: Secrets = False
     # If true, each input's files are counted in a report. What is left out is always reported.
     is_announced: bool = True
+    # The model must not see what is at these real, absolute paths, such as hidden tests.
+    hidden: frozenset[str] = frozenset()
 
 
 class EarlierCopy(NamedTuple):
@@ -66,6 +68,8 @@ class Plan:
     scope: set[str] | None = None
     # With a scope, what the earlier copy has at these names gives way to the entries, if any.
     replaced: list[str] = field(default_factory=list)
+    # These names stay out, now and at every sync, because the model must not see them.
+    hidden: frozenset[str] = frozenset()
 
     @property
     def size(self) -> int:
@@ -123,6 +127,8 @@ class Plan:
         source = Source(folder=str(folder), is_whole=self.is_folder, prefix="", rules={})
         if self.secrets:
             source["secrets"] = True if self.secrets is True else list(self.secrets)
+        if self.hidden:
+            source["hidden"] = sorted(self.hidden)
         if not repository.is_in_repository(folder):
             return source
         prefix = _rev_parse(folder, "--show-prefix")

@@ -9,13 +9,18 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import FileApi, Report
 from fumehood.orchestrator.api.meter import Meter
-from fumehood.orchestrator.project.copy_in import history_records, planning, secret_files
+from fumehood.orchestrator.project.copy_in import (
+    hidden_tests,
+    history_records,
+    planning,
+    secret_files,
+)
 from fumehood.orchestrator.project.copy_in.input_plan import EarlierCopy, Inputs, Plan
 from fumehood.orchestrator.project.git import repository
 from fumehood.sandbox.config.values import MIB, show_size
@@ -46,6 +51,22 @@ def upload(
     return [stored for _, stored in upload_with_plans(files, sandbox, inputs, report, may_fill)]
 
 
+def upload_hidden_tests(
+    files: FileApi, sandbox: str, tests: Inputs, inputs: Sequence[str], command: str, report: Report
+) -> list[StoredInput]:
+    """Store hidden tests for a sandbox, placed for its `inputs` and the check's `command`.
+
+    Raises as `upload` does.
+    """
+    if not tests.paths:
+        return []
+    with _explaining_os_errors():
+        paths = (Path(os.path.expanduser(path)) for path in tests.paths)
+        plans = (planning.make_plan(path, tests.secrets) for path in paths)
+        chosen = [each for plan in plans for each in hidden_tests.placed(plan, inputs, command)]
+    return [stored for _, stored in _store(files, sandbox, chosen, report, False, False)]
+
+
 def upload_with_plans(
     files: FileApi,
     sandbox: str,
@@ -63,6 +84,18 @@ def upload_with_plans(
     if not inputs.paths:
         return []
     chosen = make_plans(inputs, earlier)
+    return _store(files, sandbox, chosen, report, may_fill, inputs.is_announced)
+
+
+def _store(
+    files: FileApi,
+    sandbox: str,
+    chosen: list[Plan],
+    report: Report,
+    may_fill: bool,
+    is_announced: bool,
+) -> list[tuple[Plan, StoredInput]]:
+    """Store the files of some plans, as `upload_with_plans` describes."""
     size = sum(plan.size for plan in chosen)
     disk = files.save(sandbox).policy.disk
     if size > disk:
@@ -83,7 +116,7 @@ def upload_with_plans(
             tree = files.upload(sandbox, request, functools.partial(_records, plan, report))
             if tree is not None:
                 found.append((plan, StoredInput(tree=tree, source=source)))
-            if inputs.is_announced and not plan.earlier:
+            if is_announced and not plan.earlier:
                 _report_count(plan, report)
             _report_left_out(plan, report)
     return found
@@ -97,7 +130,7 @@ def make_plans(inputs: Inputs, earlier: Mapping[Path, EarlierCopy] = {}) -> list
     secrets = inputs.secrets
     with _explaining_os_errors():
         plans = [
-            planning.make_plan(Path(os.path.expanduser(path)), secrets, earlier)
+            planning.make_plan(Path(os.path.expanduser(path)), secrets, earlier, inputs.hidden)
             for path in inputs.paths
         ]
     if secrets and secrets is not True and plans and not any(plan.secrets for plan in plans):

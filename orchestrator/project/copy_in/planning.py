@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fumehood.orchestrator.project.copy_in import git_secrets, secret_files
+from fumehood.orchestrator.project.copy_in import git_secrets, hidden_tests, secret_files
 from fumehood.orchestrator.project.copy_in.input_plan import EarlierCopy, Plan
 from fumehood.orchestrator.project.copy_in.secret_files import Secrets
 from fumehood.orchestrator.project.git import position, repository
@@ -24,23 +24,36 @@ from fumehood.tools.result import InvalidInput
 _LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
 
 
-def make_plan(path: Path, secrets: Secrets, earlier: Mapping[Path, EarlierCopy] = {}) -> Plan:
+def make_plan(
+    path: Path,
+    secrets: Secrets,
+    earlier: Mapping[Path, EarlierCopy] = {},
+    hidden: frozenset[str] = frozenset(),
+) -> Plan:
     """Return the plan of what goes into a sandbox from one folder or file.
 
-    `secrets` says which secrets to let in. `earlier` has the repositories that the sandbox has been
-    given before, by folder. Raises `OSError` if the path cannot be read, and `InvalidInput` if it
-    is a special file, or a single file that looks like a secret.
+    `secrets` says which secrets to let in, and `hidden` which real paths to keep out. `earlier` has
+    the repositories that the sandbox has been given before, by folder. Raises `OSError` if the path
+    cannot be read, and `InvalidInput` if it is a special file, a single file that looks like a
+    secret, or hidden as a whole.
     """
     real = path.resolve(strict=True)
+    if str(real) in hidden:
+        raise InvalidInput(f"{path} is both an input and hidden from the model; give it only once")
     root = real if real.is_dir() else real.parent
     if not isinstance(secrets, bool):
         secrets = _existing_below(root, secrets)
     plan = Plan(root, real.is_dir(), secrets)
     if plan.is_folder:
+        inside = os.path.join(root, "")
+        plan.hidden = frozenset(
+            name.removeprefix(inside) for name in hidden if name.startswith(inside)
+        )
         if repository.is_in_repository(root):
             _note_repository(plan, earlier.get(root))
         _walk(plan)
         git_secrets.withhold_unsafe(plan)
+        hidden_tests.withhold_history(plan)
         return plan
     if not real.is_file():
         raise InvalidInput(f"{path} is neither a folder nor a regular file")
@@ -122,6 +135,9 @@ def _walk(plan: Plan) -> None:
             if entry.name == ".git" and not is_folder:
                 plan.git_links.append(prefix)
             if name == ".git" and skips_git:
+                continue
+            if name in plan.hidden:
+                plan.leave_out(shown, "hidden from the model")
                 continue
             if let_in and any(path.startswith(f"{name}/") for path in let_in):
                 is_only_on_the_way = is_folder and f"{name}/" not in let_in

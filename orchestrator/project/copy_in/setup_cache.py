@@ -16,7 +16,9 @@ def prepared(api: Api, policy: Policy, inputs: Iterable[Inputs], report: Report)
 
     The sandbox is removed when the block ends. Raises `Failure` if a step fails.
     """
-    empty = requests.OpenSandbox(policy=policy.without("setup", "setup_allow", "services"))
+    empty = requests.OpenSandbox(
+        policy=policy.without("setup", "setup_allow", "install_steps", "services")
+    )
     with contextlib.ExitStack() as cleanup:
         holder = api.sandboxes.open(empty).name
         cleanup.callback(api.sandboxes.remove, holder)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ def copy_in(
     sources = before.sources() if before.checkpoint else []
     known = {(source["folder"], source["is_whole"]): source for source in sources}
     asked = {os.path.realpath(os.path.expanduser(path)) for path in inputs.paths}
+    inputs = inputs._replace(hidden=inputs.hidden | _hidden_paths(sources))
     earlier = {}
     for (folder, is_whole), source in known.items():
         if is_whole and folder in asked and os.path.isdir(folder):
@@ -67,6 +69,15 @@ def copy_in(
             report(f"copying over what is there; {undo} undoes that")
         files.add_inputs(sandbox, requests.AddInputs(inputs=[stored]))
     return SyncOutcome(changes, stale_setup)
+
+
+def _hidden_paths(sources: Iterable[Source]) -> frozenset[str]:
+    """Return the absolute paths that were kept from the model when some inputs went in."""
+    return frozenset(
+        os.path.join(source["folder"], name)
+        for source in sources
+        for name in source.get("hidden", ())
+    )
 
 
 def _earlier_copy(snapshot: Snapshot, source: Source) -> EarlierCopy | None:
@@ -103,7 +114,7 @@ def inputs_of(snapshot: Snapshot) -> list[Inputs]:
         secrets = source.get("secrets", False)
         if not isinstance(secrets, bool):  # A relative path would be tried from here too.
             secrets = [os.path.join(folder, path) for path in secrets]
-        found.append(Inputs(tuple(paths), secrets))
+        found.append(Inputs(tuple(paths), secrets, hidden=_hidden_paths([source])))
     return found
 
 

@@ -15,7 +15,7 @@ from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.agents.toolbox import summary
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.replies import RunInfo
-from fumehood.orchestrator.model.messages_api import Stopped
+from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs import lifecycle
 from fumehood.orchestrator.runs.budget import Budget, Veto
 from fumehood.orchestrator.runs.owned_run import OwnedRun

@@ -19,8 +19,8 @@ from fumehood.orchestrator.server.e2b.e2b_doors import E2bJob, Inside, SandboxDo
 from fumehood.orchestrator.server.e2b.refusals import NotServed
 from fumehood.orchestrator.server.exchange import ClientGone
 from fumehood.orchestrator.server.visit import Visit, to_json
+from fumehood.orchestrator.service.backend.process_service import from_sandbox, printed_lines
 from fumehood.orchestrator.service.backend.tokens import StoredToken
-from fumehood.orchestrator.service.process_service import from_sandbox, printed_lines
 from fumehood.sandbox.config.models import Model, parsed_by
 from fumehood.sandbox.config.values import MIB, quoted
 from fumehood.sandbox.contract import protocol

@@ -22,9 +22,9 @@ from fumehood.orchestrator.server.e2b.refusals import NotRunning, TimedOut
 from fumehood.orchestrator.server.entrance import Door, Entrance, retry_headers
 from fumehood.orchestrator.server.exchange import Exchange, Finished
 from fumehood.orchestrator.server.visit import Visit, parse_object, to_json
+from fumehood.orchestrator.service.backend.process_service import ProcessService
 from fumehood.orchestrator.service.backend.tokens import StoredToken
 from fumehood.orchestrator.service.leftovers import ProcessLeftovers
-from fumehood.orchestrator.service.process_service import ProcessService
 from fumehood.orchestrator.service.service import Service
 from fumehood.sandbox.config.models import Model
 from fumehood.sandbox.config.values import quoted

@@ -15,7 +15,7 @@ import pydantic
 
 from fumehood.orchestrator.server.e2b.commands import inside_of
 from fumehood.orchestrator.server.e2b.e2b_doors import E2bBody, E2bJob, Inside, stream_message
-from fumehood.orchestrator.service.process_service import from_sandbox, printed_lines
+from fumehood.orchestrator.service.backend.process_service import from_sandbox, printed_lines
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.attachments import UseProcess
 from fumehood.sandbox.contract.processes import FileEntry, WatchOptions, WatchReport

@@ -22,7 +22,7 @@ from typing_extensions import TypedDict
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api.events import Event, EventList, LiveEvent
 from fumehood.orchestrator.api.replies import RunInfo, RunPlace, RunStatus, Totals
-from fumehood.orchestrator.api.requests import SharedBudget
+from fumehood.orchestrator.api.requests import SharedBudget, TerminalSize
 from fumehood.orchestrator.service.backend.calls import RunLeaseLost
 from fumehood.sandbox.config.models import Model, validate
 from fumehood.sandbox.config.values import quoted
@@ -71,11 +71,13 @@ class RunSetup(Model):
     task: str
     agent: Agent
     inputs: InputCalls = pydantic.Field(default_factory=dict)
-    # These inputs go in after the model ends, before the check.
+    # These inputs are the hidden tests.
     check_inputs: InputCalls = pydantic.Field(default_factory=dict)
     # If this is set, the sandbox is not parked when the run comes to rest.
     warm: bool = False
     shared_budget: SharedBudget | None = None
+    # Someone else's agent gets a terminal of this size. Without one it runs headless.
+    terminal: TerminalSize | None = None
     # This is the traceparent of the span that all of the run's spans are below.
     trace: str = ""
 
@@ -332,9 +334,8 @@ class Journal:
             return None
         if status == b"running" and not is_owned:
             status = b"queued" if is_queued else b"crashed"
-        totals = Totals(turns=0, calls=0, tokens=0, cost=None)
-        if stored_totals:
-            totals = json.loads(stored_totals)
+        totals = Totals(turns=0, calls=0, tokens=0, cost=None, score=None)
+        totals.update(json.loads(stored_totals or "{}"))
         return {
             "id": run,
             "status": status.decode(),

@@ -77,7 +77,7 @@ class Attachments:
         """Attach to a sandbox, which first gets a container if it has none. Raises `Failure`."""
         deadline = time.monotonic() + _OPEN_SECONDS
         while True:
-            if attachment := self._open_if_live(sandbox, request):
+            if attachment := self.open_if_live(sandbox, request):
                 return attachment
             if time.monotonic() > deadline:
                 raise Failure(f"The sandbox {sandbox} did not open within {_OPEN_SECONDS} s.")
@@ -86,7 +86,7 @@ class Attachments:
             else:
                 self._calls.call(sandbox, protocol.Call(protocol.Survey())).checked()
 
-    def _open_if_live(self, sandbox: str, request: AttachRequest) -> OpenAttachment | None:
+    def open_if_live(self, sandbox: str, request: AttachRequest) -> OpenAttachment | None:
         """Attach to a sandbox, or return None if it has no container or its worker is silent.
 
         Raises `Failure` if the worker refuses.
@@ -110,7 +110,7 @@ class Attachments:
 
     def save_beside_call(self, sandbox: str) -> None:
         """Have a busy sandbox's worker save what others have written, and wait for that."""
-        if attachment := self._open_if_live(sandbox, SaveNow()):
+        if attachment := self.open_if_live(sandbox, SaveNow()):
             with attachment, contextlib.suppress(StreamBroken):
                 attachment.receive()
 
@@ -148,7 +148,7 @@ class Attachments:
         """Until `over` is set, keep an idle attachment to a sandbox, on whichever worker has it."""
         while not over.is_set():
             with contextlib.suppress(Failure):
-                if attachment := self._open_if_live(sandbox, KeepOpen()):
+                if attachment := self.open_if_live(sandbox, KeepOpen()):
                     with attachment:
                         while not attachment.is_broken and not over.is_set():
                             over.wait(0.2)

@@ -223,12 +223,14 @@ class Sandboxes:
         checkpoint: int | None = None,
         policy: Policy | None = None,
         head_only: bool = False,
+        is_exempt: bool = False,
     ) -> None:
         """Make the sandbox `name` as a copy of `source`, with which it shares stored data.
 
         By default the copy has the source's current checkpoint and its policy. With `head_only` it
-        has no earlier checkpoint. Raises `NameTaken` if the name is in use, `InvalidInput` if there
-        is no such checkpoint, and `Failure` if the source was removed.
+        has no earlier checkpoint. One that `is_exempt` does not count for the tenant's quota.
+        Raises `NameTaken` if the name is in use, `InvalidInput` if there is no such checkpoint, and
+        `Failure` if the source was removed.
         """
         if checkpoint is None and self.get(source).token:
             self.save(source)
@@ -240,6 +242,7 @@ class Sandboxes:
             creator=creator,
             policy=policy,
             head_only=head_only,
+            is_exempt=is_exempt,
         )
         if outcome == "removed":
             raise SandboxRemoved.named(source)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import errno
 import io
 import tempfile
 import threading
@@ -249,3 +250,10 @@ def _inline_or_stream(
         return None
     request.stdin = True
     return _ReplayableInput(io.BytesIO(data) if isinstance(data, bytes) else data, cleanup)
+
+
+def raise_file_error(result: Result) -> None:
+    """Raise the `OSError` that a file met in the sandbox, or a `Failure` for any other error."""
+    if result.error and result.data:
+        raise OSError(getattr(errno, result.data["errno"], errno.EIO), result.error.message)
+    result.checked()

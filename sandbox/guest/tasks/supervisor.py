@@ -79,6 +79,8 @@ class Supervisor:
         notes = task.ending["notes"] = []
         action = request["action"]
         name = request.get("name", "")
+        if request.get("only_declared"):
+            self._record.services.clear()
         try:
             if action == "ensure":
                 yield from self._ensure(notes)

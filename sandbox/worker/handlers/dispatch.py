@@ -48,6 +48,8 @@ _FILE_TOOL_MARGIN = 2000
 # A survey passes on this many files of instructions for the model, each of this length at most.
 _MAX_INSTRUCTION_FILES = 100
 _MAX_INSTRUCTION_CHARACTERS = 50_000
+# For a check, a program that the agent has put in ~/.local/bin does not hide one of the image's.
+_BEFORE_CHECK = 'exec 2>&1; PATH=${PATH//"$HOME/.local/bin:"/}:$HOME/.local/bin\n'
 
 
 def execute(attempt: Attempt) -> Executed:
@@ -68,7 +70,7 @@ def execute(attempt: Attempt) -> Executed:
         case protocol.ManageFiles():
             return _manage_files(attempt, request)
         case protocol.Check():
-            task = Program(op="program", needs="bash", argv=["-c", f"exec 2>&1\n{request.command}"])
+            task = Program(op="program", needs="bash", argv=["-c", _BEFORE_CHECK + request.command])
             return _run_command(attempt, task, MAX_OUTPUT)
         case protocol.DescribeTools():
             return _describe_users_tools(attempt, request.source)
@@ -159,7 +161,8 @@ def _import_mcp_client() -> Any:
 def _survey(attempt: Attempt) -> Result:
     """Answer a `Survey` request, with a text that says which programs the image has.
 
-    The data has the granted "policy", and the "instructions" that the guest found, by path.
+    The data has the granted "policy", the id of the "image", and the "instructions" that the guest
+    found, by path.
     """
     task = Transfer(op="transfer", name="survey", arguments={})
     fields = run_json_task(attempt, task).fields_or_raise()
@@ -172,7 +175,9 @@ def _survey(attempt: Attempt) -> Result:
         for pair in pairs
         if isinstance(pair, list) and pair
     }
-    return Result(programs, {"policy": policy, "instructions": instructions})
+    pin = attempt.sandbox.live_state.image if isinstance(attempt.sandbox, Workspace) else None
+    image = pin.final if pin else ""
+    return Result(programs, {"policy": policy, "image": image, "instructions": instructions})
 
 
 def _find_image(attempt: Attempt) -> Result:

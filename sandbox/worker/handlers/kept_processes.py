@@ -31,6 +31,7 @@ def start(attempt: Attempt, request: StartProcess) -> Executed:
         input="",
         keeps_input=request.keeps_input,
         lifetime=request.lifetime,
+        opens_model_port=request.opens_model_port,
         wait=0 if request.terminal or request.keeps_input else _WAIT_SECONDS,
     )
     if request.program == "kernel":

@@ -262,8 +262,11 @@ class LiveSandbox(abc.ABC):
         if container:
             self.facilities.engine.destroy(container)
 
-    def open_with_services(self, cancel: threading.Event) -> Container:
-        """Return the lane's container as `open` does, with its services running if it has any."""
+    def open_with_services(self, cancel: threading.Event, only_declared: bool) -> Container:
+        """Return the lane's container as `open` does, with its services running if it has any.
+
+        With `only_declared`, the sandbox first forgets what the `service` tool has done.
+        """
         return self.open()
 
     def save_beside_call(self, call: str) -> None:  # noqa: B027

@@ -1,12 +1,13 @@
 """The worker's end of an attachment: it carries bytes between a caller's stream and the guest."""
 
+import base64
 import contextlib
 import functools
 import json
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import Any, cast
 
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.container.channel import Broken
@@ -14,8 +15,10 @@ from fumehood.sandbox.container.connections import ChannelConnection
 from fumehood.sandbox.container.session import FOR_EVER, Session
 from fumehood.sandbox.contract import attachments
 from fumehood.sandbox.contract.attachments import (
+    AcceptModelRequest,
     DialPort,
     Ended,
+    JoinTerminal,
     KeepOpen,
     Opening,
     SaveNow,
@@ -23,6 +26,7 @@ from fumehood.sandbox.contract.attachments import (
     UseProcess,
     Welcome,
 )
+from fumehood.sandbox.contract.processes import ProcessNews
 from fumehood.sandbox.guest import messages, wire
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
 from fumehood.sandbox.worker.lanes.workspace import Workspace
@@ -75,8 +79,13 @@ def serve(sandbox: Workspace, name: str, cancel: threading.Event, is_over_limit:
             stream.send(json.dumps(Welcome(is_open=False).model_dump()).encode())
         elif isinstance(request, DialPort):
             _forward_connection(session, stream, request.port, cancel)
+        elif isinstance(request, AcceptModelRequest):
+            _accept_model_request(session, stream, cancel)
+        elif isinstance(request, JoinTerminal):
+            _join_terminal(session, stream, request, cancel)
         elif isinstance(request, UseProcess):
-            _use_kept_process(session, stream, request, cancel)
+            _send_welcome(stream)
+            _use_kept_process(session, stream, request, cancel, stream.send)
         elif refusal := _refusal_of(sandbox, request):
             _send_welcome(stream, refusal)
         else:
@@ -121,15 +130,13 @@ def _forward_input(
 
     A message that resizes the terminal goes to `terminal_sizes` instead, as rows and columns.
     """
-    size_bytes = attachments.ROWS_AND_COLUMNS.size
     for message in stream:
-        payload = message[1:]
         if message.startswith(attachments.SIZE):
-            terminal_sizes.put(payload[:size_bytes].ljust(size_bytes, b"\0"))
+            terminal_sizes.put(_size_in(message))
         else:
             # A program that wants no more input may still answer.
             with contextlib.suppress(ConnectionError):
-                connection.write(payload)
+                connection.write(message[1:])
     connection.close()
 
 
@@ -199,10 +206,82 @@ def _forward_connection(
         _forward_output(stream, from_port, wire.STDOUT, threading.Event())
 
 
-def _use_kept_process(
-    session: Session, stream: Stream, request: UseProcess, cancel: threading.Event
+def _accept_model_request(session: Session, stream: Stream, cancel: threading.Event) -> None:
+    """Wait for a connection to the model port, and carry bytes between it and the caller."""
+    _send_welcome(stream)
+    _start_thread(stream.wait_closed, cancel.set)
+    waiting = session.model_connections
+    with waiting.accepted(lambda: cancel.is_set() or bool(session.broken)) as connection:
+        if connection:
+            _start_thread(stream.wait_closed, connection.mark_closed)
+            _start_thread(lambda: _forward_input(stream, connection, queue.SimpleQueue()))
+            _forward_output(stream, connection, wire.STDOUT, threading.Event())
+
+
+def _join_terminal(
+    session: Session, stream: Stream, request: JoinTerminal, cancel: threading.Event
 ) -> None:
-    """Pass a request about a kept process to the guest, and each of its answers to the caller.
+    """Carry keys and output between the caller and the agent's terminal, until either ends."""
+    ended = Ended(exit_code=_KILLED_STATUS)
+
+    def act(**fields: Any) -> ProcessNews:
+        """Do something to the agent's process, and return the guest's answer."""
+        answers: list[bytes] = []
+        task = UseProcess(tag=attachments.AGENT_TAG, **fields).model_dump()
+        session.run(
+            cast(messages.UseKept, task), FOR_EVER, {wire.ANSWER: answers.append}, None, cancel
+        )
+        return _news_in(answers[0] if answers else b"{}")
+
+    def forward_keys() -> None:
+        """Pass each of the caller's messages to the terminal."""
+        for message in stream:
+            if message.startswith(attachments.SIZE):
+                act(terminal=attachments.ROWS_AND_COLUMNS.unpack(_size_in(message)))
+            else:
+                act(input=base64.b64encode(message[1:]).decode())
+
+    def pass_output(answer: bytes) -> None:
+        """Send the caller the output in one of the guest's answers, and keep any exit code."""
+        news = _news_in(answer)
+        for _, data in news.decoded_output():
+            stream.send(bytes([wire.STDOUT]) + data)
+        if news.exit_code is not None:
+            ended.exit_code = news.exit_code
+
+    found = act(terminal=request.terminal)
+    if found.refusal:
+        _send_welcome(stream, attachments.NO_AGENT)
+        return
+    _send_welcome(stream)
+    _start_thread(forward_keys)
+    following = UseProcess(pid=found.pid, follows=True, offset=0)
+    _use_kept_process(session, stream, following, cancel, pass_output)
+    stream.send(attachments.ENDED + json.dumps(ended.model_dump()).encode())
+
+
+def _news_in(answer: bytes) -> ProcessNews:
+    """Return what a guest has answered about a kept process. Raises `Broken` if it is malformed."""
+    try:
+        return ProcessNews.model_validate_json(answer)
+    except ValueError:
+        raise Broken("it sent a malformed answer") from None
+
+
+def _size_in(message: bytes) -> bytes:
+    """Return the packed rows and columns in a caller's message, cut or filled to their length."""
+    size_bytes = attachments.ROWS_AND_COLUMNS.size
+    return message[1:][:size_bytes].ljust(size_bytes, b"\0")
+
+
+def _use_kept_process(
+    session: Session,
+    stream: Stream,
+    request: UseProcess,
+    cancel: threading.Event,
+    pass_on: Callable[[bytes], None],
+) -> None:
+    """Pass a request about a kept process to the guest, and each of its answers to `pass_on`.
 
     The guest is asked for the next answer only once the last has been sent.
     """
@@ -213,7 +292,7 @@ def _use_kept_process(
     def pass_on_answer() -> None:
         """Send the caller the answer that waits, if one does."""
         with is_sending, contextlib.suppress(queue.Empty, *_DISCONNECTED):
-            stream.send(answers.get_nowait())
+            pass_on(answers.get_nowait())
 
     def go_aheads() -> Iterator[bytes]:
         """Each time that the guest asks, pass on its answer, and yield an input to say so."""
@@ -221,7 +300,6 @@ def _use_kept_process(
             pass_on_answer()
             yield b"go"
 
-    _send_welcome(stream)
     _start_thread(stream.wait_closed, cancel.set)
     task = cast(messages.UseKept, request.model_dump())
     sinks = {wire.ANSWER: answers.put_nowait}

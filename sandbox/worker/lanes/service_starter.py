@@ -58,11 +58,17 @@ class ServiceStarter:
         """Return whether the sandbox has any service that should run."""
         return bool(self.declared) or self._session.last_task_end["has_services"]
 
-    def start_missing(self, cancel: threading.Event, tick: Callable[[], None]) -> list[str]:
-        """Start the services that are not running, wait for them, and return notes on failures."""
+    def start_missing(
+        self, cancel: threading.Event, tick: Callable[[], None], only_declared: bool
+    ) -> list[str]:
+        """Start the services that are not running, wait for them, and return notes on failures.
+
+        With `only_declared`, the guest first forgets what the `service` tool has done.
+        """
         notes = []
         if self.are_wanted:
             task = ServicesTask(op="services", action="ensure", declared=self.declared)
+            task["only_declared"] = only_declared
             end = self._session.run(task, _MAX_START_SECONDS, cancel=cancel, meanwhile=tick)
             notes = end["notes"][:_MAX_NOTES]
             if len(end["notes"]) > _MAX_NOTES:

@@ -131,7 +131,7 @@ class Workspace(LiveSandbox):
             return False
         return starter.are_wanted and not starter.have_started
 
-    def open_with_services(self, cancel: threading.Event) -> Container:
+    def open_with_services(self, cancel: threading.Event, only_declared: bool) -> Container:
         """Return the container as `open` does, once its services are ready or have failed.
 
         Services that end the container itself are given up, so that they cannot block the sandbox.
@@ -141,7 +141,8 @@ class Workspace(LiveSandbox):
             return container
         tick = self.progress_reporter("starting the services")
         try:
-            self.news.tell_next_reader(*self._service_starter.start_missing(cancel, tick))
+            notes = self._service_starter.start_missing(cancel, tick, only_declared)
+            self.news.tell_next_reader(*notes)
             if not container.session.last_task_end["overflowed"]:
                 return container
             cause = "they filled the disk"

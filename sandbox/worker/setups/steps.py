@@ -104,9 +104,11 @@ def refresh(attempt: Attempt, request: protocol.RefreshSetup) -> Result:
     cached = workspace.history.current_state()
     if not cached.setup:
         return Result("Done.", "its cache has been changed")
-    if why := reads.why_stale(trees, cached, combined, must_be_sure=True):
-        return Result("Done.", why)
     record = cached.setup
+    if request.was_blind:
+        record = record._replace(reads=reads.Reads().save(trees))
+    elif why := reads.why_stale(trees, cached, combined, must_be_sure=True):
+        return Result("Done.", why)
 
     def with_inputs(state: State, trees: Trees) -> State:
         """Return the cached state as if the set-up had run over the new inputs."""

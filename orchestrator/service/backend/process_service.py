@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, TypeVar
 
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.sandbox_service import raise_file_error
+from fumehood.orchestrator.service.backend.transfers import raise_file_error
 from fumehood.sandbox.config.models import validate
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import protocol
@@ -46,10 +47,53 @@ class ProcessService:
         self._backend = backend
         self._sandbox = sandbox
 
-    def start(self, request: protocol.StartProcess, stop: threading.Event) -> ProcessNews:
-        """Start a process in a call, and return its first news. Setting `stop` ends the wait."""
-        result = self._backend.calls.call(self._sandbox, protocol.Call(request), stop=stop)
+    def start(
+        self, request: protocol.StartProcess, stop: threading.Event, key: str = ""
+    ) -> ProcessNews:
+        """Start a process in a call, and return its first news. Setting `stop` ends the wait.
+
+        Of the starts that have the same `key`, only the first runs.
+        """
+        call = protocol.Call.with_key(request, key)
+        result = self._backend.calls.call(self._sandbox, call, stop=stop)
         return _accepted(from_sandbox(ProcessNews, result.checked().data))
+
+    def run_to_end(
+        self, request: protocol.StartProcess, stop: threading.Event, key: str
+    ) -> Generator[ProcessNews]:
+        """Start a process, and yield its news. Its files are saved before the last.
+
+        It is killed if `stop` is set, or if the caller gives up.
+        """
+        news = self.start(request, stop, key)
+        if news.exit_code is None:
+            rest = UseProcess(pid=news.pid, follows=True, offset=news.offset)
+            try:
+                with self.using(rest, stop) as answers:
+                    yield news
+                    for news in answers:
+                        if news.exit_code is None:
+                            yield news
+            except BaseException:
+                self.kill(rest.pid)
+                raise
+            self._backend.sandboxes.save(self._sandbox)
+        yield news
+
+    def kill(self, pid: int) -> None:
+        """Kill a process and its group, if it can still be reached. Never raises."""
+        with contextlib.suppress(Failure):
+            self.ask(UseProcess(pid=pid, signal=signal.SIGKILL), threading.Event())
+
+    def kill_tagged(self, tag_start: str) -> int:
+        """Kill the processes whose tag has a start, and return how many there were."""
+        if not self._backend.sandboxes.get(self._sandbox).token:
+            return 0
+        running = self.ask(UseProcess(lists=True), threading.Event()).running
+        pids = [pid for pid, tag, _ in running if tag.startswith(tag_start)]
+        for pid in pids:
+            self.kill(pid)
+        return len(pids)
 
     def ask(self, request: UseProcess, stop: threading.Event) -> ProcessNews:
         """Act on a process, or list them, and return the one answer."""

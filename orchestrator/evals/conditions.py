@@ -1,0 +1,96 @@
+"""The conditions under which a task is run. Scores are comparable only if those are the same."""
+
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from fumehood.orchestrator.client.run_plan import RunPlan, commit_of
+from fumehood.tools.result import InvalidInput, Json
+from fumehood.tools.text import one_line
+
+_PLAIN_SETTINGS = ("effort", "max_reply", "context_window", "review", "no_instructions", "remember")
+
+
+def _digest(value: object) -> str:
+    """Return a short hash of a value that is too long to record, or that may hold a secret."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Conditions:
+    """Describes tasks. It reads each input and each hidden test only once."""
+
+    def __init__(self) -> None:
+        self._commit_of = functools.cache(commit_of)
+        self._content_of = functools.cache(_digest_of_content)
+
+    def of(self, plan: RunPlan) -> Json:
+        """Return a task's `model`, `options`, `input`, `check` and `hidden_tests`."""
+        agent = plan.agent
+        options = {name: getattr(agent, name) for name in _PLAIN_SETTINGS}
+        options |= agent.budgets.model_dump() | agent.policy.in_words()
+        options |= {
+            "model_options": agent.extra_fields,
+            "check_live": agent.check_live,
+            "agent": agent.program.title if agent.program else agent.name,
+            "tools": list(agent.tools.builtin),
+            "system": agent.system and _digest(agent.system),
+            "variables": agent.policy.env and _digest(agent.policy.env),
+            "tool_settings": _digest(agent.tools.model_dump(mode="json", exclude={"builtin"})),
+            "team": agent.team and _digest(agent.model_dump(mode="json", include={"team"})),
+        }
+        return {
+            "model": agent.model,
+            "options": {name: value for name, value in options.items() if value},
+            "input": [
+                {"path": os.path.realpath(path), "commit": self._commit_of(path)}
+                for path in plan.inputs.paths
+            ],
+            "check": agent.check,
+            "hidden_tests": [self._content_of(path) for path in plan.check_inputs],
+        }
+
+
+def _digest_of_content(path: str) -> str:
+    """Return a hash of a file, or of the names and contents of the files in a folder."""
+    top = Path(os.path.expanduser(path))
+    files = [top] if top.is_file() else sorted(filter(Path.is_file, top.rglob("*")))
+    hashes = {}
+    try:
+        for file in files:
+            name = file.relative_to(top)
+            if {".git", "__pycache__", ".pytest_cache"}.isdisjoint(name.parts):
+                with open(file, "rb") as content:
+                    hashes[str(name)] = hashlib.file_digest(content, "sha256").hexdigest()
+    except OSError as error:
+        raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
+    return _digest(hashes)
+
+
+def differences(earlier: Json, now: Json) -> list[str]:
+    """Return a clause for each condition that differs. What `earlier` lacks is not compared."""
+    old, new = _flattened(earlier), _flattened(now)
+    names = old.keys() | new.keys() if "options" in earlier else old.keys()
+    return [
+        f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}"
+        for name in sorted(names)
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _flattened(conditions: Json) -> Json:
+    """Return each condition by its name. An input counts by its name, so that it can be moved."""
+    flat = {name: value for name, value in conditions.items() if name != "options"}
+    if "input" in flat:
+        flat["input"] = [
+            f"{Path(each['path']).name} {each['commit'] or ''}".strip() for each in flat["input"]
+        ]
+    return flat | dict(conditions.get("options", {}))
+
+
+def _shown(value: object) -> str:
+    """Return a condition's value in words."""
+    if not value:
+        return "none"
+    return one_line(value if isinstance(value, str) else json.dumps(value), 120)
