@@ -32,6 +32,7 @@ _ABSURD_TIMEOUT_MS = 1e9
 # The first of these that a call's input has says best what the call does.
 _TELLING_KEYS = (
     "command",
+    "cmd",
     "code",
     "file_path",
     "pattern",

@@ -1,7 +1,7 @@
 """Holds the connections to a sandbox's model port, until the owner of its run accepts them."""
 
+import collections
 import contextlib
-import queue
 import threading
 from collections.abc import Callable, Iterator
 
@@ -17,8 +17,6 @@ class _Waiting:
 
     def __init__(self, connection: ChannelConnection) -> None:
         self.connection = connection
-        # Whoever acquires this decides the connection's fate: to be served, or to be closed.
-        self.claim = threading.Lock()
         self.is_served = threading.Event()
 
 
@@ -26,28 +24,37 @@ class WaitingConnections:
     """The connections to one container's model port that nobody has accepted yet."""
 
     def __init__(self) -> None:
-        self._waiting: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
+        self._waiting: collections.deque[_Waiting] = collections.deque()
+        self._changed = threading.Condition()
 
     def hold(self, connection: ChannelConnection) -> None:
         """Offer a connection, and return once it has been served or has waited for too long."""
         waiting = _Waiting(connection)
-        self._waiting.put(waiting)
-        is_served = waiting.is_served.wait(_MAX_WAIT_SECONDS)
-        if not is_served and not waiting.claim.acquire(blocking=False):
-            waiting.is_served.wait()
+        with self._changed:
+            self._waiting.append(waiting)
+            self._changed.notify_all()
+        waiting.is_served.wait(_MAX_WAIT_SECONDS)
+        with self._changed:
+            if waiting in self._waiting:
+                self._waiting.remove(waiting)
+                return
+        waiting.is_served.wait()
+
+    def wait_for_one(self, is_over: Callable[[], bool]) -> bool:
+        """Return True once a connection waits, or False once `is_over` says so."""
+        with self._changed:
+            while not is_over():
+                if self._changed.wait_for(lambda: self._waiting, _POLL_SECONDS):
+                    return True
+        return False
 
     @contextlib.contextmanager
-    def accepted(self, is_over: Callable[[], bool]) -> Iterator[ChannelConnection | None]:
-        """Yield the next connection, or None once `is_over` says so. It ends with the block."""
-        while not is_over():
-            try:
-                waiting = self._waiting.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
-            if waiting.claim.acquire(blocking=False):
-                try:
-                    yield waiting.connection
-                finally:
-                    waiting.is_served.set()
-                return
-        yield None
+    def accepted(self) -> Iterator[ChannelConnection | None]:
+        """Yield the oldest connection, or None if none waits. It ends with the block."""
+        with self._changed:
+            waiting = self._waiting.popleft() if self._waiting else None
+        try:
+            yield waiting.connection if waiting else None
+        finally:
+            if waiting:
+                waiting.is_served.set()

@@ -67,8 +67,15 @@ class DialPort(Model):
     port: int
 
 
+CONNECTION_WAITS = b"?"
+
+
 class AcceptModelRequest(Model):
-    """Wait for a connection to the sandbox's model port, and then carry it as a dialled one."""
+    """Wait for a connection to the sandbox's model port, and then carry it as a dialled one.
+
+    The worker first sends `CONNECTION_WAITS`, and takes the connection only once the caller has
+    sent that back. So a caller that has died does not keep a request from the run's next owner.
+    """
 
     op: Literal["accept"] = "accept"
 

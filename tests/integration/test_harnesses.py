@@ -15,6 +15,16 @@ BIN = ROOT / ".dev/harnesses/bin"
 ENVIRONMENT = "fumehood.orchestrator.integrations.harbor_environment:FumehoodEnvironment"
 REWARD = "mkdir -p /logs/verifier; if {}; then echo 1; else echo 0; fi >/logs/verifier/reward.txt"
 SERVER = "python3 -m http.server 80 -d /srv/site >/dev/null 2>&1 &"
+# These tests of LangChain's expect what `BaseSandbox` no longer does, whichever sandbox is under
+# it: its `write` overwrites a file, and its `glob` gives absolute paths, and no folders.
+CONTRADICTED_BY_DEEPAGENTS = {
+    "test_write_existing_file_fails",
+    "test_glob_basic_pattern",
+    "test_glob_with_directories",
+    "test_glob_hidden_files_explicitly",
+    "test_glob_with_character_class",
+    "test_glob_with_question_mark",
+}
 # Each task has its Dockerfile's steps, its solution, its test, and more of its task.toml.
 TASKS = {
     "files": (
@@ -63,7 +73,8 @@ def test_the_harnesses_own_suites_pass(env):
     command = [
         BIN / "pytest",
         "-q",
-        "-rA",
+        "-rpfs",
+        "--tb=line",
         "--noconftest",
         "-p",
         "no:cacheprovider",
@@ -72,12 +83,13 @@ def test_the_harnesses_own_suites_pass(env):
         "tests/harnesses/conformance.py",
     ]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:]
+    failed = re.findall(r"^FAILED .*::(\w+)", done.stdout, re.M)
+    assert set(failed) == CONTRADICTED_BY_DEEPAGENTS, done.stdout[-6000:]
     passed = [
         len(re.findall(rf"^PASSED .*::{suite}::", done.stdout, re.M))
         for suite in ("TestPydanticAi", "TestLangChain")
     ]
-    assert (passed, "SKIPPED" in done.stdout) == ([48, 85], False), done.stdout[-3000:]
+    assert (passed, "SKIPPED" in done.stdout) == ([48, 79], False), done.stdout[-3000:]
 
 
 def write_task(folder, steps, solution, test, settings):

@@ -88,7 +88,7 @@ def test_it_edits_survives_its_worker_forks_and_is_applied(lab, project, name):
         model.before_reply = lambda request: None
         before = len(model.requests)
         with_files = lab.cli("shell", name, "--at", 1, stdin=b"cat log").stdout
-        assert with_files.split() == ["0", "1"]
+        assert with_files.startswith("0\n1\n[The sandbox was restored")
         forked = lab.json(
             "fork", name, "--at", 1, "Go on.", "--max-turns", 1, env=model.env, code=3
         )

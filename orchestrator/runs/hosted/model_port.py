@@ -25,7 +25,7 @@ from fumehood.orchestrator.runs.hosted.recorder import Question, Recorder
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.service.backend.calls import RunLeaseLost
 from fumehood.orchestrator.service.backend.open_attachment import OpenAttachment
-from fumehood.sandbox.contract.attachments import AcceptModelRequest
+from fumehood.sandbox.contract.attachments import CONNECTION_WAITS, AcceptModelRequest
 from fumehood.tools.result import Failure, InvalidInput, Json
 from fumehood.tools.text import encodable, one_line
 
@@ -98,7 +98,10 @@ class ModelPort:
         cleanup.enter_context(attachment)
         self._attachments.add(attachment)
         cleanup.callback(self._attachments.discard, attachment)
-        first_message = None if self._is_closed.is_set() else attachment.receive()
+        if self._is_closed.is_set() or attachment.receive() != CONNECTION_WAITS:
+            return None
+        attachment.send(CONNECTION_WAITS)
+        first_message = attachment.receive()
         return PortConnection(attachment, first_message) if first_message else None
 
     def _serve(self, connection: PortConnection, cleanup: contextlib.ExitStack) -> None:

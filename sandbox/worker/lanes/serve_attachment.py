@@ -211,7 +211,11 @@ def _accept_model_request(session: Session, stream: Stream, cancel: threading.Ev
     _send_welcome(stream)
     _start_thread(stream.wait_closed, cancel.set)
     waiting = session.model_connections
-    with waiting.accepted(lambda: cancel.is_set() or bool(session.broken)) as connection:
+    if not waiting.wait_for_one(lambda: cancel.is_set() or bool(session.broken)):
+        return
+    stream.send(attachments.CONNECTION_WAITS)
+    stream.receive()
+    with waiting.accepted() as connection:
         if connection:
             _start_thread(stream.wait_closed, connection.mark_closed)
             _start_thread(lambda: _forward_input(stream, connection, queue.SimpleQueue()))
