@@ -175,10 +175,11 @@ class FumehoodEnvironment(BaseEnvironment):
     ) -> ExecResult:
         """Run a line for bash, beside any others. Raises `RuntimeError` if it times out."""
         chosen = next((u for u in (user, self.default_user, self._image_user) if u is not None), 0)
+        name = str(chosen).partition(":")[0]  # The user gets the groups that the image gives it.
         keywords = {
             "cwd": cwd or self.task_env_config.workdir,
             "env": self._merge_env(env),
-            "user": None if str(chosen) in ("root", "0") else str(chosen),
+            "user": None if name in ("root", "0") else name,
         }
         argv = ["bash", "-c", command]
         done = await in_thread(

@@ -39,6 +39,7 @@ TASKS = {
         '[ "$(cat /data/who)" = "hello user" ]',
         '[agent]\nuser = "user"\n',
     ),
+    "the-images-user": ("USER 1000:1000", "id -u >/tmp/id", "grep -x 1000 /tmp/id", ""),
     "root-with-a-service": (
         "",
         f"useradd web; mkdir -p /srv/site; echo up >/srv/site/index.html; {SERVER} sleep 1",
@@ -133,11 +134,11 @@ def test_harbor_runs_tasks_with_its_oracle(env, served, tmp_path):
 
     printed = harbor("-x", "several")
     trials = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
-    assert [trial["exception_info"] for trial in trials] == [None] * 4, printed
+    assert [trial["exception_info"] for trial in trials] == [None] * 5, printed
     rewards = {
         trial["task_name"]: trial["verifier_result"]["rewards"]["reward"] for trial in trials
     }
-    assert rewards == {"files": 1, "as-a-user": 1, "root-with-a-service": 1, "wrong": 0}
+    assert rewards == {name: int(name != "wrong") for name in TASKS if name != "several"}
     refusal = harbor("-i", "several") + "".join(
         path.read_text() for path in tmp_path.glob("jobs/*/several*/result.json")
     )
