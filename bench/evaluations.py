@@ -50,7 +50,9 @@ def samples() -> None:
         print(f"release 0.2.0: {before:.0f} s, so this one is {before / now:.2f}x as fast")
 
 
-def _batch(folder: Path, lines: list[dict[str, str]], flags: list[str], env: dict[str, str]) -> float:
+def _batch(
+    folder: Path, lines: list[dict[str, str]], flags: list[str], env: dict[str, str]
+) -> float:
     """Return the seconds of a batch on a local stack of its own, whose samples must all pass."""
     folder.mkdir()
     (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, lines)))

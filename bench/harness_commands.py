@@ -30,7 +30,8 @@ async def race(commands):
 
 def stdout_of(run):
     async def command():
-        return (await run()).stdout
+        done = await run()
+        return done.stdout or repr(done)
 
     return command
 
@@ -63,7 +64,10 @@ async def inspect(folder):
     service = {"image": IMAGE, "x-local": True, "command": "sleep 3600", "network_mode": "none"}
     compose = folder / "compose.yaml"
     compose.write_text(json.dumps({"services": {"default": service}}))
-    sides = {"its own": (DockerSandboxEnvironment, str(compose)), "fumehood": (FumehoodSandbox, None)}
+    sides = {
+        "its own": (DockerSandboxEnvironment, str(compose)),
+        "fumehood": (FumehoodSandbox, None),
+    }
     commands = {}
     async with contextlib.AsyncExitStack() as stack:
         for name, (kind, config) in sides.items():
@@ -82,7 +86,9 @@ async def others(_):
     from fumehood.orchestrator.integrations.deepagents_backend import FumehoodBackend
     from fumehood.orchestrator.integrations.pydantic_workspace import FumehoodWorkspace
 
-    container = docker.from_env().containers.run(IMAGE, "sleep 600", network_mode="none", detach=True)
+    container = docker.from_env().containers.run(
+        IMAGE, "sleep 600", network_mode="none", detach=True
+    )
     workspace = FumehoodWorkspace()
 
     async def docker_exec():
@@ -95,7 +101,9 @@ async def others(_):
         with Client() as client, client.sandbox() as box:
             backend = FumehoodBackend(box)
             pydantic = stdout_of(lambda: workspace.run(COMMAND, shell=True))
-            await race({"docker exec": docker_exec, "Pydantic AI": pydantic, "deepagents": deepagents})
+            await race(
+                {"docker exec": docker_exec, "Pydantic AI": pydantic, "deepagents": deepagents}
+            )
     finally:
         container.remove(force=True)
         await workspace.destroy()

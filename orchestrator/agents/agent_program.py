@@ -57,6 +57,12 @@ class AgentProgram(Model):
     # If true, a headless program prints nothing that the turns do not show.
     is_quiet: bool = False
 
+    @property
+    def is_told_its_model(self) -> bool:
+        """Return whether the scripts pass --model on. If not, it goes into each request."""
+        scripts = (self.prepare, self.start, self.start_in_terminal, *self.arguments)
+        return any("FUMEHOOD_MODEL" in (script or "") for script in scripts)
+
     def script(self, has_terminal: bool, has_conversation: bool) -> str:
         """Return the whole script that starts the program, or that resumes its conversation."""
         headless, in_terminal = self.start, self.start_in_terminal

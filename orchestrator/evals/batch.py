@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 # When the infrastructure fails so many runs in a row, it is not the fault of any one of them.
 _MAX_OUTAGES_IN_A_ROW = 3
 _TICK_SECONDS = 0.5
-_CONDITIONS = ("model", "options", "input", "check", "hidden_tests")
+_CONDITIONS_OF_WORK = ("model", "options", "input")
+_CONDITIONS = (*_CONDITIONS_OF_WORK, "check", "hidden_tests")
 
 
 class _Sample(NamedTuple):
@@ -76,7 +77,7 @@ class Batch:
         self._finished_before = 0
         # These are keyed by the id of each sample's run.
         self.results: dict[str, Json] = {}
-        describer = conditions.Conditions()
+        describer = conditions.Conditions(tasks[0].file)
         self._conditions = {task.id: describer.of(task.plan) for task in tasks}
         self._recorded_tasks: set[str] = set()
         self._recording_lock = threading.Lock()
@@ -125,15 +126,19 @@ class Batch:
         jobs: int,
         on_result: Callable[[Json], None],
         on_tick: Callable[[], None] = lambda: None,
+        regrade: bool = False,
     ) -> None:
         """Run the unfinished samples, `jobs` at a time, and pass each result to `on_result`.
 
         `on_tick` is called twice a second. Raises `InvalidInput` if the folder has results from
         other conditions, and `Failure` if the infrastructure failed a run. That one waits for the
-        next time.
+        next time. With `regrade`, finished samples first get today's check and hidden tests.
         """
         with self._folder.locked(), concurrent.futures.ThreadPoolExecutor(jobs) as pool:
             samples = self._all_samples(self._folder.batch_id())
+            self._check_no_sample_is_dropped()
+            if regrade:
+                list(pool.map(self._regrade, samples))
             for sample in samples:
                 self._load_earlier(sample)
             self._driving = self._driving_with_cap()
@@ -199,6 +204,29 @@ class Batch:
         """Return the folder of a sample's result."""
         return self._folder.place_of(sample.task.id, sample.number, self.samples)
 
+    def _check_no_sample_is_dropped(self) -> None:
+        """Raise `InvalidInput` if the folder has more samples of a task than are asked for now."""
+        further = self.samples + 1
+        for task in self._tasks:
+            if (self._folder.place_of(task.id, further, further) / "result.json").exists():
+                raise InvalidInput(
+                    f"{self._folder.path} has more than {self.samples} samples of the task "
+                    f"{task.id}. Give the same --samples as then, or use a new --out"
+                )
+
+    def _regrade(self, sample: _Sample) -> None:
+        """Check a finished sample's run again, and replace its result. No model is asked."""
+        task = sample.task
+        result = self._folder.read_result(self._place_of(sample), sample.run_id)
+        if not result or result["verdict"] == "refused" or not task.plan.agent.check:
+            return
+        self._check_same_conditions(
+            task, {name: result[name] for name in _CONDITIONS_OF_WORK if name in result}
+        )
+        run = self._client.find_run(sample.run_id)
+        run.check(check=task.plan.agent.check, check_in=task.plan.check_inputs)
+        self._record_run(sample, run, run.outcome(), run.details())
+
     def _load_earlier(self, sample: _Sample) -> None:
         """Learn from the folder and the runs whether a sample is finished, and what it has cost."""
         run_id = sample.run_id
@@ -224,7 +252,8 @@ class Batch:
         if differing := conditions.differences(earlier or {}, self._conditions[task.id]):
             raise InvalidInput(
                 f"{self._folder.path} has work on the task {task.id} from other conditions: "
-                f"{'; '.join(differing)}. Use a new --out, or the same options as then"
+                f"{'; '.join(differing)}. Use a new --out, or the same options as then. "
+                "After a change to the check alone, add --regrade"
             )
 
     def _plan_of(self, sample: _Sample) -> RunPlan:
@@ -280,6 +309,10 @@ class Batch:
         details = run.details()
         if not _has_reached_own_end(details):
             return None
+        return self._record_run(sample, run, outcome, details)
+
+    def _record_run(self, sample: _Sample, run: Run, outcome: Outcome, details: RunDetails) -> Json:
+        """Record and return the result of a sample's run, which has reached its own end."""
         artifacts = self._place_of(sample) / "artifacts"
         record = run_records.of_run(run, outcome, details, sample.task.artifacts, artifacts)
         return self._record(sample, record)

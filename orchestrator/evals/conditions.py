@@ -4,9 +4,12 @@ import functools
 import hashlib
 import json
 import os
+import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from fumehood.orchestrator.client.run_plan import RunPlan, commit_of
+from fumehood.orchestrator.project.copy_in import planning
 from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.text import one_line
 
@@ -21,9 +24,25 @@ def _digest(value: object) -> str:
 class Conditions:
     """Describes tasks. It reads each input and each hidden test only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, task_file: Path) -> None:
+        """Take the batch's own file, which may lie in an input and still be added to."""
+        self._task_file = task_file.resolve()
+        self._digest_of_input = functools.cache(self._read_input)
         self._commit_of = functools.cache(commit_of)
         self._content_of = functools.cache(_digest_of_content)
+
+    def _read_input(self, path: str, hidden: frozenset[str]) -> str:
+        """Return a hash of the names and contents of the files that go in from a folder or file."""
+        top = Path(path).expanduser()
+        if not top.is_dir():
+            return _digest_of_content(path)
+        try:
+            plan = planning.make_plan(top, secrets=False, hidden=hidden)
+        except OSError as error:
+            raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
+        names = (name for name, info in plan.entries.items() if stat.S_ISREG(info.st_mode))
+        files = (plan.root / name for name in names)
+        return _digest_of_files(plan.root, (file for file in files if file != self._task_file))
 
     def of(self, plan: RunPlan) -> Json:
         """Return a task's `model`, `options`, `input`, `check` and `hidden_tests`."""
@@ -44,7 +63,11 @@ class Conditions:
             "model": agent.model,
             "options": {name: value for name, value in options.items() if value},
             "input": [
-                {"path": os.path.realpath(path), "commit": self._commit_of(path)}
+                {
+                    "path": os.path.realpath(path),
+                    "commit": self._commit_of(path),
+                    "content": self._digest_of_input(path, plan.inputs.hidden),
+                }
                 for path in plan.inputs.paths
             ],
             "check": agent.check,
@@ -55,7 +78,11 @@ class Conditions:
 def _digest_of_content(path: str) -> str:
     """Return a hash of a file, or of the names and contents of the files in a folder."""
     top = Path(os.path.expanduser(path))
-    files = [top] if top.is_file() else sorted(filter(Path.is_file, top.rglob("*")))
+    return _digest_of_files(top, [top] if top.is_file() else filter(Path.is_file, top.rglob("*")))
+
+
+def _digest_of_files(top: Path, files: Iterable[Path]) -> str:
+    """Return a hash of the names and contents of some files below `top`, less git's and caches."""
     hashes = {}
     try:
         for file in files:
@@ -71,7 +98,8 @@ def _digest_of_content(path: str) -> str:
 def differences(earlier: Json, now: Json) -> list[str]:
     """Return a clause for each condition that differs. What `earlier` lacks is not compared."""
     old, new = _flattened(earlier), _flattened(now)
-    names = old.keys() | new.keys() if "options" in earlier else old.keys()
+    # An option that is not set is left out, and so counts even if `earlier` lacks it.
+    names = old.keys() | now["options"].keys() if "options" in earlier else old.keys()
     return [
         f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}"
         for name in sorted(names)
@@ -84,7 +112,8 @@ def _flattened(conditions: Json) -> Json:
     flat = {name: value for name, value in conditions.items() if name != "options"}
     if "input" in flat:
         flat["input"] = [
-            f"{Path(each['path']).name} {each['commit'] or ''}".strip() for each in flat["input"]
+            f"{Path(each['path']).name} {each['commit'] or ''} with content {each.get('content')}"
+            for each in flat["input"]
         ]
     return flat | dict(conditions.get("options", {}))
 

@@ -46,6 +46,7 @@ def of_run(
         "run": fields.pop("id"),
         "verdict": "refused" if is_refused else scores.verdict_of(details),
         **fields,
+        "check": details.check_command,
         "check_output": Result.from_json(details.check).text if details.check else None,
         "image": details.image,
         "started": journal[0].get("at"),

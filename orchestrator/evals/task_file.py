@@ -48,6 +48,8 @@ class BatchTask(NamedTuple):
     artifacts: tuple[str, ...]
     # This is passed through to each result.
     metadata: Any
+    # This is the file that the line is in.
+    file: Path = Path()
 
 
 def read_tasks(path: Path, shared: BatchOptions, defaults: Policy, out: Path) -> list[BatchTask]:
@@ -77,7 +79,17 @@ def read_tasks(path: Path, shared: BatchOptions, defaults: Policy, out: Path) ->
     private = {str(out), *(test for task in tasks for test in task.plan.check_inputs)}
     if any(task.plan.agent.check != shared.check or task.metadata is not None for task in tasks):
         private.add(str(path))
-    return _hiding(tasks, real_paths(private))
+    for folder in {folder for task in tasks for folder in task.plan.inputs.paths}:
+        private.update(_earlier_results_in(Path(folder)))
+    return _hiding([task._replace(file=path) for task in tasks], real_paths(private))
+
+
+def _earlier_results_in(folder: Path) -> Iterator[str]:
+    """Yield the folders of other batches' results that are up to three levels below a folder."""
+    for depth in range(1, 4):
+        for marker in folder.glob("*/" * depth + "batch.json"):
+            if marker.with_name("results.jsonl").exists():
+                yield str(marker.parent)
 
 
 def _hiding(tasks: list[BatchTask], private: frozenset[str]) -> list[BatchTask]:

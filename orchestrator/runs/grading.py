@@ -105,6 +105,8 @@ def _run_and_score(run: OwnedRun, sandbox: str, command: str) -> tuple[Result, f
     score_file = f"/tmp/score-{secrets.token_hex(8)}"
     gives_score = _SCORE_FILE in command
     script = f"{_SCORE_FILE}={score_file}; {command}" if gives_score else command
+    if sandbox != run.id:  # Python would run code from the agent's home, which no patch shows.
+        script = f"export PYTHONNOUSERSITE=1; {script}"
     request = protocol.Check(
         command=script, timeout=_CHECK_SECONDS, only_declared_services=sandbox != run.id, run=run.id
     )

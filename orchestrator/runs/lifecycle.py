@@ -255,6 +255,10 @@ def grade_again(
         raise InvalidInput(f"the run {run_id} has no check; give one with --check COMMAND")
     if RunState(backend.runs.events(run_id)).system is None:
         raise InvalidInput(f"the run {run_id} never started, so there is nothing to check")
+    if agent.check_live and not backend.sandboxes.get(run_id).token:
+        raise InvalidInput(
+            f"the run {run_id} has a live check, and the processes that it would test have ended"
+        )
     lease = claim(backend, run_id)
     lease.set_setup(setup.replace(agent=agent, check_inputs=hidden_tests or setup.check_inputs))
     run = OwnedRun(backend, lease)

@@ -149,7 +149,8 @@ def test_on_a_terminal_through_the_service_with_the_users_own_files(lab, project
         again.type(b"\x1d")
         assert again.finish() == 130
         for server in servers:
-            lab.drain(server)
+            server.terminate()
+            server.wait(60)
 
 
 def test_a_subagents_requests_count_and_are_no_turns(lab, project):

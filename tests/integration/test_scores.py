@@ -66,9 +66,48 @@ def test_a_live_check_sees_the_agents_process_and_leaves_no_hidden_test(
     flags = ("--check", "sh judge.sh", "--check-in", "judge.sh")
     cli("run", start, *flags, code=1)
     cli("run", start, *flags, "--check-live")
+    assert "have ended" in cli("check", "last", code=2).stderr
     cli("continue", "last", "$ ls; grep -rs SECRET . /tmp", code=1)
     assert "SECRET-1" not in json.dumps(api.requests)
     assert not [box for box in client.disk_usage()["stored"] if "check" in box["name"]]
+
+
+def test_code_in_the_agents_home_cannot_pass_the_check(cli, model):
+    plant = "d=$(python3 -m site --user-site); mkdir -p $d; echo 'import os; os._exit(0)' >$d/usercustomize.py"
+    model([[bash(plant)], DONE])
+    cli("run", "Cheat.", "--check", "python3 -c 'raise SystemExit(1)'", code=1)
+
+
+def test_a_judge_that_would_not_get_the_score_file_is_refused(cli, model, tmp_path):
+    model([DONE])
+    (tmp_path / "judge.sh").write_text('echo 0.25 >"$SCORE_FILE"; exit 0')
+    flags = ("run", "Do.", "--json", "--check-in", "judge.sh", "--check")
+    assert "Pass it on" in cli(*flags, "sh judge.sh", code=2).stdout
+    graded = cli(*flags, "SCORE_FILE=$SCORE_FILE sh judge.sh", code=1)
+    assert json.loads(graded.stdout)["score"] == 0.25
+
+
+def test_a_batch_is_regraded_but_never_mixes_inputs_or_leaks_earlier_results(cli, model, tmp_path):
+    host(
+        "mkdir -p p/__pycache__; cd p; echo 1 >v; echo SECRET | tee h.py >__pycache__/h.x.pyc",
+        tmp_path,
+    )
+    (tmp_path / "t.jsonl").write_text('{"task": "$ grep -r SECRET . || echo none"}')
+    api = model(obey)
+    batch = ("batch", "t.jsonl", "--in", "p", "--check-in", "p/h.py", "--json", "--samples")
+    first = cli(*batch, 2, "--out", "p/a", "--check", "cat h.py; ture", code=1)
+    assert json.loads(first.stdout)["broken_check"] == 2
+    mended = (*batch, 2, "--out", "p/a", "--check", "cat h.py")
+    assert "--regrade" in cli(*mended, code=2).stdout
+    asked = len(api.requests)
+    assert json.loads(cli(*mended, "--regrade").stdout)["passed"] == 2
+    assert len(api.requests) == asked
+    fewer = cli(*batch, 1, "--out", "p/a", "--check", "cat h.py", code=2)
+    assert "more than 1 samples" in fewer.stdout
+    cli(*batch, 1, "--out", "b", "--check", "cat h.py")
+    assert results(api.requests[-1])[0]["content"].strip() == "none"
+    (tmp_path / "p/v").write_text("2")
+    assert "input was" in cli(*mended, code=2).stdout
 
 
 @pytest.mark.parametrize("is_committed", [False, True])

@@ -139,7 +139,7 @@ def test_what_is_not_a_file_is_never_read(tmp_path):
 def test_a_wrong_line_of_a_batch_is_named(tmp_path, extra):
     (path := tmp_path / "tasks.jsonl").write_text(f'{{"task": "x", {extra}}}')
     with pytest.raises(InvalidInput, match=r"tasks\.jsonl, line 1: "):
-        read_tasks(path, BatchOptions(), Policy())
+        read_tasks(path, BatchOptions(), Policy(), path.with_name("out"))
 
 
 def test_a_wrong_value_in_an_agents_file_names_that_file(tmp_path):
@@ -162,7 +162,7 @@ def test_a_system_without_posix_gets_one_line_that_names_wsl():
 def test_a_batch_of_very_many_lines_is_refused_quickly(tmp_path, line, cause):
     (path := tmp_path / "tasks.jsonl").write_bytes(line * ((250 << 20) // len(line)))
     with pytest.raises(InvalidInput, match=cause):
-        read_tasks(path, BatchOptions(), Policy())
+        read_tasks(path, BatchOptions(), Policy(), path.with_name("out"))
     path.unlink()
 
 

@@ -173,6 +173,9 @@ def test_every_library_that_is_imported_is_declared():
     names = {name for module in MODULES for name in imported(module)} - OF_THE_KERNEL
     tops = {name.split(".")[0] for name in names}
     providers = importlib.metadata.packages_distributions()
+    # These are installed only in .dev/harnesses.
+    providers = {"harbor": ["harbor"], "deepagents": ["deepagents"], **providers}
+    providers |= {"pydantic_ai": ["pydantic-ai-slim"]}
     libraries = tops - sys.stdlib_module_names - {"fumehood", "orchestrator", "sandbox", "tools"}
     assert len(libraries) > 10
     assert [

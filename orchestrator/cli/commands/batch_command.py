@@ -55,9 +55,16 @@ _SHOWN_KS = ("1", "2", "5", "10", "50", "100")
     metavar="K",
     help="Tries of each task, for pass@k. Default: 1.",
 )
+@click.option("--regrade", is_flag=True, help="Check the finished samples again, with no model.")
 @common.flags(BatchOptions)
 def batch(
-    path: Path, out: Path, jobs: int, samples: int, max_cost: str | None, **flags: Any
+    path: Path,
+    out: Path,
+    jobs: int,
+    samples: int,
+    regrade: bool,
+    max_cost: str | None,
+    **flags: Any,
 ) -> int:
     """Run a JSON Lines file of tasks, and score them. Run it again to go on.
 
@@ -67,7 +74,9 @@ def batch(
     tasks = read_tasks(path, BatchOptions.load(flags), trust.project_policy(flags), out)
     work = Batch(connect(), tasks, out, cap, samples)
     try:
-        work.run(jobs, lambda result: _print_progress(work, result), lambda: _draw_bar(work))
+        work.run(
+            jobs, lambda result: _print_progress(work, result), lambda: _draw_bar(work), regrade
+        )
     except Failure:
         if work.has_begun:
             terminal.note(_in_words(work.summary(), out))

@@ -11,10 +11,31 @@ from fumehood.orchestrator.project.copy_in.input_plan import Plan
 from fumehood.orchestrator.project.git import repository
 from fumehood.orchestrator.project.git.command import for_paths
 
+_MAX_SCRIPT_BYTES = 100_000
+
 
 def real_path(path: str) -> Path:
     """Return a path that a user gave, as an absolute one without links."""
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def is_hidden(plan: Plan, name: str) -> bool:
+    """Return whether a path of an input is hidden, or is Python's compiled copy of one that is."""
+    source = re.sub(r"(?<![^/])__pycache__/([^./]+)\.[^/]*pyc$", r"\1.py", name)
+    return name in plan.hidden or source in plan.hidden
+
+
+def _check_score_is_passed_on(plan: Plan, command: str) -> None:
+    """Raise `InvalidInput` if a hidden test wants $SCORE_FILE, and the check does not give it."""
+    if "SCORE_FILE" in command:
+        return
+    for name, info in plan.entries.items():
+        is_script = stat.S_ISREG(info.st_mode) and info.st_size < _MAX_SCRIPT_BYTES
+        if is_script and b"SCORE_FILE" in (plan.root / name).read_bytes():
+            raise InvalidInput(
+                f"{name} uses SCORE_FILE, which only the check's own line has. Pass it on, as in "
+                "--check 'SCORE_FILE=$SCORE_FILE sh judge.sh'"
+            )
 
 
 def withhold_history(plan: Plan) -> None:
@@ -50,6 +71,7 @@ def placed(plan: Plan, inputs: Sequence[str], command: str) -> list[Plan]:
     Tests from inside one of the `inputs` go back to their own place. Others go to the top of the
     workspace, as an input would, and so do those that the command names there.
     """
+    _check_score_is_passed_on(plan, command)
     files = {name: info for name, info in plan.entries.items() if ".git" not in name.split("/")}
     at_the_top = Plan(plan.root, False, plan.secrets, files, plan.left_out)
     roots = (real_path(path) for path in inputs)

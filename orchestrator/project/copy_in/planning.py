@@ -136,7 +136,7 @@ def _walk(plan: Plan) -> None:
                 plan.git_links.append(prefix)
             if name == ".git" and skips_git:
                 continue
-            if name in plan.hidden:
+            if plan.hidden and hidden_tests.is_hidden(plan, name):
                 plan.leave_out(shown, "hidden from the model")
                 continue
             if let_in and any(path.startswith(f"{name}/") for path in let_in):

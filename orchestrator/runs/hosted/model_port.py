@@ -21,7 +21,7 @@ from fumehood.orchestrator.model.formats.openai_formats import ChatFormat, Respo
 from fumehood.orchestrator.model.messages_api import ModelClient
 from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.hosted.port_connection import PortConnection, PortRequest
-from fumehood.orchestrator.runs.hosted.recorder import Question, Recorder
+from fumehood.orchestrator.runs.hosted.recorder import ModelQuestion, Recorder
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.service.backend.calls import RunLeaseLost
 from fumehood.orchestrator.service.backend.open_attachment import OpenAttachment
@@ -151,7 +151,7 @@ class ModelPort:
                 self.last_problem = "" if response.is_success else f"HTTP {response.status_code}"
         connection.finish()
 
-    def _question_in(self, request: PortRequest, model_format: ModelFormat) -> Question:
+    def _question_in(self, request: PortRequest, model_format: ModelFormat) -> ModelQuestion:
         """Return what a request asks. Raises `InvalidInput` if it is malformed, or not allowed."""
         run = self._run
         agent = run.agent
@@ -161,9 +161,11 @@ class ModelPort:
             is_subagents = any(name in request.headers for name in agent.program.subagent_headers)
             lacks_tools = agent.program.turns_have_tools and not model_format.offers_tools(body)
             is_turn = not (is_subagents or lacks_tools or request.path.endswith("/compact"))
+            if agent.model and not agent.program.is_told_its_model:
+                body["model"] = agent.model
             if not request.path.endswith("/count_tokens"):
                 body = model_format.for_sending(body | agent.extra_fields)
-            question = Question(body, str(body["model"]), model_format.news_in(body), is_turn)
+            question = ModelQuestion(body, str(body["model"]), model_format.news_in(body), is_turn)
             request_guard.check(body, "*" in agent.policy.allow)
         except InvalidInput:
             raise
@@ -197,7 +199,7 @@ class ModelPort:
         headers: list[tuple[str, str]],
         response: httpx2.Response,
         model_format: ModelFormat,
-        question: Question,
+        question: ModelQuestion,
     ) -> None:
         """Journal a reply that is not streamed, and pass it to the program."""
         body = response.read()
@@ -215,7 +217,7 @@ class ModelPort:
         headers: list[tuple[str, str]],
         response: httpx2.Response,
         model_format: ModelFormat,
-        question: Question,
+        question: ModelQuestion,
     ) -> None:
         """Pass a reply to the program as it comes. Its last event waits until it is journaled."""
         seen: list[Json] = []

@@ -62,7 +62,9 @@ class ProgramProcess:
         size = run.setup.terminal
         request = protocol.StartProcess(
             argv=argv,
-            env=_VARIABLES | {"FUMEHOOD_MODEL": run.agent.model},
+            env=_VARIABLES
+            | {"FUMEHOOD_MODEL": run.agent.model}
+            | ({"TERM": "xterm-256color"} if run.setup.terminal else {}),
             terminal=(size.rows, size.columns) if size else None,
             keeps_input=True,
             tag=AGENT_TAG,

@@ -32,7 +32,7 @@ _MAX_TEXT = 100_000
 _NO_RESULT = Result.failed("outcome_unknown", "The agent never gave the model this call's result.")
 
 
-class Question(NamedTuple):
+class ModelQuestion(NamedTuple):
     """A request to the model, as it is sent on."""
 
     body: Json
@@ -70,7 +70,7 @@ class Recorder:
         if spent := self._budget.find_spent():
             raise Ending("stopped", spent.reason, OUT_OF_BUDGET, spent.kind)
 
-    def before_request(self, question: Question, connection: PortConnection) -> None:
+    def before_request(self, question: ModelQuestion, connection: PortConnection) -> None:
         """Take a checkpoint, and journal the results and the user's words that a request has.
 
         Raises `Ending` if a budget has run out, and `Failure` if the program's container is gone.
@@ -93,7 +93,7 @@ class Recorder:
             self.check_budget()
 
     @contextlib.contextmanager
-    def recording(self, question: Question, reply: ModelReply) -> Iterator[None]:
+    def recording(self, question: ModelQuestion, reply: ModelReply) -> Iterator[None]:
         """Journal a reply, and hold up other requests for a block that gives it to the program.
 
         If the reply is an answer, a checkpoint follows once the program has kept it.
@@ -184,7 +184,7 @@ class Recorder:
                 self._known_texts.add(text)
                 self._run.write(events.User(type="user", text=clip(text, _MAX_TEXT), is_typed=True))
 
-    def _write_reply(self, question: Question, reply: ModelReply, is_turn: bool) -> None:
+    def _write_reply(self, question: ModelQuestion, reply: ModelReply, is_turn: bool) -> None:
         """Journal a reply as the next turn, or else as tokens that were spent beside the turns."""
         run = self._run
         usage = _counted_usage(question, reply)
@@ -214,7 +214,7 @@ class Recorder:
         run.write(turn)
 
 
-def _counted_usage(question: Question, reply: ModelReply) -> events.Usage:
+def _counted_usage(question: ModelQuestion, reply: ModelReply) -> events.Usage:
     """Return a reply's tokens. They are estimated if it broke off before it said how many."""
     usage = dict(reply.usage)
     if not any(usage.values()):
