@@ -10,6 +10,7 @@ from fumehood.orchestrator.project.copy_in import git_secrets
 from fumehood.orchestrator.project.copy_in.input_plan import Plan
 from fumehood.orchestrator.project.git import repository
 from fumehood.orchestrator.project.git.command import for_paths
+from fumehood.tools.result import InvalidInput
 
 _MAX_SCRIPT_BYTES = 100_000
 
