@@ -24,6 +24,9 @@ def adapters() -> None:
         env = fleet.env | {"DOCKER_CONFIG": str(ROOT / ".dev/docker-config")}
         env |= {"DOCKER_HOST": os.environ["DOCKER_HOST"], "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
         for name in ("harbor", "inspect", "others"):
+            if name == "inspect" and int(fleet.docker.version()["Version"].split(".")[0]) < 25:
+                print("inspect needs a newer Docker: use scripts/other-engine.sh")
+                continue
             python = sys.executable if name == "inspect" else harnesses
             command = [python, "-P", ROOT / "bench/harness_commands.py", name, result.name]
             subprocess.run(command, env=env, check=True)

@@ -5,11 +5,13 @@ libraries, such as Docker's and Anthropic's, only when it is chosen.
 """
 
 import contextlib
+import logging
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from fumehood.orchestrator.api.server_options import ServerOptions
 from fumehood.orchestrator.local import disk_reserve
@@ -44,14 +46,19 @@ def run_orchestrator(options: OrchestratorOptions) -> None:
 
 
 def run_server(options: ServerOptions) -> None:
-    """Serve HTTP in this process until it is told to stop. Raises `Failure` without the extra."""
-    try:
-        from fumehood.orchestrator.server import server_process
-    except ModuleNotFoundError:
-        raise Failure("`fumehood serve` needs fumehood's `serve` extra. Install it.") from None
+    """Serve HTTP in this process until it is told to stop."""
+    from fumehood.orchestrator.server import server_process
 
     log_to_stderr()
     server_process.serve(options)
+
+
+def run_console(port: int, opens_browser: bool, show: Callable[[str], None]) -> None:
+    """Serve the console to this machine's user until told to stop. `show` gets its address."""
+    from fumehood.orchestrator.server import server_process
+
+    logging.getLogger("uvicorn.error").disabled = True  # It would report each stream at Ctrl-C.
+    server_process.serve_own_console(port, opens_browser, show)
 
 
 def _stop_when_idle(stack: LocalStack) -> None:

@@ -40,3 +40,6 @@ if [ "$(cat .dev/agents/packed 2>/dev/null)" != "${agents[*]}" ]; then
     npm pack --silent --ignore-scripts --pack-destination .dev/agents "${agents[@]}" >/dev/null
     echo "${agents[*]}" >.dev/agents/packed
 fi
+
+# This checks the console's pages for accessibility.
+[ -d .dev/axe/node_modules/axe-core ] || npm install --silent --ignore-scripts --prefix .dev/axe axe-core@4.14

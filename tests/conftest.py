@@ -24,6 +24,7 @@ SLOWEST = (
     "crashes",
     "harnesses",
     "batch",
+    "console",
     "fleet",
     "cli",
     "agents",

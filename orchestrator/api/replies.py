@@ -118,6 +118,10 @@ class RunInfo(Totals):
     task: str
     # Who started the run. Releases before 0.3.0 did not record that.
     creator: str | None
+    # The first folder that went in, on its creator's machine.
+    project: str | None
+    # The run that this one is a fork of. Releases before 0.3.0 did not record that.
+    forked_from: str | None
     created: float
     # When the run last had an event, or its sandbox a call.
     used: float

@@ -452,3 +452,8 @@ class RunQuery(PageRequest):
     # A run must have all of these labels, and one of these statuses if there are any.
     labels: _Labels = ()
     statuses: Annotated[tuple[RunStatus, ...], parsed_by(_parse_statuses, "status")] = ()
+    # Each of these must be part of the run's creator, of its project, and of its id or the start of
+    # its task. The case of letters does not count.
+    creator: str = ""
+    project: str = ""
+    search: str = ""

@@ -27,6 +27,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "History": {
         "fork": ("history_commands", "Start a new run from a turn's conversation and files."),
         "rewind": ("history_commands", "Take a named sandbox back to a checkpoint, or list them."),
+        "ui": ("operator_commands", "Open the console in your browser, until Ctrl-C."),
         "report": ("history_commands", "Write a run as one self-contained HTML page."),
         "memory": ("history_commands", "List the names given to --remember, or show or clear one."),
     },
@@ -65,7 +66,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Serving": {
         "serve": (
             "operator_commands",
-            "Serve our API and E2B's over HTTP, to whoever has a token.",
+            "Serve our API, E2B's and the console, to whoever has a token.",
         ),
         "token": ("account_commands", "Add, list and revoke the tokens of a service."),
         "tenant": ("account_commands", "List the tenants of a service, and set what each may use."),

@@ -19,7 +19,8 @@ import click
 from fumehood.orchestrator.api.replies import ACTIVE
 from fumehood.orchestrator.cli.render import raw_terminal, terminal
 from fumehood.orchestrator.cli.render.display import Display
-from fumehood.orchestrator.cli.render.terminal import dollars, styled
+from fumehood.orchestrator.cli.render.terminal import styled
+from fumehood.orchestrator.drawing.amounts import dollars
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
 

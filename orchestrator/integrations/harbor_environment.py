@@ -199,8 +199,11 @@ class FumehoodEnvironment(BaseEnvironment):
         await self.box.aexec(["chmod", f"{source.stat().st_mode & 0o777:o}", target_path])
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        """Copy a folder's content in."""
-        unpack = ["sh", "-c", 'mkdir -p "$0" && tar -xof - -C "$0"', target_dir]
+        """Copy a folder's content in. The folder that gets it keeps its own mode."""
+        script = (
+            'mkdir -p "$0" && mode=$(stat -c %a "$0") && tar -xof - -C "$0" && chmod $mode "$0"'
+        )
+        unpack = ["sh", "-c", script, target_dir]
         with tempfile.TemporaryFile() as archive:
             await to_its_end(lambda: tar_transfer.pack_dir(source_dir, archive, compress=False))
             archive.seek(0)

@@ -6,7 +6,7 @@ import logging
 import resource
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import uvicorn
 from starlette.applications import Starlette
@@ -21,6 +21,9 @@ from fumehood.orchestrator.api.http.routes import ROUTES
 from fumehood.orchestrator.api.server_options import ServerOptions
 from fumehood.orchestrator.server import chores, exchange, openapi
 from fumehood.orchestrator.server.api_doors import ApiDoor, SocketDoor
+from fumehood.orchestrator.server.console import console_routes
+from fumehood.orchestrator.server.console.own_login import OwnLogin
+from fumehood.orchestrator.server.console.port_links import LinkRouter
 from fumehood.orchestrator.server.e2b import routing
 from fumehood.orchestrator.server.entrance import Entrance
 from fumehood.orchestrator.server.news_hub import NewsHub
@@ -54,8 +57,8 @@ async def _say_alive(_request: Request) -> JSONResponse:
     return JSONResponse({})
 
 
-def make_application(backend: Backend, options: ServerOptions) -> ASGIApp:
-    """Return the ASGI application that serves our own API and E2B's."""
+def make_application(backend: Backend, options: ServerOptions, login: OwnLogin | None) -> ASGIApp:
+    """Return the ASGI application that serves our own API, E2B's, and the console."""
     entrance = Entrance(backend)
     hub = NewsHub(backend)
     routes: list[BaseRoute] = []
@@ -68,6 +71,10 @@ def make_application(backend: Backend, options: ServerOptions) -> ASGIApp:
             routes.append(Route(route.path, door, methods=[route.method]))
     routes += [Route("/openapi.json", _describe), Route("/healthz", _say_alive)]
 
+    routes += console_routes.all_routes(entrance, options)
+    if login:
+        routes.append(login.route)
+
     @contextlib.asynccontextmanager
     async def lifespan(_application: Starlette) -> AsyncIterator[None]:
         """Listen for the news of runs, and do the chores, for as long as the server runs."""
@@ -78,6 +85,8 @@ def make_application(backend: Backend, options: ServerOptions) -> ASGIApp:
             yield
             for task in tasks:
                 task.cancel()
+            if login:
+                await exchange.in_worker_thread(login.end)
 
     application = Starlette(
         routes=[*routes, *routing.control_routes(entrance, options)],
@@ -85,7 +94,7 @@ def make_application(backend: Backend, options: ServerOptions) -> ASGIApp:
         lifespan=lifespan,
     )
     application.router.redirect_slashes = False
-    return routing.SandboxRouter(application, entrance)
+    return LinkRouter(routing.SandboxRouter(application, entrance), entrance)
 
 
 def _listen(options: ServerOptions) -> socket.socket:
@@ -108,15 +117,47 @@ def _allow_many_connections() -> None:
 
 def serve(options: ServerOptions) -> None:
     """Serve until SIGTERM or SIGINT, and print the address once requests are taken."""
+
+    def announce(url: str) -> None:
+        """Log and print the address."""
+        log.info("serve ready", extra={"url": url})
+        print(url, flush=True)
+
+    _serve(Backend(report=exchange.report), options, announce)
+
+
+def serve_own_console(port: int, opens_browser: bool, show: Callable[[str], None]) -> None:
+    """Serve this machine's user on loopback. `show` gets an address that signs that user in."""
+    backend = Backend(report=exchange.report)
+    login = OwnLogin(backend)
+
+    def announce(url: str) -> None:
+        """Show the address, and open it."""
+        show(url + login.path_with_token)
+        if opens_browser:
+            login.open_browser(url)
+
+    try:
+        _serve(backend, ServerOptions(port=port), announce, login)
+    finally:
+        login.end()
+
+
+def _serve(
+    backend: Backend,
+    options: ServerOptions,
+    announce: Callable[[str], None],
+    login: OwnLogin | None = None,
+) -> None:
+    """Serve until SIGTERM or SIGINT. `announce` gets the address once requests are taken."""
     if bool(options.tls_cert) != bool(options.tls_key):
         raise InvalidInput("--tls-cert and --tls-key go together")
     _allow_many_connections()
     listener = _listen(options)
     port = listener.getsockname()[1]
-    backend = Backend(report=exchange.report)
     backend.ensure_worker()
     config = uvicorn.Config(
-        make_application(backend, options.replace(port=port)),
+        make_application(backend, options.replace(port=port), login),
         log_config=None,
         access_log=False,
         server_header=False,
@@ -124,7 +165,7 @@ def serve(options: ServerOptions) -> None:
         ws_ping_interval=None,
         ws_per_message_deflate=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        timeout_graceful_shutdown=1 if login else _SHUTDOWN_SECONDS,
         backlog=4096,
         ssl_certfile=options.tls_cert,
         ssl_keyfile=options.tls_key,
@@ -134,7 +175,5 @@ def serve(options: ServerOptions) -> None:
     except (OSError, ssl.SSLError) as error:
         raise InvalidInput(f"cannot load --tls-cert and --tls-key: {error}") from None
     host = f"[{options.host}]" if ":" in options.host else options.host
-    url = f"{'https' if options.tls_cert else 'http'}://{host}:{port}"
-    log.info("serve ready", extra={"url": url})
-    print(url, flush=True)
+    announce(f"{'https' if options.tls_cert else 'http'}://{host}:{port}")
     uvicorn.Server(config).run([listener])

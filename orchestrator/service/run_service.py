@@ -288,8 +288,25 @@ class RunService:
             for row in rows
             if not request.statuses or row["status"] in request.statuses
             if has_labels(row["labels"], request.labels)
+            if _has_part(row["creator"], request.creator)
+            if _has_part(row["project"], request.project)
+            if _has_part(f"{row['id']} {row['task']}", request.search)
         )
         return list(itertools.islice(matching, request.limit or None))
+
+    def awaiting(self, limit: int) -> list[RunInfo]:
+        """Return the rows of up to `limit` runs that wait for approval, the longest wait first."""
+        return self._journal.awaiting(limit)
+
+    def offshoots(self, run: str) -> list[RunInfo]:
+        """Return the rows of a run's own children, and then those of its forks."""
+        children = _own_children(run, self._journal.children_named(run))
+        return [*filter(None, map(self._journal.info, children)), *self._journal.forks(run)]
+
+    def events_between(self, run: str, start: int, end: int) -> list[Event]:
+        """Return a slice of a run's journal."""
+        self._journal.check_version(run)
+        return self._journal.events(run, start, end)
 
     def describe(self, run: str, turn: int | None = None) -> RunDetails:
         """Return what a run's journal adds up to, now or after one of its turns."""
@@ -424,6 +441,11 @@ class RunService:
         for child in _own_children(run, self._journal.children_named(run)):
             members += self.family(child)
         return members
+
+
+def _has_part(text: str | None, part: str) -> bool:
+    """Return whether a text holds another, whatever the case of their letters."""
+    return part.strip().casefold() in (text or "").casefold()
 
 
 def _own_children(run: str, named: list[str]) -> list[str]:

@@ -176,11 +176,11 @@ def _without_private_fields(worker: WorkerState) -> WorkerState:
 def connect(url: str | None, report: Report, sdk_client: Any) -> Service:
     """Return a service for this process's user, on the Redis at `url` or the configured one."""
     backend = Backend(url, report)
-    user = _current_user(backend.is_local)
+    user = current_user(backend.is_local)
     return Service(backend, user, ProcessLeftovers(backend), Drivers(sdk_client))
 
 
-def _current_user(is_local: bool) -> str:
+def current_user(is_local: bool) -> str:
     """Return FUMEHOOD_USER, or else the login name, followed on a fleet by this machine's name."""
     user = settings.get("FUMEHOOD_USER")
     if not user:

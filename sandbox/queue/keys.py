@@ -157,6 +157,10 @@ RQ_WORKER = "rq:worker:"
 
 # This sorted set has the runs' ids, by time.
 RUNS = _prefix + "runs"
+# This sorted set has the runs whose last event asks for approval, by the time of that event.
+AWAITING = _prefix + "awaiting"
+# This string says which port of which sandbox a link of the console leads to. It expires.
+PORT_LINK = _prefix + "port-link:"
 # This hash is a run's record: version, status, task, setup, token, cancel and more.
 RUN = _prefix + "run:"
 # This sorted set has the runs that a user started, by their last use.

@@ -240,6 +240,7 @@ local function remove_run(run)
   call('ZREM', RECENT .. (creator or adopter or ''), run)
   call('DEL', RUN .. run, JOURNAL .. run, OWNER .. run, DECISIONS .. run, MAIL .. run)
   call('ZREM', RUNS, run)
+  call('ZREM', AWAITING, run)
   call('ZREM', HISTORIES, run)
   call('ZREM', QUEUED, run)
 end

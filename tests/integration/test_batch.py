@@ -127,4 +127,4 @@ def test_hidden_tests_go_in_after_the_model_ends(cli, model, tmp_path):
     cli("batch", "tasks.jsonl", "--out", "out")
     assert "judge.sh" not in str(api.requests[1]["messages"][-1])
     patch = (tmp_path / "out/a/patch.diff").read_text()
-    assert "+42" in patch and "judge" not in patch
+    assert "+42" in patch and "+exit 1" in patch and "grep -q" not in patch

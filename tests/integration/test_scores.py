@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+from unittest.mock import ANY
 
 import pytest
 
@@ -221,7 +222,7 @@ def test_samples_give_pass_at_k_and_whole_records(cli, model, tmp_path):
         {"temperature": 0.7},
     )
     assert row["image"].startswith("sha256:") and row["seconds"] > 0 and row["cost"] > 0
-    assert row["input"] == [{"path": str(tmp_path), "commit": None}]
+    assert row["input"] == [{"path": str(tmp_path), "commit": None, "content": ANY}]
     assert {request["temperature"] for request in api.requests} == {0.7}
     # Neither the tasks nor the results were among the inputs.
     assert (tmp_path / "out/t4/4/artifacts/seen").read_text() == "seen\n"
@@ -276,7 +277,7 @@ def test_a_folder_takes_no_results_from_other_conditions(cli, model, tmp_path):
         assert words in cli(*command, *flags, code=2).stderr
     assert cli(*command, "--samples", 2).stdout.startswith("2 done of 2")
     (tmp_path / "judge.sh").write_text("false")
-    assert "hidden_tests was" in cli(*command, code=2).stderr
+    assert "hidden_tests was" in cli(*command, "--samples", 2, code=2).stderr
     assert len(api.requests) == 2
 
 

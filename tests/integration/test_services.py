@@ -75,7 +75,7 @@ def test_the_model_starts_lists_reads_and_stops_a_service(client, model):
         use("service", action="list"),
     ]
     api = model([calls, DONE])
-    run = client.start("Go.", check=GET)
+    run = client.start("Go.", check=GET, check_live=True)
     assert run.wait().exit_code == 0
     texts = [result["content"] for result in results(api.requests[1])]
     assert (texts[2], "GET /f" in texts[3], texts[4][:13]) == ("1\n", True, "web (running)")

@@ -30,7 +30,8 @@ WORKER = [
 CALLER = [
     f"orchestrator.{name}"
     for name in (
-        *("agents", "api", "local", "model", "project", "service.backend", "service.file_service"),
+        *("agents", "api", "local", "model", "project", "drawing"),
+        *("service.backend", "service.file_service"),
         *("runs", "service", "server", "daemon", "client", "evals", "integrations", "cli"),
     )
 ] + ["orchestrator"]

@@ -18,6 +18,7 @@ from fumehood.orchestrator.cli.render.display import Display
 from fumehood.orchestrator.client.client import Client
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.client.run_plan import RunPlan
+from fumehood.orchestrator.drawing import amounts
 from fumehood.tools.result import Failure, InvalidInput
 from fumehood.tools.text import one_line, readable
 
@@ -295,7 +296,7 @@ def _show_diff(run: Run, arguments: str) -> None:
 def _show_cost(run: Run) -> None:
     """Print what a run has cost, and its tokens of each kind."""
     details = run.details()
-    parts = [terminal.dollars(details.totals["cost"])]
+    parts = [amounts.dollars(details.totals["cost"])]
     parts += (f"{count:,} {kind.replace('_', ' ')}" for kind, count in details.usage.items())
     terminal.say(terminal.styled(" · ".join(parts)))
 

@@ -14,8 +14,9 @@ from fumehood.orchestrator.cli.commands.run_commands import run_argument
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
 from fumehood.orchestrator.cli.render.display import Display
-from fumehood.orchestrator.cli.render.terminal import dollars, styled
+from fumehood.orchestrator.cli.render.terminal import styled
 from fumehood.orchestrator.client.keyword_options import GradeOptions
+from fumehood.orchestrator.drawing.amounts import dollars
 from fumehood.orchestrator.evals.batch import Batch
 from fumehood.orchestrator.evals.scores import Estimate
 from fumehood.orchestrator.evals.task_file import MAX_SAMPLES, BatchOptions, read_tasks

@@ -10,6 +10,7 @@ from fumehood.orchestrator.cli.commands.run_commands import run_argument, termin
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
 from fumehood.orchestrator.client.keyword_options import ForkOptions
+from fumehood.orchestrator.drawing import amounts
 from fumehood.tools.result import Failure, InvalidInput
 
 COMMANDS: list[click.Command] = []
@@ -56,7 +57,7 @@ def rewind(name: str, checkpoint: int | None) -> None:
             }
         )
         number = f"{point.number} *" if is_current else point.number
-        rows.append((number, terminal.age(point.at), point.label))
+        rows.append((number, amounts.age(point.at), point.label))
     terminal.print_result(listed, terminal.table(("CHECKPOINT", "TAKEN", "AFTER"), rows))
 
 

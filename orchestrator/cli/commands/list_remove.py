@@ -11,7 +11,8 @@ from fumehood.orchestrator.api.events import EndStatus
 from fumehood.orchestrator.api.replies import STATUSES, RunInfo
 from fumehood.orchestrator.api.requests import RemovalFilter
 from fumehood.orchestrator.cli.common import command, connect
-from fumehood.orchestrator.cli.render import run_tree, terminal
+from fumehood.orchestrator.cli.render import terminal
+from fumehood.orchestrator.drawing import amounts, run_tree
 from fumehood.sandbox.config.values import duration, show_duration, show_size
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import InvalidInput
@@ -99,7 +100,7 @@ def _sandbox_table(boxes: list[SandboxRow]) -> str:
             box["worker"] or "parked",
             box["checkpoint"],
             show_size(box["bytes"]),
-            terminal.age(box["used"]),
+            amounts.age(box["used"]),
             _show_ttl(box["ttl"]),
             _show_labels(box["labels"]),
             Policy.parse(box["policy"]).describe(),
@@ -121,9 +122,9 @@ def _run_table(runs: list[RunInfo]) -> str:
                 branch + run["id"],
                 run["creator"] or "-",
                 run["status"],
-                terminal.age(run["created"]),
+                amounts.age(run["created"]),
                 run["turns"],
-                terminal.dollars(run["cost"]) if has_cost else "-",
+                amounts.dollars(run["cost"]) if has_cost else "-",
                 show_size(run["bytes"]),
                 _show_ttl(run["ttl"]),
                 _show_labels(run["labels"]),

@@ -1,6 +1,7 @@
 """Commands that run and inspect the system itself."""
 
 import socket
+import webbrowser
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +52,32 @@ def orchestrator(**flags: Any) -> None:
 @command(COMMANDS)
 @common.flags(ServerOptions)
 def serve(**flags: Any) -> None:
-    """Serve our API and E2B's over HTTP, to whoever has a token.
+    """Serve our API, E2B's and the console, to whoever has a token.
 
     It prints its address. Several can run behind one address.
     """
     daemon.run_server(ServerOptions.load(flags))
+
+
+@command(COMMANDS)
+@click.option("--no-open", is_flag=True, help="Only print the address.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: any that is free.")
+def ui(no_open: bool, port: int) -> None:
+    """Open the console in your browser, until Ctrl-C.
+
+    It prints an address that signs you in. With FUMEHOOD_URL, it opens that service's console.
+    """
+
+    def show(url: str) -> None:
+        """Print the console's address."""
+        terminal.print_result({"url": url}, url)
+
+    if url := settings.get("FUMEHOOD_URL"):
+        show(url)
+        if not no_open:
+            webbrowser.open(url)
+    else:
+        daemon.run_console(port, not no_open, show)
 
 
 @command(COMMANDS)

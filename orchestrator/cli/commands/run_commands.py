@@ -15,10 +15,11 @@ from fumehood.orchestrator.api.requests import MAX_TASK, TerminalSize
 from fumehood.orchestrator.cli import common, json_flag, watching
 from fumehood.orchestrator.cli.commands import file_commands, trust
 from fumehood.orchestrator.cli.common import command, connect
-from fumehood.orchestrator.cli.render import raw_terminal, run_tree, terminal
+from fumehood.orchestrator.cli.render import raw_terminal, terminal
 from fumehood.orchestrator.cli.render.display import Display
 from fumehood.orchestrator.client.keyword_options import RunOptions
 from fumehood.orchestrator.client.run_plan import plan_run
+from fumehood.orchestrator.drawing import run_tree
 from fumehood.sandbox.config import userfiles
 from fumehood.tools.result import Failure, InvalidInput
 

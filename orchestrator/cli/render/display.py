@@ -5,8 +5,9 @@ from typing import assert_never
 from fumehood.orchestrator.agents.toolbox import summary
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.replies import OpenCall
-from fumehood.orchestrator.cli.render import edits, terminal
+from fumehood.orchestrator.cli.render import terminal
 from fumehood.orchestrator.cli.render.terminal import styled
+from fumehood.orchestrator.drawing import edits
 from fumehood.tools.result import NO_OUTPUT, Result
 from fumehood.tools.text import one_line, printable, readable
 

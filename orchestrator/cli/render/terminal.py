@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ _EXIT_CODES = {
     "cancelled": 130,
 }
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
-_AGE_UNITS = {"d": 86400, "h": 3600, "m": 60}
 _MAX_REFUSALS_SHOWN = 5
 screen = Screen()
 
@@ -80,22 +78,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], width: int = 
     cells += ([one_line(str(cell), width) for cell in row] for row in rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def age(at: float) -> str:
-    """Return how long ago a Unix time was, such as "5m ago"."""
-    seconds = int(max(0, time.time() - at))
-    for unit, size in _AGE_UNITS.items():
-        if seconds >= size:
-            return f"{seconds // size}{unit} ago"
-    return f"{seconds}s ago"
-
-
-def dollars(cost: float | None) -> str:
-    """Return a cost in words, with four decimals if it is below a dollar."""
-    if cost is None:
-        return "cost unknown"
-    return f"${cost:,.4f}" if cost < 1 else f"${cost:,.2f}"
 
 
 def print_blocked_hosts(

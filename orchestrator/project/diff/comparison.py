@@ -155,19 +155,25 @@ def summary_of_rows(rows: list[Changed]) -> list[FileChange]:
 
 def new_files(snapshot: Snapshot, spool: Path) -> dict[str, Version]:
     """Copy below `spool` the files that a sandbox has added, and return them by path."""
-    added = ((NOW, row.path) for row in _changed_files(snapshot) if row.old in _NO_FILE)
+    added = ((NOW, row.path) for row in changed_files(snapshot) if row.old in _NO_FILE)
     return {path: version for (_, path), version in snapshot.fetch(added, spool).items()}
 
 
-@contextlib.contextmanager
-def compare(files: FileApi, sandbox: str, report: Report = lambda _: None) -> Iterator[Comparison]:
+def compare(
+    files: FileApi, sandbox: str, report: Report = lambda _: None
+) -> contextlib.AbstractContextManager[Comparison]:
     """Yield how a sandbox's workspace differs from what went in. Use the result within the block.
 
     The cost depends only on what changed. A sandbox at work is neither delayed nor caught in the
     middle of a call. Raises `Failure` if its files cannot be read.
     """
     snapshot = Snapshot(files, sandbox, report)
-    rows = _changed_files(snapshot)
+    return compare_rows(snapshot, changed_files(snapshot))
+
+
+@contextlib.contextmanager
+def compare_rows(snapshot: Snapshot, rows: list[Changed]) -> Iterator[Comparison]:
+    """Yield the comparison of some of a snapshot's `changed_files`, as `compare` does of all."""
     refused = _refusals(snapshot, rows)
     rows = [row for row in rows if row.path not in refused]
     with tempfile.TemporaryDirectory() as spool:
@@ -185,7 +191,7 @@ def compare(files: FileApi, sandbox: str, report: Report = lambda _: None) -> It
         yield changes
 
 
-def _changed_files(snapshot: Snapshot) -> list[Changed]:
+def changed_files(snapshot: Snapshot) -> list[Changed]:
     """Return a sorted row for each file or link that differs from the input and is not ignored."""
     rows = _without_ignored(snapshot, snapshot.changed())
     new_folders = [row.path for row in rows if row.new == FOLDER]

@@ -51,6 +51,12 @@ class Snapshot:
         self._policy = Policy(disk=info.policy.disk)
         self._sources: list[Source] = []
 
+    def at(self, checkpoint: int) -> "Snapshot":
+        """Return a snapshot of another of the sandbox's checkpoints."""
+        other = self._viewing(checkpoint=checkpoint)
+        other.checkpoint = checkpoint
+        return other
+
     def of_tree(self, tree: str) -> "Snapshot":
         """Return a snapshot that reads an uploaded tree in place of the sandbox's workspace."""
         return self._viewing(tree=tree)

@@ -45,9 +45,12 @@ def _target_path(visit: Visit) -> str:
 
 
 def _connect(job: E2bJob) -> socket.socket:
-    """Return a socket that leads to a job's port, until its client has gone."""
+    """Return a socket that leads to a job's port, until its client has gone.
+
+    The sandbox is one of E2B's, unless the job's door has named another in the field "sandbox".
+    """
     port = e2b_doors.target_of(job.visit).port
-    sandbox_id = Inside(job).id
+    sandbox_id = job.fields.get("sandbox") or Inside(job).id
     try:
         attachment = job.service.sandboxes.attach(sandbox_id, ConnectToPort.parse({"port": port}))
     except Failure as failure:

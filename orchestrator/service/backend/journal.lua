@@ -75,6 +75,11 @@ function ops.create(a)
   if a.source then
     call('COPY', JOURNAL .. a.source, JOURNAL .. a.run)
     call('LTRIM', JOURNAL .. a.run, 0, a.count - 1)
+    call('HSET', RUN .. a.run, 'source', a.source)
+    local earlier_forks = call('HGET', RUN .. a.source, 'forks')
+    if call('EXISTS', RUN .. a.source) == 1 then
+      call('HSET', RUN .. a.source, 'forks', (earlier_forks or '') .. ' ' .. a.run)
+    end
   else
     push_event(a.run, a.first)
   end
@@ -136,6 +141,11 @@ function ops.append(a)
   push_event(a.run, a.event)
   if a.takes_mail then call('LPOP', MAIL .. a.run) end
   call('HSET', RUN .. a.run, 'totals', a.totals, 'status', a.status, 'updated', now())
+  if a.status == 'waiting' then
+    call('ZADD', AWAITING, 'NX', now(), a.run)
+  else
+    call('ZREM', AWAITING, a.run)
+  end
   for _, id in ipairs(cjson.decode(a.answered)) do
     call('DEL', RESULT .. id, BLOB .. id)
     call('SREM', UNREAD .. a.run, id)
@@ -282,7 +292,8 @@ end
 -- it is queued, its count of events, the time of its last use, its stored bytes, and its sandbox's
 -- labels and time to live.
 function ops.info(a)
-  local fields = call('HMGET', RUN .. a.run, 'status', 'task', 'created', 'totals', 'creator')
+  local fields = call('HMGET', RUN .. a.run, 'status', 'task', 'created', 'totals', 'creator',
+    'place', 'source')
   -- Redis replies with 1 for true, and with nil for false.
   local is_owned = is_leased(OWNER .. a.run)
   local is_queued = call('ZSCORE', QUEUED, a.run) ~= false

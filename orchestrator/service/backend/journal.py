@@ -39,6 +39,8 @@ from fumehood.tools.result import InvalidInput, Missing
 _TASK_PREVIEW = 500
 # A user's recent runs are read this many at a time.
 _PAGE = 200
+# Most lists need no more rows than this.
+_FIRST_PAGE = 26
 
 # This says why a run's owner must stop driving it.
 StopOrder = Literal["cancelled", "interrupted", "lease_lost"]
@@ -284,16 +286,29 @@ class Journal:
             if not time_of_start:
                 raise InvalidInput(f"there is no run {quoted(after)} to go on after")
             bound = b"(" + time_of_start
-        while True:
+        for size in itertools.chain([_FIRST_PAGE], itertools.repeat(_PAGE)):
             page = self._db(
-                "ZREVRANGEBYSCORE", keys.RUNS, bound, "-inf", "WITHSCORES", "LIMIT", 0, _PAGE
+                "ZREVRANGEBYSCORE", keys.RUNS, bound, "-inf", "WITHSCORES", "LIMIT", 0, size
             )
-            runs = self._own(page[::2])
-            replies = self._db.pipeline(self._op.command("info", run=run) for run in runs)
-            yield from filter(None, map(self._row_of, runs, replies))
-            if len(page[::2]) < _PAGE:
+            yield from self._rows_of(self._own(page[::2]))
+            if len(page[::2]) < size:
                 return
             bound = b"(" + page[-1]
+
+    def _rows_of(self, runs: list[str]) -> list[RunInfo]:
+        """Return the rows of those of some runs that exist, in one round trip."""
+        replies = self._db.pipeline(self._op.command("info", run=run) for run in runs)
+        return list(filter(None, map(self._row_of, runs, replies)))
+
+    def awaiting(self, limit: int) -> list[RunInfo]:
+        """Return the rows of up to `limit` runs that wait for approval, the longest wait first."""
+        runs = self._own(self._db("ZRANGE", keys.AWAITING, 0, -1))
+        return [row for row in self._rows_of(runs[:limit]) if row["awaiting"]]
+
+    def forks(self, run: str) -> list[RunInfo]:
+        """Return the rows of the runs that were forked from one, the oldest first."""
+        stored = self._db("HGET", keys.RUN + self._stored(run), "forks") or b""
+        return self._rows_of(self._own(stored.split()))
 
     def exists(self, run: str) -> bool:
         """Return whether there is a run of exactly this id."""
@@ -329,15 +344,18 @@ class Journal:
     def _row_of(self, run: str, reply: Any) -> RunInfo | None:
         """Return a run's row from the reply of the op `info`, or None if there is no such run."""
         fields, is_owned, is_queued, events, used, size, (labels, ttl) = reply
-        status, task, created, stored_totals, creator = fields
+        status, task, created, stored_totals, creator, stored_place, source = fields
         if status is None:
             return None
         if status == b"running" and not is_owned:
             status = b"queued" if is_queued else b"crashed"
         totals = Totals(turns=0, calls=0, tokens=0, cost=None, score=None)
         totals.update(json.loads(stored_totals or "{}"))
+        place = _parse_place(stored_place)
         return {
             "id": run,
+            "project": place.folders[0] if place and place.folders else None,
+            "forked_from": own_name(source.decode()) if source else None,
             "status": status.decode(),
             "task": task.decode(),
             "creator": creator.decode() if creator else None,

@@ -17,6 +17,7 @@ from fumehood.sandbox.queue.connection import Database
 
 # This is the format version of a token's record.
 VERSION = 1
+_PORT_LINK_SECONDS = 12 * 3600
 # E2B's SDKs take only keys of this form. The first twelve digits are the token's id.
 _TOKEN = re.compile(r"e2b_([0-9a-f]{12})[0-9a-f]{40}")
 
@@ -41,6 +42,16 @@ class StoredToken(NamedTuple):
         """Return a key that is good for one purpose, and only for as long as this token is."""
         proof = hmac.new(self.digest.encode(), purpose.encode(), "sha256").hexdigest()
         return f"{self.info.id}.{proof}"
+
+
+class PortLink(NamedTuple):
+    """A port of a sandbox, which whoever has a link may reach for as long as a token is valid."""
+
+    token_id: str
+    sandbox: str
+    # This tells the sandbox from a later one of the same name.
+    identity: str
+    port: int
 
 
 def id_in(secret: str) -> str:
@@ -105,6 +116,18 @@ class Tokens:
         """Return every token that has not been revoked, the oldest first."""
         tokens = (_parse(stored).info for stored in self._db("HVALS", keys.TOKENS))
         return sorted(tokens, key=lambda token: token.created)
+
+    def add_port_link(self, link: PortLink) -> str:
+        """Keep a link for twelve hours, and return the secret by which it is found."""
+        secret = secrets.token_hex(16)
+        record = json.dumps(link)
+        self._db("SET", keys.PORT_LINK + _digest_of(secret), record, "EX", _PORT_LINK_SECONDS)
+        return secret
+
+    def find_port_link(self, secret: str) -> PortLink | None:
+        """Return the link that has a secret, or None if there is none."""
+        stored = self._db("GET", keys.PORT_LINK + _digest_of(secret))
+        return PortLink(*json.loads(stored)) if stored else None
 
     def revoke(self, token_id: str) -> None:
         """Delete a token. Servers end its open streams within a second or two."""

@@ -1,0 +1,1 @@
+"""Draws runs for people. The console, the report and the terminal all use this."""
