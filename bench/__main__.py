@@ -4,7 +4,18 @@ import sys
 
 import docker
 
-from bench import bursts, checkpoints, evaluations, inside, kinds, recall, scale, serving, speed
+from bench import (
+    bursts,
+    checkpoints,
+    evaluations,
+    inside,
+    kinds,
+    pages,
+    recall,
+    scale,
+    serving,
+    speed,
+)
 from tests.support.fleet import clear_environment
 
 PARTS = {
@@ -16,7 +27,7 @@ PARTS = {
         *(checkpoints.gigabyte, checkpoints.history),
         *(bursts.forks, bursts.burst, bursts.thousand, bursts.through_commands),
         *(serving.http, serving.http_input, serving.neighbours),
-        *(evaluations.adapters, evaluations.samples),
+        *(evaluations.adapters, evaluations.samples, pages.console),
         *(scale.workers, scale.soak, scale.flood, scale.failover, scale.redis),
     )
 }

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
+import json
 import os
 import random
 import statistics
@@ -285,18 +286,25 @@ def gigabyte() -> None:
         subprocess.run(["cmp", source / "big", f"{folder}/out/big"], check=True)
 
 
+def lengthen(fleet: Any, run_id: str, turns: int) -> None:
+    """Repeat the one call of a run that has ended, so that the run has so many turns."""
+    key = f"fumehood:journal:{run_id}"
+    stored, events = fleet.redis.lrange(key, 0, -1), fleet.backend.runs.events(run_id)
+    at = [event["type"] for event in events].index("result")
+    pair, call = stored[at - 1 : at + 1], events[at]["call"].encode()
+    pairs = (event.replace(call, b"c%d" % n) for n in range(turns - 1) for event in pair)
+    fleet.redis.delete(key)
+    fleet.redis.rpush(key, *stored[: at - 1], *pairs, *stored[at + 1 :])
+    totals = json.loads(fleet.redis.hget(f"fumehood:run:{run_id}", "totals"))
+    fleet.redis.hset(f"fumehood:run:{run_id}", "totals", json.dumps(totals | {"turns": turns}))
+
+
 def history() -> None:
     """`logs` and `report` of a run of 2,000 turns."""
     with stack() as fleet, fake_api.FakeApi([[fake_api.bash("seq 40")], fake_api.DONE]) as api:
         fleet.worker(), fleet.orchestrator(api)
         (run := fleet.client.submit("Count.")).wait()
-        key = f"fumehood:journal:{run.id}"
-        stored, events = fleet.redis.lrange(key, 0, -1), fleet.backend.runs.events(run.id)
-        at = [event["type"] for event in events].index("result")
-        (turn, result), call = stored[at - 1 : at + 1], events[at]["call"].encode()
-        pairs = (event.replace(call, b"c%d" % n) for n in range(2000) for event in (turn, result))
-        fleet.redis.delete(key)
-        fleet.redis.rpush(key, *stored[: at - 1], *pairs, *stored[at + 1 :])
+        lengthen(fleet, run.id, 2000)
         report = ("report", run.id, "-o", fleet.folder / "report.html")
         took = race(
             {

@@ -120,7 +120,7 @@ def test_each_turn_has_its_diff_files_pictures_hosts_link_and_fork(sign_in, serv
     console.page.get_by_role("link", name="d/").click()
     console.page.get_by_role("link", name=name).click()
     expect(console.page.locator(".source span")).to_have_text([f"one {EVIL}"])
-    console.field("As they were after turn").fill("2")
+    console.field("After turn").fill("2")
     console.press("Show")
     expect(console.page.locator(".source span")).to_have_text([f"one {EVIL}", "two"])
     console.go(f"/runs/{run.id}/files?file=dot.png")
