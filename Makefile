@@ -52,9 +52,11 @@ bench: setup  ## Beside docker exec, docker run, llm-sandbox and SWE-ReX; ONLY=n
 	@scripts/bench-tools.sh
 	$(DEV) python -m bench $(ONLY)
 
-docs: setup  ## Generate docs/cli.md and the client's typed keywords
+docs: setup  ## Generate the three references and the client's typed keywords
 	$(DEV) python scripts/keyword_types.py >orchestrator/client/keywords.py
 	$(DEV) python scripts/cli_docs.py >docs/cli.md
+	$(DEV) python scripts/python_docs.py >docs/python-reference.md
+	$(DEV) python scripts/http_docs.py >docs/http-reference.md
 
 stop:  ## Stop the local stack, and the private engine if setup started one
 	@if [ -f .dev/env ]; then $(DEV) fumehood down; fi

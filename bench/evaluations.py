@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.checkpoints import source_files
 from bench.measure import show, stack, timed
-from tests.support.fake_api import DONE, FakeApi, bash
+from tests.support.fake_api import DONE, FakeApi, bash, turn_of
 from tests.support.helpers import ROOT, host
 
 _RELEASE = "ceebbe9"
@@ -23,6 +23,7 @@ def adapters() -> None:
         fleet.worker("--root", "--allow", "*")
         env = fleet.env | {"DOCKER_CONFIG": str(ROOT / ".dev/docker-config")}
         env |= {"DOCKER_HOST": os.environ["DOCKER_HOST"], "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        env["PATH"] = f"{ROOT / '.dev/docker-cli/bin'}:{env['PATH']}"
         for name in ("harbor", "inspect", "others"):
             if name == "inspect" and int(fleet.docker.version()["Version"].split(".")[0]) < 25:
                 print("inspect needs a newer Docker: use scripts/other-engine.sh")
@@ -59,7 +60,8 @@ def _batch(
     """Return the seconds of a batch on a local stack of its own, whose samples must all pass."""
     folder.mkdir()
     (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    with FakeApi([[bash("echo '# mended' >>0/0/0.py")], DONE]) as model:
+    edit = [bash("echo '# mended' >>0/0/0.py")]
+    with FakeApi(lambda request: DONE if turn_of(request) else edit) as model:
         env = os.environ | model.env | env | {"FUMEHOOD_HOME": str(folder / "home")}
 
         def fumehood(*arguments: str) -> None:

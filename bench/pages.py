@@ -36,7 +36,7 @@ def console() -> None:
     timed: dict[str, dict[str, Any]] = {}
     with contextlib.ExitStack() as held:
         browser = held.enter_context(chromium())
-        api = held.enter_context(fake_api.FakeApi(script))
+        api = held.enter_context(fake_api.FakeApi(script * 2))
         for runs, turns in ((10, 10), (10_000, 2000)):
             fleet = held.enter_context(stack())
             port = free_port()
