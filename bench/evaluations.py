@@ -23,7 +23,6 @@ def adapters() -> None:
         fleet.worker("--root", "--allow", "*")
         env = fleet.env | {"DOCKER_CONFIG": str(ROOT / ".dev/docker-config")}
         env |= {"DOCKER_HOST": os.environ["DOCKER_HOST"], "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-        env["PATH"] = f"{ROOT / '.dev/docker-cli/bin'}:{env['PATH']}"
         for name in ("harbor", "inspect", "others"):
             if name == "inspect" and int(fleet.docker.version()["Version"].split(".")[0]) < 25:
                 print("inspect needs a newer Docker: use scripts/other-engine.sh")

@@ -26,7 +26,7 @@ def blocks(page):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("usage", "tools", "python", "environments", "agents", "git", "services")
+            for name in "usage tools python environments agents git services evals".split()  # noqa: SIM905
         ),
     ],
 )
@@ -67,6 +67,43 @@ def test_the_examples_run(page, engine, model, tmp_path):
     assert ran
 
 
+def masked(text):
+    """Without what differs between two runs: the user's folder, numbers and widths."""
+    return re.sub(r"\d+", "0", re.sub(r"[ \t]+", " ", re.sub(r"/\S*/hello\b", "/hello", text)))
+
+
+def test_the_tutorial_prints_what_it_shows(engine, model, tmp_path):
+    model(lambda request: DONE if turn_of(request) else [bash("sed -i s/Helo/Hello/ hello.py")])
+    env = os.environ | {"FUMEHOOD_HOME": str(tmp_path / "home")}
+    env["PATH"] = path_with_preloaded_command(tmp_path / "bin")
+    session = "".join(code for language, code in blocks("docs/tutorial.md"))
+    steps = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", session, re.M)
+    script = "".join(f"{command}\nprintf '\\0'\n" for command, _ in steps)
+    try:
+        done = subprocess.run(
+            ["bash", "-ec", f"exec 2>&1\n{script}"],
+            cwd=tmp_path,
+            env=env,
+            input="",
+            capture_output=True,
+            text=True,
+        )
+    finally:
+        fumehood("down", env=env)
+    assert done.returncode == 0, done.stdout
+    for (command, shown), printed in zip(steps, done.stdout.split("\0")[:-1], strict=True):
+        pattern = "(?:.*\n)*".join(map(re.escape, masked(shown).split("…\n")))
+        assert re.fullmatch(pattern, masked(printed)), f"{command}\n{printed}"
+
+
+def test_troubleshooting_quotes_real_messages():
+    sources = (path for top in ("orchestrator", "sandbox") for path in (ROOT / top).rglob("*.py"))
+    code = re.sub(r'"\n\s*f?"', "", "".join(path.read_text() for path in sources))
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert len(quoted) > 20
+    assert [message for message in quoted if message not in code] == []
+
+
 def test_the_workers_configuration_loads_and_shows_the_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("EXAMPLE_TOKEN", "token")
     (tmp_path / "worker.toml").write_text(dict(blocks("docs/deployment.md"))["toml"])
@@ -76,9 +113,26 @@ def test_the_workers_configuration_loads_and_shows_the_defaults(tmp_path, monkey
     assert len(config.secrets) == 1
 
 
-def test_the_generated_page_is_current():
-    generated = subprocess.check_output([sys.executable, ROOT / "scripts/cli_docs.py"], text=True)
-    assert (ROOT / "docs/cli.md").read_text() == generated, "run `make docs`"
+@pytest.mark.parametrize(
+    ("script", "page"), [("cli", "cli"), ("python", "python-reference"), ("http", "http-reference")]
+)
+def test_the_generated_pages_are_current(script, page):
+    command = [sys.executable, ROOT / f"scripts/{script}_docs.py"]
+    generated = subprocess.check_output(command, text=True)
+    assert (ROOT / f"docs/{page}.md").read_text() == generated, "run `make docs`"
+
+
+def test_links_name_real_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page.parent / (target or page.name), anchor)
+        for page in PAGES
+        for target, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", page.read_text())
+    ]
+    assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
 
 
 def test_links_lead_somewhere():
