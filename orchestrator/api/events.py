@@ -4,6 +4,8 @@ A run's state is nothing but its journaled events, applied in order. Live events
 those who follow the run. Pydantic validates each event as it is read from the journal.
 """
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal, NotRequired
 
 import pydantic
@@ -169,6 +171,11 @@ class Approval(_Journaled):
     call: str
     tool: str
     input: Any
+
+
+def fingerprint_of(tool: str, arguments: Any) -> str:
+    """Return the SHA-256 of a call's tool and input, as a JSON list with sorted keys."""
+    return hashlib.sha256(json.dumps([tool, arguments], sort_keys=True).encode()).hexdigest()
 
 
 class Decision(_Journaled):

@@ -443,6 +443,9 @@ class Decide(ApiRequest):
     reason: Annotated[str, parsed_by(text)] = ""
     # Naming the call guards against answering another.
     call: str | None = None
+    # A new run with a removed one's id has the same ids for its calls. Giving `fingerprint_of` the
+    # call that was shown guards against that too.
+    fingerprint: str | None = None
 
 
 class RunQuery(PageRequest):

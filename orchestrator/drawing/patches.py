@@ -48,9 +48,15 @@ def _file_name(heading: str) -> str:
     return name.removeprefix("a/")
 
 
+def _cut(line: str) -> str:
+    """Return the start of a line, which says how much more there is if it is too long to show."""
+    rest = len(line) - _MAX_LINE_LENGTH
+    return f"{line[:_MAX_LINE_LENGTH]}… and {rest:,} more characters" if rest > 0 else line
+
+
 def first_lines(lines: list[str], most: int) -> list[str]:
     """Return a diff's first `most` lines, each cut to length, and a line that counts the rest."""
-    shown = [line[:_MAX_LINE_LENGTH] for line in lines[:most]]
+    shown = [_cut(line) for line in lines[:most]]
     if len(lines) > most:
         shown.append(f"@@ {len(lines) - most:,} more lines are left out")
     return shown

@@ -23,10 +23,11 @@ class Step:
     """The turn of a number, and the events up to the next. Step 0 is what precedes the first."""
 
     number: int
-    at: float
-    # The sandbox was at these checkpoints before the step, and after it.
+    # The sandbox was at these checkpoints before the turn, and after its own work.
     checkpoint_before: int
     checkpoint: int
+    # A person has since taken the files to this checkpoint, as by an undo or by a write.
+    later_checkpoint: int | None = None
     # These are the model's blocks of text and of thinking.
     words: list[Json] = dataclasses.field(default_factory=list)
     calls: dict[str, ShownCall] = dataclasses.field(default_factory=dict)
@@ -46,8 +47,7 @@ class Step:
         """Take in the next event that belongs to this step."""
         if event["type"] not in ("user", "resumed", "decision"):  # Those end a wait for a person.
             self.seconds += event.get("worked", 0)
-        if (checkpoint := checkpoint_of(event)) is not None:
-            self.checkpoint = checkpoint
+        self._follow_checkpoint(event)
         if event["type"] == "result" or event["type"] == "saved":
             self.has_changes |= bool(event.get("changes"))
         if event["type"] == "turn":
@@ -60,6 +60,20 @@ class Step:
             self.calls[event["call"]].decision = event
         else:
             self.other_events.append(event)
+
+    def _follow_checkpoint(self, event: Event) -> None:
+        """Note the checkpoint that an event names, as the turn's own or as a later one."""
+        checkpoint = checkpoint_of(event)
+        if checkpoint is None:
+            return
+        if event["type"] == "start":
+            self.checkpoint_before = self.checkpoint = checkpoint
+            self.later_checkpoint = None
+        elif event["type"] == "result" or (event["type"] == "saved" and not self.later_checkpoint):
+            self.checkpoint = checkpoint
+            self.later_checkpoint = None
+        else:
+            self.later_checkpoint = checkpoint
 
     def _add_turn(self, content: list[Json], call_ids: list[str]) -> None:
         """Take the words and the calls of the model's reply."""
@@ -80,10 +94,11 @@ def steps_of(events: Iterable[Event], number: int = 0) -> Iterator[Step]:
     step = None
     for event in events:
         if not step:
-            step = Step(number, event["at"], 0, 0)
+            step = Step(number, 0, 0)
         elif event["type"] == "turn":
             yield step
-            step = Step(step.number + 1, event["at"], step.checkpoint, step.checkpoint)
+            start = step.checkpoint if step.later_checkpoint is None else step.later_checkpoint
+            step = Step(step.number + 1, start, start)
         step.add(event)
     if step:
         yield step

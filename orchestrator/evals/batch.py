@@ -137,6 +137,7 @@ class Batch:
         with self._folder.locked(), concurrent.futures.ThreadPoolExecutor(jobs) as pool:
             samples = self._all_samples(self._folder.batch_id())
             self._check_no_sample_is_dropped()
+            self._check_is_not_another_batchs()
             if regrade:
                 list(pool.map(self._regrade, samples))
             for sample in samples:
@@ -213,6 +214,15 @@ class Batch:
                     f"{self._folder.path} has more than {self.samples} samples of the task "
                     f"{task.id}. Give the same --samples as then, or use a new --out"
                 )
+
+    def _check_is_not_another_batchs(self) -> None:
+        """Raise `InvalidInput` if the folder has work on some tasks, and on none of these."""
+        earlier = self._folder.started_tasks()
+        if earlier and earlier.isdisjoint(task.id for task in self._tasks):
+            raise InvalidInput(
+                f"{self._folder.path} has the results of other tasks, such as {min(earlier)}. "
+                "Use a new --out"
+            )
 
     def _regrade(self, sample: _Sample) -> None:
         """Check a finished sample's run again, and replace its result. No model is asked."""

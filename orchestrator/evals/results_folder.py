@@ -105,6 +105,10 @@ class ResultsFolder:
         _write_atomically(place / "result.json", _json_lines([result]))
         return result
 
+    def started_tasks(self) -> set[str]:
+        """Return the ids of the tasks whose conditions are stored."""
+        return {path.parent.name for path in self.path.glob("*/conditions.json")}
+
     def read_conditions(self, task_id: str) -> Json | None:
         """Return the conditions under which a task was last started, or None if none are stored."""
         path = self.path / task_id / "conditions.json"

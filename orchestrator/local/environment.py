@@ -51,7 +51,8 @@ def variables_for(role: Role, home: Path) -> dict[str, str]:
 
 def _inherits(role: Role, variable: str) -> bool:
     """Return whether a process of the local stack gets a variable of its starter's environment."""
-    if variable.startswith(_MODEL_PREFIXES):
+    # An orchestrator makes children's sandboxes, so it must know which image is free to tenants.
+    if variable.startswith((*_MODEL_PREFIXES, "FUMEHOOD_IMAGE")):
         return role == "orchestrator"
     return variable.startswith(_INHERITED_PREFIXES)
 

@@ -8,7 +8,13 @@ from typing import Literal
 
 from fumehood.orchestrator.agents.agent import Agent, AgentChanges
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import CheckResult, Event, LiveEvent, was_cut_short
+from fumehood.orchestrator.api.events import (
+    CheckResult,
+    Event,
+    LiveEvent,
+    fingerprint_of,
+    was_cut_short,
+)
 from fumehood.orchestrator.api.replies import (
     ACTIVE,
     DecidedCall,
@@ -403,6 +409,8 @@ class RunService:
         if not use or request.call not in (None, use.call):
             which = f"call {request.call}" if request.call else "call"
             raise InvalidInput(f"the run {run} has no {which} that waits for approval")
+        if request.fingerprint not in (None, fingerprint_of(use.name, use.input)):
+            raise InvalidInput("another call waits now than the one that you saw; read it first")
         verdict = Verdict(approved=request.approved, reason=request.reason, by=self._user)
         if self._journal.decide(run, use.call, verdict)["approved"] != request.approved:
             other = "denied" if request.approved else "approved"

@@ -137,7 +137,8 @@ class CallerLedger(Ledger):
         checkpoint is the fork's first and only one. Nothing is made if the name is "taken", the
         source is "removed" or the checkpoint is "unknown". `is_exempt` is as for `create`.
         """
-        if policy is None and self._tenant not in (None, DEFAULT_TENANT):
+        # An exempt fork is a part of work that has been let in, so its image is not judged again.
+        if policy is None and not is_exempt and self._tenant not in (None, DEFAULT_TENANT):
             record = self.record(source)
             self.tenant().check_image(record.policy.image if record else None)
         outcome = self._op(

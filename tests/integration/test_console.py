@@ -150,6 +150,48 @@ def test_each_turn_has_its_diff_files_pictures_hosts_link_and_fork(sign_in, serv
     expect(console.page.locator(".tree a")).to_have_text([run.id, fork.id])
 
 
+def test_an_answer_counts_only_for_the_call_that_was_shown(sign_in, served, ana):
+    def submit(command):
+        run = ana.client.submit(f"$ {command}", id="nightly", approve="bash")
+        until(lambda: run.info()["awaiting"])
+        return run
+
+    first = submit("echo harmless")
+    console = sign_in(ana)
+    is_off_at_first = """() => new Promise(done => new MutationObserver(() => {
+        const button = document.querySelector(".approval .primary");
+        if (button) setTimeout(() => done(button.disabled));
+    }).observe(document.body, {childList: true, subtree: true}))"""
+    console.go("/batches")
+    console.page.evaluate("setTimeout(() => (location.hash = '/runs'), 500)")
+    assert console.page.evaluate(is_off_at_first)
+    console.page.route("**/console/views/**", lambda route: route.abort())
+    first.remove()
+    second = submit("touch other")
+    console.press("Approve")
+    console.shows("another call waits now")
+    assert second.info()["awaiting"]
+
+
+def test_later_changes_are_not_credited_to_a_turn_and_odd_files_open(served, ana):
+    odd = r"printf 'a\fb\n%02500d\n' 0 >$'bad\377'"
+    run = finished(ana, f"$ echo one >f; {odd}")
+    run.sandbox.write_bytes("mine", b"by hand")
+
+    def view(path):
+        return ana.http.get(f"/console/views/runs/{run.id}/{path}").raise_for_status().text
+
+    assert "mine" in view("compare") and "mine" in view("files")
+    run.resume("$ echo two >f").wait()
+    run.undo()
+    assert "mine" not in view("files?turn=2")
+    assert "<span>two</span>" in view("files?turn=4&file=f")
+    assert "<span>one</span>" in view("files?file=f")
+    assert "file=bad%FF" in view("files")
+    shown = view("files?file=bad%FF")
+    assert "and 500 more characters" in shown and "<span>b</span>" not in shown
+
+
 def test_children_show_in_the_tree(sign_in, served, ana, tmp_path):
     (tmp_path / "helper.toml").write_text('description = "Helps."')
 

@@ -51,7 +51,11 @@ def _date(at: float, with_time: bool = False) -> str:
 @json_flag.option
 def add_token(name: str, tenant: str | None, scopes: tuple[str, ...], expires: str | None) -> None:
     """Make a token for the user NAME, and print it, this once."""
-    made = connect().accounts.add_token(name, tenant=tenant, scopes=scopes or None, expires=expires)
+    accounts = connect().accounts
+    known = {DEFAULT_TENANT, *(each.name for each in accounts.tenants())}
+    made = accounts.add_token(name, tenant=tenant, scopes=scopes or None, expires=expires)
+    if made.tenant not in known:
+        terminal.note(f"made the new tenant {made.tenant}, which has no limit on spending")
     terminal.note(
         f"the token {made.id} of the tenant {made.tenant} lasts until {_date(made.expires)}"
     )

@@ -43,16 +43,24 @@ def _as_picture(path: str, version: Version | None) -> str:
     return f"data:{media_type};base64,{base64.b64encode(version.file.read_bytes()).decode()}"
 
 
-def _checkpoint_after(request: ViewRequest, info: RunInfo, turn: int) -> int:
-    """Return the checkpoint that a run's files were at after a turn. Raises `InvalidInput`."""
+def _snapshot_after(request: ViewRequest, info: RunInfo, turn: int | None) -> Snapshot:
+    """Return a run's files after a turn, or with None as they are now. Turn 0 is its start."""
+    now = Snapshot(request.service.files, info["id"])
+    if turn is None:
+        return now
     if turn > info["turns"]:
         raise InvalidInput(f"the run has no turn {turn}; choose from 0 to {info['turns']}")
-    return read_steps(request.service.runs, info, turn, turn)[0].checkpoint
+    step = read_steps(request.service.runs, info, turn, turn)[0]
+    return now.at(step.checkpoint if turn else step.checkpoint_before)
 
 
-def _differences(request: ViewRequest, run: str, old: int, new: int) -> Json:
-    """Return the `files` that differ between two checkpoints, and the paths that are `left_out`."""
-    snapshot = Snapshot(request.service.files, run).at(new).since_checkpoint(old)
+def _turn_in(request: ViewRequest, name: str) -> int | None:
+    """Return the turn that a field of the query names, or None if it names none."""
+    return request.number(name, 0) if request.text(name) else None
+
+
+def _differences(snapshot: Snapshot) -> Json:
+    """Return the `files` that a snapshot has changed, and the paths that are `left_out`."""
     shown: list[Changed] = []
     left_out = []
     room = _MAX_COMPARED_BYTES
@@ -76,16 +84,19 @@ def _differences(request: ViewRequest, run: str, old: int, new: int) -> Json:
 def show_changes(request: ViewRequest) -> str:
     """Draw what has changed from the checkpoint `old` to `new`, as a part of a timeline."""
     old, new = request.number("old", 0), request.number("new", 0)
-    return request.draw("changes.html", **_differences(request, request.run()["id"], old, new))
+    snapshot = Snapshot(request.service.files, request.run()["id"]).at(new).since_checkpoint(old)
+    return request.draw("changes.html", **_differences(snapshot))
 
 
 def compare_turns(request: ViewRequest) -> str:
-    """Draw how the files differ between the turns `old` and `new`, by default the two ends."""
+    """Draw how the files differ from the turn `old` to `new`, by default from the start to now."""
     info = request.run()
-    old, new = request.number("old", 0), request.number("new", info["turns"])
-    checkpoints = (_checkpoint_after(request, info, turn) for turn in (old, new))
-    differences = _differences(request, info["id"], *checkpoints)
-    return request.draw("compare.html", run=info, old=old, new=new, **differences)
+    old, new = request.number("old", 0), _turn_in(request, "new")
+    snapshot = _snapshot_after(request, info, new)
+    if old or new is not None:  # Otherwise it is the patch, which leaves out what `sync` brought.
+        snapshot = snapshot.since_checkpoint(_snapshot_after(request, info, old).checkpoint)
+    differences = _differences(snapshot)
+    return request.draw("compare.html", run=info, old=old, **differences)
 
 
 def download_patch(request: ViewRequest) -> bytes:
@@ -97,21 +108,17 @@ def download_patch(request: ViewRequest) -> bytes:
 def browse_files(request: ViewRequest) -> str:
     """Draw the entries of a `folder` after a `turn`, and the content of one `file` of it."""
     info = request.run()
-    turn = request.number("turn", info["turns"])
-    file = request.text("file")
-    folder = posixpath.dirname(file) if file else request.text("folder").strip("/")
-    if "\0" in file + folder:
-        raise InvalidInput("a path cannot hold a NUL character")
-    checkpoint = _checkpoint_after(request, info, turn)
+    turn = _turn_in(request, "turn")
+    file = request.path("file")
+    folder = posixpath.dirname(file) if file else request.path("folder").strip("/")
     # Beside the empty sandbox, every entry is new, and so is listed.
-    snapshot = Snapshot(request.service.files, info["id"]).at(checkpoint).since_checkpoint(0)
+    snapshot = _snapshot_after(request, info, turn).since_checkpoint(0)
     rows = snapshot.changed([folder] if folder else [])
     entries = {row.path: row for row in rows if posixpath.dirname(row.path) == folder and row.new}
     folders_first = sorted(entries.values(), key=lambda row: (row.new != FOLDER, row.path))
     return request.draw(
         "files.html",
         run=info,
-        turn=turn,
         folder=folder,
         file=file,
         entries=folders_first[:_MAX_LISTED],
@@ -136,5 +143,5 @@ def _content_of(snapshot: Snapshot, row: Changed) -> Json:
         return {"note": f"This is a link to {data.decode(errors='replace')}."}
     if b"\0" in data:
         return {"note": "This file is not text. `fumehood cp` copies it out."}
-    lines = data.decode("utf-8-sig", "replace").splitlines()
+    lines = [line.decode("utf-8-sig", "replace") for line in data.splitlines()]
     return {"lines": patches.first_lines(lines, _MAX_LINES)}

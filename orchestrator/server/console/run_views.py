@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fumehood.orchestrator.agents.agent import DEFAULT_MODEL
 from fumehood.orchestrator.agents.team import parent_of
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import Event
+from fumehood.orchestrator.api.events import Approval, Event, fingerprint_of
 from fumehood.orchestrator.api.replies import STATUSES, RunInfo
 from fumehood.orchestrator.drawing.steps import Step, checkpoint_of, steps_of
 from fumehood.orchestrator.server.console.view_door import ViewRequest
@@ -27,7 +27,12 @@ class AwaitedCall(NamedTuple):
     """A run, and the event of its call that waits for a person."""
 
     run: RunInfo
-    call: Event
+    call: Approval
+
+    @property
+    def fingerprint(self) -> str:
+        """Return what ties an answer to the very call that is shown."""
+        return fingerprint_of(self.call["tool"], self.call["input"])
 
 
 def list_runs(request: ViewRequest) -> str:
@@ -110,7 +115,8 @@ def _approval_of(runs: RunService, info: RunInfo) -> AwaitedCall | None:
     if not info["awaiting"]:
         return None
     asked = (event for event in _newest_first(runs, info) if event["type"] == "approval")
-    return AwaitedCall(info, next(asked))
+    call = next(asked, None)
+    return AwaitedCall(info, call) if call else None
 
 
 def show_tree(request: ViewRequest) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 from fumehood.orchestrator.api.accounts import Scope, TokenInfo
 from fumehood.orchestrator.api.http import wire_errors
@@ -36,6 +37,14 @@ class ViewRequest:
     def text(self, name: str) -> str:
         """Return a field of the query string, or "" if there is none."""
         return self.visit.connection.query_params.get(name, "")
+
+    def path(self, name: str) -> str:
+        """Return a field of the query string as a path, whose bytes need not be UTF-8."""
+        query = self.visit.connection.scope["query_string"].decode("latin-1")
+        path: str = dict(parse_qsl(query, errors="surrogateescape")).get(name, "")
+        if "\0" in path:
+            raise InvalidInput("a path cannot hold a NUL character")
+        return path
 
     def number(self, name: str, default: int) -> int:
         """Return a field of the query string as a whole number. Raises `InvalidInput`."""

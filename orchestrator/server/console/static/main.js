@@ -1,5 +1,6 @@
 // Signs the user in, and shows the view that the address names after its #.
 
+import { guardApprovals } from "./approvals.js";
 import { go, send } from "./forms.js";
 import { onKey } from "./keys.js";
 import { adopt, update } from "./parts.js";
@@ -137,6 +138,7 @@ async function onSubmit(event) {
   }
 }
 
+guardApprovals(main);
 addEventListener("hashchange", navigate);
 addEventListener("input", onInput);
 addEventListener("keydown", onKey);
