@@ -19,6 +19,7 @@ SERVER = "python3 -m http.server 80 -d /srv/site >/dev/null 2>&1 &"
 # it: its `write` overwrites a file, and its `glob` gives absolute paths, and no folders.
 CONTRADICTED_BY_DEEPAGENTS = {
     "test_write_existing_file_fails",
+    "test_glob",
     "test_glob_basic_pattern",
     "test_glob_with_directories",
     "test_glob_hidden_files_explicitly",

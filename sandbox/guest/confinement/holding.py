@@ -4,12 +4,17 @@ A signal would be noticed: `su` and `script` stop themselves when their child st
 full-screen program redraws after SIGCONT. So the guest attaches to each thread as a debugger does,
 which tells neither the thread nor its parent. Only a process that cannot be traced gets SIGSTOP and
 SIGCONT. Its parent is held first and released last, and so never sees it stand still.
+
+Either way of stopping a thread cuts short a write to a full pipe, and some programs, such as
+Python without buffers, then drop the rest. So a thread that sleeps in such a write is left asleep,
+and the output of one that is running is given more room.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
 import time
@@ -24,6 +29,10 @@ _PTRACE_INTERRUPT = 0x4207
 _WAIT_FOR_ALL = 0x40000000
 # A thread that is busy in the kernel is waited for this long. It runs no code of its own meanwhile.
 _STOP_WAIT_SECONDS = 0.2
+_SET_PIPE_SIZE = 1031
+_GET_PIPE_SIZE = 1032
+# This is the most that Linux lets a pipe hold by default.
+_WIDE_PIPE_BYTES = 1 << 20
 # A thread in one of these states is gone, has ended, or is stopped by a signal or a debugger.
 _STILL_STATES = (b"", b"Z", b"X", b"T", b"t")
 _RUNNING_STATES = (b"R", b"D")
@@ -50,6 +59,7 @@ class _Hold:
     """The threads and processes that one save keeps still."""
 
     def __init__(self) -> None:
+        self._widened_pipes = contextlib.ExitStack()
         self._seen_threads: set[int] = set()
         self._traced_threads: list[int] = []
         self._signalled_processes: list[int] = []
@@ -58,19 +68,47 @@ class _Hold:
         """Make every thread stand still, and also those that are started in the meantime."""
         while found := self._unseen_threads():
             self._seen_threads.update(thread for _, thread in found)
-            untraceable = set()
-            for pid, thread in found:
-                if procs.state_letter(thread) in _STILL_STATES:
-                    continue
-                if _interrupt(pid, thread):
-                    self._traced_threads.append(thread)
-                elif procs.state_letter(thread) not in _STILL_STATES:
-                    untraceable.add(pid)
-            _wait_until_still([thread for pid, thread in found if pid not in untraceable])
-            for pid in sorted(untraceable, key=procs.birth_order):
-                _send_signal(pid, signal.SIGSTOP)
-                self._signalled_processes.append(pid)
-                _wait_until_still(procs.threads_of(pid))
+            writers = self._take(found)
+            # A reader may have woken one of these before it was held itself.
+            self._take(writers)
+
+    def _take(self, threads: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Make threads stand still, each given with its pid. Return those that wait to write."""
+        untraceable = set()
+        writers = []
+        for pid, thread in threads:
+            if procs.state_letter(thread) in _STILL_STATES:
+                continue
+            # This names the kernel's function that a thread sleeps in. It is 0 for one that runs,
+            # or has only just begun to sleep.
+            sleeps_in = procs.read_proc_file(thread, "wchan")
+            if sleeps_in.endswith(b"pipe_write"):  # It stays so while the pipe's readers are held.
+                writers.append((pid, thread))
+                continue
+            if sleeps_in == b"0":
+                self._widen_output_pipes(pid)
+            if _interrupt(pid, thread):
+                self._traced_threads.append(thread)
+            elif procs.state_letter(thread) not in _STILL_STATES:
+                untraceable.add(pid)
+        _wait_until_still([thread for pid, thread in threads if pid not in untraceable])
+        for pid in sorted(untraceable, key=procs.birth_order):
+            _send_signal(pid, signal.SIGSTOP)
+            self._signalled_processes.append(pid)
+            _wait_until_still(procs.threads_of(pid))
+        return writers
+
+    def _widen_output_pipes(self, pid: int) -> None:
+        """Give a process's stdout and stderr room to finish a write, until the release."""
+        for path in (f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"):
+            with contextlib.suppress(OSError):
+                if os.readlink(path).startswith("pipe:"):
+                    pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+                    self._widened_pipes.callback(os.close, pipe)
+                    size = fcntl.fcntl(pipe, _GET_PIPE_SIZE)
+                    if size < _WIDE_PIPE_BYTES:
+                        fcntl.fcntl(pipe, _SET_PIPE_SIZE, _WIDE_PIPE_BYTES)
+                        self._widened_pipes.callback(_narrow, pipe, size)
 
     def _unseen_threads(self) -> list[tuple[int, int]]:
         """Return the pid and the thread id of each thread that has not been dealt with yet."""
@@ -83,11 +121,18 @@ class _Hold:
 
     def release_all(self) -> None:
         """Let everything go on: first the signalled processes, youngest first, then the rest."""
+        self._widened_pipes.close()
         for pid in reversed(self._signalled_processes):
             _send_signal(pid, signal.SIGCONT)
             _wait_until_continued(pid)
         _stragglers.update(self._traced_threads)
         release_stragglers()
+
+
+def _narrow(pipe: int, size: int) -> None:
+    """Give a pipe its earlier size, unless it holds more. Pipes share a quota on the whole host."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, _SET_PIPE_SIZE, size)
 
 
 def _send_signal(pid: int, number: signal.Signals) -> None:

@@ -103,10 +103,9 @@ class KeptStart(_KeptTask):
         self._process.write(base64.b64decode(task["input"]), is_last)
 
     def tick(self) -> None:
-        """Answer once the process has ended, has printed much, or has had its moment."""
+        """Answer once the process has ended, or has had its moment."""
         process = self._process
-        is_waiting = time.monotonic() < self._waits_until and process.end_offset < _MAX_FIRST_BYTES
-        if is_waiting and process.exit_code is None:
+        if time.monotonic() < self._waits_until and process.exit_code is None:
             return
         news = process.news(0, _MAX_FIRST_BYTES)
         if news["exit_code"] is None:
