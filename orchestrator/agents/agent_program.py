@@ -52,6 +52,8 @@ class AgentProgram(Model):
     subagent_headers: _Strings = ()
     # If true, neither is a request that offers the model no tools, such as one for a title.
     turns_have_tools: bool = False
+    # A request whose last message starts with one of these is made on the side, and is no turn.
+    aside_prefixes: _Strings = ()
     # Text that starts with one of these was added by the program, and not typed by the user.
     own_prefixes: _Strings = ()
     # If true, a headless program prints nothing that the turns do not show.

@@ -1,7 +1,9 @@
 """A run that is ready to be started: its task, its agent with all files read, and its inputs."""
 
 import dataclasses
+import stat
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from fumehood.orchestrator.agents.agent import Agent
@@ -9,7 +11,7 @@ from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.replies import RunPlace
 from fumehood.orchestrator.client.keyword_options import RunOptions
 from fumehood.orchestrator.project import user_folders
-from fumehood.orchestrator.project.copy_in import hidden_tests
+from fumehood.orchestrator.project.copy_in import hidden_tests, planning
 from fumehood.orchestrator.project.copy_in.input_plan import Inputs
 from fumehood.orchestrator.project.git import repository
 from fumehood.sandbox.contract.keeping import Keeping
@@ -80,6 +82,12 @@ def commit_of(path: str) -> str | None:
     real = hidden_tests.real_path(path)
     folder = real if real.is_dir() else real.parent
     return repository.head_commit(folder) or None if repository.is_in_repository(folder) else None
+
+
+def files_going_in(folder: Path, hidden: frozenset[str]) -> list[Path]:
+    """Return the real path of each plain file that goes in from a folder. Raises `OSError`."""
+    plan = planning.make_plan(folder, secrets=False, hidden=hidden)
+    return [plan.root / name for name, info in plan.entries.items() if stat.S_ISREG(info.st_mode)]
 
 
 def plan_run(

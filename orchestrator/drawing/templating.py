@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from fumehood.orchestrator.agents.toolbox import summary
 from fumehood.orchestrator.drawing import edits, patches
 from fumehood.orchestrator.drawing.amounts import age, dollars
-from fumehood.orchestrator.drawing.steps import ShownCall
+from fumehood.orchestrator.drawing.run_steps import ShownCall
 from fumehood.sandbox.config.values import show_size
 from fumehood.tools.result import Result
 from fumehood.tools.text import clip, one_line, printable

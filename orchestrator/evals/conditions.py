@@ -4,12 +4,10 @@ import functools
 import hashlib
 import json
 import os
-import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from fumehood.orchestrator.client.run_plan import RunPlan, commit_of
-from fumehood.orchestrator.project.copy_in import planning
+from fumehood.orchestrator.client.run_plan import RunPlan, commit_of, files_going_in
 from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.text import one_line
 
@@ -37,12 +35,10 @@ class Conditions:
         if not top.is_dir():
             return _digest_of_content(path)
         try:
-            plan = planning.make_plan(top, secrets=False, hidden=hidden)
+            files = files_going_in(top, hidden)
         except OSError as error:
             raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
-        names = (name for name, info in plan.entries.items() if stat.S_ISREG(info.st_mode))
-        files = (plan.root / name for name in names)
-        return _digest_of_files(plan.root, (file for file in files if file != self._task_file))
+        return _digest_of_files(top.resolve(), (file for file in files if file != self._task_file))
 
     def of(self, plan: RunPlan) -> Json:
         """Return a task's `model`, `options`, `input`, `check` and `hidden_tests`."""

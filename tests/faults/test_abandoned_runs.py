@@ -2,6 +2,7 @@
 
 import pytest
 
+from fumehood.orchestrator.runs.ending import name_of_check_fork
 from tests.support.fake_api import DONE, bash, turn_of
 from tests.support.fleet import FUMEHOOD, until
 from tests.support.helpers import sh
@@ -12,7 +13,8 @@ def test_cancel_ends_a_check_that_was_left_running(fleet, model):
     fleet.worker()
     check = "test -e mended || { sleep 60; touch late; }"
     driver = fleet.spawn([FUMEHOOD, "run", "Go.", "--check", check], api.env)
-    until(lambda: fleet.redis.keys("fumehood:call:*-check-*"))
+    run = until(fleet.client.runs)[0]["id"]
+    until(lambda: fleet.backend.sandboxes.find(name_of_check_fork(run)))
     fleet.await_call()
     driver.kill()
     fleet.cli("cancel", "last")

@@ -40,7 +40,7 @@ def test_a_workspace_is_far_larger_than_its_memory_and_outlives_its_worker(fleet
 
     worker.kill()
     until(lambda: not attached(devices) & used and not fleet.containers())
-    assert not {volume.name for volume in fleet.docker.volumes.list()} & set(volumes)
+    until(lambda: not {volume.name for volume in fleet.docker.volumes.list()} & set(volumes))
     fleet.worker("--disk", "5g")
     assert sh(box, "md5sum big; cat /tmp/t").startswith(f"{digest}t\n")
 

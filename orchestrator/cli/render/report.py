@@ -9,7 +9,7 @@ import markupsafe
 from fumehood.orchestrator.api.events import Event
 from fumehood.orchestrator.client.run import Run
 from fumehood.orchestrator.drawing import patches, run_tree, templating
-from fumehood.orchestrator.drawing.steps import steps_of
+from fumehood.orchestrator.drawing.run_steps import steps_of
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Failure, Json
 

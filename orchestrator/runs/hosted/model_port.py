@@ -160,12 +160,17 @@ class ModelPort:
             body = json.loads(encodable(json.dumps(json.loads(request.body), ensure_ascii=False)))
             is_subagents = any(name in request.headers for name in agent.program.subagent_headers)
             lacks_tools = agent.program.turns_have_tools and not model_format.offers_tools(body)
-            is_turn = not (is_subagents or lacks_tools or request.path.endswith("/compact"))
+            news = model_format.news_in(body)
+            is_aside = any(
+                text.startswith(agent.program.aside_prefixes) for text in news.user_texts
+            )
+            is_compaction = request.path.endswith("/compact")
+            is_turn = not (is_subagents or lacks_tools or is_aside or is_compaction)
             if agent.model and not agent.program.is_told_its_model:
                 body["model"] = agent.model
             if not request.path.endswith("/count_tokens"):
                 body = model_format.for_sending(body | agent.extra_fields)
-            question = ModelQuestion(body, str(body["model"]), model_format.news_in(body), is_turn)
+            question = ModelQuestion(body, str(body["model"]), news, is_turn)
             request_guard.check(body, "*" in agent.policy.allow)
         except InvalidInput:
             raise

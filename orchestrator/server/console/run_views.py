@@ -8,7 +8,7 @@ from fumehood.orchestrator.agents.team import parent_of
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.events import Approval, Event, fingerprint_of
 from fumehood.orchestrator.api.replies import STATUSES, RunInfo
-from fumehood.orchestrator.drawing.steps import Step, checkpoint_of, steps_of
+from fumehood.orchestrator.drawing.run_steps import RunStep, checkpoint_of, steps_of
 from fumehood.orchestrator.server.console.view_door import ViewRequest
 from fumehood.orchestrator.service.run_service import RunService
 
@@ -96,7 +96,7 @@ def _newest_first(runs: RunService, info: RunInfo) -> Iterator[Event]:
         end, size = end - size, 2 * size
 
 
-def read_steps(runs: RunService, info: RunInfo, first: int, last: int) -> list[Step]:
+def read_steps(runs: RunService, info: RunInfo, first: int, last: int) -> list[RunStep]:
     """Return a run's steps from `first` to `last`. Earlier events are not read."""
     events = []
     number = info["turns"]

@@ -19,7 +19,7 @@ class ShownCall:
 
 
 @dataclasses.dataclass
-class Step:
+class RunStep:
     """The turn of a number, and the events up to the next. Step 0 is what precedes the first."""
 
     number: int
@@ -89,16 +89,16 @@ def checkpoint_of(event: Event) -> int | None:
     return checkpoint if isinstance(checkpoint, int) else None
 
 
-def steps_of(events: Iterable[Event], number: int = 0) -> Iterator[Step]:
+def steps_of(events: Iterable[Event], number: int = 0) -> Iterator[RunStep]:
     """Yield the steps of some events of a journal, of which the first is in the step `number`."""
     step = None
     for event in events:
         if not step:
-            step = Step(number, 0, 0)
+            step = RunStep(number, 0, 0)
         elif event["type"] == "turn":
             yield step
             start = step.checkpoint if step.later_checkpoint is None else step.later_checkpoint
-            step = Step(step.number + 1, start, start)
+            step = RunStep(step.number + 1, start, start)
         step.add(event)
     if step:
         yield step
