@@ -1,5 +1,6 @@
 """How a run comes to rest: no call is left running and no container stays."""
 
+import contextlib
 import hashlib
 import threading
 import time
@@ -66,9 +67,9 @@ def end(run: OwnedRun, ending: Ending) -> None:
     end_calls(run)
     run.finish_rewind()
     if run.agent.check:
-        run.backend.ledger.remove(name_of_check_fork(run.id))
+        _end_abandoned_check(run)
     if not run.setup.warm:
-        _park(run)
+        _park(run, run.id)
     run.backend.calls.forget()
     run.write(ending.event)
 
@@ -76,6 +77,18 @@ def end(run: OwnedRun, ending: Ending) -> None:
 def name_of_check_fork(run: str) -> str:
     """Return the name of the sandbox in which a run is checked."""
     return f"tmp-check-{hashlib.sha256(run.encode()).hexdigest()[:16]}"
+
+
+def _end_abandoned_check(run: OwnedRun) -> None:
+    """Kill a check that an earlier owner left running, wait for that, and remove its sandbox."""
+    backend = run.backend
+    fork = name_of_check_fork(run.id)
+    if not backend.sandboxes.find(fork):
+        return
+    with contextlib.suppress(Failure):
+        backend.calls.cancel(backend.ledger.pending(fork))
+        _park(run, fork)
+    backend.ledger.remove(fork)
 
 
 def end_calls(run: OwnedRun) -> None:
@@ -91,8 +104,8 @@ def end_calls(run: OwnedRun) -> None:
         run.write_result(use.call, use.name, results[use.call])
 
 
-def _park(run: OwnedRun) -> None:
-    """Park a run's sandbox unless it has an attachment, and wait only a short while for that.
+def _park(run: OwnedRun, sandbox: str) -> None:
+    """Park one of a run's sandboxes unless it has an attachment, and wait only a short while.
 
     An idle sandbox is parked anyway, so parking must not delay the run's end.
     """
@@ -100,7 +113,7 @@ def _park(run: OwnedRun) -> None:
     timer = threading.Timer(_PARK_SECONDS, timed_out.set)
     timer.start()
     try:
-        run.backend.sandboxes.park(run.id, timed_out, unless_attached=True)
+        run.backend.sandboxes.park(sandbox, timed_out, unless_attached=True)
     finally:
         timer.cancel()
 
