@@ -36,7 +36,7 @@ faults: setup  ## The long fault test; SEED=n picks the schedule, and ON=hosts t
 engines: setup  ## doctor and the lockdown, shell and checkpoint tests on other engines; ON=gvisor picks one
 	@for engine in $(filter-out cgroup2,$(ENGINES)); do echo "== $$engine"; \
 	scripts/other-engine.sh $$engine python -m pytest -q -n 2 -m "not docker_exec" \
-	$(call integration,lockdown shell checkpoints saving) || exit; done
+	$(call integration,lockdown shell checkpoints saving cut_writes) || exit; done
 	@$(if $(filter cgroup2,$(ENGINES)),echo "== cgroup2"; scripts/cgroup2-vm.sh bash -ec \
 	'fumehood doctor; fumehood demo; fumehood down; \
 	python -m pytest -v -p no:cacheprovider $(call integration,lockdown checkpoints)')

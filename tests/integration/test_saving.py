@@ -346,12 +346,3 @@ def test_a_move_that_makes_a_saved_path_too_long_costs_only_that_path(box):
     assert "No checkpoint holds" in sh(box, "echo kept >f; mv a $(printf %0100d 1)")
     box.park()
     assert box.read_bytes("f") == b"kept\n"
-
-
-@pytest.mark.docker_exec
-def test_a_save_does_not_cut_a_write_to_a_full_pipe_short(client):
-    reader = "until [ -e go ]; do sleep 0.05; done; wc -c >count"
-    script = f"python3 -c 'print(\"x\" * 500000)' | {{ {reader}; }} &\nsleep 1"
-    with client.sandbox() as box:
-        box.call("bash", {"command": script}).checked()
-        assert box.call("bash", {"command": "touch go; wait $!; cat count"}).text == "500001\n"

@@ -166,11 +166,11 @@ def reap() -> None:
     """Collect every child that has exited, and call the `on_exit` that it was spawned with."""
     with contextlib.suppress(ChildProcessError):
         while True:
-            # The event is only looked at first, as a traced thread's stop is left for `holding`.
-            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if not ended or ended.si_code == os.CLD_TRAPPED:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
                 return
-            pid, status = os.waitpid(ended.si_pid, 0)
+            if os.WIFSTOPPED(status):  # This is a traced thread, which `holding` looks after.
+                continue
             exit_code = os.waitstatus_to_exitcode(status)
             if exit_code < 0:
                 exit_code = _SIGNAL_EXIT_BASE + abs(exit_code)
