@@ -344,6 +344,8 @@ class Guest:
         volatile = self.checkpointer.volatile_kinds(made_again)
         if shell_fds:
             volatile.append("descriptors")
+        if self.shell.has_unsaved_settings():
+            volatile.append("settings")
         if self.limits.system_growth and self.limits.system_growth.has_edited_engine_files:
             volatile.append("hosts")
         if self.interpreter and (self.interpreter.pid or self.interpreter.has_untold_end):

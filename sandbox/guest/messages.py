@@ -326,7 +326,7 @@ class TaskEnd(TypedDict, total=False):
     error: str
     facts: dict[str, Any]
     # The sandbox has these things that no checkpoint contains: "shm", "sockets", "descriptors",
-    # "attributes", "hosts" and "variables".
+    # "settings", "attributes", "hosts" and "variables".
     volatile: list[str]
     # This is "system" if the system has outgrown the disk, or "engine" if the engine's is full.
     overflowed: str

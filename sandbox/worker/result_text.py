@@ -36,6 +36,8 @@ _LOSS_BY_VOLATILE_KIND = {
     "sockets": "socket files were removed",
     "hosts": "edits to /etc/hosts, /etc/hostname or /etc/resolv.conf were undone",
     "descriptors": "descriptors that were open in the shell were closed",
+    "settings": "the shell's ulimit settings, positional parameters and ERR, DEBUG and RETURN "
+    "traps were reset",
     "variables": "the python tool's variables and imports are gone",
 }
 

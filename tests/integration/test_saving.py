@@ -239,6 +239,26 @@ def test_the_whole_state_of_the_shell_comes_back(client):
         assert sh(box, "exit 3", "exit_status") and sh(box, show) == before.text
 
 
+@pytest.mark.parametrize(
+    ("setting", "undoing"),
+    [
+        pytest.param("ulimit -Sn 777", "ulimit -Sn $before", marks=pytest.mark.docker_exec),
+        ("set -- ''", "shift"),
+        ("trap 'echo failed' ERR", "trap - ERR"),
+        ("trap : DEBUG", "trap - DEBUG"),
+        ("trap : RETURN", "trap - RETURN"),
+    ],
+)
+def test_a_setting_of_the_shell_that_is_not_kept_is_named(client, setting, undoing):
+    with client.sandbox() as box:
+        sh(box, f"before=$(ulimit -Sn); {setting}")
+        assert box.call("bash", {"command": "(exit 7)"}).data["exit_code"] == 7
+        (lost,) = box.park()
+        assert "ulimit settings, positional parameters and ERR" in lost
+        assert lost in sh(box, f"{setting}; {undoing}")
+        assert box.park() == []
+
+
 def test_a_new_container_alone_makes_no_checkpoint(client):
     with client.sandbox() as box:
         first = box.call("bash", {"command": "echo 1 >f; A=1; cd /tmp"}).checkpoint

@@ -11,7 +11,7 @@ import errno
 import re
 from typing import NamedTuple
 
-from fumehood.sandbox.guest.confinement import procs, tracing
+from fumehood.sandbox.guest.confinement import procs, ptrace
 
 
 class _Processor(NamedTuple):
@@ -78,21 +78,21 @@ class CutWrite:
     @classmethod
     def find(cls, thread: int) -> CutWrite | None:
         """Return the write that a stopped thread has just left, if it wrote only a part."""
-        registers = tracing.read_registers(thread)
+        registers = ptrace.read_registers(thread)
         processor = _PROCESSORS_BY_REGISTER_COUNT.get(len(registers))
         if not processor or registers[processor.number_afterwards] != processor.write_number:
             return None
         if not 0 < registers[processor.result] < registers[processor.size]:
             return None
-        code = tracing.code_before(thread, registers[processor.program_counter])
+        code = ptrace.code_before(thread, registers[processor.program_counter])
         if not processor.call_code.search(code):
             return None
         if processor.descriptor != processor.result:
             return cls(thread, registers, registers[processor.descriptor])
-        descriptor = tracing.first_argument(thread)
+        descriptor = ptrace.first_argument(thread)
         return None if descriptor is None else cls(thread, registers, descriptor)
 
-    def goes_on_after(self, stop: tracing.TraceStop) -> bool:
+    def goes_on_after(self, stop: ptrace.TraceStop) -> bool:
         """Set the stopped thread up to write the rest, or to see the result. Return which."""
         if stop.is_at_system_call:
             self._is_in_call = not self._is_in_call
@@ -103,12 +103,12 @@ class CutWrite:
             # These two would have ended the write without any save.
             goes_on = not stop.is_job_control and not self._may_catch(stop.pending_signal)
         registers = self._to_write_the_rest() if goes_on else self._to_see_the_result()
-        tracing.write_registers(self._thread, registers)
+        ptrace.write_registers(self._thread, registers)
         return goes_on
 
     def _count_result(self) -> bool:
         """Add what the call that has just ended wrote. Return whether another is needed."""
-        registers = tracing.read_registers(self._thread)
+        registers = ptrace.read_registers(self._thread)
         result = registers[self._processor.result] if registers else 0
         if result <= 0:
             return result in _INTERRUPTED

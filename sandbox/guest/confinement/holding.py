@@ -14,7 +14,7 @@ import signal
 import time
 from collections.abc import Iterator
 
-from fumehood.sandbox.guest.confinement import identity, procs, system, tracing
+from fumehood.sandbox.guest.confinement import identity, procs, ptrace, system
 from fumehood.sandbox.guest.confinement.cut_writes import CutWrite
 
 # A thread that is busy in the kernel is waited for this long. It runs no code of its own meanwhile.
@@ -98,9 +98,9 @@ def _interrupt(pid: int, thread: int) -> bool:
     """Attach to a thread of the process `pid` and ask it to stop. Return whether that worked."""
     if thread not in _stragglers:
         with system.as_owner_of(pid):
-            if not tracing.attach(thread):
+            if not ptrace.attach(thread):
                 return False
-    tracing.interrupt(thread)
+    ptrace.interrupt(thread)
     return True
 
 
@@ -125,21 +125,21 @@ def release_stragglers() -> None:
     A thread can be released only once it has stopped, which the guest hears of by SIGCHLD.
     """
     for thread in list(_stragglers):
-        if stop := tracing.stop_of(thread):
+        if stop := ptrace.stop_of(thread):
             _release(thread, stop)
         elif procs.state_letter(thread) in _ENDED_STATES:
             # A thread that has ended cannot be detached. `procs.reap` passes it on to its parent.
             _forget(thread)
 
 
-def _release(thread: int, stop: tracing.TraceStop) -> None:
+def _release(thread: int, stop: ptrace.TraceStop) -> None:
     """Let a stopped thread go on. One whose write was cut short stays traced until that is done."""
     cut_write = _cut_writes.get(thread) or CutWrite.find(thread)
     if cut_write and cut_write.goes_on_after(stop):
         _cut_writes[thread] = cut_write
-        tracing.run_to_system_call(thread, stop)
+        ptrace.run_to_system_call(thread, stop)
     else:
-        tracing.detach(thread, stop)
+        ptrace.detach(thread, stop)
         _forget(thread)
 
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fumehood.sandbox.guest import event_loop, places, wire
-from fumehood.sandbox.guest.confinement import procs
+from fumehood.sandbox.guest.confinement import identity, procs
 from fumehood.sandbox.guest.snapshot import open_files, restorer
 from fumehood.sandbox.guest.tasks import shellstate
 from fumehood.sandbox.guest.tasks.task import RunningTask
@@ -29,6 +31,13 @@ _STATE_FILE = f"{wire.RUN}/state"
 # A bash with no state to restore dumps its state here before its first command.
 _FRESH_STATE_FILE = f"{wire.RUN}/fresh"
 _RESTORE_FILE = f"{wire.RUN}/restore"
+# After a command, this file is empty unless bash has positional parameters or one of three traps.
+# Those traps are not restored, since one that runs `exit` would end each new bash as it starts.
+_UNSAVED_FILE = f"{wire.RUN}/unsaved"
+# A function sees neither the parameters nor those traps, so this must run outside of any.
+_LIST_UNSAVED = (
+    rf"{{ \builtin trap -p ERR DEBUG RETURN; \builtin printf %s ${{1+set}}; }} >|{_UNSAVED_FILE}"
+)
 _OWN_DESCRIPTORS = {"0", "1", "2", str(_STATUS_FD)}
 # A command starts only with this many inodes free in the guest's own folder.
 _MIN_FREE_INODES = 16
@@ -83,6 +92,7 @@ class Shell:
         self._script_fd = -1
         # While a command runs, bash keeps copies of its own pipes, which have these names.
         self._own_pipes: tuple[str, ...] = ()
+        self._limits_of_new_bash = _limits_of(os.getpid())
 
     @property
     def idle_pid(self) -> int | None:
@@ -122,6 +132,15 @@ class Shell:
                 if not target.startswith((os.devnull, wire.RUN, *self._own_pipes)):
                     found.add(number)
         return found
+
+    def has_unsaved_settings(self) -> bool:
+        """Return whether bash has limits, positional parameters or traps that `state` lacks."""
+        if not self.pid:
+            return False
+        with contextlib.suppress(OSError):
+            if os.stat(_UNSAVED_FILE).st_size:
+                return True
+        return _limits_of(self.pid) not in (b"", self._limits_of_new_bash)
 
     def start(self) -> None:
         """Start a new bash, and give it the recorded state and the policy's variables."""
@@ -246,10 +265,12 @@ class Command(RunningTask):
         assert shell.pid
         tag_command = procs.tag_with_task(shell.pid, number)
         shell.command = self
+        # The exit code is put into the text for `eval`, before any other command can replace it.
+        ending = shlex.quote(f"{_LIST_UNSAVED}; __fumehood_end {number} ")
         # These are two lines, because an error such as $((1/0)) abandons the rest of its line.
         shell.send_script(
             f"{tag_command}\\builtin . {_COMMAND_FILE} </dev/null &>{self._fifo} {_STATUS_FD}>&-\n"
-            f'__fumehood_end {number} "$?"\n'
+            f'\\builtin eval {ending}"$?"\n'
         )
 
     def _create_files(self) -> None:
@@ -281,6 +302,12 @@ def make_room_for(create_files: Callable[[], None]) -> None:
             return
     restorer.empty_folder(os.fsencode(wire.RUN))
     create_files()
+
+
+def _limits_of(pid: int) -> bytes:
+    """Return a process's limits as text, less those that the guest sets, or b"" if it is gone."""
+    ours = b"resident set|processes" if identity.is_under_gvisor() else b"resident set"
+    return re.sub(rb"Max (?:%b).*" % ours, b"", procs.read_proc_file(pid, "limits"))
 
 
 def _take_dump(path: str) -> bytes | None:
