@@ -51,8 +51,7 @@ def variables_for(role: Role, home: Path) -> dict[str, str]:
 
 def _inherits(role: Role, variable: str) -> bool:
     """Return whether a process of the local stack gets a variable of its starter's environment."""
-    # An orchestrator makes children's sandboxes, so it must know which image is free to tenants.
-    if variable.startswith((*_MODEL_PREFIXES, "FUMEHOOD_IMAGE")):
+    if variable.startswith(_MODEL_PREFIXES):
         return role == "orchestrator"
     return variable.startswith(_INHERITED_PREFIXES)
 

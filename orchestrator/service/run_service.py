@@ -78,8 +78,8 @@ class RunService:
 
     def _check_ceiling(self, agent: Agent) -> None:
         """Raise a `denied` failure if an agent or its team asks for more than the tenant may."""
+        self._backend.ledger.check_image(agent.policy.image)
         tenant = self._backend.ledger.tenant()
-        tenant.check_image(agent.policy.image)
         for member in (agent, *agent.team.values()):
             tenant.limited(member.policy)
 
@@ -176,11 +176,11 @@ class RunService:
         agent = self._changed_agent(setup.agent, request)
         self._journal.mark_used(run, self._user)
         if not request.only_if_cut_short:
-            return self._resume(run, request, agent)
+            return self._resume(run, request, setup.agent, agent)
         with self._lock_id(run):
             info = lifecycle.require(self._backend, run)
             if self._is_cut_short(info):
-                return self._resume(run, request, agent)
+                return self._resume(run, request, setup.agent, agent)
             return Started(run, info["events"])
 
     def _is_cut_short(self, info: RunInfo) -> bool:
@@ -192,7 +192,9 @@ class RunService:
             return False
         return not self._state(run).end  # It may have ended while its owner was waited for.
 
-    def _resume(self, run: str, request: requests.ResumeRun, agent: Agent | None) -> Started:
+    def _resume(
+        self, run: str, request: requests.ResumeRun, agent_so_far: Agent, agent: Agent | None
+    ) -> Started:
         """Take a run up, unless it needs nothing but to be followed or to be sent the message.
 
         `agent` is the run's agent with the request's changes, or None if there are none.
@@ -208,7 +210,7 @@ class RunService:
         if request.message and is_only_a_message and self._post_if_driven(run, request.message):
             backend.report("the run is going on, and gets the message with its next results")
             return as_it_is
-        detach = self._needs_orchestrator(request.driving, self._journal.setup(run).agent)
+        detach = self._needs_orchestrator(request.driving, agent_so_far)
         if agent and not info["owned"]:  # With an owner, the claim below refuses.
             backend.ensure_worker()
             lifecycle.allow_hosts(backend, run, agent)

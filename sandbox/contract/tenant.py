@@ -6,7 +6,6 @@ import shlex
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from fumehood.sandbox.config import settings
 from fumehood.sandbox.config.models import Option
 from fumehood.sandbox.config.values import MIB, Parser, number, quoted, size, text, words
 from fumehood.sandbox.contract.policy import LIMITS, Ceiling, Policy
@@ -92,11 +91,10 @@ class Tenant(TenantSettings):
         differing = [name for name in changed if getattr(granted, name) != getattr(asked, name)]
         return asked.replace(**{name: getattr(granted, name) for name in differing})
 
-    def check_image(self, image: str | None) -> None:
-        """Raise a `denied` failure unless the tenant may name an image. The default one is free."""
-        if not self.has_ceiling or image in (None, settings.get("FUMEHOOD_IMAGE"), *self.images):
+    def check_image(self, image: str) -> None:
+        """Raise a `denied` failure unless the tenant's own settings let it name an image."""
+        if not self.has_ceiling or image in self.images:
             return
-        assert image
         is_matched = any(fnmatch.fnmatchcase(image, pattern) for pattern in self.images)
         if not is_matched or _OTHERS_IMAGE.fullmatch(image):
             raise self.refusal(f"the image {image}", f"--images {image}")

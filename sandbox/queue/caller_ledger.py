@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import Literal, cast
 
+from fumehood.sandbox.config import settings
 from fumehood.sandbox.contract import protocol, records
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.policy import Policy
@@ -53,12 +54,28 @@ class CallerLedger(Ledger):
         """Return the tenant's settings as they are now."""
         return tenant_records.read(self._db, self._tenant or DEFAULT_TENANT)
 
+    @property
+    def _has_ceiling(self) -> bool:
+        """Return whether this ledger acts for a tenant other than the operator's."""
+        return self._tenant not in (None, DEFAULT_TENANT)
+
+    def check_image(self, image: str | None) -> None:
+        """Raise a `denied` failure unless the tenant may have an image. A default one is free.
+
+        The server's default image is recorded, since an orchestrator may have another or none.
+        """
+        if not (image and self._has_ceiling):
+            return
+        if image == settings.get("FUMEHOOD_IMAGE"):
+            self._db("SADD", keys.DEFAULT_IMAGES, image)
+        elif not self._db("SISMEMBER", keys.DEFAULT_IMAGES, image):
+            self.tenant().check_image(image)
+
     def _encode_policy(self, policy: Policy) -> str:
         """Return a policy's JSON. Raises a `denied` failure if the tenant may not have it."""
-        if self._tenant not in (None, DEFAULT_TENANT):
-            tenant = self.tenant()
-            tenant.check_image(policy.image)
-            policy = tenant.limited(policy)
+        if self._has_ceiling:
+            self.check_image(policy.image)
+            policy = self.tenant().limited(policy)
         return json.dumps(policy.model_dump())
 
     def _quota_refusal(self) -> Failure:
@@ -137,10 +154,10 @@ class CallerLedger(Ledger):
         checkpoint is the fork's first and only one. Nothing is made if the name is "taken", the
         source is "removed" or the checkpoint is "unknown". `is_exempt` is as for `create`.
         """
-        # An exempt fork is a part of work that has been let in, so its image is not judged again.
-        if policy is None and not is_exempt and self._tenant not in (None, DEFAULT_TENANT):
+        # A run's check is exempt, so that it can still be graded once its image is not allowed.
+        if policy is None and self._has_ceiling and not is_exempt:
             record = self.record(source)
-            self.tenant().check_image(record.policy.image if record else None)
+            self.check_image(record.policy.image if record else None)
         outcome = self._op(
             "fork",
             sandbox=sandbox,

@@ -42,6 +42,8 @@ EXPIRING = _prefix + "expiring"
 
 # This hash has each tenant's settings as JSON, by its name.
 TENANTS = _prefix + "tenants"
+# This set has each FUMEHOOD_IMAGE that a tenant was given. Those are free to every tenant.
+DEFAULT_IMAGES = _prefix + "default-images"
 # This set has the names of a tenant's sandboxes.
 TENANT_SANDBOXES = _prefix + "tenant-boxes:"
 # This hash has the bytes of the records of `apply`, for each of a tenant's sandboxes that has many.

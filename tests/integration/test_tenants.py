@@ -8,6 +8,7 @@ import os
 import pytest
 
 from fumehood.orchestrator import Failure, InvalidInput
+from tests.support.fake_api import DONE, turn_of, use
 from tests.support.fleet import until
 from tests.support.helpers import sh
 from tests.support.served import ALL_SCOPES, Served
@@ -132,6 +133,21 @@ def test_an_image_that_is_no_longer_allowed_cannot_be_forked(served):
     served.accounts.set_tenant(member.tenant, images="")
     with pytest.raises(Failure, match="not allowed the image"):
         box.fork()
+
+
+def test_the_servers_default_image_is_free_where_an_orchestrator_has_none(engine, tmp_path):
+    with Served(tmp_path) as served:
+        served.fleet.drain(served.orchestrator)
+        served.fleet.serve("orchestrator", env=served.model.env | {"FUMEHOOD_IMAGE": ""})
+        served.model.script = lambda request: (
+            [use("agent_helper", task="Work.")]
+            if "agent_helper" in json.dumps(request["tools"]) and not turn_of(request)
+            else DONE
+        )
+        (tmp_path / "helper.toml").write_text('description = "Helps."')
+        run = served.member().client.submit("Go.", subagents=tmp_path / "helper.toml", check="true")
+        assert run.wait().status == "done"
+        assert [child.info()["status"] for child in run.children()] == ["done"]
 
 
 def test_the_quota_of_spending(served):
