@@ -1,10 +1,11 @@
 """The conditions under which a task is run. Scores are comparable only if those are the same."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fumehood.orchestrator.client.run_plan import RunPlan, commit_of, files_going_in
@@ -34,10 +35,8 @@ class Conditions:
         top = Path(path).expanduser()
         if not top.is_dir():
             return _digest_of_content(path)
-        try:
+        with _explaining_os_errors():
             files = files_going_in(top, hidden)
-        except OSError as error:
-            raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
         return _digest_of_files(top.resolve(), (file for file in files if file != self._task_file))
 
     def of(self, plan: RunPlan) -> Json:
@@ -80,15 +79,22 @@ def _digest_of_content(path: str) -> str:
 def _digest_of_files(top: Path, files: Iterable[Path]) -> str:
     """Return a hash of the names and contents of some files below `top`, less git's and caches."""
     hashes = {}
-    try:
+    with _explaining_os_errors():
         for file in files:
             name = file.relative_to(top)
             if {".git", "__pycache__", ".pytest_cache"}.isdisjoint(name.parts):
                 with open(file, "rb") as content:
                     hashes[str(name)] = hashlib.file_digest(content, "sha256").hexdigest()
+    return _digest(hashes)
+
+
+@contextlib.contextmanager
+def _explaining_os_errors() -> Iterator[None]:
+    """Turn an `OSError` in the block into an `InvalidInput` that names the file."""
+    try:
+        yield
     except OSError as error:
         raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
-    return _digest(hashes)
 
 
 def differences(earlier: Json, now: Json) -> list[str]:

@@ -36,6 +36,31 @@ _TOO_MUCH_OUTPUT = "The output is over exec's limit of 256 MiB. Write it to a fi
 _EXEC_TAG = "exec "
 
 
+class _CountedOutput:
+    """Passes a program's output on, each piece with its offset in its stream."""
+
+    def __init__(self, on_output: OnOutput) -> None:
+        self._on_output = on_output
+        self.sizes = {protocol.STDOUT: 0, protocol.STDERR: 0}
+
+    def add(self, kind: int, data: bytes) -> None:
+        """Pass on the next piece of stdout or stderr."""
+        self._on_output(kind, self.sizes[kind], data)
+        self.sizes[kind] += len(data)
+
+    def start_over(self) -> None:
+        """Take back an earlier attempt's output, since the next one may print nothing at all."""
+        for kind, size in self.sizes.items():
+            self.sizes[kind] = 0
+            if size:
+                self.add(kind, b"")
+
+
+def _label_of(request: requests.RunProgram) -> str:
+    """Return the words by which the list of checkpoints names a program."""
+    return f"exec {' '.join(request.argv)[:60]}"
+
+
 class SandboxService:
     """Opens, uses and removes sandboxes for one user, as `SandboxApi` describes.
 
@@ -247,20 +272,15 @@ class SandboxService:
             user=request.user,
             live=is_live,
             limit=_MAX_CAPTURED if request.capture else None,
-            label=f"exec {' '.join(request.argv)[:60]}",
+            label=_label_of(request),
         )
-
-        offsets = {protocol.STDOUT: 0, protocol.STDERR: 0}
+        output = _CountedOutput(on_output)
 
         def pass_output(pieces: Iterable[Piece]) -> bool:
             """Pass one attempt's output to the caller, and return True."""
-            for kind, earlier_bytes in offsets.items():
-                offsets[kind] = 0
-                if earlier_bytes:  # This attempt may print nothing at all.
-                    on_output(kind, 0, b"")
+            output.start_over()
             for kind, data in pieces:
-                on_output(kind, offsets[kind], data)
-                offsets[kind] += len(data)
+                output.add(kind, data)
             return True
 
         result, has_run = self._backend.transfers.pipe(
@@ -292,19 +312,17 @@ class SandboxService:
             user=request.user,
             lifetime=request.timeout,
             tag=f"{_EXEC_TAG}{self._call_key}" if self._call_key else "",
-            label=f"exec {' '.join(request.argv)[:60]}",
+            label=_label_of(request),
         )
         processes = ProcessService(self._backend, self._usable(name))
-        offsets = {protocol.STDOUT: 0, protocol.STDERR: 0}
+        output = _CountedOutput(on_output)
         with contextlib.closing(processes.run_to_end(start, stop, self._call_key)) as all_news:
             for news in all_news:
                 if news.has_gap:
                     raise Failure("Some of the output was dropped on its way.", "outcome_unknown")
                 for stream, data in news.decoded_output():
-                    kind = protocol.STDERR if stream == "stderr" else protocol.STDOUT
-                    on_output(kind, offsets[kind], data)
-                    offsets[kind] += len(data)
-                if request.capture and max(offsets.values()) > _MAX_CAPTURED:
+                    output.add(protocol.STDERR if stream == "stderr" else protocol.STDOUT, data)
+                if request.capture and max(output.sizes.values()) > _MAX_CAPTURED:
                     raise Failure(_TOO_MUCH_OUTPUT, "tool_failed")
         error = Error("exit_status", f"Exit status {news.exit_code}.") if news.exit_code else None
         if news.timed_out:
