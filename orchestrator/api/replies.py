@@ -262,7 +262,7 @@ class Status(TypedDict):
 
 
 class Undone(NamedTuple):
-    """An apply that has been taken back."""
+    """An apply or an export that has been taken back."""
 
     sandbox: str
     folder: str

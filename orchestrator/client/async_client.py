@@ -274,6 +274,7 @@ class AsyncClient(_Closing[Client]):
     remove = _awaitable(Client.remove)
     remove_unused = _awaitable(Client.remove_unused)
     undo_apply = _awaitable(Client.undo_apply)
+    undo_export = _awaitable(Client.undo_export)
     memory_names = _awaitable(Client.memory_names)
     memory_notes = _awaitable(Client.memory_notes)
     clear_memory = _awaitable(Client.clear_memory)

@@ -350,6 +350,15 @@ class Client:
         """
         return undo.undo_last(self._api, None, Path(folder).resolve(), strings(accept, "accept"))
 
+    def undo_export(
+        self, folder: str | os.PathLike[str] = ".", *, accept: Sequence[str] = ()
+    ) -> Undone:
+        """Bring back the files that the last export to a folder replaced. Those that it added stay.
+
+        It raises as `undo_apply` does.
+        """
+        return undo.undo_export(self._api, Path(folder).resolve(), strings(accept, "accept"))
+
     def memory_names(self) -> list[str]:
         """Return the names that were given to `remember`, and that hold something."""
         return self._api.memory_names()

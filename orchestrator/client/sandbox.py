@@ -159,7 +159,8 @@ class Sandbox:
         stream, the offset and the bytes of output as it comes. Without `capture` it alone gets
         them, and there is no limit. `stdin` may be a binary file, which is read as it is needed.
         `user` is a name or a number, in a sandbox with root. Setting `stop` kills the program.
-        With `beside`, later calls do not wait for the program, which then takes no `stdin`.
+        With `beside`, later calls do not wait for the program. It then takes no `stdin`, and its
+        connections are not listed in `network`.
         """
         fields = _without_none(env=env, cwd=cwd, timeout=timeout, user=user)
         request = requests.RunProgram.parse(
@@ -365,13 +366,14 @@ class Sandbox:
         """Copy a file, or a folder's content, out: all of it or none.
 
         Returns notes on what was left out as unsafe. That includes new or changed files that
-        tools run by themselves, unless `accept` names them.
+        tools run by themselves, unless `accept` names them. `Client.undo_export` brings back the
+        files that it has replaced.
         """
         path = requests.parse_path(path, "path")
         destination = requests.parse_path(target, "target")
         accepted = values.strings(accept, "accept")
         snapshot = Snapshot(self._api.files, self.name, self._report)
-        return export.export(snapshot, path, destination, accepted)
+        return export.export(snapshot, path, destination, accepted, self._report)
 
     @contextlib.contextmanager
     def changes(self, *, unapplied: bool = False) -> Iterator[Changes]:

@@ -162,13 +162,27 @@ def sync(name: str, **how: bool) -> None:
 
 @command(COMMANDS)
 @click.argument("source")
-@click.argument("target")
+@click.argument("target", required=False)
 @accept_option
-def cp(source: str, target: str, accept: tuple[str, ...]) -> None:
+@click.option(
+    "--undo",
+    is_flag=True,
+    help="Bring back the files that the last cp or --out replaced in a folder: cp --undo FOLDER.",
+)
+def cp(source: str, target: str | None, accept: tuple[str, ...], undo: bool) -> None:
     """Copy a file or a folder out: cp ID:PATH TARGET.
 
     The other way, cp FILE NAME:PATH, puts one file into a named sandbox.
     """
+    if undo:
+        if target:
+            raise click.UsageError("--undo takes one folder: the one that was copied to.")
+        undone = connect().undo_export(source, accept=accept)
+        listing = _listing(undone.files, f"took back the copy to {undone.folder}")
+        terminal.print_result(undone._asdict(), listing)
+        return
+    if target is None:
+        raise click.UsageError("Missing argument 'TARGET'.")
     client = connect()
     if ":" in source and not Path(source).exists():
         name, _, path = source.partition(":")

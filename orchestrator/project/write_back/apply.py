@@ -127,13 +127,8 @@ def _apply_to_folder(
         given_paths=list(merge.due),
         stage=writer.stage.name,
     )
-    kept = undo_records.keep(record, merge.writes)
-    try:
+    with undo_records.keeping(record, merge.writes):
         folder_merge.write(writer, folder, merge.writes)
-    except Failure:
-        kept.delete()  # The writer has put everything back.
-        raise
-    kept.mark(is_finished=True)
     changes.mark_applied(folder)
 
 

@@ -3,21 +3,28 @@
 import contextlib
 import os
 import posixpath
+import shlex
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+from fumehood.orchestrator.api.interface import Report
 from fumehood.orchestrator.project.copy_in import secret_files
+from fumehood.orchestrator.project.diff.comparison import Change
+from fumehood.orchestrator.project.diff.merging import name_some
 from fumehood.orchestrator.project.diff.snapshot import Received, Snapshot
 from fumehood.orchestrator.project.guard import Guard
-from fumehood.orchestrator.project.versions import digest_of, version_on_disk
+from fumehood.orchestrator.project.versions import digest_of, is_same, version_on_disk
+from fumehood.orchestrator.project.write_back import undo_records
 from fumehood.orchestrator.project.writer import Writer
 from fumehood.sandbox.contract.filestream import FILE, FOLDER, SYMLINK
-from fumehood.sandbox.contract.protocol import WORKSPACE
+from fumehood.sandbox.contract.protocol import LINK, WORKSPACE
 from fumehood.tools.result import Failure
 
 
-def export(snapshot: Snapshot, path: str, target: str, accepted: Collection[str]) -> list[str]:
+def export(
+    snapshot: Snapshot, path: str, target: str, accepted: Collection[str], report: Report
+) -> list[str]:
     """Copy a file, or a folder's content, from a sandbox to `target`: all of it, or none.
 
     A file goes into `target` if that is a folder. `accepted` has the paths named with `--accept`.
@@ -46,13 +53,54 @@ def export(snapshot: Snapshot, path: str, target: str, accepted: Collection[str]
             name, reason = refusals.popitem()
             raise Failure(f"Refused to write {name}: {reason}.", "denied")
         allowed = {name: member for name, member in members.items() if name not in refusals}
-        _write_members(destination, allowed)
+        _write_undoably(snapshot.sandbox, destination, allowed, report)
     return [f"left out ({reason}): {name}" for name, reason in sorted(refusals.items())]
 
 
-def _write_members(destination: Path, members: dict[str, Received]) -> None:
-    """Write received files, links and folders below `destination`, by name: all, or none."""
-    with Writer(destination) as writer:
+def _write_undoably(
+    sandbox: str, destination: Path, members: dict[str, Received], report: Report
+) -> None:
+    """Write received members below `destination`, and first keep the files that they replace."""
+    writer = Writer(destination)
+    replacements = _replacements(destination, members)
+    if not replacements:
+        _write_members(writer, members)
+        return
+    record = undo_records.ApplyRecord(
+        sandbox=sandbox,
+        identity="",
+        folder=str(destination.resolve()),
+        given_before=None,
+        stage=writer.stage.name,
+    )
+    with undo_records.locked(), undo_records.keeping(record, replacements, undo_records.EXPORTS):
+        _write_members(writer, members)
+    names = name_some(sorted(change.path for change in replacements))
+    report(f"replaced {names}; `fumehood cp --undo {shlex.quote(str(destination))}` undoes that")
+
+
+def _replacements(destination: Path, members: dict[str, Received]) -> list[Change]:
+    """Return a change for each file or link below `destination` that a member differs from."""
+    changes = []
+    for name, member in members.items():
+        if member.meta.kind == FOLDER:
+            continue
+        try:
+            old = version_on_disk(destination / name)
+        except OSError as error:
+            why = f"Cannot replace {destination / name}: {error.strerror}. Nothing was changed."
+            raise Failure(why, "tool_failed") from None
+        new = version_on_disk(Path(member.copy)) if old else None
+        if new and member.meta.kind == SYMLINK:
+            new.mode = LINK
+        if not is_same(old, new):
+            changes.append(Change(name, old, new, None))
+    return changes
+
+
+def _write_members(writer: Writer, members: dict[str, Received]) -> None:
+    """Have a writer make received files, links and folders, by name: all, or none."""
+    with writer:
         for name, member in members.items():
             if member.meta.kind == FOLDER:
                 writer.folder(name)

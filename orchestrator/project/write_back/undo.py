@@ -1,4 +1,4 @@
-"""Takes back an apply, even one that was cut off, and keeps the edits that were made since."""
+"""Takes back an apply or an export, even one that was cut off, and keeps the edits made since."""
 
 import shlex
 import shutil
@@ -42,8 +42,17 @@ def undo_last(
     raise InvalidInput(f"this machine has no apply{which} to take back")
 
 
+def undo_export(api: Api, folder: Path, accepted: Collection[str]) -> Undone:
+    """Bring back the files that the last export to a folder replaced. Raises as `undo_last`."""
+    with undo_records.locked():
+        for kept in undo_records.newest_first(undo_records.EXPORTS):
+            if Path(kept.record.folder) == folder:
+                return take_back(api, kept, accepted)
+    raise InvalidInput(f"this machine has kept no file that a copy to {folder} replaced")
+
+
 def take_back(api: Api, kept: KeptApply, accepted: Collection[str] = ()) -> Undone:
-    """Undo a kept apply, and forget it. Hold the lock. Raises `Failure` if it cannot be undone."""
+    """Undo a record's writes, and forget it. Hold the lock. Raises `Failure` if that cannot be."""
     record = kept.record
     if not Path(record.folder).is_dir():
         raise InvalidInput(f"the folder {record.folder} is not here")
@@ -110,8 +119,8 @@ def _restore_files(kept: KeptApply, accepted: Collection[str], spool: Path) -> l
     was_finished = kept.is_finished
     if was_finished and reverse and not writes and not any(map(guard.is_accepted, reverse)):
         raise Failure(
-            f"Nothing was undone in {folder}, as it does not have that apply's work now. If that "
-            "is in the stash or on another branch, bring it back first. To forget the apply, add "
+            f"Nothing was undone in {folder}, as it does not have that work now. If that "
+            "is in the stash or on another branch, bring it back first. To forget it, add "
             f"--accept {shlex.quote(next(iter(reverse)))}.",
             "tool_failed",
         )

@@ -1,8 +1,9 @@
-"""Keeps on the user's machine what each apply replaces, before it writes anything.
+"""Keeps on the user's machine what each apply or export replaces, before it writes anything.
 
 Each record is a folder below FUMEHOOD_HOME, named by its time. It has the JSON of an `ApplyRecord`,
 and a zip file of the files' versions, named by their hashes. It counts once the JSON is there. A
-further, empty file says that the apply has been finished.
+further, empty file says that the apply has been finished. An export has a record of the same form,
+on a shelf of its own, if it replaces any file.
 """
 
 import contextlib
@@ -33,6 +34,11 @@ _VERSION = 1
 # A record is kept for this long, and after that while it is among this many of the newest.
 _KEPT_SECONDS = 30 * 24 * 3600
 _KEPT_COUNT = 100
+# A script may export a large file again and again, so the records of earlier exports get this much.
+_MAX_EXPORTS_BYTES = 1 << 30
+# Each shelf is a folder of records.
+APPLIES = "applies"
+EXPORTS = "exports"
 _RECORD_FILE = "record.json"
 _VERSIONS_FILE = "versions.zip"
 _FINISHED_FILE = "finished"
@@ -60,7 +66,8 @@ class ApplyRecord(Model):
 
     version: int = _VERSION
     sandbox: str
-    # This tells the sandbox from a later one of the same name.
+    # This tells the sandbox from a later one of the same name. An export, which the sandbox does
+    # not count as applied, has "".
     identity: str
     folder: str
     # This is the sandbox's record of what the folder or the branch had been given before.
@@ -116,9 +123,9 @@ class KeptApply(NamedTuple):
         shutil.rmtree(self.place)
 
 
-def _records_folder() -> Path:
-    """Return the folder that has all the records. It may not exist yet."""
-    return settings.home() / "applies"
+def _places_on(shelf: str) -> list[Path]:
+    """Return the folder of each record on a shelf, newest first."""
+    return sorted((settings.home() / shelf).glob("[0-9]*"), reverse=True)
 
 
 def _flush(path: Path) -> None:
@@ -137,7 +144,7 @@ def _explaining_os_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise Failure(
-            f"Cannot keep what an apply replaces in {_records_folder()}: {error.strerror}. Make "
+            f"Cannot keep the files that are replaced in {settings.home()}: {error.strerror}. Make "
             "room there, or set FUMEHOOD_HOME."
         ) from None
 
@@ -147,8 +154,9 @@ def locked() -> Iterator[None]:
     """Keep every other apply and undo of this user waiting, for a block."""
     with _explaining_os_errors():
         settings.home().mkdir(0o700, parents=True, exist_ok=True)
-        _records_folder().mkdir(0o700, exist_ok=True)
-        fd = os.open(_records_folder(), os.O_RDONLY)
+        for shelf in (APPLIES, EXPORTS):
+            (settings.home() / shelf).mkdir(0o700, exist_ok=True)
+        fd = os.open(settings.home() / APPLIES, os.O_RDONLY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield
@@ -156,9 +164,9 @@ def locked() -> Iterator[None]:
         os.close(fd)
 
 
-def newest_first(only_unfinished: bool = False) -> Iterator[KeptApply]:
-    """Yield the kept applies. Raises `Failure` for one that a later release has made."""
-    for place in sorted(_records_folder().glob("[0-9]*"), reverse=True):
+def newest_first(shelf: str = APPLIES, only_unfinished: bool = False) -> Iterator[KeptApply]:
+    """Yield the records on a shelf. Raises `Failure` for one that a later release has made."""
+    for place in _places_on(shelf):
         is_wanted = not (only_unfinished and (place / _FINISHED_FILE).exists())
         if is_wanted and (place / _RECORD_FILE).exists():
             fields = json.loads((place / _RECORD_FILE).read_bytes())
@@ -184,11 +192,23 @@ def refuse_if_half_applied(folder: Path) -> None:
                 )
 
 
-def keep(record: ApplyRecord, writes: list[Change]) -> KeptApply:
+@contextlib.contextmanager
+def keeping(record: ApplyRecord, writes: list[Change], shelf: str = APPLIES) -> Iterator[None]:
+    """Keep both versions of each file that a `Writer` is to write in the block. Hold the lock."""
+    kept = keep(record, writes, shelf)
+    try:
+        yield
+    except Failure:
+        kept.delete()  # The writer has put everything back.
+        raise
+    kept.mark(is_finished=True)
+
+
+def keep(record: ApplyRecord, writes: list[Change], shelf: str = APPLIES) -> KeptApply:
     """Store a record with both versions of each file that is about to be written. Hold the lock."""
-    _delete_old()
-    newest = max((int(place.name) for place in _records_folder().glob("[0-9]*")), default=0)
-    place = _records_folder() / f"{max(time.time_ns(), newest + 1):020}"
+    _delete_old(shelf)
+    newest = max((int(place.name) for place in _places_on(shelf)), default=0)
+    place = settings.home() / shelf / f"{max(time.time_ns(), newest + 1):020}"
     with _explaining_os_errors():
         place.mkdir()
         _pack_versions(place / _VERSIONS_FILE, writes)
@@ -199,7 +219,7 @@ def keep(record: ApplyRecord, writes: list[Change]) -> KeptApply:
         _flush(draft)
         draft.rename(place / _RECORD_FILE)
         _flush(place)
-        _flush(_records_folder())
+        _flush(place.parent)
     return KeptApply(place, record)
 
 
@@ -224,10 +244,15 @@ def _describe(folder: Path, write: Change) -> KeptWrite:
     return KeptWrite(path=write.path, before=before, after=after, permissions=permissions)
 
 
-def _delete_old() -> None:
-    """Delete the records of finished applies that are no longer kept, and any half-made record."""
+def _delete_old(shelf: str) -> None:
+    """Delete a shelf's finished records that are no longer kept, and any half-made record."""
     long_ago = time.time_ns() - _KEPT_SECONDS * 10**9
-    for number, place in enumerate(sorted(_records_folder().glob("[0-9]*"), reverse=True)):
+    total_bytes = 0
+    for number, place in enumerate(_places_on(shelf)):
         is_old = number >= _KEPT_COUNT and int(place.name) < long_ago
-        if (is_old and (place / _FINISHED_FILE).exists()) or not (place / _RECORD_FILE).exists():
+        if shelf == EXPORTS:
+            total_bytes += sum(file.stat().st_size for file in place.iterdir())
+        is_dropped = is_old or total_bytes > _MAX_EXPORTS_BYTES
+        is_half_made = not (place / _RECORD_FILE).exists()
+        if is_half_made or (is_dropped and (place / _FINISHED_FILE).exists()):
             shutil.rmtree(place, ignore_errors=True)

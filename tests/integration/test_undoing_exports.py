@@ -1,0 +1,62 @@
+"""What `cp` and `--out` replace in a folder can be brought back."""
+
+import pytest
+
+from fumehood.orchestrator import Failure, InvalidInput
+from fumehood.orchestrator.project.write_back import undo_records
+from tests.support.helpers import host, sh
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUMEHOOD_HOME", str(tmp_path / "home"))
+    host("mkdir out; cd out; echo mine >notes; chmod 600 notes; echo same >same", tmp_path)
+    return tmp_path / "out"
+
+
+def test_out_names_what_it_replaces_and_cp_brings_it_back(cli, folder):
+    host("ln -s same was-link; echo mine >was-file", folder)
+    work = "echo theirs | tee notes was-link >new; echo same >same; ln -s same was-file"
+    told = cli("exec", "--out", folder, "--", "sh", "-c", work).stderr
+    assert f"replaced notes, was-file, was-link; `fumehood cp --undo {folder}`" in told
+    assert (folder / "notes").read_text() == "theirs\n"
+    assert cli("cp", "--undo", folder).stdout.endswith(f"took back the copy to {folder}\n")
+    shown = host("cat notes was-file new; readlink was-link; stat -c %a notes", folder)
+    assert shown == "mine\nmine\ntheirs\nsame\n600\n"
+
+
+def test_an_export_that_replaces_nothing_keeps_nothing(client, folder):
+    with client.sandbox() as box:
+        sh(box, "echo same >same; touch new")
+        box.export(folder)
+    with pytest.raises(InvalidInput, match="has kept no file that a copy to"):
+        client.undo_export(folder)
+
+
+def test_a_later_edit_stops_the_undo_and_an_apply_is_undone_apart(client, folder):
+    with client.sandbox() as box:
+        box.copy_in(folder)
+        sh(box, "echo applied >same")
+        with box.changes() as changes:
+            changes.apply()
+        sh(box, "echo theirs >notes")
+        box.export(folder / "notes", "notes")
+    assert [file["path"] for file in client.undo_apply(folder).files] == ["same"]
+    (folder / "notes").write_text("edited\n")
+    with pytest.raises(Failure, match="you have changed it since"):
+        client.undo_export(folder)
+    client.undo_export(folder, accept=["notes"])
+    assert (folder / "notes").read_text() == "mine\n"
+
+
+def test_earlier_exports_are_kept_within_a_bound(client, folder, monkeypatch):
+    monkeypatch.setattr(undo_records, "_MAX_EXPORTS_BYTES", 250_000)
+    with client.sandbox() as box:
+        for letter in b"abcd":
+            box.write_bytes("notes", bytes([letter]) * 100_000)
+            box.export(folder)
+    for letter in "cb":
+        client.undo_export(folder)
+        assert (folder / "notes").read_text() == letter * 100_000
+    with pytest.raises(InvalidInput):
+        client.undo_export(folder)
