@@ -434,8 +434,8 @@ def _set_up_signals() -> None:
     def on_signal() -> None:
         """Empty the wakeup pipe, and reap the children that have exited."""
         os.read(wakeup_reader, 4096)
-        holding.release_stragglers()
         procs.reap()
+        holding.release_stragglers()
 
     event_loop.readers[wakeup_reader] = on_signal
 

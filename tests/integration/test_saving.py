@@ -255,7 +255,7 @@ def test_a_setting_of_the_shell_that_is_not_kept_is_named(client, setting, undoi
         assert box.call("bash", {"command": "(exit 7)"}).data["exit_code"] == 7
         (lost,) = box.park()
         assert "ulimit settings, positional parameters and ERR" in lost
-        assert lost in sh(box, f"{setting}; {undoing}")
+        assert lost in sh(box, f"{setting}; {undoing}; set -o posix")
         assert box.park() == []
 
 

@@ -96,12 +96,13 @@ def _send_signal(pid: int, number: signal.Signals) -> None:
 
 def _interrupt(pid: int, thread: int) -> bool:
     """Attach to a thread of the process `pid` and ask it to stop. Return whether that worked."""
-    if thread not in _stragglers:
-        with system.as_owner_of(pid):
-            if not ptrace.attach(thread):
-                return False
-    ptrace.interrupt(thread)
-    return True
+    if ptrace.interrupt(thread):  # It is a straggler.
+        return True
+    # Another thread may have taken over a straggler's id, by starting a new program.
+    _forget(thread)
+    with system.as_owner_of(pid):
+        is_attached = ptrace.attach(thread)
+    return is_attached and ptrace.interrupt(thread)
 
 
 def _wait_until_still(threads: list[int]) -> None:
@@ -124,6 +125,9 @@ def release_stragglers() -> None:
 
     A thread can be released only once it has stopped, which the guest hears of by SIGCHLD.
     """
+    # A traced thread that starts a new program stops under another id than it had.
+    _stragglers.update(procs.stopped_traced_threads)
+    procs.stopped_traced_threads.clear()
     for thread in list(_stragglers):
         if stop := ptrace.stop_of(thread):
             _release(thread, stop)
@@ -145,5 +149,5 @@ def _release(thread: int, stop: ptrace.TraceStop) -> None:
 
 def _forget(thread: int) -> None:
     """Take note that a thread is traced no more."""
-    _stragglers.remove(thread)
+    _stragglers.discard(thread)
     _cut_writes.pop(thread, None)

@@ -45,6 +45,8 @@ _SCORE_PAUSE_SECONDS = 0.0001
 _libc = ctypes.CDLL(None)
 # Each child's pid maps to the function that is to be given its exit code.
 _exit_callbacks: dict[int, Callable[[int], None]] = {}
+# `reap` has found these threads stopped, and `holding` has yet to look after them.
+stopped_traced_threads: set[int] = set()
 
 
 class PlainProgram(NamedTuple):
@@ -169,7 +171,8 @@ def reap() -> None:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if not pid:
                 return
-            if os.WIFSTOPPED(status):  # This is a traced thread, which `holding` looks after.
+            if os.WIFSTOPPED(status):
+                stopped_traced_threads.add(pid)
                 continue
             exit_code = os.waitstatus_to_exitcode(status)
             if exit_code < 0:

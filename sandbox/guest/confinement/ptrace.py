@@ -52,9 +52,9 @@ def attach(thread: int) -> bool:
     return not _libc.ptrace(_SEIZE, thread, 0, _MARK_SYSTEM_CALLS)
 
 
-def interrupt(thread: int) -> None:
-    """Ask a traced thread to stop."""
-    _libc.ptrace(_INTERRUPT, thread, 0, 0)
+def interrupt(thread: int) -> bool:
+    """Ask a thread to stop. Return False if the guest does not trace it."""
+    return not _libc.ptrace(_INTERRUPT, thread, 0, 0)
 
 
 def detach(thread: int, stop: TraceStop) -> None:
@@ -96,10 +96,9 @@ def write_registers(thread: int, values: list[int]) -> None:
     _libc.ptrace(_SET_REGISTERS, thread, _GENERAL_REGISTERS, ctypes.addressof(vector))
 
 
-def code_before(thread: int, address: int) -> bytes:
-    """Return the eight bytes before an address in a stopped thread. They are 0xFF if unreadable."""
-    word = _libc.ptrace(_PEEK_TEXT, thread, address - _REGISTER_BYTES, 0)
-    return struct.pack("q", word)
+def read_word(thread: int, address: int) -> int:
+    """Return the eight bytes at an address in a stopped thread, or -1 if they cannot be read."""
+    return int(_libc.ptrace(_PEEK_TEXT, thread, address, 0))
 
 
 def first_argument(thread: int) -> int | None:

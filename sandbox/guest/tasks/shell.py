@@ -31,9 +31,11 @@ _STATE_FILE = f"{wire.RUN}/state"
 # A bash with no state to restore dumps its state here before its first command.
 _FRESH_STATE_FILE = f"{wire.RUN}/fresh"
 _RESTORE_FILE = f"{wire.RUN}/restore"
-# After a command, this file is empty unless bash has positional parameters or one of three traps.
+# After each command, this file says whether bash has positional parameters or one of three traps.
 # Those traps are not restored, since one that runs `exit` would end each new bash as it starts.
 _UNSAVED_FILE = f"{wire.RUN}/unsaved"
+# The file may also have a trace of commands, and in POSIX mode the traps that are not set.
+_NAMES_A_SETTING = re.compile(rb"^trap -- '|^set$", re.MULTILINE)
 # A function sees neither the parameters nor those traps, so this must run outside of any.
 _LIST_UNSAVED = (
     rf"{{ \builtin trap -p ERR DEBUG RETURN; \builtin printf %s ${{1+set}}; }} >|{_UNSAVED_FILE}"
@@ -138,7 +140,7 @@ class Shell:
         if not self.pid:
             return False
         with contextlib.suppress(OSError):
-            if os.stat(_UNSAVED_FILE).st_size:
+            if _NAMES_A_SETTING.search(_read_without_waiting(_UNSAVED_FILE)):
                 return True
         return _limits_of(self.pid) not in (b"", self._limits_of_new_bash)
 
@@ -310,14 +312,19 @@ def _limits_of(pid: int) -> bytes:
     return re.sub(rb"Max (?:%b).*" % ours, b"", procs.read_proc_file(pid, "limits"))
 
 
+def _read_without_waiting(path: str) -> bytes:
+    """Return a file that bash has written, though a command may have put a FIFO in its place."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.read(fd, min(os.fstat(fd).st_size, shellstate.MAX_DUMP_SIZE))
+    finally:
+        os.close(fd)
+
+
 def _take_dump(path: str) -> bytes | None:
     """Read and remove the dump of bash's state at `path`. Return None if that fails."""
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            dump = os.read(fd, min(os.fstat(fd).st_size, shellstate.MAX_DUMP_SIZE))
-        finally:
-            os.close(fd)
+        dump = _read_without_waiting(path)
         os.unlink(path)
     except OSError:
         return None
