@@ -353,11 +353,13 @@ class Client:
     def undo_export(
         self, folder: str | os.PathLike[str] = ".", *, accept: Sequence[str] = ()
     ) -> Undone:
-        """Bring back the files that the last export to a folder replaced. Those that it added stay.
+        """Bring back the files of the last export that replaced any in a folder.
 
-        It raises as `undo_apply` does.
+        The files that it added stay. A file stands for its folder. It raises as `undo_apply` does.
         """
-        return undo.undo_export(self._api, Path(folder).resolve(), strings(accept, "accept"))
+        place = Path(folder).expanduser()
+        place = place.parent if place.is_file() else place
+        return undo.undo_export(self._api, place.resolve(), strings(accept, "accept"))
 
     def memory_names(self) -> list[str]:
         """Return the names that were given to `remember`, and that hold something."""

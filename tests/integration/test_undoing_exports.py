@@ -1,9 +1,13 @@
 """What `cp` and `--out` replace in a folder can be brought back."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from fumehood.orchestrator import Failure, InvalidInput
 from fumehood.orchestrator.project.write_back import undo_records
+from tests.support.fleet import until
 from tests.support.helpers import host, sh
 
 
@@ -45,8 +49,21 @@ def test_a_later_edit_stops_the_undo_and_an_apply_is_undone_apart(client, folder
     (folder / "notes").write_text("edited\n")
     with pytest.raises(Failure, match="you have changed it since"):
         client.undo_export(folder)
-    client.undo_export(folder, accept=["notes"])
+    client.undo_export(folder / "notes", accept=["notes"])
     assert (folder / "notes").read_text() == "mine\n"
+
+
+def test_an_edit_made_while_an_export_waits_for_another_is_kept_too(client, folder):
+    with client.sandbox() as box, ThreadPoolExecutor() as pool:
+        sh(box, "echo same >same")
+        with undo_records.locked():
+            export = pool.submit(box.export, folder)
+            until(lambda: list(folder.glob(".fumehood-*/*")))
+            time.sleep(0.3)
+            (folder / "same").write_text("late\n")
+        export.result()
+    client.undo_export(folder)
+    assert (folder / "same").read_text() == "late\n"
 
 
 def test_earlier_exports_are_kept_within_a_bound(client, folder, monkeypatch):

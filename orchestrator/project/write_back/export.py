@@ -62,8 +62,8 @@ def _write_undoably(
 ) -> None:
     """Write received members below `destination`, and first keep the files that they replace."""
     writer = Writer(destination)
-    replacements = _replacements(destination, members)
-    if not replacements:
+    files = {name: member for name, member in members.items() if member.meta.kind != FOLDER}
+    if not any(os.path.lexists(destination / name) for name in files):
         _write_members(writer, members)
         return
     record = undo_records.ApplyRecord(
@@ -73,18 +73,21 @@ def _write_undoably(
         given_before=None,
         stage=writer.stage.name,
     )
-    with undo_records.locked(), undo_records.keeping(record, replacements, undo_records.EXPORTS):
-        _write_members(writer, members)
+    with undo_records.locked():
+        replacements = _replacements(destination, files)
+        if not replacements:
+            _write_members(writer, members)
+            return
+        with undo_records.keeping(record, replacements, undo_records.EXPORTS):
+            _write_members(writer, members)
     names = name_some(sorted(change.path for change in replacements))
     report(f"replaced {names}; `fumehood cp --undo {shlex.quote(str(destination))}` undoes that")
 
 
-def _replacements(destination: Path, members: dict[str, Received]) -> list[Change]:
-    """Return a change for each file or link below `destination` that a member differs from."""
+def _replacements(destination: Path, files: dict[str, Received]) -> list[Change]:
+    """Return a change for each file or link below `destination` that is unlike the received one."""
     changes = []
-    for name, member in members.items():
-        if member.meta.kind == FOLDER:
-            continue
+    for name, member in files.items():
         try:
             old = version_on_disk(destination / name)
         except OSError as error:
