@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import INFRASTRUCTURE, was_cut_short
+from fumehood.orchestrator.api.events import INFRASTRUCTURE, OUTAGE_CODES, was_cut_short
 from fumehood.orchestrator.api.replies import RunDetails
 from fumehood.orchestrator.client.run_plan import RunPlan
 from fumehood.orchestrator.evals import conditions, run_records, scores
@@ -50,7 +50,13 @@ class Batch:
     """Tasks, their folder of results, and a cap in dollars on what they may cost together."""
 
     def __init__(
-        self, client: Client, tasks: list[BatchTask], out: Path, cap: float | None, samples: int = 1
+        self,
+        client: Client,
+        task_file: Path,
+        tasks: list[BatchTask],
+        out: Path,
+        cap: float | None,
+        samples: int = 1,
     ) -> None:
         """Check every task, and start none. Each is to be tried `samples` times.
 
@@ -77,7 +83,7 @@ class Batch:
         self._finished_before = 0
         # These are keyed by the id of each sample's run.
         self.results: dict[str, Json] = {}
-        describer = conditions.Conditions(tasks[0].file)
+        describer = conditions.Conditions(task_file)
         self._conditions = {task.id: describer.of(task.plan) for task in tasks}
         self._recorded_tasks: set[str] = set()
         self._recording_lock = threading.Lock()
@@ -233,8 +239,18 @@ class Batch:
         self._check_same_conditions(
             task, {name: result[name] for name in _CONDITIONS_OF_WORK if name in result}
         )
+        if result.get("hidden_tests") and not task.plan.check_inputs:
+            raise InvalidInput(
+                f"the task {task.id} was graded with hidden tests, which its runs keep. "
+                "Name today's with check_in, or use a new --out"
+            )
         run = self._client.find_run(sample.run_id)
-        run.check(check=task.plan.agent.check, check_in=task.plan.check_inputs)
+        error = run.check(check=task.plan.agent.check, check_in=task.plan.check_inputs)["error"]
+        if error and error["code"] in OUTAGE_CODES:
+            raise Failure(
+                f"The task {task.id} could not be graded again, and keeps its result. "
+                f"{error['message']}"
+            )
         self._record_run(sample, run, run.outcome(), run.details())
 
     def _load_earlier(self, sample: _Sample) -> None:

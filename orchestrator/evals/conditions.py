@@ -48,6 +48,7 @@ class Conditions:
             "model_options": agent.extra_fields,
             "check_live": agent.check_live,
             "agent": agent.program.title if agent.program else agent.name,
+            "program": agent.program and _digest(agent.program.model_dump(mode="json")),
             "tools": list(agent.tools.builtin),
             "system": agent.system and _digest(agent.system),
             "variables": agent.policy.env and _digest(agent.policy.env),

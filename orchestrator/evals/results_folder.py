@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fumehood.orchestrator.api.events import score_of
-from fumehood.orchestrator.evals.scores import REFUSED_EXIT_CODE, VERDICTS
+from fumehood.orchestrator.api.events import BAD_USAGE, score_of
+from fumehood.orchestrator.evals.scores import VERDICTS
 from fumehood.sandbox.config import userfiles
 from fumehood.sandbox.config.disk import flush_to_disk
 from fumehood.sandbox.config.values import MIB
@@ -135,7 +135,7 @@ def _from_version_1(result: Json, transcript: Path) -> Json:
         events = [userfiles.parse_json(line) for line in lines.split("\n") if line.strip()]
     last = {event["type"]: event for event in events}
     check = last.get("check")
-    verdict = {0: "passed" if check else "unchecked", REFUSED_EXIT_CODE: "refused"}.get(
+    verdict = {0: "passed" if check else "unchecked", BAD_USAGE: "refused"}.get(
         result["exit_code"], "out_of_budget" if result.get("status") == "stopped" else "failed"
     )
     known = {"sample": 1, "verdict": verdict, "score": score_of(check) if check else None}

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from fumehood.orchestrator.api.events import BAD_USAGE
 from fumehood.orchestrator.api.replies import RunDetails, Transcript
 from fumehood.orchestrator.evals import scores
 from fumehood.tools.result import Failure, Json, Result
@@ -27,7 +28,7 @@ class RunRecord(NamedTuple):
 
 def of_refusal(run_id: str, reason: str) -> RunRecord:
     """Return the record of a run that could not start, by its task's own fault."""
-    ending = {"status": "failed", "reason": reason, "exit_code": scores.REFUSED_EXIT_CODE}
+    ending = {"status": "failed", "reason": reason, "exit_code": BAD_USAGE}
     return RunRecord({"run": run_id, "verdict": "refused", **ending, "score": None, "cost": 0})
 
 
@@ -41,7 +42,7 @@ def of_run(
     """
     journal = list(run.events(follow=False))
     fields = dataclasses.asdict(outcome)
-    is_refused = outcome.exit_code == scores.REFUSED_EXIT_CODE
+    is_refused = outcome.exit_code == BAD_USAGE
     fields = {
         "run": fields.pop("id"),
         "verdict": "refused" if is_refused else scores.verdict_of(details),

@@ -15,7 +15,6 @@ from fumehood.tools.result import Json
 # Each result has one of these. "refused" is for a task that could not start, by its own fault.
 Verdict = Literal["passed", "failed", "out_of_budget", "broken_check", "unchecked", "refused"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-REFUSED_EXIT_CODE = 2
 _Z_FOR_95_PERCENT = statistics.NormalDist().inv_cdf(0.975)
 
 

@@ -48,8 +48,6 @@ class BatchTask(NamedTuple):
     artifacts: tuple[str, ...]
     # This is passed through to each result.
     metadata: Any
-    # This is the file that the line is in.
-    file: Path = Path()
 
 
 def read_tasks(path: Path, shared: BatchOptions, defaults: Policy, out: Path) -> list[BatchTask]:
@@ -81,7 +79,7 @@ def read_tasks(path: Path, shared: BatchOptions, defaults: Policy, out: Path) ->
         private.add(str(path))
     for folder in {folder for task in tasks for folder in task.plan.inputs.paths}:
         private.update(_earlier_results_in(Path(folder)))
-    return _hiding([task._replace(file=path) for task in tasks], real_paths(private))
+    return _hiding(tasks, real_paths(private))
 
 
 def _earlier_results_in(folder: Path) -> Iterator[str]:

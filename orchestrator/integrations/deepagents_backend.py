@@ -10,6 +10,7 @@ from deepagents.backends.protocol import (
 )
 from deepagents.backends.sandbox import BaseSandbox
 
+from fumehood.orchestrator.api.events import TIMED_OUT
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.integrations import adapter_basics
@@ -17,8 +18,6 @@ from fumehood.sandbox.config.values import MIB
 
 _DEFAULT_SECONDS = 30 * 60
 _MAX_OUTPUT_BYTES = 32 * MIB
-# This is the exit code that the program `timeout` gives.
-_TIMED_OUT = 124
 _ERRORS: dict[type[OSError], FileOperationError] = {
     FileNotFoundError: "file_not_found",
     PermissionError: "permission_denied",
@@ -61,7 +60,7 @@ class FumehoodBackend(BaseSandbox):
         output = done.stdout + done.stderr
         if done.timed_out:
             return ExecuteResponse(
-                f"{output}\nTimed out after {seconds} s.", _TIMED_OUT, done.is_cut
+                f"{output}\nTimed out after {seconds} s.", TIMED_OUT, done.is_cut
             )
         return ExecuteResponse(output, done.exit_code, done.is_cut)
 

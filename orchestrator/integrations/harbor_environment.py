@@ -135,7 +135,6 @@ class FumehoodEnvironment(BaseEnvironment):
         task = self.task_env_config
         network = self.network_policy
         config = _config_of(image)
-        self._image_user = (config or {}).get("User") or None
         keywords = {
             "image": image,
             "root": True,
@@ -149,6 +148,8 @@ class FumehoodEnvironment(BaseEnvironment):
         }
         self._box = adapter_basics.start_sandbox(adapter_basics.shared_client(), None, keywords)
         self._kept_open.enter_context(self._box.keep_open())
+        # A worker on this machine may have pulled the image only now.
+        self._image_user = (config or _config_of(image) or {}).get("User") or None
 
     async def stop(self, delete: bool) -> None:
         """Delete the sandbox. Unless Harbor says to `delete`, a named copy of it stays."""

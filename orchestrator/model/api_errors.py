@@ -72,10 +72,8 @@ def classify(error: anthropic.APIStatusError, model: str) -> Exception:
     if _may_retry(error, kind, is_spent):
         is_busy = status in (429, 529) or kind.lower() in _BUSY
         return Retryable(one_line(kind, 80), pause=_retry_after(error), shared=is_busy)
-    if status in (200, 400, 413, 422):
-        fault = _conversation_error(status, message)
-        if fault:
-            return fault
+    if fault := conversation_error(status, message):
+        return fault
     request = f", request {one_line(error.request_id, 80)}" if error.request_id else ""
     text = f"The model API refused the request (HTTP {status}{request}): {message.rstrip('.')}."
     if status == 401:
@@ -123,11 +121,13 @@ def _retry_after(error: anthropic.APIStatusError) -> float:
     return min(float(seconds), _MAX_RETRY_AFTER_SECONDS)
 
 
-def _conversation_error(status: int, message: str) -> Unsendable | None:
+def conversation_error(status: int, message: str) -> Unsendable | None:
     """Return the exception for an API error that the conversation caused, or else None.
 
     The causes are its length, an image, and thinking that is changed or from another conversation.
     """
+    if status not in (200, 400, 413, 422):
+        return None
     if re.search(r"too long|context (window|limit|size|length)", message):
         window = re.search(r"(?:> |context size \(|context length is )(\d+)", message)
         return TooLong(int(window[1]) if window else None)

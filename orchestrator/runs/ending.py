@@ -19,11 +19,11 @@ from fumehood.tools.text import clip, one_line, printable
 
 # These are the exit codes of a run that does not end well.
 FAILED = 1
-BAD_USAGE = 2
 OUT_OF_BUDGET = 3
-CHECK_TIMED_OUT = 124
 # The run was interrupted or cancelled.
 INTERRUPTED = 130
+# A shell exits with these codes if it cannot find or start a program.
+NEVER_STARTED = (126, 127)
 
 _Stopped = Literal["cancelled", "interrupted"]
 _PARK_SECONDS = 20

@@ -16,7 +16,7 @@ from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.events import INFRASTRUCTURE
 from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs import ending
-from fumehood.orchestrator.runs.ending import CHECK_TIMED_OUT, FAILED, OUT_OF_BUDGET, Ending
+from fumehood.orchestrator.runs.ending import FAILED, NEVER_STARTED, OUT_OF_BUDGET, Ending
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.orchestrator.service.backend.journal import lay_input_calls
@@ -30,9 +30,6 @@ _CHECK_SECONDS = 1800
 # A check gives a partial score by writing it to the file that this variable of its shell names.
 _SCORE_FILE = "SCORE_FILE"
 _MAX_SCORE_BYTES = 100
-_OUTAGES = ("unavailable", "outcome_unknown")
-# A shell exits with these codes if it cannot find or start a program.
-_NEVER_STARTED = (126, 127)
 # With one of these exit codes, these words show that the command itself is wrong. They are those
 # of bash, sh, Python and pytest for bad syntax, a script that is missing, and no test to run.
 _WRONG_COMMAND = {
@@ -93,7 +90,7 @@ def _add_hidden_tests(run: OwnedRun, sandbox: str) -> Result:
     for hidden in lay_input_calls(run.setup.check_inputs):
         result = run.backend.calls.call(sandbox, Call(hidden.request), None, run.stop, run.report)
         if error := result.error:
-            code = error.code if error.code in _OUTAGES else "tool_failed"
+            code = error.code if error.code in events.OUTAGE_CODES else "tool_failed"
             return Result.failed(code, f"The hidden tests could not go in: {error.message}")
     return Result("")
 
@@ -131,7 +128,7 @@ def _is_wrong_command(result: Result) -> bool:
     """Return whether a check that exited with an error never got as far as testing anything."""
     exit_code = result.data["exit_code"]
     telling_words = _WRONG_COMMAND.get(exit_code)
-    return exit_code in _NEVER_STARTED or bool(telling_words and telling_words.search(result.text))
+    return exit_code in NEVER_STARTED or bool(telling_words and telling_words.search(result.text))
 
 
 def _read_score_file(run: OwnedRun, sandbox: str, path: str) -> str:
@@ -140,7 +137,7 @@ def _read_score_file(run: OwnedRun, sandbox: str, path: str) -> str:
     result, content = run.backend.transfers.pipe(
         sandbox, request, lambda pieces: b"".join(data for _, data in pieces)
     )
-    if result.error and result.error.code in _OUTAGES:
+    if result.error and result.error.code in events.OUTAGE_CODES:
         result.checked()
     return (content or b"").decode(errors="replace").strip()
 
@@ -177,7 +174,7 @@ def ending_after_check(state: RunState, cut_off: events.End | None = None) -> En
     """
     check = state.check
     error = check["error"] if check else None
-    if error and error["code"] in _OUTAGES:
+    if error and error["code"] in events.OUTAGE_CODES:
         return Ending("failed", f"The check could not be run. {error['message']}", INFRASTRUCTURE)
     if cut_off and cut_off.get("budget") == "own":
         return Ending("stopped", cut_off["reason"], OUT_OF_BUDGET if error else 0, "own")
@@ -187,7 +184,7 @@ def ending_after_check(state: RunState, cut_off: events.End | None = None) -> En
         return Ending("done", "", 0)
     if check.get("is_broken"):
         return Ending("failed", f"The check itself is broken. {error['message']}", FAILED)
-    exit_code = CHECK_TIMED_OUT if error["code"] == "timeout" else FAILED
+    exit_code = events.TIMED_OUT if error["code"] == "timeout" else FAILED
     return Ending("failed", f"The check failed. {error['message']}", exit_code)
 
 
@@ -204,7 +201,10 @@ def grade_again(run: OwnedRun) -> events.CheckResult:
     except BaseException:
         ending.end(run, _as_before(earlier))
         raise
-    ending.end(run, ending_after_check(state, cut_off))
+    new_ending = ending_after_check(state, cut_off)
+    # A later check must still find out why the model did not finish.
+    keeps_cut_off = cut_off and new_ending.event["exit_code"] == INFRASTRUCTURE
+    ending.end(run, _as_before(earlier) if keeps_cut_off else new_ending)
     assert state.check
     return state.check
 

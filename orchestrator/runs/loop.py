@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.api.events import INFRASTRUCTURE
+from fumehood.orchestrator.api.events import BAD_USAGE, INFRASTRUCTURE
 from fumehood.orchestrator.model.messages_api import ModelClient
 from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs import briefing, grading, model_text
@@ -14,7 +14,6 @@ from fumehood.orchestrator.runs.budget import Budget, SpentBudget, Veto
 from fumehood.orchestrator.runs.children import review
 from fumehood.orchestrator.runs.children.child_runs import Children
 from fumehood.orchestrator.runs.ending import (
-    BAD_USAGE,
     FAILED,
     OUT_OF_BUDGET,
     Ending,

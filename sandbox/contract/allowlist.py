@@ -18,7 +18,8 @@ _HOST_NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.){0,126}[a-z0-9_-]{1,63}")
 # The groups are the host, which may be an address in brackets, and the port if there is one.
 _RULE = re.compile(r"(\[[^\]]+\]|[^:]+)(?::(\d{1,5}))?")
 _MAX_PORT = 65535
-_DEFAULT_PORTS = (80, 443)
+# A rule that names no port allows these.
+DEFAULT_PORTS = (80, 443)
 
 _GLOBAL_V6 = ipaddress.ip_network("2000::/3")
 # An address in this network stands for the IPv4 address in its last 32 bits.
@@ -130,7 +131,7 @@ class Rule:
     @property
     def ports(self) -> tuple[int, ...]:
         """Return the ports that the rule allows: its own, or else 80 and 443."""
-        return (self.port,) if self.port else _DEFAULT_PORTS
+        return (self.port,) if self.port else DEFAULT_PORTS
 
     def matches(self, host: str, port: int) -> bool:
         """Return whether the rule allows this port of a host, spelled as `normal_host` does.

@@ -8,7 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from fumehood.sandbox.config.values import show_size
-from fumehood.sandbox.contract.allowlist import Rule, as_address, endpoint, is_public, normal_host
+from fumehood.sandbox.contract.allowlist import (
+    DEFAULT_PORTS,
+    Rule,
+    as_address,
+    endpoint,
+    is_public,
+    normal_host,
+)
 from fumehood.sandbox.contract.tenant import Tenant
 from fumehood.sandbox.contract.worker_config import DEFAULT_MAX_BYTES, Secret
 from fumehood.sandbox.egress.upstream import Upstream
@@ -18,8 +25,6 @@ from fumehood.tools.text import one_line
 # Beyond this many records for one call, further hosts are counted together.
 _MAX_RECORDS = 200
 _MAX_HOST_CHARACTERS = 255
-# A rule that names no port allows these.
-_DEFAULT_PORTS = (80, 443)
 # A name is internal if it has no dot, or ends in a number or in a suffix of private networks.
 _INTERNAL_NAME = re.compile(
     r"[^.]+|.*\.(internal|local|localhost|localdomain|lan|corp|home|arpa|svc|\d+)"
@@ -94,7 +99,7 @@ class Gate:
             host = normal_host(host)
         except ValueError:
             self.refuse(host, port, "it is not a valid host name")
-        shown_port = None if port in _DEFAULT_PORTS else port
+        shown_port = None if port in DEFAULT_PORTS else port
         # The allow-list is checked first, since a DNS query would already carry data out.
         if not any(rule.matches(host, port) for rule in self._rules):
             self.refuse(host, port, "it is not an allowed host", endpoint(host, shown_port))

@@ -201,3 +201,52 @@ def test_an_agent_of_ones_own_needs_only_a_table(cli, api, tmp_path):
     for is_cached in (False, True):
         done = cli("agent", "mine.toml", "hi ", *flags, "--", "-x", env=api.env)
         assert (done.stdout, done.stderr.count("is cached")) == ("hi m -x\n", 2 * is_cached)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "exit_code"),
+    [
+        (200, "Overloaded", 125),
+        (200, "prompt is too long", 1),
+        (400, "prompt is too long", 1),
+        (400, "Your credit balance is too low", 125),
+    ],
+)
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+def test_an_outage_is_told_from_a_conversation_that_is_too_long(
+    cli, api, path, status, message, exit_code
+):
+    error = {"error": {"message": message}}
+    failed = {"type": "response.failed", "response": error | {"id": "resp_1"}}
+    event = {"type": "error"} | error if path == "/v1/messages" else failed
+    api.answer = lambda handler, _: (
+        handler.stream([event]) if status == 200 else api.send(handler, status, error)
+    )
+    asking = post(path, {"model": "m", "stream": True, "messages": [], "input": "hi"})
+    done = cli("agent", "--", "sh", "-c", f"{asking}; exit 1", env=api.env, code=exit_code)
+    assert "Its last request to the model failed" in done.stderr
+
+
+def test_a_batch_notices_another_program_of_the_same_title(cli, api, tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"task": "Go."}')
+    for start, code in (("true", 0), ("true --other", 2)):
+        (tmp_path / "mine.toml").write_text(f"[program]\ntitle = 'Mine'\nstart = '{start}'\n")
+        flags = ("--agent", "mine.toml", "--out", "out")
+        done = cli("batch", "t.jsonl", *flags, env=api.env, code=code)
+    assert "program was" in done.stderr
+
+
+def test_a_program_starts_anew_once_its_first_message_is_undone(cli, client, api, tmp_path):
+    asking = post(
+        "/v1/messages",
+        {"model": "m", "messages": [{"role": "user", "content": "hi"}], "tools": [{"name": "x"}]},
+    )
+    start = json.dumps(f"{asking} >/dev/null; echo started")
+    (tmp_path / "mine.toml").write_text(
+        f"[program]\ntitle = 'Mine'\nstart = {start}\nresume = 'echo resumed'\n"
+    )
+    cli("agent", "mine.toml", "One.", "--id", "undone", env=api.env)
+    assert cli("continue", "undone", "Two.", env=api.env).stdout == "resumed\n"
+    client.find_run("undone").undo()
+    client.find_run("undone").undo()
+    assert cli("continue", "undone", "Three.", env=api.env).stdout == "started\n"

@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import ANY
 
 import pytest
@@ -313,3 +314,34 @@ def test_a_terminal_shows_the_progress(local, model, tmp_path):
     terminal.expect("0/2 · 2 running".encode())
     shown.append(True)
     assert terminal.finish() == 0
+
+
+def test_a_regrade_that_cannot_be_done_leaves_the_result(fleet, model, tmp_path):
+    fleet.worker()
+    api = model(obey)
+    (tmp_path / "t.jsonl").write_text('{"id": "t", "task": "$ true\\n$ true", "max_turns": 1}')
+    (tmp_path / "judge.sh").write_text("true")
+
+    def batch(*flags, code=0):
+        arguments = ("batch", "t.jsonl", "--out", "out", *flags)
+        return fleet.cli(*arguments, cwd=tmp_path, env=api.env, code=code)
+
+    def result():
+        return json.loads((tmp_path / "out/t/result.json").read_text())
+
+    def containers_of_check():
+        running = fleet.containers(all=False)
+        return [each for each in running if "sleep 60" in str(fleet.docker.api.top(each))]
+
+    batch("--check", "sh judge.sh", "--check-in", "judge.sh")
+    first = result()
+    assert first["verdict"] == "passed"
+    assert "graded with hidden tests" in batch("--check", "true", "--regrade", code=2).stderr
+    regrade = ("--check-in", "judge.sh", "--regrade", "--check")
+    with ThreadPoolExecutor() as pool:
+        cut_off = pool.submit(batch, *regrade, "sleep 60; false", code=125)
+        fleet.docker.api.kill(until(containers_of_check)[0])
+        assert "keeps its result" in cut_off.result().stderr
+    assert result() == first
+    batch(*regrade, "false", code=1)
+    assert result()["verdict"] == "out_of_budget"

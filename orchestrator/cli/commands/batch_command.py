@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fumehood.orchestrator.agents.agent import parse_dollars
-from fumehood.orchestrator.api.events import INFRASTRUCTURE
+from fumehood.orchestrator.api.events import INFRASTRUCTURE, OUTAGE_CODES
 from fumehood.orchestrator.cli import common
 from fumehood.orchestrator.cli.commands import trust
 from fumehood.orchestrator.cli.commands.run_commands import run_argument
@@ -73,7 +73,7 @@ def batch(
     """
     cap = None if max_cost is None else parse_dollars(max_cost, "max_cost")
     tasks = read_tasks(path, BatchOptions.load(flags), trust.project_policy(flags), out)
-    work = Batch(connect(), tasks, out, cap, samples)
+    work = Batch(connect(), path, tasks, out, cap, samples)
     try:
         work.run(
             jobs, lambda result: _print_progress(work, result), lambda: _draw_bar(work), regrade
@@ -157,6 +157,6 @@ def check(name: str, **flags: Any) -> int:
     error = result["error"]
     verdict = "broken" if result["is_broken"] else "failed"
     terminal.print_result(result, f"{verdict if error else 'passed'} · score {result['score']:g}")
-    if error and terminal.exit_code(Failure("", error["code"])) == INFRASTRUCTURE:
+    if error and error["code"] in OUTAGE_CODES:
         return INFRASTRUCTURE
     return 1 if error else 0

@@ -14,6 +14,7 @@ import click
 
 from fumehood.orchestrator.agents import toolbox
 from fumehood.orchestrator.agents.agent_files import ToolOptions
+from fumehood.orchestrator.api.events import TIMED_OUT
 from fumehood.orchestrator.api.replies import Completed
 from fumehood.orchestrator.cli import common, json_flag
 from fumehood.orchestrator.cli.commands import file_commands, trust
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from fumehood.orchestrator.client.sandbox import Sandbox
 
 COMMANDS: list[click.Command] = []
-_TIMEOUT_EXIT_CODE = 124
 
 
 def _open_sandbox(name: str | None, flags: Json) -> Sandbox:
@@ -112,7 +112,7 @@ def exec_(
         if out:
             file_commands.export(box, out)
     terminal.print_result(_completed_as_json(done), "")
-    return _TIMEOUT_EXIT_CODE if done.timed_out else done.exit_code
+    return TIMED_OUT if done.timed_out else done.exit_code
 
 
 def _completed_as_json(done: Completed) -> Json:

@@ -1,7 +1,6 @@
 """Anthropic's Messages API, as someone else's agent uses it."""
 
 import collections
-import itertools
 
 from fumehood.orchestrator.api.events import TOKEN_KINDS
 from fumehood.orchestrator.model.formats.model_format import (
@@ -9,6 +8,8 @@ from fumehood.orchestrator.model.formats.model_format import (
     ModelReply,
     RequestNews,
     ToolOutput,
+    after_the_last,
+    is_assistants,
     text_block,
     texts_of,
     use_block,
@@ -26,10 +27,8 @@ class MessagesFormat(ModelFormat):
 
     def news_in(self, request: Json) -> RequestNews:
         """Return the results and the user's words that a request ends with."""
-        from_the_end = reversed(request["messages"])
-        latest = itertools.takewhile(lambda message: message["role"] != "assistant", from_the_end)
         news = RequestNews({}, [])
-        for message in reversed(list(latest)):
+        for message in after_the_last(is_assistants, request["messages"]):
             content = message["content"]
             for block in [text_block(content)] if isinstance(content, str) else content:
                 if block["type"] == "tool_result":

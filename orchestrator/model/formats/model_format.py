@@ -5,7 +5,9 @@ from a sandbox, so a format may raise any of `MALFORMED` for one that has the wr
 """
 
 import abc
+import itertools
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fumehood.orchestrator.api.events import Usage
@@ -73,6 +75,17 @@ class ModelFormat(abc.ABC):
     @abc.abstractmethod
     def reply_of(self, body: Json) -> ModelReply:
         """Return the reply in a body that was not streamed."""
+
+
+def after_the_last(is_the_models: Callable[[Json], bool], messages: list[Json]) -> list[Json]:
+    """Return the messages that follow the last one from the model."""
+    latest = itertools.takewhile(lambda each: not is_the_models(each), reversed(messages))
+    return list(latest)[::-1]
+
+
+def is_assistants(message: Json) -> bool:
+    """Return whether a message has the model's role."""
+    return bool(message["role"] == "assistant")
 
 
 def texts_of(content: Any) -> list[str]:

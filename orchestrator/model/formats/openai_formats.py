@@ -1,13 +1,13 @@
 """OpenAI's Responses and Chat Completions APIs, as someone else's agent uses them."""
 
-import itertools
-
 from fumehood.orchestrator.api.events import Usage
 from fumehood.orchestrator.model.formats.model_format import (
     ModelFormat,
     ModelReply,
     RequestNews,
     ToolOutput,
+    after_the_last,
+    is_assistants,
     text_block,
     texts_of,
     use_block,
@@ -56,9 +56,8 @@ class ResponsesFormat(ModelFormat):
         items = request.get("input") or []
         if isinstance(items, str):
             return RequestNews({}, [items])
-        latest = itertools.takewhile(lambda item: not _is_from_the_model(item), reversed(items))
         news = RequestNews({}, [])
-        for item in reversed(list(latest)):
+        for item in after_the_last(_is_from_the_model, items):
             if "call_id" in item:
                 output = item.get("output")
                 texts = texts_of(output) if isinstance(output, str | list) else []
@@ -116,10 +115,8 @@ class ChatFormat(ModelFormat):
 
     def news_in(self, request: Json) -> RequestNews:
         """Return the results and the user's words that a request ends with."""
-        from_the_end = reversed(request["messages"])
-        latest = itertools.takewhile(lambda message: message["role"] != "assistant", from_the_end)
         news = RequestNews({}, [])
-        for message in reversed(list(latest)):
+        for message in after_the_last(is_assistants, request["messages"]):
             texts = texts_of(message.get("content"))
             if message["role"] == "tool":
                 news.outputs[message["tool_call_id"]] = ToolOutput("\n".join(texts))

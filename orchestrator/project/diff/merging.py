@@ -171,10 +171,10 @@ def describe_conflicts(conflicts: Mapping[str, Conflict]) -> str:
     return ", ".join(shown) + more
 
 
-def name_some(paths: Sequence[str], limit: int = _SHOWN) -> str:
+def name_some(paths: Sequence[str]) -> str:
     """Return the first few paths as text for a message, with a count of the rest."""
-    more = f" and {len(paths) - limit:,} more" if len(paths) > limit else ""
-    return ", ".join(one_line(path, 200) for path in paths[:limit]) + more
+    more = f" and {len(paths) - _SHOWN:,} more" if len(paths) > _SHOWN else ""
+    return ", ".join(one_line(path, 200) for path in paths[:_SHOWN]) + more
 
 
 def version_with(content: bytes, mode: str, spool: Path) -> Version:

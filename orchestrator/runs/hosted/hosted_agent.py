@@ -7,7 +7,7 @@ from fumehood.orchestrator.api.events import INFRASTRUCTURE
 from fumehood.orchestrator.model.messages_api import ModelClient
 from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs.budget import Budget
-from fumehood.orchestrator.runs.ending import FAILED, Ending
+from fumehood.orchestrator.runs.ending import FAILED, NEVER_STARTED, Ending
 from fumehood.orchestrator.runs.hosted.model_port import ModelPort
 from fumehood.orchestrator.runs.hosted.program_process import ProgramProcess
 from fumehood.orchestrator.runs.hosted.recorder import Recorder
@@ -22,8 +22,6 @@ _GO_ON = (
     "You were interrupted, and your processes have ended. The files are as they were last saved, "
     "so your last command may or may not have taken effect. Go on with the task."
 )
-# A shell exits with these codes if it cannot find or start a program.
-_NEVER_STARTED = (126, 127)
 
 
 class HostedAgent:
@@ -90,7 +88,9 @@ class HostedAgent:
             recorder.write_exit(None, "")
         run.read_mail()
         has_terminal = bool(run.setup.terminal)
-        is_resumed = bool(state.turns and self._program.resume)
+        # An undo takes replies back, though they still count as turns.
+        has_reply = any(message["role"] == "assistant" for message in state.messages)
+        is_resumed = bool(has_reply and self._program.resume)
         prompt = "\n\n".join(state.unsent if is_resumed else state.given_messages)
         script = self._program.script(has_terminal, is_resumed)
         argv = ["sh", "-c", script, "sh", *self._program.arguments]
@@ -136,9 +136,10 @@ class HostedAgent:
         printed = (readable(tail).strip() for tail in process.tails.values())
         last_words = " ".join(text[-400:].rpartition("\n")[2] for text in printed if text)
         reason = f"{self._program.title} exited with status {process.exit_code}."
-        if port.last_problem:
-            reason += f" Its last request to the model failed: {port.last_problem}."
+        problem = port.last_problem
+        if problem:
+            reason += f" Its last request to the model failed: {problem.words}."
         if last_words:
             reason += f" Its last words: {one_line(last_words, 800)}"
-        is_outage = port.last_problem or process.exit_code in _NEVER_STARTED
+        is_outage = (problem and problem.is_outage) or process.exit_code in NEVER_STARTED
         return Ending("failed", reason, INFRASTRUCTURE if is_outage else FAILED)

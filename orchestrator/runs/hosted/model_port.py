@@ -9,12 +9,13 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import httpx2
 
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.events import INFRASTRUCTURE
-from fumehood.orchestrator.model import prices, relaying, request_guard
+from fumehood.orchestrator.model import api_errors, prices, relaying, request_guard
 from fumehood.orchestrator.model.formats.anthropic_messages import MessagesFormat
 from fumehood.orchestrator.model.formats.model_format import MALFORMED, ModelFormat
 from fumehood.orchestrator.model.formats.openai_formats import ChatFormat, ResponsesFormat
@@ -46,6 +47,14 @@ _CLOSING_SECONDS = 2
 log = logging.getLogger("fumehood")
 
 
+class RequestProblem(NamedTuple):
+    """How a request to the model has failed."""
+
+    words: str
+    # Where this is false, the conversation is at fault, as when it is too long.
+    is_outage: bool = True
+
+
 class ModelPort:
     """Serves a run's model port from `open` until `close`, with a thread for each request."""
 
@@ -59,8 +68,8 @@ class ModelPort:
         self._answering: list[threading.Thread] = []
         # A request has found that the run must end so.
         self.ending: Ending | None = None
-        # This says how the last request failed, and is empty if it did not.
-        self.last_problem = ""
+        # This says how the last request failed, if it did.
+        self.last_problem: RequestProblem | None = None
 
     def open(self) -> None:
         """Begin to accept requests, on whichever worker has the sandbox."""
@@ -113,7 +122,7 @@ class ModelPort:
                 self._run.report(f"refused a request to the model: {one_line(str(refusal), 300)}")
                 connection.refuse(400, str(refusal))
             except relaying.Unreachable as error:
-                self.last_problem = f"no answer came ({error})"
+                self.last_problem = RequestProblem(f"no answer came ({error})")
                 if not connection.has_begun:
                     connection.refuse(502, f"the model's API gave no answer ({error})")
             except Ending as ending:
@@ -140,15 +149,19 @@ class ModelPort:
         with self._sent(request, model_format, question.body) as response:
             kept = (name for name in _RETURNED_HEADERS if name in response.headers)
             headers = [(name, response.headers[name]) for name in kept]
+            problem = None
             if is_free or not response.is_success:
+                body = relaying.without_key(response)
                 connection.begin(response.status_code, headers)
-                connection.write(relaying.without_key(response))
+                connection.write(body)
+                status = response.status_code
+                problem = _problem(f"HTTP {status}", status, body.decode(errors="replace"))
             elif "text/event-stream" in response.headers.get("content-type", ""):
-                self._pass_stream(connection, headers, response, model_format, question)
+                problem = self._pass_stream(connection, headers, response, model_format, question)
             else:
                 self._pass_whole(connection, headers, response, model_format, question)
             if not is_free:
-                self.last_problem = "" if response.is_success else f"HTTP {response.status_code}"
+                self.last_problem = problem
         connection.finish()
 
     def _question_in(self, request: PortRequest, model_format: ModelFormat) -> ModelQuestion:
@@ -223,8 +236,11 @@ class ModelPort:
         response: httpx2.Response,
         model_format: ModelFormat,
         question: ModelQuestion,
-    ) -> None:
-        """Pass a reply to the program as it comes. Its last event waits until it is journaled."""
+    ) -> RequestProblem | None:
+        """Pass a reply to the program as it comes, and return its problem if it broke off.
+
+        Its last event waits until the reply is journaled.
+        """
         seen: list[Json] = []
         shown = 0
         last = b""
@@ -245,6 +261,15 @@ class ModelPort:
                 question, reply if last else reply._replace(stop_reason="")
             ):
                 connection.write(last)
+        if last and reply.stop_reason:
+            return None
+        errors = (each.get("error") or each.get("response", {}).get("error") for each in seen)
+        return _problem("its reply broke off", response.status_code, str([*filter(None, errors)]))
+
+
+def _problem(words: str, status: int, error: str) -> RequestProblem:
+    """Return the problem of a request that the API has answered with a status and an error."""
+    return RequestProblem(words, is_outage=not api_errors.conversation_error(status, error))
 
 
 def _server_sent_events(response: httpx2.Response) -> Iterator[tuple[bytes, Json | None]]:

@@ -44,9 +44,9 @@ def _git(*arguments: str, stdin: Any = b"", may_fail: bool = False, **variables:
     return b"" if done.returncode else bytes(done.stdout)
 
 
-def _ask(*arguments: str, stdin: bytes = b"") -> str:
+def _ask(*arguments: str) -> str:
     """Return git's answer to a question as text, or "" if it has none."""
-    return os.fsdecode(_git(*arguments, stdin=stdin, may_fail=True)).strip()
+    return os.fsdecode(_git(*arguments, may_fail=True)).strip()
 
 
 def _lines(items: Any) -> bytes:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import struct
 
 from fumehood.sandbox.guest import places
 from fumehood.sandbox.guest.snapshot.index import Index, IndexedFolder
+from fumehood.sandbox.guest.snapshot.inotify_events import IN_ISDIR, IN_Q_OVERFLOW, events_in
 
 # These are the flags of inotify(7).
 _IN_MODIFY = 0x2
@@ -18,18 +18,14 @@ _IN_MOVED_FROM = 0x40
 _IN_MOVED_TO = 0x80
 _IN_CREATE = 0x100
 _IN_DELETE = 0x200
-_IN_Q_OVERFLOW = 0x4000
 _IN_IGNORED = 0x8000
 _IN_ONLYDIR = 0x1000000
 _IN_DONT_FOLLOW = 0x2000000
-_IN_ISDIR = 0x40000000
 
 # After one of these events, a name may have new content.
 _WRITES = _IN_MODIFY | _IN_CLOSE_WRITE | _IN_MOVED_TO | _IN_CREATE
 _WATCH_MASK = _WRITES | _IN_ATTRIB | _IN_MOVED_FROM | _IN_DELETE | _IN_ONLYDIR | _IN_DONT_FOLLOW
 _UPPER_WATCH_MASK = _IN_MOVED_TO | _IN_CREATE | _IN_ONLYDIR | _IN_DONT_FOLLOW
-# An event starts with its watch, its mask, a cookie, and the length of the name that follows.
-_EVENT_HEADER = struct.Struct("iIII")
 # At most this many names are remembered between two saves.
 _MAX_NAMES = 200_000
 # So many reads take more than the kernel queues. With the limit, a busy writer cannot keep us.
@@ -119,17 +115,13 @@ class Watcher:
 
     def _parse_events(self, data: bytes, ignored_mask: int) -> None:
         """Record each inotify event in `data`, unless it has a flag of `ignored_mask`."""
-        end = 0
-        while end < len(data):
-            watch, mask, _, name_length = _EVENT_HEADER.unpack_from(data, end)
-            end += _EVENT_HEADER.size + name_length
+        for watch, mask, name in events_in(data):
             if mask & _IN_IGNORED:
                 self._folders_by_watch.pop(watch, None)
                 self._folders_by_upper_watch.pop(watch, None)
-            elif mask & _IN_Q_OVERFLOW or self._name_count > _MAX_NAMES:
+            elif mask & IN_Q_OVERFLOW or self._name_count > _MAX_NAMES:
                 self.has_lost_events = True
             elif not mask & ignored_mask:
-                name = data[end - name_length : end].rstrip(b"\0")
                 if folder := self._folders_by_watch.get(watch):
                     self._record_event(folder, name, mask)
                 elif folder := self._folders_by_upper_watch.get(watch):
@@ -143,11 +135,11 @@ class Watcher:
     def _record_event(self, folder: IndexedFolder, name: bytes, mask: int) -> None:
         """Mark `name` in `folder` as touched, and note if the event may hide a hard link."""
         was_written = self.touched.setdefault(folder, {})
-        if mask & _IN_ISDIR and mask & _IN_ATTRIB:
+        if mask & IN_ISDIR and mask & _IN_ATTRIB:
             return  # The folder's own watch has this event too.
         if name not in was_written:
             self._name_count += 1
-        is_new_folder = mask & _IN_ISDIR and mask & _IN_CREATE
+        is_new_folder = mask & IN_ISDIR and mask & _IN_CREATE
         has_come_and_gone = mask & (_IN_DELETE | _IN_MOVED_TO) and was_written.get(name)
         if is_new_folder or has_come_and_gone:
             self.unseen.add(folder.root)

@@ -12,10 +12,10 @@ import ctypes
 import json
 import os
 import select
-import struct
 from typing import TYPE_CHECKING, Any
 
 from fumehood.sandbox.guest.confinement import procs, system
+from fumehood.sandbox.guest.snapshot.inotify_events import IN_ISDIR, IN_Q_OVERFLOW, events_in
 from fumehood.sandbox.guest.tasks import file_entries
 
 if TYPE_CHECKING:
@@ -30,9 +30,6 @@ _KINDS = {
     0x100: "create",
     0x200: "remove",
 }
-_IN_Q_OVERFLOW = 0x4000
-_IN_ISDIR = 0x40000000
-_EVENT_HEADER = struct.Struct("iIII")
 _MAX_WAITING_EVENTS = 20_000
 _MAX_FOLDERS = 10_000
 
@@ -86,19 +83,16 @@ class _FolderWatch:
             data = os.read(self.fd, 1 << 20)
         except BlockingIOError:
             return
-        end = 0
-        while end < len(data):
-            watch, mask, _, length = _EVENT_HEADER.unpack_from(data, end)
-            end += _EVENT_HEADER.size + length
-            if mask & _IN_Q_OVERFLOW:
+        for watch, mask, raw_name in events_in(data):
+            if mask & IN_Q_OVERFLOW:
                 raise OSError("the folder changed too fast, and events were lost")
-            kind = _KINDS.get(mask & ~_IN_ISDIR)
-            name = os.fsdecode(data[end - length : end].rstrip(b"\0"))
+            kind = _KINDS.get(mask & ~IN_ISDIR)
+            name = os.fsdecode(raw_name)
             if not (kind and name and watch in self._folders_by_watch):
                 continue
             path = os.path.join(self._folders_by_watch[watch], name)
             self._add_event(path, kind)
-            if kind == "create" and mask & _IN_ISDIR and self._options["recursive"]:
+            if kind == "create" and mask & IN_ISDIR and self._options["recursive"]:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     self._watch_all(path, is_new=True)
 
