@@ -15,7 +15,7 @@ INTRO = """# Command line and settings
 
 Progress goes to stderr and results to stdout. Every command takes `--json`, and none prompts
 without a terminal. RUN is a run's id, a unique start of an id that fumehood generated, or
-[`last`](usage.md#names). ID is a run or a named sandbox.
+[`last`](usage.md#name-a-run). ID is a run or a named sandbox.
 
 | exit code | meaning |
 |---|---|

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from fumehood.orchestrator.cli import command_table
 from fumehood.sandbox.contract import worker_config
 from tests.support.fake_api import DONE, bash, turn_of
 from tests.support.fleet import fumehood, path_with_preloaded_command
@@ -94,6 +96,17 @@ def test_the_tutorial_prints_what_it_shows(engine, model, tmp_path):
     for (command, shown), printed in zip(steps, done.stdout.split("\0")[:-1], strict=True):
         pattern = "(?:.*\n)*".join(map(re.escape, masked(shown).split("…\n")))
         assert re.fullmatch(pattern, masked(printed)), f"{command}\n{printed}"
+
+
+def test_the_commands_that_need_a_person_or_a_network_have_real_options(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    host("touch worker.toml servers.json", tmp_path)
+    shown = "".join(code for page in PAGES for kind, code in blocks(page) if kind == "bash")
+    lines = re.findall(r"^fumehood (.*)", shown.replace("\\\n", ""), re.M)
+    assert len(lines) > 15
+    for line in lines:
+        name, *arguments = shlex.split(line, comments=True)
+        command_table.load(name).make_context(name, arguments)
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -372,6 +372,8 @@ def test_the_manuals_examples_run_on_the_local_stack(engine, model, tmp_path):
                 for language, code in blocks(page):
                     if language == "python":
                         script += f"{sys.executable} - <<'END'\n{code}END\n"
+                    elif code.startswith("fumehood tenant"):  # This is the operator's terminal.
+                        script += f"(unset FUMEHOOD_URL FUMEHOOD_TOKEN\n{code})\n"
                     elif language == "sh":
                         script += code.replace("http://127.0.0.1:8710", url)
             done = subprocess.run(
