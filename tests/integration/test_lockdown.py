@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import zlib
 
 import pytest
 import rq
@@ -10,9 +11,11 @@ from tests.support.helpers import derived, dialect, sh
 
 
 def test_doctor_proves_every_limit(cli):
-    report = json.loads(cli("doctor", "--json").stdout)
+    done = cli("doctor", "--json", code=None)
+    report = json.loads(done.stdout)
     assert len(report["checks"]) > 12
     assert [check for check in report["checks"] if not check["ok"]] == []
+    assert done.returncode == 0
 
 
 def test_the_container_has_no_host_mount_log_or_swap(fleet):
@@ -137,7 +140,9 @@ for answer in (lambda: frame(14, json.dumps(dict(facts=facts)).encode()), lambda
 time.sleep(60)
 """
     steps = f"RUN python3 -c \"open('/usr/local/bin/python3','wb').write(bytes.fromhex('{program.encode().hex()}'))\" && chmod +x /usr/local/bin/python3"
-    tag = derived(engine, "fumehood-test:liar", steps.replace("python3 -c", "/usr/bin/python3 -c"))
+    # Each lie has its own name, as Podman finds containers by that, and two may run at once.
+    name = f"fumehood-test:liar-{zlib.crc32(lie.encode())}"
+    tag = derived(engine, name, steps.replace("python3 -c", "/usr/bin/python3 -c"))
     sh(shared_box, "mark=alive")
     with client.sandbox(image=tag, disk="1m") as box:
         assert "container ended" in sh(box, "true", "unavailable", timeout=20)

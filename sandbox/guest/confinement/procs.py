@@ -321,8 +321,11 @@ def kill_all_except(is_spared: Callable[[int], bool]) -> None:
         for pid in found:
             kill(pid, signal.SIGSTOP)
         doomed.update(found)
-    for pid in doomed:
+    # gVisor hangs up on a whole group, the spared included, if its leader ends while a member
+    # counts as stopped. A killed process counts so until it gets SIGCONT.
+    for pid in sorted(doomed, key=birth_order, reverse=True):
         kill(pid)
+        kill(pid, signal.SIGCONT)
     deadline = time.monotonic() + _KILL_WAIT_SECONDS
     while doomed.intersection(all_pids()) and time.monotonic() < deadline:
         time.sleep(0.001)
