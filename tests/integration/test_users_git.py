@@ -111,6 +111,26 @@ def test_apply_takes_back_a_commit_only_by_name(box, project, going_back):
     assert apply(box, accept=["a"]) == ["a"]
 
 
+@pytest.mark.parametrize(
+    ("path", "work", "is_refused"),
+    [
+        ("a", "git checkout -q a; echo import sys >>a", True),
+        ("new", ": >new", True),
+        ("new", "sed -i 2,4d new", True),
+        ("a", "sed -i 's/import os/import sys/; s/return 1/return 2/' a", False),
+        ("new", "sed -i '1d; s/return 1/return 2/' new", False),
+    ],
+)
+def test_one_similar_line_does_not_excuse_the_loss_of_many(box, project, path, work, is_refused):
+    host(f"printf 'import os\\ndef mine():\\n  pass\\n  return 1\\n' >>{path}", project)
+    box.copy_in(project)
+    sh(box, work)
+    if is_refused:
+        with pytest.raises(Failure, match="take back work that you had not committed"):
+            apply(box)
+    assert apply(box, accept=[path] if is_refused else []) == [path]
+
+
 @pytest.mark.parametrize("losing", ["git stash -qu", "git checkout -q .; git clean -qf"])
 def test_applied_work_that_the_folder_lost_is_named_kept_and_given_again(cli, project, losing):
     agent = ("exec", "-s", "lost", "bash", "-c")

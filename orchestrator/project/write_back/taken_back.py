@@ -296,9 +296,14 @@ def _lacks_uncommitted(
     if agents is None or not is_users_alone:
         return False
     is_staged_version = users != agents and agents == _stored_content(repository, "", path)
+    users_lines = count_lines(users) - count_lines(committed)
+    lost_lines = users_lines - count_lines(agents)
+    agents_lines = count_lines(agents) - count_lines(users)
+    # Each new line of the agent's can be an edit of one line at most.
+    is_mostly_gone = lost_lines.total() - agents_lines.total() > users_lines.total() / 2
     # After a stash, a line of the user's that is gone was not edited, but put away.
-    lost_lines = (count_lines(users) - count_lines(committed)) - count_lines(agents)
-    return is_staged_version or (has_agent_stashed and bool(lost_lines))
+    was_stashed = has_agent_stashed and bool(lost_lines)
+    return is_staged_version or is_mostly_gone or was_stashed
 
 
 def _stored_content(repository: _Repository, commit: str, path: str) -> bytes | None:
