@@ -290,6 +290,7 @@ class Client:
             only_if_cut_short=True, expected_task=request.task, driving=request.driving
         )
         started = self._api.runs.resume(run, resume)
+        self._report(f"the run {run} exists already, and keeps the input and options that it has")
         return Run(self._api, self._report, started.id, started.first_new_event)
 
     def find_run(self, name: str) -> Run:
