@@ -117,11 +117,14 @@ class CutWrite:
 
     def goes_on_after(self, stop: ptrace.TraceStop) -> bool:
         """Set the stopped thread up to write the rest, or to see the result. Return which."""
+        registers = ptrace.read_registers(self._thread)
+        if not self._stands_at_the_call(registers):
+            return False
         if stop.is_at_system_call:
             self._is_in_call = not self._is_in_call
             if self._is_in_call:
                 return True
-            may_go_on = self._count_result()
+            may_go_on = self._count_result(registers[self._processor.result])
         else:
             # These two would have ended the write without any save.
             may_go_on = not stop.is_job_control and not self._may_catch(stop.pending_signal)
@@ -133,6 +136,13 @@ class CutWrite:
         ptrace.write_registers(self._thread, self._to_see_the_result())
         return False
 
+    def _stands_at_the_call(self, registers: list[int]) -> bool:
+        """Return whether these registers are the writer's. A new program may have taken its id."""
+        if len(registers) != len(self._registers):
+            return False
+        place = self._processor.program_counter
+        return self._registers[place] - registers[place] in (0, self._processor.call_bytes)
+
     def _file_now(self) -> tuple[int, int] | None:
         """Return the device and the inode that the descriptor stands for, or None if it is shut."""
         try:
@@ -142,10 +152,8 @@ class CutWrite:
             return None
         return status.st_dev, status.st_ino
 
-    def _count_result(self) -> bool:
+    def _count_result(self, result: int) -> bool:
         """Add what the call that has just ended wrote. Return False if it has failed."""
-        registers = ptrace.read_registers(self._thread)
-        result = registers[self._processor.result] if registers else 0
         self._written += max(result, 0)
         return result > 0 or result == _MAY_RESTART
 
