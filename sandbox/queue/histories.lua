@@ -4,10 +4,12 @@
 -- While a run's journal and setup are in the store, its record has the field `history`, which is the
 -- ref of their tree. Nobody may then read or claim the run. HISTORIES lists every other run.
 
--- Return whether a run has come to rest, and no process drives it or is meant to.
+-- Return whether a run has come to rest, and no process drives it or is meant to. One that seems to
+-- have crashed has not: a jump of the clock ends a living owner's lease and makes its run look old.
 local function has_ended(run)
   local status, token = unpack(call('HMGET', RUN .. run, 'status', 'token'))
-  return status and status ~= 'waiting' and not call('ZSCORE', QUEUED, run) and
+  local is_active = status == 'waiting' or status == 'running'
+  return status and not is_active and not call('ZSCORE', QUEUED, run) and
     not (token and is_leased(OWNER .. run))
 end
 

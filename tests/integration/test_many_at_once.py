@@ -3,6 +3,8 @@
 import concurrent.futures
 import itertools
 import json
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from fumehood.sandbox.contract.protocol import Call, Survey
 from fumehood.sandbox.queue import caller_ledger
 from fumehood.sandbox.queue.connection import Database
 from tests.support.fake_api import DONE, bash, turn_of, use
-from tests.support.fleet import BothSides, until
+from tests.support.fleet import FUMEHOOD, BothSides, until
 from tests.support.helpers import sh
 from tests.support.trees import MANY_FILES
 
@@ -27,6 +29,9 @@ def test_idle_sandboxes_cost_redis_no_connection_and_no_command_of_their_own(fle
         sh(box, "A=kept")
     until(lambda: fleet.redis.info("clients")["blocked_clients"] <= 3)
     with fleet.redis.monitor() as monitor:
+        # The worker asks about all twelve at once when the last has come to rest.
+        while monitor.next_command()["command"].count("idle-") != 12:
+            pass
         end, commands = time.monotonic() + 3, []
         while time.monotonic() < end:
             commands.append(monitor.next_command()["command"])
@@ -244,6 +249,21 @@ def test_an_old_runs_history_moves_to_the_store_and_comes_back_whole(fleet, mode
     fleet.client.remove(run["id"] for run in fleet.client.runs() if "." not in run["id"])
     fleet.worker()
     until(lambda: not fleet.objects() and not fleet.client.runs())
+
+
+def test_a_run_whose_process_has_slept_keeps_its_history_and_goes_on(fleet, model):
+    fleet.worker("--store-history", "1s", "--lease", "2")
+    api = model([[bash("sleep 1")], DONE])
+    driver = fleet.spawn([FUMEHOOD, "run", "Go.", "--id", "slept"], api.env)
+    fleet.await_call()
+    os.kill(driver.pid, signal.SIGSTOP)
+    try:
+        until(lambda: fleet.client.find_run("slept").info()["status"] == "crashed")
+        fleet.cli("run", "Go.", "--id", "later", env=model([DONE]).env)
+        until(lambda: fleet.redis.hexists("fumehood:run:later", "history"))
+    finally:
+        os.kill(driver.pid, signal.SIGCONT)
+    assert driver.wait(30) == 0, driver.log.read_text()
 
 
 def test_sandboxes_leave_half_of_the_inotify_instances_to_their_user(fleet):
