@@ -366,3 +366,14 @@ def test_a_move_that_makes_a_saved_path_too_long_costs_only_that_path(box):
     assert "No checkpoint holds" in sh(box, "echo kept >f; mv a $(printf %0100d 1)")
     box.park()
     assert box.read_bytes("f") == b"kept\n"
+
+
+@pytest.mark.parametrize("change", ["rm b", "ln c d", "mv c b"])
+def test_hard_links_to_files_that_have_long_been_quiet_come_back(box, change):
+    sh(box, "echo 1 >a; ln a b; echo 2 >c; sleep 0.1")
+    sh(box, "ln a x; rm x; sleep 0.1")  # This save finds every file's times settled.
+    states = [(box.info().checkpoint, snapshot(box))]
+    states.append((box.call("bash", {"command": change}).checkpoint, snapshot(box)))
+    for checkpoint, files in (*states, *states):
+        box.rewind(checkpoint)
+        assert snapshot(box) == files

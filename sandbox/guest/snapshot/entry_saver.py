@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fumehood.sandbox.contract import filestream
 from fumehood.sandbox.contract.filestream import BLOCK_SIZE, FROM_IMAGE, REMOVE
 from fumehood.sandbox.guest import event_loop
-from fumehood.sandbox.guest.confinement import system
+from fumehood.sandbox.guest.confinement import identity, system
 from fumehood.sandbox.guest.confinement.system_growth import bytes_on_disk
 from fumehood.sandbox.guest.snapshot import attributes, index
 from fumehood.sandbox.guest.snapshot.index import (
@@ -102,7 +102,8 @@ class EntrySaver:
         if entry and stamp_prefix and inode not in self._inodes_to_read:
             if inode in self._open_inodes:
                 stamp_prefix = UNREAD_PREFIX
-            if entry[:stamp_prefix] == index.stamp(info)[:stamp_prefix]:
+            has_same_stamp = entry[:stamp_prefix] == index.stamp(info)[:stamp_prefix]
+            if has_same_stamp and not _is_relinked_unseen(entry, info):
                 return
         event_loop.report_progress()
         path = folder.path + b"/" + name
@@ -198,3 +199,8 @@ class EntrySaver:
         """Add `bits` to the mode of `path`, and note that the save has changed a mode."""
         self.has_changed_modes = True
         os.chmod(path, stat.S_IMODE(info.st_mode) | bits)
+
+
+def _is_relinked_unseen(entry: bytes, info: os.stat_result) -> bool:
+    """Return whether a file has gained or lost other names under gVisor, which moves no time."""
+    return identity.is_under_gvisor() and (info.st_nlink > 1) != index.has_other_names(entry)
