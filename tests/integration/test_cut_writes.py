@@ -87,6 +87,8 @@ def test_a_write_that_waits_for_room_ends_whole(held_writer, engine, kind, call)
     is_gvisor = dialect(engine).is_gvisor
     if is_gvisor and kind == "terminal":
         pytest.skip("gVisor's terminals take 128 KiB of a write at most, with or without a save")
+    if is_gvisor and call == "writev":
+        pytest.skip("under gVisor a writev returns early, as docs/checkpoints.md says")
     box = held_writer(kind, call)
     if not is_gvisor:
         # This signal has no handler, so it would not end the write of a thread that nobody traces.

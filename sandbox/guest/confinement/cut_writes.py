@@ -12,7 +12,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from fumehood.sandbox.guest.confinement import procs, ptrace, system
+from fumehood.sandbox.guest.confinement import identity, procs, ptrace, system
 
 
 class _Processor(NamedTuple):
@@ -193,7 +193,8 @@ def _pieces_of_write(thread: int, registers: list[int], processor: _Processor) -
     count = registers[processor.size]
     if number in (processor.write, processor.sendto):
         return [_Piece(address, count)]
-    if number != processor.writev or not 0 < count <= _MAX_PIECES:
+    # A writev is finished by plain writes, but gVisor would repeat the call by its old number.
+    if number != processor.writev or not 0 < count <= _MAX_PIECES or identity.is_under_gvisor():
         return []
     # The address is that of a list, in which each piece has two words.
     words = [ptrace.read_word(thread, address + index * _WORD.size) for index in range(2 * count)]
