@@ -35,6 +35,7 @@ for _ in range(count):
     os.wait()
 """
 # gVisor's clock of CPU time runs on while it is throttled, so this counts the pauses instead.
+# On a busy host they are shorter than a millisecond.
 _SPIN_THE_CPU = """
 import time
 start = last = time.monotonic()
@@ -42,7 +43,7 @@ paused = 0
 while last - start < 1.5:
     step = time.monotonic() - last
     last += step
-    if step > 0.001:
+    if step > 0.0001:
         paused += step
 print("held" if paused > 0.5 else paused)
 """
