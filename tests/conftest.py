@@ -75,15 +75,20 @@ def authority(tmp_path_factory):
     return ca
 
 
-@pytest.fixture(scope="session")
-def local(engine, tmp_path_factory):
-    """The local default, as a user gets it. Most tests share it."""
+@pytest.fixture(scope="module", autouse=True)
+def home_of_this_file(tmp_path_factory):
+    """Which files share a process differs from run to run, so no file may see what another left."""
     os.environ["FUMEHOOD_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="module")
+def local(engine, home_of_this_file):
+    """The local default, as a user gets it. The tests of one file share it."""
     yield
     fumehood("down", env=os.environ)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(local):
     with Client() as client:
         yield client
@@ -115,7 +120,7 @@ def fleet(engine, tmp_path):
         yield fleet
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def lasting_fleet(engine, tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
         fleet.worker()
