@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NotRequired
 import pydantic
 from typing_extensions import TypedDict
 
+from fumehood.orchestrator.api.exit_codes import INFRASTRUCTURE
 from fumehood.tools.result import ErrorCode, Json, NetworkAttempt
 
 # Counts of tokens, under the names in `TOKEN_KINDS`, which are those of the Messages API.
@@ -24,14 +25,6 @@ TOKEN_KINDS = (
 EndStatus = Literal["done", "failed", "stopped", "interrupted", "cancelled"]
 # A run stops at one of its own budgets, or at the one that it shares with other runs.
 BudgetKind = Literal["own", "shared"]
-# The exit code of a run that was asked for wrongly, and so could not start.
-BAD_USAGE = 2
-# The exit code of a command or a check that ran out of time.
-TIMED_OUT = 124
-# The exit code of a run that failed through no fault of its own, as in an outage.
-INFRASTRUCTURE = 125
-# A check that ends with one of these error codes has graded nothing.
-OUTAGE_CODES = ("unavailable", "outcome_unknown")
 
 
 @pydantic.with_config(extra="allow")

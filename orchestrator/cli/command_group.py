@@ -6,9 +6,8 @@ import sys
 
 import click
 
+from fumehood.orchestrator.api.exit_codes import INTERRUPTED
 from fumehood.orchestrator.cli import command_table, json_flag
-
-_INTERRUPTED_EXIT_CODE = 130
 
 
 class _SectionedGroup(click.Group):
@@ -55,7 +54,7 @@ def run_command_line() -> int:
         code = cli(prog_name="fumehood", standalone_mode=False)
         sys.stdout.flush()
     except (KeyboardInterrupt, click.Abort):
-        return _INTERRUPTED_EXIT_CODE
+        return INTERRUPTED
     except Exception as error:
         from fumehood.orchestrator.cli import errors
 

@@ -9,9 +9,9 @@ from typing import Self
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import Api, Attachment, Report
 from fumehood.sandbox.contract import attachments
+from fumehood.sandbox.contract.pieces import PIECE_BYTES
 from fumehood.tools.result import Failure, InvalidInput
 
-_CHUNK_BYTES = 256 * 1024
 # Further connections wait, so that some of the sandbox's attachments stay free for terminals.
 _MAX_CONNECTIONS = attachments.MAX_ATTACHMENTS - 16
 _LISTEN_BACKLOG = 512
@@ -121,7 +121,7 @@ def _copy_to_sandbox(connection: socket.socket, attachment: Attachment) -> None:
     If either side breaks, close the attachment.
     """
     try:
-        while data := connection.recv(_CHUNK_BYTES):
+        while data := connection.recv(PIECE_BYTES):
             attachment.send(attachments.INPUT + data)
         attachment.end()
     except (OSError, Failure):

@@ -9,7 +9,8 @@ from typing import Any, Unpack
 
 from fumehood.orchestrator.agents.agent import AgentChanges, CheckSettings
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import INFRASTRUCTURE, CheckResult, End, Event, LiveEvent
+from fumehood.orchestrator.api.events import CheckResult, End, Event, LiveEvent
+from fumehood.orchestrator.api.exit_codes import INFRASTRUCTURE
 from fumehood.orchestrator.api.interface import Api, Report
 from fumehood.orchestrator.api.replies import ACTIVE, DecidedCall, RunDetails, RunInfo, Transcript
 from fumehood.orchestrator.client.aio import in_thread

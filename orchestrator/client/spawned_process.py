@@ -12,12 +12,12 @@ from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import Api
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import attachments, protocol
+from fumehood.sandbox.contract.pieces import in_pieces
 from fumehood.tools.result import Failure
 from fumehood.tools.text import one_line
 
 # The program has to wait while this much of its stdout, or of its stderr, is unread.
 _MAX_UNREAD_BYTES = 16 * MIB
-_MAX_MESSAGE_BYTES = 256 * 1024
 # Leaving a process's block waits this long for the killed program to end.
 _KILL_WAIT_SECONDS = 10
 _KILLED_EXIT_CODE = 137
@@ -94,8 +94,8 @@ class _StdinWriter(io.RawIOBase):
             raise ValueError("stdin is closed")
         data = bytes(memoryview(data))
         try:
-            for start in range(0, len(data), _MAX_MESSAGE_BYTES):
-                self._send(attachments.INPUT + data[start : start + _MAX_MESSAGE_BYTES])
+            for piece in in_pieces(data):
+                self._send(attachments.INPUT + piece)
         except Failure:
             raise BrokenPipeError("the process has ended") from None
         return len(data)

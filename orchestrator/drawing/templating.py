@@ -8,6 +8,7 @@ import jinja2
 import markupsafe
 from markdown_it import MarkdownIt
 
+from fumehood.orchestrator.agents.team import parent_of
 from fumehood.orchestrator.agents.toolbox import summary
 from fumehood.orchestrator.drawing import edits, patches
 from fumehood.orchestrator.drawing.amounts import age, dollars
@@ -54,6 +55,7 @@ def environment(folder: Path) -> jinja2.Environment:
         "fields": _input_fields,
         "markdown": lambda text: markupsafe.Markup(markdown.render(printable(text))),
         "one_line": one_line,
+        "parent_of": parent_of,
         "size": show_size,
         "summary": summary,
     }

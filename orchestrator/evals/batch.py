@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.orchestrator.api import requests
-from fumehood.orchestrator.api.events import INFRASTRUCTURE, OUTAGE_CODES, was_cut_short
+from fumehood.orchestrator.api.events import was_cut_short
+from fumehood.orchestrator.api.exit_codes import INFRASTRUCTURE, OUTAGE_CODES
 from fumehood.orchestrator.api.replies import RunDetails
 from fumehood.orchestrator.client.run_plan import RunPlan
 from fumehood.orchestrator.evals import conditions, run_records, scores

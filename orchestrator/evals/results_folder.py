@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fumehood.orchestrator.api.events import BAD_USAGE, score_of
+from fumehood.orchestrator.api.events import score_of
+from fumehood.orchestrator.api.exit_codes import BAD_USAGE
 from fumehood.orchestrator.evals.scores import VERDICTS
 from fumehood.sandbox.config import userfiles
 from fumehood.sandbox.config.disk import flush_to_disk

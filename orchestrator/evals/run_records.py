@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from fumehood.orchestrator.api.events import BAD_USAGE
+from fumehood.orchestrator.api.exit_codes import BAD_USAGE
 from fumehood.orchestrator.api.replies import RunDetails, Transcript
 from fumehood.orchestrator.evals import scores
 from fumehood.tools.result import Failure, Json, Result

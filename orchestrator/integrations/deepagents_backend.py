@@ -10,7 +10,7 @@ from deepagents.backends.protocol import (
 )
 from deepagents.backends.sandbox import BaseSandbox
 
-from fumehood.orchestrator.api.events import TIMED_OUT
+from fumehood.orchestrator.api.exit_codes import TIMED_OUT
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.sandbox import Sandbox
 from fumehood.orchestrator.integrations import adapter_basics

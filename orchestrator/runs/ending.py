@@ -7,7 +7,8 @@ import time
 from typing import Literal
 
 from fumehood.orchestrator.agents import loop_tools, team
-from fumehood.orchestrator.api.events import INFRASTRUCTURE, BudgetKind, End, EndStatus
+from fumehood.orchestrator.api.events import BudgetKind, End, EndStatus
+from fumehood.orchestrator.api.exit_codes import INFRASTRUCTURE, INTERRUPTED, OUT_OF_BUDGET
 from fumehood.orchestrator.api.replies import ACTIVE, Totals
 from fumehood.orchestrator.project.diff import merge_sandboxes
 from fumehood.orchestrator.runs.owned_run import OwnedRun
@@ -16,14 +17,6 @@ from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.journal import RunLease
 from fumehood.tools.result import Error, Failure, Result
 from fumehood.tools.text import clip, one_line, printable
-
-# These are the exit codes of a run that does not end well.
-FAILED = 1
-OUT_OF_BUDGET = 3
-# The run was interrupted or cancelled.
-INTERRUPTED = 130
-# A shell exits with these codes if it cannot find or start a program.
-NEVER_STARTED = (126, 127)
 
 _Stopped = Literal["cancelled", "interrupted"]
 _PARK_SECONDS = 20

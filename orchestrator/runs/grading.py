@@ -13,10 +13,17 @@ import secrets
 from collections.abc import Iterator
 
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.api.events import INFRASTRUCTURE
+from fumehood.orchestrator.api.exit_codes import (
+    FAILED,
+    INFRASTRUCTURE,
+    NEVER_STARTED,
+    OUT_OF_BUDGET,
+    OUTAGE_CODES,
+    TIMED_OUT,
+)
 from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs import ending
-from fumehood.orchestrator.runs.ending import FAILED, NEVER_STARTED, OUT_OF_BUDGET, Ending
+from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.orchestrator.service.backend.journal import lay_input_calls
@@ -90,7 +97,7 @@ def _add_hidden_tests(run: OwnedRun, sandbox: str) -> Result:
     for hidden in lay_input_calls(run.setup.check_inputs):
         result = run.backend.calls.call(sandbox, Call(hidden.request), None, run.stop, run.report)
         if error := result.error:
-            code = error.code if error.code in events.OUTAGE_CODES else "tool_failed"
+            code = error.code if error.code in OUTAGE_CODES else "tool_failed"
             return Result.failed(code, f"The hidden tests could not go in: {error.message}")
     return Result("")
 
@@ -137,7 +144,7 @@ def _read_score_file(run: OwnedRun, sandbox: str, path: str) -> str:
     result, content = run.backend.transfers.pipe(
         sandbox, request, lambda pieces: b"".join(data for _, data in pieces)
     )
-    if result.error and result.error.code in events.OUTAGE_CODES:
+    if result.error and result.error.code in OUTAGE_CODES:
         result.checked()
     return (content or b"").decode(errors="replace").strip()
 
@@ -174,7 +181,7 @@ def ending_after_check(state: RunState, cut_off: events.End | None = None) -> En
     """
     check = state.check
     error = check["error"] if check else None
-    if error and error["code"] in events.OUTAGE_CODES:
+    if error and error["code"] in OUTAGE_CODES:
         return Ending("failed", f"The check could not be run. {error['message']}", INFRASTRUCTURE)
     if cut_off and cut_off.get("budget") == "own":
         return Ending("stopped", cut_off["reason"], OUT_OF_BUDGET if error else 0, "own")
@@ -184,7 +191,7 @@ def ending_after_check(state: RunState, cut_off: events.End | None = None) -> En
         return Ending("done", "", 0)
     if check.get("is_broken"):
         return Ending("failed", f"The check itself is broken. {error['message']}", FAILED)
-    exit_code = events.TIMED_OUT if error["code"] == "timeout" else FAILED
+    exit_code = TIMED_OUT if error["code"] == "timeout" else FAILED
     return Ending("failed", f"The check failed. {error['message']}", exit_code)
 
 

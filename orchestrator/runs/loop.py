@@ -6,21 +6,14 @@ from collections.abc import Callable
 
 from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.api.events import BAD_USAGE, INFRASTRUCTURE
+from fumehood.orchestrator.api.exit_codes import BAD_USAGE, FAILED, INFRASTRUCTURE, OUT_OF_BUDGET
 from fumehood.orchestrator.model.messages_api import ModelClient
 from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs import briefing, grading, model_text
 from fumehood.orchestrator.runs.budget import Budget, SpentBudget, Veto
 from fumehood.orchestrator.runs.children import review
 from fumehood.orchestrator.runs.children.child_runs import Children
-from fumehood.orchestrator.runs.ending import (
-    FAILED,
-    OUT_OF_BUDGET,
-    Ending,
-    end,
-    end_calls,
-    ending_for_stop,
-)
+from fumehood.orchestrator.runs.ending import Ending, end, end_calls, ending_for_stop
 from fumehood.orchestrator.runs.hosted.hosted_agent import HostedAgent
 from fumehood.orchestrator.runs.memory import notes
 from fumehood.orchestrator.runs.model_turn import MAX_SETBACKS, TurnTaker

@@ -4,11 +4,12 @@ import contextlib
 import time
 
 from fumehood.orchestrator.api import events
+from fumehood.orchestrator.api.exit_codes import FAILED
 from fumehood.orchestrator.model import compaction, prices
 from fumehood.orchestrator.model.api_errors import TooLong, Unsendable
 from fumehood.orchestrator.model.messages_api import ModelClient, OnText, Response, always_thinks
 from fumehood.orchestrator.runs import model_text, run_metrics
-from fumehood.orchestrator.runs.ending import FAILED, Ending
+from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import FINAL_STOPS
 from fumehood.tools.result import Failure, Json
@@ -49,8 +50,7 @@ class TurnTaker:
         A reply that is thrown away gives no turn either, so the caller steps again.
         """
         state = self._state
-        has_history = any(message["role"] == "assistant" for message in state.messages)
-        if state.context > self._window * compaction.THRESHOLD and has_history:
+        if state.context > self._window * compaction.THRESHOLD and state.has_reply:
             self._compact(self._window)
             return
         try:

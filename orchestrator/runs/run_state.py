@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, assert_never
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.events import TOKEN_KINDS, Event
 from fumehood.orchestrator.api.replies import Totals, Transcript
+from fumehood.orchestrator.model.formats.model_format import is_assistants
 from fumehood.orchestrator.runs import folder_instructions
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Json
@@ -201,6 +202,11 @@ class RunState:
     def finished_turns(self) -> int:
         """Return the number of turns whose calls all have results."""
         return self.turns - 1 if self.uses else self.turns
+
+    @property
+    def has_reply(self) -> bool:
+        """Return whether the conversation has a reply. An undone one still counts as a turn."""
+        return any(map(is_assistants, self.messages))
 
     @property
     def has_half_an_answer(self) -> bool:

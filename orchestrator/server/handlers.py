@@ -25,11 +25,11 @@ from fumehood.orchestrator.server.visit import Visit
 from fumehood.orchestrator.service.leftovers import SessionLeftovers
 from fumehood.orchestrator.service.service import Service
 from fumehood.sandbox.config.values import MIB, quoted
+from fumehood.sandbox.contract.pieces import PIECE_BYTES
 from fumehood.tools.result import Failure, InvalidInput, Missing, Result
 
 # A reply of JSON has at most this much of a program's stdout, and of its stderr.
 _MAX_OUTPUT_IN_JSON = 16 * MIB
-_CHUNK_BYTES = 256 * 1024
 
 
 @dataclasses.dataclass
@@ -196,15 +196,15 @@ def _write_file(job: Job, name: str, file: requests.SandboxFile) -> None:
 
 def small_or_file(file: IO[bytes]) -> bytes | IO[bytes]:
     """Return a file's bytes if they are few enough to travel in a call, or else the file."""
-    start = file.read(_CHUNK_BYTES)
+    start = file.read(PIECE_BYTES)
     file.seek(0)
-    return start if len(start) < _CHUNK_BYTES else file
+    return start if len(start) < PIECE_BYTES else file
 
 
 def chunks_of(file: IO[bytes]) -> Iterable[bytes]:
     """Return the content of a seekable file from its start, in pieces."""
     file.seek(0)
-    return iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+    return iter(functools.partial(file.read, PIECE_BYTES), b"")
 
 
 @_handles("sandboxes.read_file")

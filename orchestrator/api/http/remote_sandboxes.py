@@ -26,6 +26,7 @@ from fumehood.orchestrator.api.http.frames import Frame
 from fumehood.orchestrator.api.http.remote_session import RemoteSession, all_pages
 from fumehood.orchestrator.api.interface import Attachment, OnOutput
 from fumehood.orchestrator.api.meter import Meter
+from fumehood.sandbox.contract.pieces import PIECE_BYTES
 from fumehood.sandbox.contract.protocol import INLINE
 from fumehood.sandbox.contract.records import Checkpoint
 from fumehood.tools.result import Failure, Missing, Result
@@ -33,7 +34,6 @@ from fumehood.tools.result import Failure, Missing, Result
 if TYPE_CHECKING:
     from fumehood.orchestrator.api.http.web_sockets import ServiceSocket
 
-_CHUNK_BYTES = 256 * 1024
 # A `stop` is looked at this often.
 _STOP_POLL_SECONDS = 0.1
 
@@ -246,7 +246,7 @@ class RemoteSandboxes:
             """Send the whole input. If it cannot be read, keep the error and hang up."""
             read_available = getattr(stdin, "read1", stdin.read)
             try:
-                while chunk := read_available(_CHUNK_BYTES):
+                while chunk := read_available(PIECE_BYTES):
                     socket.send(chunk)
                 socket.end()
             except ServerLost:
@@ -274,7 +274,7 @@ class RemoteSandboxes:
             """Yield the file's content from its start, and report the progress."""
             meter = Meter(self._connection.report, f"sending {file.path}")
             source.seek(start)
-            while chunk := source.read(_CHUNK_BYTES):
+            while chunk := source.read(PIECE_BYTES):
                 yield chunk
                 meter.add(len(chunk))
 

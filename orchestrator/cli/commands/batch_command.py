@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fumehood.orchestrator.agents.agent import parse_dollars
-from fumehood.orchestrator.api.events import INFRASTRUCTURE, OUTAGE_CODES
+from fumehood.orchestrator.api.exit_codes import INFRASTRUCTURE, OUTAGE_CODES
 from fumehood.orchestrator.cli import common
 from fumehood.orchestrator.cli.commands import trust
 from fumehood.orchestrator.cli.commands.run_commands import run_argument

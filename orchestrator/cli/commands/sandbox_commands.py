@@ -14,7 +14,7 @@ import click
 
 from fumehood.orchestrator.agents import toolbox
 from fumehood.orchestrator.agents.agent_files import ToolOptions
-from fumehood.orchestrator.api.events import TIMED_OUT
+from fumehood.orchestrator.api.exit_codes import TIMED_OUT
 from fumehood.orchestrator.api.replies import Completed
 from fumehood.orchestrator.cli import common, json_flag
 from fumehood.orchestrator.cli.commands import file_commands, trust

@@ -7,18 +7,25 @@ from typing import Any
 
 import click
 
+from fumehood.orchestrator.api.exit_codes import (
+    BAD_USAGE,
+    FAILED,
+    INFRASTRUCTURE,
+    INTERRUPTED,
+    OUTAGE_CODES,
+    TIMED_OUT,
+)
 from fumehood.orchestrator.cli import json_flag
 from fumehood.orchestrator.cli.render.screen import Screen
 from fumehood.tools.result import Error, Failure, Json, NetworkAttempt
 from fumehood.tools.text import one_line, printable
 
 _EXIT_CODES = {
-    "invalid_input": 2,
-    "unknown_tool": 2,
-    "timeout": 124,
-    "unavailable": 125,
-    "outcome_unknown": 125,
-    "cancelled": 130,
+    "invalid_input": BAD_USAGE,
+    "unknown_tool": BAD_USAGE,
+    "timeout": TIMED_OUT,
+    **dict.fromkeys(OUTAGE_CODES, INFRASTRUCTURE),
+    "cancelled": INTERRUPTED,
 }
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _MAX_REFUSALS_SHOWN = 5
@@ -27,7 +34,7 @@ screen = Screen()
 
 def exit_code(error: Error | Failure | None) -> int:
     """Return the exit code of a command that ends with this error, or with none."""
-    return _EXIT_CODES.get(error.code, 1) if error else 0
+    return _EXIT_CODES.get(error.code, FAILED) if error else 0
 
 
 def styled(text: str, **style: Any) -> str:

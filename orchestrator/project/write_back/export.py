@@ -63,25 +63,25 @@ def _write_undoably(
     """Write received members below `destination`, and first keep the files that they replace."""
     writer = Writer(destination)
     files = {name: member for name, member in members.items() if member.meta.kind != FOLDER}
-    if not any(os.path.lexists(destination / name) for name in files):
+    replacements = []
+    with contextlib.ExitStack() as undoable:
+        if any(os.path.lexists(destination / name) for name in files):
+            undoable.enter_context(undo_records.locked())
+            replacements = _replacements(destination, files)
+        if replacements:
+            record = undo_records.ApplyRecord(
+                sandbox=sandbox,
+                identity="",
+                folder=str(destination.resolve()),
+                given_before=None,
+                stage=writer.stage.name,
+            )
+            undoable.enter_context(undo_records.keeping(record, replacements, undo_records.EXPORTS))
         _write_members(writer, members)
-        return
-    record = undo_records.ApplyRecord(
-        sandbox=sandbox,
-        identity="",
-        folder=str(destination.resolve()),
-        given_before=None,
-        stage=writer.stage.name,
-    )
-    with undo_records.locked():
-        replacements = _replacements(destination, files)
-        if not replacements:
-            _write_members(writer, members)
-            return
-        with undo_records.keeping(record, replacements, undo_records.EXPORTS):
-            _write_members(writer, members)
-    names = name_some(sorted(change.path for change in replacements))
-    report(f"replaced {names}; `fumehood cp --undo {shlex.quote(str(destination))}` undoes that")
+    if replacements:
+        names = name_some(sorted(change.path for change in replacements))
+        command = f"fumehood cp --undo {shlex.quote(str(destination))}"
+        report(f"replaced {names}; `{command}` undoes that")
 
 
 def _replacements(destination: Path, files: dict[str, Received]) -> list[Change]:

@@ -296,9 +296,11 @@ def _lacks_uncommitted(
     if agents is None or not is_users_alone:
         return False
     is_staged_version = users != agents and agents == _stored_content(repository, "", path)
-    users_lines = count_lines(users) - count_lines(committed)
-    lost_lines = users_lines - count_lines(agents)
-    agents_lines = count_lines(agents) - count_lines(users)
+    lines_before = count_lines(users)
+    lines_after = count_lines(agents)
+    users_lines = lines_before - count_lines(committed)
+    lost_lines = users_lines - lines_after
+    agents_lines = lines_after - lines_before
     # Each new line of the agent's can be an edit of one line at most.
     is_mostly_gone = lost_lines.total() - agents_lines.total() > users_lines.total() / 2
     # After a stash, a line of the user's that is gone was not edited, but put away.

@@ -4,7 +4,7 @@ import re
 
 from fumehood.orchestrator.agents.agent import Agent, Budgets
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.api.events import INFRASTRUCTURE
+from fumehood.orchestrator.api.exit_codes import INFRASTRUCTURE
 from fumehood.orchestrator.project.diff import comparison
 from fumehood.orchestrator.runs.children.child_runs import Children
 from fumehood.orchestrator.runs.ending import Ending

@@ -3,11 +3,11 @@
 import contextlib
 
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.api.events import INFRASTRUCTURE
+from fumehood.orchestrator.api.exit_codes import FAILED, INFRASTRUCTURE, NEVER_STARTED
 from fumehood.orchestrator.model.messages_api import ModelClient
 from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs.budget import Budget
-from fumehood.orchestrator.runs.ending import FAILED, NEVER_STARTED, Ending
+from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.hosted.model_port import ModelPort
 from fumehood.orchestrator.runs.hosted.program_process import ProgramProcess
 from fumehood.orchestrator.runs.hosted.recorder import Recorder
@@ -88,9 +88,7 @@ class HostedAgent:
             recorder.write_exit(None, "")
         run.read_mail()
         has_terminal = bool(run.setup.terminal)
-        # An undo takes replies back, though they still count as turns.
-        has_reply = any(message["role"] == "assistant" for message in state.messages)
-        is_resumed = bool(has_reply and self._program.resume)
+        is_resumed = bool(state.has_reply and self._program.resume)
         prompt = "\n\n".join(state.unsent if is_resumed else state.given_messages)
         script = self._program.script(has_terminal, is_resumed)
         argv = ["sh", "-c", script, "sh", *self._program.arguments]

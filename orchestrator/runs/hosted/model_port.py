@@ -14,7 +14,7 @@ from typing import NamedTuple
 import httpx2
 
 from fumehood.orchestrator.api import events
-from fumehood.orchestrator.api.events import INFRASTRUCTURE
+from fumehood.orchestrator.api.exit_codes import INFRASTRUCTURE
 from fumehood.orchestrator.model import api_errors, prices, relaying, request_guard
 from fumehood.orchestrator.model.formats.anthropic_messages import MessagesFormat
 from fumehood.orchestrator.model.formats.model_format import MALFORMED, ModelFormat

@@ -9,10 +9,10 @@ import h11
 from fumehood.orchestrator.service.backend.open_attachment import OpenAttachment
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import attachments
+from fumehood.sandbox.contract.pieces import in_pieces
 from fumehood.tools.result import InvalidInput
 
 _MAX_BODY_BYTES = 64 * MIB
-_MAX_MESSAGE_BYTES = 256 * 1024
 
 
 class PortRequest(NamedTuple):
@@ -81,8 +81,8 @@ class PortConnection:
 
     def write(self, data: bytes) -> None:
         """Send some of the response's body."""
-        for start in range(0, len(data), _MAX_MESSAGE_BYTES):
-            self._send(h11.Data(data[start : start + _MAX_MESSAGE_BYTES]))
+        for piece in in_pieces(data):
+            self._send(h11.Data(piece))
 
     def finish(self) -> None:
         """End the response, and wait until the worker has passed all of it on."""

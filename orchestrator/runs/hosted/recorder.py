@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from fumehood.orchestrator.agents.toolbox import summary
 from fumehood.orchestrator.api import events, requests
+from fumehood.orchestrator.api.exit_codes import OUT_OF_BUDGET
 from fumehood.orchestrator.model import prices
 from fumehood.orchestrator.model.formats.model_format import ModelReply, RequestNews, ToolOutput
 from fumehood.orchestrator.project.diff.comparison import summary_of_rows
 from fumehood.orchestrator.runs import run_metrics
 from fumehood.orchestrator.runs.budget import Budget
-from fumehood.orchestrator.runs.ending import OUT_OF_BUDGET, Ending
+from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.hosted.port_connection import PortConnection
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import estimate_tokens

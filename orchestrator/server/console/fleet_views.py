@@ -3,6 +3,7 @@
 import collections
 import time
 
+from fumehood.orchestrator.agents.team import parent_of
 from fumehood.orchestrator.api import accounts, requests
 from fumehood.orchestrator.server.console.view_door import ViewRequest
 
@@ -20,7 +21,8 @@ def show_fleet(request: ViewRequest) -> str:
     costs = [0.0] * _PLOTTED_HOURS
     for run in runs:
         hours_ago = int(max(time.time() - run["created"], 0) // _HOUR_SECONDS)
-        if hours_ago < _PLOTTED_HOURS and "." not in run["id"]:  # A parent's cost has its child's.
+        # A parent's cost has its child's.
+        if hours_ago < _PLOTTED_HOURS and not parent_of(run["id"]):
             counts[-1 - hours_ago] += 1
             costs[-1 - hours_ago] += run["cost"] or 0
     return request.draw(

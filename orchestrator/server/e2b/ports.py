@@ -21,9 +21,9 @@ from fumehood.orchestrator.server.visit import Visit
 from fumehood.orchestrator.service.backend.tokens import StoredToken
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import attachments
+from fumehood.sandbox.contract.pieces import PIECE_BYTES
 from fumehood.tools.result import Failure, Json
 
-_CHUNK_BYTES = 256 * 1024
 _MAX_MESSAGE_BYTES = 8 * MIB
 # These headers are about one connection, or are keys that the sandbox must not learn.
 _NOT_PASSED_ON = re.compile(
@@ -63,7 +63,7 @@ def _connect(job: E2bJob) -> socket.socket:
     def carry_in() -> None:
         """Pass on what is written to the socket."""
         with contextlib.suppress(Failure, OSError):
-            while data := ours.recv(_CHUNK_BYTES):
+            while data := ours.recv(PIECE_BYTES):
                 attachment.send(attachments.INPUT + data)
 
     def carry_out() -> None:
@@ -103,7 +103,7 @@ def pass_request(job: E2bJob) -> socket.socket | None:
     body: IO[bytes] = job.fields["body"]
     size = body.seek(0, 2)
     body.seek(0)
-    server = http.client.HTTPConnection("localhost", blocksize=_CHUNK_BYTES)
+    server = http.client.HTTPConnection("localhost", blocksize=PIECE_BYTES)
     server.sock = _connect(job)
     with contextlib.closing(server), _blaming_the_port():
         method = visit.connection.scope["method"]
@@ -118,7 +118,7 @@ def pass_request(job: E2bJob) -> socket.socket | None:
             job.status = response.status
             job.fields["reply_headers"] = _passed_on(response.getheaders())
             job.exchange.send(b"")
-            while piece := response.read1(_CHUNK_BYTES):
+            while piece := response.read1(PIECE_BYTES):
                 job.exchange.send(piece)
     return None
 

@@ -20,6 +20,7 @@ import pydantic
 from typing_extensions import TypedDict
 
 from fumehood.orchestrator.agents.agent import Agent
+from fumehood.orchestrator.agents.team import parent_of
 from fumehood.orchestrator.api.events import Event, EventList, LiveEvent
 from fumehood.orchestrator.api.replies import RunInfo, RunPlace, RunStatus, Totals
 from fumehood.orchestrator.api.requests import SharedBudget, TerminalSize
@@ -155,7 +156,7 @@ class RunLease:
         The run gets `status` and `totals`, and a status that is not active ends the lease. Raises
         `RunLeaseLost` if the lease is lost, or if `index` is not the end of the journal.
         """
-        is_top_run = "." not in self.run
+        is_top_run = not parent_of(self.run)
         is_written = self._op(
             "append",
             run=self.run,

@@ -14,6 +14,7 @@ from fumehood.orchestrator.api.meter import Meter
 from fumehood.orchestrator.service.backend.calls import Calls, Talk
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.contract import protocol
+from fumehood.sandbox.contract.pieces import PIECE_BYTES, in_pieces
 from fumehood.sandbox.contract.protocol import STDERR, STDOUT, Call
 from fumehood.sandbox.contract.records import Source
 from fumehood.sandbox.queue.streams import Stream, StreamBroken
@@ -25,7 +26,6 @@ Piece = tuple[int, bytes]
 
 # `fill` waits this long for the sandbox to have a container.
 _FILL_WAIT_SECONDS = 2.0
-_MESSAGE_BYTES = 256 * 1024
 # This much of a pipe is kept in a temporary file, so that it can be sent again.
 _MAX_KEPT_BYTES = 256 * MIB
 _BROKEN_OFF = "The transfer broke off before its end."
@@ -60,14 +60,14 @@ class _ReplayableInput:
         with self._lock:  # The sender of an earlier attempt may still wait for the pipe.
             if self._pipe_copy is None:
                 self._file.seek(self._start + offset)
-                return self._file.read(_MESSAGE_BYTES)
+                return self._file.read(PIECE_BYTES)
             if offset < self._bytes_from_pipe:
                 if self._bytes_from_pipe > _MAX_KEPT_BYTES:
                     raise Failure("A worker was lost, and the input is too long to send again.")
                 self._pipe_copy.seek(offset)
-                return self._pipe_copy.read(_MESSAGE_BYTES)
+                return self._pipe_copy.read(PIECE_BYTES)
             read_available = getattr(self._file, "read1", self._file.read)
-            chunk: bytes = read_available(_MESSAGE_BYTES)
+            chunk: bytes = read_available(PIECE_BYTES)
             self._bytes_from_pipe += len(chunk)
             if self._bytes_from_pipe <= _MAX_KEPT_BYTES:
                 self._pipe_copy.seek(0, io.SEEK_END)
@@ -218,8 +218,8 @@ class Transfers:
             """Send the paths to one attempt, and pass its answer to `reader`."""
             values.clear()
             question = b"\0".join(paths)
-            for start in range(0, len(question), _MESSAGE_BYTES):
-                stream.send(question[start : start + _MESSAGE_BYTES])
+            for piece in in_pieces(question):
+                stream.send(piece)
             stream.end()
             values.append(reader(stream))
 
