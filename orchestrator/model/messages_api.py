@@ -16,10 +16,11 @@ from typing import Any
 import anthropic
 import httpx2
 
-from fumehood.orchestrator.api.events import TOKEN_KINDS
 from fumehood.orchestrator.model import providers
 from fumehood.orchestrator.model.api_errors import Retryable, ThinkingDisplayRefused, classify
+from fumehood.orchestrator.model.formats.anthropic_messages import PIECE_FIELDS
 from fumehood.orchestrator.model.stopping import Stopped
+from fumehood.orchestrator.model.usage import tokens_in_bytes, usage_of_message
 from fumehood.sandbox.config import settings
 from fumehood.tools.result import Failure, Json
 from fumehood.tools.text import encodable
@@ -165,22 +166,26 @@ class ModelClient:
         try:
             with self.api.messages.stream(**request) as stream:
                 shown = 0
+                received_bytes = 0
                 for event in stream:
                     if stop.is_set():
                         raise Stopped
                     message = stream.current_message_snapshot
-                    usage.update(
-                        {kind: getattr(message.usage, kind, 0) or 0 for kind in TOKEN_KINDS}
-                    )
-                    if event.type != "content_block_delta":
+                    if event.type in ("message_start", "message_delta"):
+                        usage.update(usage_of_message(message.usage.to_dict(warnings=False)))
+                    if event.type != "content_block_delta" or event.delta.type not in PIECE_FIELDS:
                         continue
+                    piece = getattr(event.delta, PIECE_FIELDS[event.delta.type])
+                    # The API counts the output only at its end, which the reply may never reach.
+                    received_bytes += len(piece.encode(errors="replace"))
+                    usage["output_tokens"] = tokens_in_bytes(received_bytes)
                     if event.delta.type == "input_json_delta":
-                        inputs[event.index].append(event.delta.partial_json)
+                        inputs[event.index].append(piece)
                     elif event.delta.type == "text_delta":
-                        show(shown, event.delta.text)
-                        shown += len(event.delta.text)
-                    elif event.delta.type == "thinking_delta":
-                        show(None, event.delta.thinking)
+                        show(shown, piece)
+                        shown += len(piece)
+                    else:
+                        show(None, piece)
             if message is None or message.stop_reason is None:
                 raise Retryable("the stream ended early")
             if message.stop_reason == "tool_use":

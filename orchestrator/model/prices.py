@@ -1,4 +1,4 @@
-"""What tokens cost: from FUMEHOOD_PRICES, or from the genai-prices library."""
+"""What a request costs: from FUMEHOOD_PRICES, or from the genai-prices library."""
 
 import functools
 import re
@@ -6,6 +6,7 @@ from typing import Any
 
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api.events import TOKEN_KINDS
+from fumehood.orchestrator.model.usage import HOUR_CACHE_WRITES, WEB_SEARCHES
 from fumehood.sandbox.config import settings
 from fumehood.sandbox.config.values import number
 from fumehood.tools.result import InvalidInput, Json
@@ -14,6 +15,9 @@ from fumehood.tools.text import one_line
 # These are the API's usual prices for reading and writing the cache, as multiples of the input's.
 _CACHE_READ_FACTOR = 0.1
 _CACHE_WRITE_FACTOR = 1.25
+_HOUR_CACHE_WRITE_FACTOR = 2
+# Anthropic and OpenAI both ask this for a search. It is used beside FUMEHOOD_PRICES.
+_USUAL_DOLLARS_A_SEARCH = 0.01
 _USUAL_WINDOW = 200_000
 _OF_OPENAI = re.compile(r"gpt-(?!oss)|codex-|o\d")
 # With any other value than these, such a field of a request may cost more than the listed price.
@@ -65,6 +69,11 @@ def with_own_prices(agent: Agent) -> Agent:
     return agent.replace(prices=prices, team=members)
 
 
+def _hour_cache_writes(usage: Json) -> int:
+    """Return how many of the tokens that were written to the cache are kept for an hour."""
+    return int(min(usage.get(HOUR_CACHE_WRITES, 0), usage.get("cache_creation_input_tokens", 0)))
+
+
 def _look_up(model: str, usage: Json) -> Any:
     """Return what genai-prices calculates for a model's `usage`, or None for an unknown model."""
     import genai_prices
@@ -75,6 +84,8 @@ def _look_up(model: str, usage: Json) -> Any:
         output_tokens=output,
         cache_read_tokens=read,
         cache_write_tokens=written,
+        cache_write_1h_tokens=_hour_cache_writes(usage),
+        web_searches=usage.get(WEB_SEARCHES, 0),
     )
     if model.startswith("arn:"):  # Bedrock's id of the model or of its profile comes last.
         model = model.rpartition("/")[2]
@@ -89,14 +100,17 @@ def _look_up(model: str, usage: Json) -> Any:
 
 
 def cost(model: str, usage: Json, prices: list[float] | None) -> float | None:
-    """Return what the tokens in `usage` cost in dollars, or None if the price is not known.
+    """Return what a request's `usage` costs in dollars, or None if the price is not known.
 
     `prices` are dollars per million tokens of each kind. Without them, the model's are looked up.
     """
     if prices:
         counts = [usage.get(kind, 0) for kind in TOKEN_KINDS]
         millionths = sum(count * price for count, price in zip(counts, prices, strict=True))
-        return float(millionths / 1e6)
+        *_, write_price = prices
+        hour_price = write_price * _HOUR_CACHE_WRITE_FACTOR / _CACHE_WRITE_FACTOR
+        millionths += _hour_cache_writes(usage) * (hour_price - write_price)
+        return float(millionths / 1e6 + usage.get(WEB_SEARCHES, 0) * _USUAL_DOLLARS_A_SEARCH)
     found = _look_up(model, usage)
     return float(found.total_price) if found else None
 

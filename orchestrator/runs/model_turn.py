@@ -8,6 +8,7 @@ from fumehood.orchestrator.api.exit_codes import FAILED
 from fumehood.orchestrator.model import compaction, prices
 from fumehood.orchestrator.model.api_errors import TooLong, Unsendable
 from fumehood.orchestrator.model.messages_api import ModelClient, OnText, Response, always_thinks
+from fumehood.orchestrator.model.usage import only_tokens
 from fumehood.orchestrator.runs import model_text, run_metrics
 from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.owned_run import OwnedRun
@@ -121,7 +122,7 @@ class TurnTaker:
             stop_reason=reply.stop_reason,
             calls=[self._run.call_id(number, place) for place in range(1, len(uses) + 1)],
             then=follow_up,
-            usage=reply.usage,
+            usage=only_tokens(reply.usage),
             cost=self._price_and_meter(reply.usage),
         )
         self._run.write(turn)
@@ -135,7 +136,8 @@ class TurnTaker:
         reason = reply.stop_reason
         self._journal_spending(reply.usage, reason, reply.stop_details)
         if reason == "model_context_window_exceeded":
-            self._state.context = max(self._state.context, sum(reply.usage.values()))
+            tokens = sum(only_tokens(reply.usage).values())
+            self._state.context = max(self._state.context, tokens)
             raise TooLong(None)
         if reason == "refusal":
             raise Ending("failed", _describe_refusal(reply.stop_details), FAILED)
@@ -181,12 +183,13 @@ class TurnTaker:
         """Add tokens to the metrics, and return their cost in dollars, or None if unknown."""
         agent = self._run.agent
         cost = prices.cost(agent.model, usage, agent.prices)
-        run_metrics.record_usage(agent.model, usage, cost)
+        run_metrics.record_usage(agent.model, only_tokens(usage), cost)
         return cost
 
     def _journal_spending(self, usage: events.Usage, why: str, details: Json | None = None) -> None:
         """Journal the tokens of a request that gave no turn, with the reply's stop `details`."""
-        event = events.Spent(type="spent", why=why, usage=usage, cost=self._price_and_meter(usage))
+        cost = self._price_and_meter(usage)
+        event = events.Spent(type="spent", why=why, usage=only_tokens(usage), cost=cost)
         if details:
             event["stop_details"] = details
         self._run.write(event)

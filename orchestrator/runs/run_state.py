@@ -13,6 +13,7 @@ from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.events import TOKEN_KINDS, Event
 from fumehood.orchestrator.api.replies import Totals, Transcript
 from fumehood.orchestrator.model.formats.model_format import is_assistants
+from fumehood.orchestrator.model.usage import estimate_tokens
 from fumehood.orchestrator.runs import folder_instructions
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Json
@@ -20,10 +21,6 @@ from fumehood.tools.spec import Spec
 
 # A turn with one of these stop reasons, and with no call, is the model's final answer.
 FINAL_STOPS = ("end_turn", "stop_sequence", "tool_use")
-# These three are for estimates of tokens.
-_IMAGE_TOKENS = 2000
-_TOKENS_AROUND_A_DICT = 4
-_BYTES_PER_TOKEN = 3
 # A call that sleeps is polling, which may rightly fail many times.
 _SLEEPS = re.compile(r"\bsleep\b")
 _FINDINGS = "A reviewer checked your work, and did not pass it. Fix what is right in its findings:"
@@ -550,14 +547,3 @@ def _result_block(use: Use, result: events.CallResult) -> Json:
     if result["error"]:
         return block | {"is_error": True}
     return block
-
-
-def estimate_tokens(value: Any) -> int:
-    """Estimate the tokens of a JSON value that the API has not counted yet, on the high side."""
-    if isinstance(value, dict):
-        if value.get("type") == "image":
-            return _IMAGE_TOKENS
-        return _TOKENS_AROUND_A_DICT + estimate_tokens(list(value.values()))
-    if isinstance(value, list):
-        return sum(map(estimate_tokens, value))
-    return len(str(value).encode(errors="replace")) // _BYTES_PER_TOKEN + 1

@@ -2,7 +2,6 @@
 
 import collections
 
-from fumehood.orchestrator.api.events import TOKEN_KINDS
 from fumehood.orchestrator.model.formats.model_format import (
     ModelFormat,
     ModelReply,
@@ -14,10 +13,15 @@ from fumehood.orchestrator.model.formats.model_format import (
     texts_of,
     use_block,
 )
+from fumehood.orchestrator.model.usage import usage_of_message
 from fumehood.tools.result import Json
 
 # Each kind of delta has its piece in this field.
-_PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+PIECE_FIELDS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "input_json_delta": "partial_json",
+}
 
 
 class MessagesFormat(ModelFormat):
@@ -59,8 +63,9 @@ class MessagesFormat(ModelFormat):
                     message |= event["message"]
                 case "content_block_start":
                     blocks[event["index"]] = dict(event["content_block"])
-                case "content_block_delta" if event["delta"]["type"] in _PIECES:
-                    pieces[event["index"]].append(event["delta"][_PIECES[event["delta"]["type"]]])
+                case "content_block_delta" if event["delta"]["type"] in PIECE_FIELDS:
+                    field = PIECE_FIELDS[event["delta"]["type"]]
+                    pieces[event["index"]].append(event["delta"][field])
                 case "message_delta":
                     counted = {kind: n for kind, n in event.get("usage", {}).items() if n}
                     message |= event["delta"] | {"usage": message["usage"] | counted}
@@ -77,5 +82,5 @@ class MessagesFormat(ModelFormat):
                 content.append(use_block(block["id"], block["name"], block["input"]))
             elif block["type"] in ("text", "thinking") and block[block["type"]]:
                 content.append({"type": block["type"], block["type"]: block[block["type"]]})
-        usage = {kind: body["usage"].get(kind) or 0 for kind in TOKEN_KINDS}
+        usage = usage_of_message(body["usage"])
         return ModelReply(body.get("id", ""), content, body.get("stop_reason") or "", usage)

@@ -77,9 +77,9 @@ class ModelFormat(abc.ABC):
         """Return the reply in a body that was not streamed."""
 
 
-def after_the_last(is_the_models: Callable[[Json], bool], messages: list[Json]) -> list[Json]:
-    """Return the messages that follow the last one from the model."""
-    latest = itertools.takewhile(lambda each: not is_the_models(each), reversed(messages))
+def after_the_last(matches: Callable[[Json], bool], items: list[Json]) -> list[Json]:
+    """Return the items that follow the last one that `matches`, or all of them if none does."""
+    latest = itertools.takewhile(lambda each: not matches(each), reversed(items))
     return list(latest)[::-1]
 
 

@@ -12,6 +12,7 @@ from fumehood.orchestrator.model.formats.model_format import (
     texts_of,
     use_block,
 )
+from fumehood.orchestrator.model.usage import WEB_SEARCHES
 from fumehood.tools.result import Json
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -39,6 +40,17 @@ def _is_from_the_model(item: Json) -> bool:
     """Return whether an item of the Responses API's input came with a reply of the model."""
     kind = item.get("type", "message")
     return bool(item.get("role") == "assistant" or kind.endswith("_call") or kind == "reasoning")
+
+
+def _ends_an_item(event: Json) -> bool:
+    """Return whether an event of the Responses API's stream has a whole item of the output."""
+    return event.get("type") == "response.output_item.done"
+
+
+def _is_a_web_search(item: Json) -> bool:
+    """Return whether an item of the output is a search. Opening a page or reading in one is not."""
+    action = item.get("action") or {}
+    return bool(item["type"] == "web_search_call" and action.get("type", "search") == "search")
 
 
 class ResponsesFormat(ModelFormat):
@@ -76,12 +88,14 @@ class ResponsesFormat(ModelFormat):
 
     def reply_of_stream(self, events: list[Json]) -> ModelReply:
         """Return the reply that the events of a stream add up to."""
-        done = (event for event in events if event.get("type") == "response.output_item.done")
-        body = {"status": "failed", "output": [event["item"] for event in done]}
+        output = [event["item"] for event in events if _ends_an_item(event)]
         if events and self.is_last(events[-1]):
             status = events[-1]["type"].removeprefix("response.")
-            body = events[-1]["response"] | {"status": status, "output": body["output"]}
-        return self.reply_of(body)
+            return self.reply_of(events[-1]["response"] | {"status": status, "output": output})
+        # The item in which the stream broke off has been paid for, as far as it came.
+        pieces = (str(event.get("delta", "")) for event in after_the_last(_ends_an_item, events))
+        unfinished = {"type": "message", "content": "".join(pieces)}
+        return self.reply_of({"status": "failed", "output": [*output, unfinished]})
 
     def reply_of(self, body: Json) -> ModelReply:
         """Return the reply in a body that was not streamed."""
@@ -98,6 +112,7 @@ class ResponsesFormat(ModelFormat):
         reason = "" if status == "failed" else _stop_reason(content, status == "incomplete")
         last_id = body["output"][-1].get("id", "") if body["output"] else ""
         usage = _usage(body.get("usage"), "input_tokens", "output_tokens")
+        usage[WEB_SEARCHES] = sum(map(_is_a_web_search, body["output"]))
         return ModelReply(last_id, content, reason, usage)
 
 

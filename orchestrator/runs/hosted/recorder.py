@@ -12,13 +12,13 @@ from fumehood.orchestrator.api import events, requests
 from fumehood.orchestrator.api.exit_codes import OUT_OF_BUDGET
 from fumehood.orchestrator.model import prices
 from fumehood.orchestrator.model.formats.model_format import ModelReply, RequestNews, ToolOutput
+from fumehood.orchestrator.model.usage import estimate_tokens, only_tokens
 from fumehood.orchestrator.project.diff.comparison import summary_of_rows
 from fumehood.orchestrator.runs import run_metrics
 from fumehood.orchestrator.runs.budget import Budget
 from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.hosted.port_connection import PortConnection
 from fumehood.orchestrator.runs.owned_run import OwnedRun
-from fumehood.orchestrator.runs.run_state import estimate_tokens
 from fumehood.sandbox.contract import protocol
 from fumehood.tools.result import NO_OUTPUT, Error, Failure, Json, Result
 from fumehood.tools.text import clip, one_line
@@ -188,8 +188,9 @@ class Recorder:
     def _write_reply(self, question: ModelQuestion, reply: ModelReply, is_turn: bool) -> None:
         """Journal a reply as the next turn, or else as tokens that were spent beside the turns."""
         run = self._run
-        usage = _counted_usage(question, reply)
-        cost = prices.cost(question.model, usage, run.agent.prices)
+        counted = _counted_usage(question, reply)
+        cost = prices.cost(question.model, counted, run.agent.prices)
+        usage = only_tokens(counted)
         run_metrics.record_usage(run.agent.model or self._program.title, usage, cost)
         if not is_turn:
             spent = events.Spent(type="spent", why="the reply broke off", usage=usage, cost=cost)
@@ -216,9 +217,9 @@ class Recorder:
 
 
 def _counted_usage(question: ModelQuestion, reply: ModelReply) -> events.Usage:
-    """Return a reply's tokens. They are estimated if it broke off before it said how many."""
+    """Return a reply's usage. Its tokens are estimated if it broke off before it said how many."""
     usage = dict(reply.usage)
-    if not any(usage.values()):
+    if not any(only_tokens(usage).values()):
         usage["input_tokens"] = estimate_tokens(question.body)
     if not reply.stop_reason or not usage.get("output_tokens"):
         usage["output_tokens"] = max(usage.get("output_tokens", 0), estimate_tokens(reply.content))
