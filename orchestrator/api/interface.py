@@ -17,6 +17,7 @@ from typing import IO, Literal, Protocol, TypeVar
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
 from fumehood.orchestrator.api import accounts, replies, requests
 from fumehood.orchestrator.api.events import CheckResult, Event, LiveEvent
+from fumehood.orchestrator.api.replies import ImageInfo
 from fumehood.sandbox.contract.filestream import Record
 from fumehood.sandbox.contract.protocol import Changed, SyncAnswer
 from fumehood.sandbox.contract.records import Checkpoint, Source, Verified
@@ -105,6 +106,9 @@ class SandboxApi(Protocol):
 
     def warm(self, name: str, request: requests.WarmContainers) -> None:
         """Return once so many containers are ready for the sandbox's forks, or for ones like it."""
+
+    def image(self, name: str) -> ImageInfo:
+        """Describe the image that a sandbox's policy names. A worker pulls it if need be."""
 
     def checkpoints(self, name: str) -> list[Checkpoint]:
         """Return the checkpoints that a sandbox keeps, oldest first."""

@@ -39,6 +39,16 @@ class SandboxInfo(Model):
     ttl: float | None
 
 
+class ImageInfo(Model):
+    """An image, as a worker's engine has it."""
+
+    id: str
+    # This is the image's USER, such as "carla" or "1000:1000", or "" if it has none.
+    user: str
+    # A sandbox with root has its workspace in this folder, unless its policy names another.
+    workdir: str
+
+
 @dataclasses.dataclass(frozen=True)
 class OpenedSandbox:
     """The sandbox that `SandboxApi.open` made or found."""

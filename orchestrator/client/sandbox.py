@@ -11,7 +11,14 @@ from typing import IO, Any, Self, Unpack
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.interface import Api, OnOutput, Report
-from fumehood.orchestrator.api.replies import Completed, FileChange, RunPlace, SandboxInfo, Undone
+from fumehood.orchestrator.api.replies import (
+    Completed,
+    FileChange,
+    ImageInfo,
+    RunPlace,
+    SandboxInfo,
+    Undone,
+)
 from fumehood.orchestrator.client.aio import in_thread
 from fumehood.orchestrator.client.changes import Changes
 from fumehood.orchestrator.client.forward import Forward
@@ -94,6 +101,10 @@ class Sandbox:
         if not info:
             raise SandboxRemoved.named(self.name)
         return info
+
+    def image(self) -> ImageInfo:
+        """Describe the image that the policy's name stands for now, as the worker has it."""
+        return self._api.sandboxes.image(self.name)
 
     @property
     def tools(self) -> Mapping[str, Spec]:

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import functools
 import json
 import shutil
 import subprocess
@@ -33,7 +32,6 @@ from fumehood.tools.result import Json
 from fumehood.tools.spec import MAX_TIMEOUT
 
 _MAX_OUTPUT_BYTES = 64 * MIB
-_NOBODY = "65534"
 # Trials of one task wait for each other's build. The keys are the names of the images.
 _build_locks: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
@@ -150,8 +148,7 @@ class FumehoodEnvironment(BaseEnvironment):
         }
         self._box = adapter_basics.start_sandbox(adapter_basics.shared_client(), None, keywords)
         self._kept_open.enter_context(self._box.keep_open())
-        user = _user_on_the_workers(image) if config is None else config.get("User")
-        self._image_user = user or None
+        self._image_user = self._box.image().user or None
 
     async def stop(self, delete: bool) -> None:
         """Delete the sandbox. Unless Harbor says to `delete`, a named copy of it stays."""
@@ -249,15 +246,6 @@ def _config_of(image: str) -> Json | None:
     inspect = ["docker", "image", "inspect", "--format", "{{json .Config}}", image]
     done = subprocess.run(inspect, capture_output=True)
     return None if done.returncode else dict(json.loads(done.stdout) or {})
-
-
-@functools.cache
-def _user_on_the_workers(image: str) -> str:
-    """Return the user of an image that this machine lacks, or "" if that is root."""
-    # Without root, a sandbox's commands run as its image's user, or else as nobody.
-    with adapter_basics.shared_client().sandbox(image=image) as box:
-        uid = box.exec(["id", "-u"]).stdout.decode(errors="replace").strip()
-    return "" if uid == _NOBODY else uid
 
 
 async def _docker(*arguments: str) -> None:

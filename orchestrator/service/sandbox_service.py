@@ -10,7 +10,7 @@ from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice
 from fumehood.orchestrator.api import requests
 from fumehood.orchestrator.api.captured_output import CapturedOutput
 from fumehood.orchestrator.api.interface import OnOutput
-from fumehood.orchestrator.api.replies import Completed, OpenedSandbox, SandboxInfo
+from fumehood.orchestrator.api.replies import Completed, ImageInfo, OpenedSandbox, SandboxInfo
 from fumehood.orchestrator.runs import tool_loading
 from fumehood.orchestrator.service import first_content, setups, warming
 from fumehood.orchestrator.service.backend.backend import Backend
@@ -161,6 +161,10 @@ class SandboxService:
         if request.keeping.given():
             self._sandboxes.change_keeping(self._sandboxes.get(copy), request.keeping)
         return copy
+
+    def image(self, name: str) -> ImageInfo:
+        """Describe the image that a sandbox's policy names. A worker pulls it if need be."""
+        return self._sandboxes.image(self._usable(name))
 
     def checkpoints(self, name: str) -> list[Checkpoint]:
         """Return the checkpoints that a sandbox keeps, oldest first."""

@@ -369,7 +369,7 @@ class TakeSetup(_Request):
 
 
 class FindImage(_Request):
-    """Answer with the `id` of the policy's image, and the `workdir` that it has with root."""
+    """Answer with the `id` and the `user` of the policy's image, and its `workdir` with root."""
 
     op: Literal["find_image"] = "find_image"
     timeout: float = 3600

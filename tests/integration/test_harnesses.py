@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.support.fleet import free_port
-from tests.support.helpers import ROOT, derived
+from tests.support.helpers import ROOT
 
 pytestmark = pytest.mark.timeout(900)
 BIN = ROOT / ".dev/harnesses/bin"
@@ -105,17 +105,6 @@ def write_task(folder, steps, solution, test, settings):
     (folder / "environment/numbers").write_text("10\n2\n1\n")
     (folder / "solution/solve.sh").write_text(f"#!/bin/bash\n{solution}\n")
     (folder / "tests/test.sh").write_text(f"#!/bin/bash\n{REWARD.format(f'{{ {test}; }} >&2')}\n")
-
-
-@pytest.mark.parametrize(("user", "found"), [("1000:1000", "1000"), ("0", "")])
-def test_harbor_asks_the_workers_for_the_user_of_an_image_that_it_lacks(
-    served, engine, user, found
-):
-    image = derived(engine, f"fumehood-test:harbor-{found or 'root'}", f"USER {user}")
-    module = ENVIRONMENT.partition(":")[0]
-    code = f"import {module} as harbor; print(harbor._user_on_the_workers({image!r}))"
-    env = served.fleet.env | {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-    assert subprocess.check_output([BIN / "python", "-c", code], env=env, text=True) == f"{found}\n"
 
 
 def test_harbor_runs_tasks_with_its_oracle(env, served, tmp_path):

@@ -98,6 +98,13 @@ def test_the_runtime_can_come_from_a_container_where_the_worker_is_no_linux(
     assert container.session.run(task, 10)["head"] == "42\n"
 
 
+@pytest.mark.parametrize("user", ["nobody", "1000:1000", "0"])
+def test_a_sandbox_with_root_knows_its_images_user(client, engine, user):
+    image = derived(engine, f"fumehood-test:user-{user.partition(':')[0]}", f"USER {user}")
+    with client.sandbox(image=image, root=True) as box:
+        assert (box.image().id, box.image().user) == (engine.images.get(image).id, user)
+
+
 @pytest.fixture(scope="module")
 def baked(engine):
     return derived(

@@ -93,6 +93,10 @@ class RemoteSandboxes:
         """Return once so many containers are ready for the sandbox's forks, or for ones like it."""
         self._ask("sandboxes.warm", name, request=request)
 
+    def image(self, name: str) -> replies.ImageInfo:
+        """Describe the image that a sandbox's policy names."""
+        return cast(replies.ImageInfo, self._ask("sandboxes.image", name))
+
     def checkpoints(self, name: str) -> list[Checkpoint]:
         """Return the checkpoints that a sandbox keeps, oldest first."""
         return list(self._ask("sandboxes.checkpoints", name))

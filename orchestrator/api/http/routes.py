@@ -115,6 +115,9 @@ ROUTES: dict[str, Route] = {
     "sandboxes.warm": Route(
         f"POST {_BOX}/warm", "use", "Have containers ready for a sandbox's forks.",
         requests.WarmContainers),
+    "sandboxes.image": Route(
+        f"GET {_BOX}/image", "use", "Describe the image that a sandbox's policy names.",
+        None, replies.ImageInfo),
     "sandboxes.checkpoints": Route(
         f"GET {_BOX}/checkpoints", "read", "List a sandbox's checkpoints.",
         None, list[Checkpoint], "items"),

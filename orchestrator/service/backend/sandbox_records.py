@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Iterator
 
-from fumehood.orchestrator.api.replies import SandboxInfo
+from fumehood.orchestrator.api.replies import ImageInfo, SandboxInfo
 from fumehood.orchestrator.service.backend.calls import Calls
 from fumehood.orchestrator.service.backend.open_attachment import Attachments
 from fumehood.sandbox.contract import protocol, records
@@ -164,6 +164,11 @@ class Sandboxes:
                 request = protocol.Park(timeout=0, spares_attachments=unless_attached)
                 results.append(self._calls.call(name, Call(request, lane=lane), stop=stop))
         return results[0] if results else Result("Parked.", [])
+
+    def image(self, name: str) -> ImageInfo:
+        """Have a worker describe the image that a sandbox's policy names. Raises `Failure`."""
+        result = self._calls.call(name, Call(protocol.FindImage()))
+        return ImageInfo.parse(result.checked().data)
 
     def save(self, name: str) -> SandboxRecord:
         """Bring a sandbox's checkpoint up to date, and return its record. Raises `Failure`.

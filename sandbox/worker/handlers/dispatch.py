@@ -10,7 +10,7 @@ from typing import Any, assert_never
 
 import httpx
 
-from fumehood.sandbox.container import bundle, contents, images
+from fumehood.sandbox.container import bundle, contents, image_accounts, images
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.protocol import UseTool
@@ -181,10 +181,11 @@ def _survey(attempt: Attempt) -> Result:
 
 
 def _find_image(attempt: Attempt) -> Result:
-    """Prepare the policy's image, and answer with its "id" and the "workdir" it has with root."""
+    """Prepare the policy's image, and answer with its "id", "user", and "workdir" with root."""
     image, _ = images.prepare(attempt.facilities.engine, attempt.policy, attempt.sandbox.report)
     workdir = contents.default_workdir(image, is_root=True)
-    return Result("Done.", {"id": image["Id"], "workdir": workdir})
+    user = image_accounts.image_user(image)
+    return Result("Done.", {"id": image["Id"], "user": user, "workdir": workdir})
 
 
 def _run_command(attempt: Attempt, task: Bash | Program, limit: int) -> Executed:
