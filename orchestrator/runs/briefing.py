@@ -9,7 +9,7 @@ from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.runs import model_text, tool_loading
 from fumehood.orchestrator.runs.memory import embeddings
 from fumehood.orchestrator.runs.owned_run import OwnedRun
-from fumehood.orchestrator.service.backend.journal import lay_input_calls
+from fumehood.orchestrator.service.backend.run_setup import lay_input_calls
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Call

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fumehood.orchestrator.api.events import BudgetKind
 from fumehood.orchestrator.runs.owned_run import OwnedRun
-from fumehood.orchestrator.runs.run_state import Spending
+from fumehood.orchestrator.runs.spending import Spending
 
 
 class SpentBudget(NamedTuple):

@@ -14,7 +14,7 @@ from fumehood.orchestrator.project.diff import merge_sandboxes
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import RunLease
+from fumehood.orchestrator.service.backend.run_lease import RunLease
 from fumehood.tools.result import Error, Failure, Result
 from fumehood.tools.text import clip, one_line, printable
 

@@ -26,7 +26,7 @@ from fumehood.orchestrator.runs import ending
 from fumehood.orchestrator.runs.ending import Ending
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import RunState
-from fumehood.orchestrator.service.backend.journal import lay_input_calls
+from fumehood.orchestrator.service.backend.run_setup import lay_input_calls
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.keeping import Keeping
 from fumehood.sandbox.contract.protocol import Call

@@ -16,9 +16,9 @@ from fumehood.orchestrator.runs.memory import notes
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import RunState
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import (
+from fumehood.orchestrator.service.backend.run_lease import RunLease
+from fumehood.orchestrator.service.backend.run_setup import (
     InputCalls,
-    RunLease,
     RunOrigin,
     RunSetup,
     lay_input_calls,

@@ -18,7 +18,7 @@ from fumehood.orchestrator.runs.hosted.hosted_agent import HostedAgent
 from fumehood.orchestrator.runs.memory import notes
 from fumehood.orchestrator.runs.model_turn import MAX_SETBACKS, TurnTaker
 from fumehood.orchestrator.runs.owned_run import OwnedRun
-from fumehood.orchestrator.runs.run_state import MAX_REPEATS, Spending
+from fumehood.orchestrator.runs.spending import Spending
 from fumehood.orchestrator.runs.tool_calls import Paused, TurnCalls
 from fumehood.orchestrator.service.backend.calls import RunLeaseLost
 from fumehood.sandbox.telemetry import tracing
@@ -190,13 +190,13 @@ class _Loop:
 
     def _check_repeats(self) -> None:
         """Warn a model that keeps repeating a call. Raises `Ending` if it goes on after that."""
-        state = self._state
-        if state.has_ignored_repeat_warning:
-            call = "failing call" if state.repeats_a_failure else "call with the same result"
-            why = f"The model made the same {call} {state.repeats} times, despite a warning."
+        repeats = self._state.repeats
+        if repeats.has_ignored_warning:
+            call = "failing call" if repeats.is_of_a_failure else "call with the same result"
+            why = f"The model made the same {call} {repeats.most} times, despite a warning."
             raise Ending("failed", why, FAILED)
-        if state.repeats >= MAX_REPEATS and not state.warned_at:
-            warning = model_text.repeat_warning(state.repeats_a_failure)
+        if repeats.needs_warning:
+            warning = model_text.repeat_warning(repeats.is_of_a_failure)
             self._run.write(events.RepeatWarning(type="note", text=warning))
 
     def _run_calls(self) -> None:

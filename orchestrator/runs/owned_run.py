@@ -13,9 +13,10 @@ from fumehood.orchestrator.agents import team
 from fumehood.orchestrator.agents.agent import Agent
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.replies import RunStatus
-from fumehood.orchestrator.runs.run_state import RunState, Spending
+from fumehood.orchestrator.runs.run_state import RunState
+from fumehood.orchestrator.runs.spending import Spending
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import RunLease
+from fumehood.orchestrator.service.backend.run_lease import RunLease
 from fumehood.orchestrator.service.file_service import FileService
 from fumehood.sandbox.contract.tenant_names import DEFAULT_TENANT
 from fumehood.sandbox.telemetry import faultpoints

@@ -2,27 +2,23 @@
 
 import collections
 import copy
-import itertools
-import json
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, assert_never
 
 from fumehood.orchestrator.api import events
 from fumehood.orchestrator.api.events import TOKEN_KINDS, Event
-from fumehood.orchestrator.api.replies import Totals, Transcript
+from fumehood.orchestrator.api.replies import Totals
 from fumehood.orchestrator.model.formats.model_format import is_assistants
 from fumehood.orchestrator.model.usage import estimate_tokens
 from fumehood.orchestrator.runs import folder_instructions
+from fumehood.orchestrator.runs.repeats import RepeatCounter
+from fumehood.orchestrator.runs.spending import Spending
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Json
 from fumehood.tools.spec import Spec
 
 # A turn with one of these stop reasons, and with no call, is the model's final answer.
 FINAL_STOPS = ("end_turn", "stop_sequence", "tool_use")
-# A call that sleeps is polling, which may rightly fail many times.
-_SLEEPS = re.compile(r"\bsleep\b")
 _FINDINGS = "A reviewer checked your work, and did not pass it. Fix what is right in its findings:"
 # An undo restores these attributes of `RunState`.
 _RESTORED_BY_UNDO = (
@@ -40,10 +36,6 @@ _RESTORED_BY_UNDO = (
     ),
     *("agent", "system", "specs", "handoff", "review", "reviews", "_given_instructions"),
 )
-
-# After a call has given the same result so many times, the model is warned. After as many more, the
-# run fails.
-MAX_REPEATS = 4
 
 
 class Use(NamedTuple):
@@ -77,29 +69,6 @@ class RedoPoint(NamedTuple):
     undone: UndoPoint
     # This has the checkpoint, the conversation, and the attributes that the undo has changed.
     attributes: Json
-
-
-@dataclass
-class Spending:
-    """What counts against the budgets. Waits for approval or for an owner are not time."""
-
-    turns: int = 0
-    tokens: int = 0
-    cost: float = 0.0
-    seconds: float = 0.0
-
-    def __add__(self, other: "Spending") -> "Spending":
-        """Add the turns, tokens and cost. Our seconds stay, as the other's passed beside them."""
-        return Spending(
-            turns=self.turns + other.turns,
-            tokens=self.tokens + other.tokens,
-            cost=self.cost + other.cost,
-            seconds=self.seconds,
-        )
-
-    def __sub__(self, other: "Spending") -> "Spending":
-        """Subtract the other's turns, tokens and cost. Our seconds stay."""
-        return self + Spending(-other.turns, -other.tokens, -other.cost)
 
 
 class RunState:
@@ -164,13 +133,7 @@ class RunState:
         self.review: events.Review | None = None
         # There have been this many reviews since the user's last message.
         self.reviews = 0
-        # These are the most times that one call has given the same result since the run last got
-        # anywhere, whether that result is a failure, and the count at which the model was warned.
-        self.repeats = 0
-        self.repeats_a_failure = False
-        self.warned_at = 0
-        self._repeat_counts: collections.Counter[int] = collections.Counter()
-        self._seen_successes: set[int] = set()
+        self.repeats = RepeatCounter()
         # There is one mark for each message that can be taken back.
         self.marks: list[UndoPoint] = []
         # There is one of these for each undo that can be taken back, until the run goes on.
@@ -253,7 +216,7 @@ class RunState:
             case "saved":
                 self._on_saved(event)
             case "note":
-                self.warned_at = self.repeats
+                self.repeats.note_warning()
                 self._add_user_text(event["text"], joins=True)
             case "child":
                 self.awaited[event["call"]] = event["run"]
@@ -307,7 +270,7 @@ class RunState:
         self.system = event["system"]
         self.handoff = None
         self.specs = {spec["name"]: Spec(**spec) for spec in event["tools"]}
-        self._forget_repeats()
+        self.repeats.forget()
         self._restart_conversation(event["text"], window=None)
 
     def _restart_conversation(self, text: str, window: int | None) -> None:
@@ -328,32 +291,6 @@ class RunState:
             self.finished = False
             self._add_user_text(f"{_FINDINGS}\n\n{event['text']}")
 
-    def _forget_repeats(self) -> None:
-        """Start the count of repeated calls afresh, because the run has got somewhere."""
-        self._repeat_counts.clear()
-        self.repeats = 0
-        self.warned_at = 0
-
-    def _count_repeat(self, use: Use, result: events.CallResult) -> None:
-        """Count a call that gave the same result as before. Polling with `sleep` does not count.
-
-        A success resets the counts if it changed a file, waited, or showed something new.
-        """
-        asked = json.dumps(use.input).replace("\\n", " ")
-        key = hash((use.name, asked, str(result["content"])))
-        is_polling = bool(_SLEEPS.search(asked))
-        if not result["error"]:
-            has_changed_files = result["checkpoint"] not in (None, self.checkpoint)
-            if is_polling or has_changed_files or key not in self._seen_successes:
-                self._forget_repeats()
-            self._seen_successes.add(key)
-        if is_polling:
-            return
-        self._repeat_counts[key] += 1
-        if self._repeat_counts[key] > self.repeats:
-            self.repeats = self._repeat_counts[key]
-            self.repeats_a_failure = bool(result["error"])
-
     def _on_user(self, event: events.User) -> None:
         """Add a message to the conversation. Unless it is a note, the model must answer anew.
 
@@ -368,7 +305,7 @@ class RunState:
             self.check = None
             self.review = None
             self.reviews = 0
-            self._forget_repeats()
+            self.repeats.forget()
         if not event.get("is_typed"):
             self.unsent.append(event["text"])
             self.given_messages.append(event["text"])
@@ -470,7 +407,8 @@ class RunState:
         if use.call != event["call"]:  # Results are in order, unless the run was cut short.
             use = next(use for use in self.uses if use.call == event["call"])
         if not self.has_program:
-            self._count_repeat(use, event)
+            has_changed_files = event["checkpoint"] not in (None, self.checkpoint)
+            self.repeats.count(use.name, use.input, event, has_changed_files)
         if "handoff" in event:
             self.handoff = event["handoff"], use.input["summary"]
         if event["checkpoint"] is not None:
@@ -508,37 +446,14 @@ class RunState:
         """Replace the conversation with its summary."""
         self._restart_conversation(event["text"], event["window"])
 
-    @property
-    def has_ignored_repeat_warning(self) -> bool:
-        """Return whether the model has repeated a call too often since it was warned."""
-        return bool(self.warned_at) and self.repeats >= self.warned_at + MAX_REPEATS
-
     def _on_resumed(self, event: events.Resumed) -> None:
         """Clear what would end a resumed run at once: repeats, spent budgets, a failed check."""
-        if self.has_ignored_repeat_warning:
-            self._forget_repeats()
+        if self.repeats.has_ignored_warning:
+            self.repeats.forget()
         if event["fresh"]:
             self.spent = Spending()
         if self.check and self.check["error"]:
             self.check = None
-
-
-def transcript_of(journal: Iterable[Event]) -> Transcript:
-    """Return a run's whole conversation, without what was undone."""
-    state = RunState()
-    ended: list[list[Json]] = []
-    for event in journal:
-        if event["type"] in ("compact", "handoff"):
-            ended.append(state.messages)
-        elif event["type"] == "undo":  # It may go back into a conversation that has ended since.
-            restored = state.marks[-1].messages
-            ended = list(itertools.takewhile(lambda other: other is not restored, ended))  # noqa: B023
-        state.apply(event)
-    return Transcript(
-        system=state.system or "",
-        tools=[spec.for_model() for spec in state.specs.values()],
-        messages=[*itertools.chain.from_iterable(ended), *state.messages],
-    )
 
 
 def _result_block(use: Use, result: events.CallResult) -> Json:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import News
+from fumehood.orchestrator.service.backend.run_lease import News
 
 # A follower that is this far behind misses live events. It still gets all that are journaled.
 _MAX_UNREAD = 256

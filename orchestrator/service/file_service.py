@@ -10,7 +10,7 @@ from fumehood.orchestrator.api.interface import RecordSource, StreamReader
 from fumehood.orchestrator.api.replies import FileChange, SandboxInfo
 from fumehood.orchestrator.service.backend.backend import Backend
 from fumehood.orchestrator.service.backend.calls import Talk
-from fumehood.orchestrator.service.backend.journal import InputCall, InputCalls, lay_input_calls
+from fumehood.orchestrator.service.backend.run_setup import InputCall, InputCalls, lay_input_calls
 from fumehood.orchestrator.service.backend.sandbox_records import (
     check_is_not_a_lane,
     temporary_name,

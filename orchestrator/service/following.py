@@ -7,7 +7,7 @@ from fumehood.orchestrator.api.events import Event, LiveEvent
 from fumehood.orchestrator.api.replies import ACTIVE, RunInfo
 from fumehood.orchestrator.runs import lifecycle
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import News
+from fumehood.orchestrator.service.backend.run_lease import News
 
 # News can be lost in an outage, so the run's record is read at least this often.
 _CHECK_SECONDS = 1.0

@@ -28,10 +28,12 @@ from fumehood.orchestrator.model import prices
 from fumehood.orchestrator.runs import ending, lifecycle
 from fumehood.orchestrator.runs.driver import Drivers
 from fumehood.orchestrator.runs.owned_run import OwnedRun
-from fumehood.orchestrator.runs.run_state import RunState, transcript_of
+from fumehood.orchestrator.runs.run_state import RunState
+from fumehood.orchestrator.runs.transcript import transcript_of
 from fumehood.orchestrator.service import first_content
 from fumehood.orchestrator.service.backend.backend import Backend
-from fumehood.orchestrator.service.backend.journal import RunOrigin, RunSetup, Verdict
+from fumehood.orchestrator.service.backend.journal import Verdict
+from fumehood.orchestrator.service.backend.run_setup import RunOrigin, RunSetup
 from fumehood.orchestrator.service.file_service import FileService
 from fumehood.orchestrator.service.following import Follower
 from fumehood.orchestrator.service.leftovers import Leftovers

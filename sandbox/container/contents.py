@@ -14,7 +14,8 @@ import docker
 
 from fumehood.sandbox.config.values import MIB, show_size
 from fumehood.sandbox.container import image_accounts
-from fumehood.sandbox.container.engine import ERRORS, Engine
+from fumehood.sandbox.container.docker_connection import ERRORS
+from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.contract import layout
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy

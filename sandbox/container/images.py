@@ -21,7 +21,8 @@ import docker
 from fumehood.sandbox.config import settings
 from fumehood.sandbox.container import contents, registry
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import ERRORS, STACK_LABEL, Engine
+from fumehood.sandbox.container.docker_connection import ERRORS, STACK_LABEL
+from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.contract import requirements
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy

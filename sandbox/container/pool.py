@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from fumehood.sandbox.container.engine import Container, Engine
+from fumehood.sandbox.container.docker_connection import Container
+from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.tools.result import Failure, Json

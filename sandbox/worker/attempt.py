@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fumehood.sandbox.config.values import MIB
-from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.container.docker_connection import Container
 from fumehood.sandbox.container.session import Sink
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.protocol import Request

@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import Container, Death
+from fumehood.sandbox.container.docker_connection import Container, Death
 from fumehood.sandbox.container.session import Overdue
 from fumehood.sandbox.contract import protocol
 from fumehood.sandbox.contract.protocol import Request, UseTool

@@ -17,7 +17,7 @@ import rq
 from redis import RedisError
 
 from fumehood.sandbox import jobs
-from fumehood.sandbox.container.engine import STACK_LABEL, WORKER_LABEL
+from fumehood.sandbox.container.docker_connection import STACK_LABEL, WORKER_LABEL
 from fumehood.sandbox.contract.policy import Ceiling
 from fumehood.sandbox.contract.records import WorkerState
 from fumehood.sandbox.contract.worker_config import WorkerConfig

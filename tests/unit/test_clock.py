@@ -3,7 +3,7 @@
 import pytest
 
 from fumehood.orchestrator.agents.agent import Agent
-from fumehood.orchestrator.service.backend.journal import RunOrigin, RunSetup
+from fumehood.orchestrator.service.backend.run_setup import RunOrigin, RunSetup
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import Database
 from fumehood.sandbox.queue.locks import Locks

@@ -20,7 +20,7 @@ from fumehood.orchestrator.runs import lifecycle
 from fumehood.orchestrator.runs.budget import Budget, Veto
 from fumehood.orchestrator.runs.owned_run import OwnedRun
 from fumehood.orchestrator.runs.run_state import RunState
-from fumehood.orchestrator.service.backend.journal import RunOrigin, RunSetup
+from fumehood.orchestrator.service.backend.run_setup import RunOrigin, RunSetup
 from fumehood.sandbox.telemetry import faultpoints, tracing
 from fumehood.tools.result import Failure, NameTaken
 from fumehood.tools.text import one_line

@@ -12,24 +12,21 @@ import itertools
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, cast
+from typing import Any, Literal, NotRequired, cast
 
-import pydantic
 from typing_extensions import TypedDict
 
-from fumehood.orchestrator.agents.agent import Agent
-from fumehood.orchestrator.agents.team import parent_of
-from fumehood.orchestrator.api.events import Event, EventList, LiveEvent
-from fumehood.orchestrator.api.replies import RunInfo, RunPlace, RunStatus, Totals
-from fumehood.orchestrator.api.requests import SharedBudget, TerminalSize
-from fumehood.orchestrator.service.backend.calls import RunLeaseLost
-from fumehood.sandbox.config.models import Model, validate
+from fumehood.orchestrator.api.events import Event, EventList
+from fumehood.orchestrator.api.replies import RunInfo, RunPlace, Totals
+from fumehood.orchestrator.api.requests import SharedBudget
+from fumehood.orchestrator.service.backend.run_lease import News, RunLease, StopOrder
+from fumehood.orchestrator.service.backend.run_setup import RunOrigin, RunSetup
+from fumehood.sandbox.config.models import validate
 from fumehood.sandbox.config.values import quoted
 from fumehood.sandbox.contract import records
-from fumehood.sandbox.contract.protocol import Call, LayInput
-from fumehood.sandbox.contract.records import RUN_VERSION, Source, StoredInput
+from fumehood.sandbox.contract.records import RUN_VERSION
 from fumehood.sandbox.contract.tenant_names import names_of, own_name, qualify, tenant_of
 from fumehood.sandbox.queue import keys
 from fumehood.sandbox.queue.connection import Database, Subscription
@@ -42,56 +39,6 @@ _TASK_PREVIEW = 500
 _PAGE = 200
 # Most lists need no more rows than this.
 _FIRST_PAGE = 26
-
-# This says why a run's owner must stop driving it.
-StopOrder = Literal["cancelled", "interrupted", "lease_lost"]
-
-
-class InputCall(TypedDict, total=False):
-    """Holds the fields of the `LayInput` request that puts one of a run's inputs in place."""
-
-    tree: str
-    source: Source
-    fresh: list[StoredInput]
-
-
-# The keys are the ids of the calls. In version 1, a value is only the request's `archive`.
-InputCalls = dict[str, InputCall | int]
-
-
-def lay_input_calls(inputs: InputCalls) -> list[Call]:
-    """Return the calls that put a run's inputs into its workspace."""
-    calls = []
-    for call_id, fields in inputs.items():
-        request = LayInput(archive=fields) if isinstance(fields, int) else LayInput(**fields)
-        calls.append(Call(request, call_id))
-    return calls
-
-
-class RunSetup(Model):
-    """Holds what a run was started with."""
-
-    task: str
-    agent: Agent
-    inputs: InputCalls = pydantic.Field(default_factory=dict)
-    # These inputs are the hidden tests.
-    check_inputs: InputCalls = pydantic.Field(default_factory=dict)
-    # If this is set, the sandbox is not parked when the run comes to rest.
-    warm: bool = False
-    shared_budget: SharedBudget | None = None
-    # Someone else's agent gets a terminal of this size. Without one it runs headless.
-    terminal: TerminalSize | None = None
-    # This is the traceparent of the span that all of the run's spans are below.
-    trace: str = ""
-
-
-class RunOrigin(NamedTuple):
-    """Says who started a run and where, and who made up its id."""
-
-    creator: str
-    place: RunPlace | None = None
-    # This is True if the user chose the id, which then may not be shortened.
-    is_id_chosen: bool = False
 
 
 class Verdict(TypedDict):
@@ -108,94 +55,6 @@ class Mail(TypedDict):
     kind: Literal["message", "note"]
     id: str
     text: str
-
-
-class News(TypedDict):
-    """Tells a run's followers that its journal has `after` events, and of a live `event` since."""
-
-    after: int
-    event: NotRequired[LiveEvent]
-
-
-class RunLease:
-    """Gives the right to write a run's journal. It lapses unless it is renewed within `seconds`."""
-
-    def __init__(
-        self, op: Script, run: str, token: str, seconds: float, publish: Callable[[str], object]
-    ) -> None:
-        """Wrap a lease that `token` already has.
-
-        `op` runs the steps of `journal.lua`, and `publish` sends news to the run's followers.
-        """
-        self._publish = publish
-        self._op = op
-        self.run = run
-        self.token = token
-        self.seconds = seconds
-
-    def renew(self) -> StopOrder | None:
-        """Renew the lease, and return why the run must stop, or None if it may go on."""
-        order = self._op("renew", run=self.run, token=self.token)
-        return cast(StopOrder, order.decode()) if order else None
-
-    def set_setup(self, setup: RunSetup) -> None:
-        """Replace what the run was started with. Does nothing if the lease is lost."""
-        self._op("set_setup", run=self.run, token=self.token, setup=json.dumps(setup.model_dump()))
-
-    def append(
-        self,
-        event: Event,
-        *,
-        index: int,
-        status: RunStatus,
-        totals: Totals,
-        answered: Sequence[str] = (),
-    ) -> None:
-        """Journal an event at `index`, and drop the results of the `answered` calls.
-
-        The run gets `status` and `totals`, and a status that is not active ends the lease. Raises
-        `RunLeaseLost` if the lease is lost, or if `index` is not the end of the journal.
-        """
-        is_top_run = not parent_of(self.run)
-        is_written = self._op(
-            "append",
-            run=self.run,
-            token=self.token,
-            index=index,
-            event=json.dumps(event),
-            status=status,
-            totals=json.dumps(totals),
-            answered=json.dumps(list(answered)),
-            takes_mail="mail" in event,
-            is_for_webhook=event["type"] == "approval" or (event["type"] == "end" and is_top_run),
-        )
-        if not is_written:
-            raise RunLeaseLost
-
-    def announce(self, event: LiveEvent, *, after: int) -> None:
-        """Send the run's followers a live event, which comes after `after` journaled events."""
-        self._publish(json.dumps(News(after=after, event=event)))
-
-    def close_mail(self, *, unless_waiting: bool) -> bool:
-        """Refuse further messages, as the run is about to end, and return True.
-
-        With `unless_waiting`, return False and change nothing if a message waits.
-        """
-        is_closed = self._op(
-            "close_mail", run=self.run, token=self.token, unless_waiting=unless_waiting
-        )
-        return bool(is_closed)
-
-    def hand_over(self, queued: bool = True) -> None:
-        """End the lease. With `queued`, leave the run for an orchestrator to drive."""
-        self._op("hand_over", run=self.run, token=self.token, queued=queued)
-
-    def pause(self, call: str) -> bool:
-        """End the lease while a call waits for approval, and return True.
-
-        Return False, and keep the lease, if the call is already decided or the run is cancelled.
-        """
-        return bool(self._op("pause", run=self.run, token=self.token, call=call))
 
 
 class Journal:

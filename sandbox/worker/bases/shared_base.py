@@ -15,7 +15,8 @@ from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container import image_accounts, lockdown
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import Container, Engine
+from fumehood.sandbox.container.docker_connection import Container
+from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.container.image_accounts import ImageAccount
 from fumehood.sandbox.container.pool import Recipe, plain_recipe
 from fumehood.sandbox.contract import filestream

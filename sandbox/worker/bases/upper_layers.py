@@ -13,7 +13,8 @@ from typing import NamedTuple
 from fumehood.sandbox.config.values import MIB
 from fumehood.sandbox.container import image_accounts, lockdown
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import Container, Engine
+from fumehood.sandbox.container.docker_connection import Container
+from fumehood.sandbox.container.engine import Engine
 from fumehood.sandbox.container.session import STALL_SECONDS
 from fumehood.sandbox.contract.layout import Layout
 from fumehood.sandbox.contract.policy import Policy

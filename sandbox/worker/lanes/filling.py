@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fumehood.sandbox.checkpoints.state import SYSTEM, State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.container.docker_connection import Container
 from fumehood.sandbox.container.session import STALL_SECONDS, Session
 from fumehood.sandbox.guest.messages import Login
 from fumehood.sandbox.worker.image_listings import MAX_LISTING_BYTES, ImageListing

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 from fumehood.sandbox.config.values import show_size
 from fumehood.sandbox.container.channel import Broken
 from fumehood.sandbox.container.connections import Serve
-from fumehood.sandbox.container.engine import Container, Death
+from fumehood.sandbox.container.docker_connection import Container, Death
 from fumehood.sandbox.container.pool import Recipe
 from fumehood.sandbox.contract.policy import Policy
 from fumehood.sandbox.contract.tenant import Tenant

@@ -5,7 +5,7 @@ import functools
 from fumehood.sandbox.checkpoints.state import State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.container.docker_connection import Container
 from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
 from fumehood.sandbox.worker.lanes import blueprint

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import itertools
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
@@ -14,10 +12,10 @@ from fumehood.sandbox.checkpoints.blocks import Corrupt
 from fumehood.sandbox.checkpoints.state import WORKSPACE, State
 from fumehood.sandbox.checkpoints.tree import Trees
 from fumehood.sandbox.container.channel import Broken
-from fumehood.sandbox.container.engine import Container
+from fumehood.sandbox.container.docker_connection import Container
 from fumehood.sandbox.container.session import STALL_SECONDS, Session
 from fumehood.sandbox.contract import protocol
-from fumehood.sandbox.contract.filestream import BLOCK, FOLDER, Record
+from fumehood.sandbox.contract.filestream import BLOCK, Record
 from fumehood.sandbox.contract.records import Source
 from fumehood.sandbox.egress import proxy
 from fumehood.sandbox.egress.gate import Gate
@@ -30,20 +28,16 @@ from fumehood.sandbox.worker.facilities import Facilities
 from fumehood.sandbox.worker.lanes import blueprint, filling
 from fumehood.sandbox.worker.lanes.blueprint import Blueprint
 from fumehood.sandbox.worker.lanes.history import History, Step
+from fumehood.sandbox.worker.lanes.listed_changes import changed_files
 from fumehood.sandbox.worker.lanes.live_sandbox import LiveSandbox, Network, Saved
 from fumehood.sandbox.worker.lanes.mirror import Mirror
 from fumehood.sandbox.worker.lanes.news import Reader, UntoldNews
 from fumehood.sandbox.worker.lanes.service_starter import ServiceStarter
 from fumehood.sandbox.worker.lanes.side_saves import SideSaves
 from fumehood.tools.result import Failure, Result
-from fumehood.tools.text import encodable
 
 _COPYING = "copying the input in"
 _SAVING = "saving the changes"
-# A result lists at most this many changed files, which are taken from the first differences.
-_MAX_LISTED_CHANGES = 200
-_MAX_EXAMINED_DIFFERENCES = 10 * _MAX_LISTED_CHANGES
-_MAX_LISTED_PATH_CHARACTERS = 500
 log = logging.getLogger("fumehood")
 
 
@@ -272,8 +266,8 @@ class Workspace(LiveSandbox):
         before = self._state_before_call
         if not self._mirror or not (step or before):
             return None
-        changes = self._changed_files(before or self._state_to_compare_with(), self._mirror.state)
-        return Saved(step, changes)
+        old = before or self._state_to_compare_with()
+        return Saved(step, changed_files(self.history.trees(), old, self._mirror.state))
 
     def _store_changes(self, call: str, label: str) -> Step | None:
         """Store the container's changes as a checkpoint, and return the step to it, if any."""
@@ -298,30 +292,6 @@ class Workspace(LiveSandbox):
         if self.history.is_new and self._mirror and not self._mirror.state.inputs:
             return state.with_workspace(self._mirror.state.base)
         return state
-
-    def _changed_files(self, old: State, new: State) -> list[list[str]]:
-        """Return up to 200 files that differ between two states' workspaces, sorted by path.
-
-        Each is a pair of "added", "changed" or "deleted", and a path. Nothing in .git is listed.
-        """
-        differences = self.history.trees().differences(
-            b"", old.workspace, new.workspace, lambda found: not found[0].endswith(b"/.git")
-        )
-        changes = []
-        for path, old_entry, new_entry in itertools.islice(differences, _MAX_EXAMINED_DIFFERENCES):
-            was_file = old_entry and old_entry[0] != FOLDER
-            is_file = new_entry and new_entry[0] != FOLDER
-            if was_file and is_file:
-                verb = "changed"
-            elif was_file:
-                verb = "deleted"
-            elif is_file:
-                verb = "added"
-            else:
-                continue
-            shown_path = encodable(os.fsdecode(path[1:]))[:_MAX_LISTED_PATH_CHARACTERS]
-            changes.append([verb, shown_path])
-        return sorted(changes, key=lambda change: change[1])[:_MAX_LISTED_CHANGES]
 
     def commit_background_writes(self, kill: bool = False) -> None:
         """Commit what background jobs have written. With `kill`, the jobs are ended first.

@@ -13,7 +13,7 @@ from fumehood.sandbox.checkpoints import version1
 from fumehood.sandbox.checkpoints.blocks import Damaged
 from fumehood.sandbox.checkpoints.state import SYSTEM, State
 from fumehood.sandbox.container import images
-from fumehood.sandbox.container.engine import ERRORS
+from fumehood.sandbox.container.docker_connection import ERRORS
 from fumehood.sandbox.container.images import OwnImage
 from fumehood.sandbox.contract import records
 from fumehood.sandbox.contract.records import EngineItem
