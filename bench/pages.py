@@ -31,7 +31,7 @@ def _open(console: Console, path: str, selector: str) -> None:
 
 
 def console() -> None:
-    """The list among 10,000 runs, and a run of 2,000 turns, beside ten of each."""
+    """The list and a search among 10,000 runs, and a run of 2,000 turns, beside ten of each."""
     script = [[fake_api.bash("seq 40")], fake_api.DONE]
     timed: dict[str, dict[str, Any]] = {}
     with contextlib.ExitStack() as held:
@@ -50,6 +50,7 @@ def console() -> None:
             http = held.enter_context(httpx.Client(base_url=url, headers=headers))
             for what, size, path, selector in (
                 ("list", f"{runs:,} runs", "/runs", "a.stop"),
+                ("search", f"{runs:,} runs", f"/runs?search={run.id}", "a.stop"),
                 ("run", f"{turns:,} turns", f"/runs/{run.id}", f"#turn-{turns}"),
             ):
                 in_browser = functools.partial(_open, page, path, selector)
