@@ -119,8 +119,8 @@ class Totals(TypedDict):
     score: float | None
 
 
-class RunInfo(Totals):
-    """A run, as `fumehood ps` lists it."""
+class RunOutline(TypedDict):
+    """The part of a run's row by which a list can be filtered."""
 
     id: str
     status: RunStatus
@@ -130,6 +130,12 @@ class RunInfo(Totals):
     creator: str | None
     # The first folder that went in, on its creator's machine.
     project: str | None
+    labels: dict[str, str]
+
+
+class RunInfo(RunOutline, Totals):
+    """A run, as `fumehood ps` lists it."""
+
     # The run that this one is a fork of. Releases before 0.3.0 did not record that.
     forked_from: str | None
     created: float
@@ -137,7 +143,6 @@ class RunInfo(Totals):
     used: float
     # What its checkpoints use in the store, shared blocks included.
     bytes: int
-    labels: dict[str, str]
     # The run is deleted once it has gone unused for this many seconds.
     ttl: float | None
     # Some process drives the run now.

@@ -10,11 +10,11 @@ import pydantic
 from fumehood.orchestrator.agents.agent import Agent, AgentChanges, CheckSettings, parse_dollars
 from fumehood.orchestrator.agents.toolbox import Toolbox, ToolChoice, parse_timeout
 from fumehood.orchestrator.api.events import EndStatus
-from fumehood.orchestrator.api.replies import STATUSES, RunPlace, RunStatus
+from fumehood.orchestrator.api.replies import STATUSES, RunOutline, RunPlace, RunStatus
 from fumehood.sandbox.config.models import Model, parsed_by
 from fumehood.sandbox.config.values import number, quoted, strings, switch, text
 from fumehood.sandbox.contract import records
-from fumehood.sandbox.contract.keeping import Keeping, parse_labels
+from fumehood.sandbox.contract.keeping import Keeping, has_labels, parse_labels
 from fumehood.sandbox.contract.policy import Hosts, Policy
 from fumehood.sandbox.contract.records import Source, StoredInput
 from fumehood.sandbox.contract.variables import parse_variables
@@ -460,3 +460,23 @@ class RunQuery(PageRequest):
     creator: str = ""
     project: str = ""
     search: str = ""
+
+    @property
+    def has_filters(self) -> bool:
+        """Return whether there is anything that a run must match."""
+        return any((self.labels, self.statuses, self.creator, self.project, self.search))
+
+    def matches(self, run: RunOutline) -> bool:
+        """Return whether a run passes all of the filters."""
+        return (
+            (not self.statuses or run["status"] in self.statuses)
+            and _has_part(f"{run['id']} {run['task']}", self.search)
+            and _has_part(run["creator"], self.creator)
+            and _has_part(run["project"], self.project)
+            and has_labels(run["labels"], self.labels)
+        )
+
+
+def _has_part(text: str | None, part: str) -> bool:
+    """Return whether a text holds another, whatever the case of their letters."""
+    return part.strip().casefold() in (text or "").casefold()

@@ -38,7 +38,6 @@ from fumehood.orchestrator.service.file_service import FileService
 from fumehood.orchestrator.service.following import Follower
 from fumehood.orchestrator.service.leftovers import Leftovers
 from fumehood.sandbox.config.settings import has_model_key, missing_key
-from fumehood.sandbox.contract.keeping import has_labels
 from fumehood.sandbox.telemetry import tracing
 from fumehood.tools.result import Failure, InvalidInput, Overloaded
 
@@ -289,20 +288,13 @@ class RunService:
         """Return the rows of runs, the newest first."""
         self._backend.ledger.expire()
         if request.below is None:
-            rows = self._journal.rows(request.after)
+            matches = request.matches if request.has_filters else None
+            rows = self._journal.rows(request.after, matches)
         else:
             below = (run for run in self._journal.ids() if run.startswith(f"{request.below}."))
             rows = filter(None, map(self._journal.info, below))
-        matching = (
-            row
-            for row in rows
-            if not request.statuses or row["status"] in request.statuses
-            if has_labels(row["labels"], request.labels)
-            if _has_part(row["creator"], request.creator)
-            if _has_part(row["project"], request.project)
-            if _has_part(f"{row['id']} {row['task']}", request.search)
-        )
-        return list(itertools.islice(matching, request.limit or None))
+        # A run may have changed since its outline was read, so its row is tested too.
+        return list(itertools.islice(filter(request.matches, rows), request.limit or None))
 
     def awaiting(self, limit: int) -> list[RunInfo]:
         """Return the rows of up to `limit` runs that wait for approval, the longest wait first."""
@@ -453,11 +445,6 @@ class RunService:
         for child in _own_children(run, self._journal.children_named(run)):
             members += self.family(child)
         return members
-
-
-def _has_part(text: str | None, part: str) -> bool:
-    """Return whether a text holds another, whatever the case of their letters."""
-    return part.strip().casefold() in (text or "").casefold()
 
 
 def _own_children(run: str, named: list[str]) -> list[str]:

@@ -158,8 +158,9 @@ def test_a_fork_inherits_labels_and_only_without_a_name_a_ttl(fleet, model):
 
 
 def test_a_list_of_runs_goes_on_past_its_pages_in_redis(fleet):
-    runs = [fleet.client.submit("Go.").id for _ in range(450)]
+    runs = [fleet.client.submit("Go.", labels={"rest": str(n % 220)}).id for n in range(450)]
     assert [run["id"] for run in fleet.client.runs()] == runs[::-1]
+    assert [run["id"] for run in fleet.client.runs(labels="rest=0")] == runs[::220][::-1]
 
 
 @pytest.mark.parametrize(

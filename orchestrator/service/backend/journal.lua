@@ -288,18 +288,36 @@ local function last_used(run)
   return math.max(sandbox_used or 0, created or 0, updated or 0)
 end
 
--- Return what `fumehood ps` shows of a run: some fields of its record, whether it is owned, whether
--- it is queued, its count of events, the time of its last use, its stored bytes, and its sandbox's
--- labels and time to live.
+-- Return what a list of runs can be filtered by: a run's status as it is shown, the start of its
+-- task, its creator, its place, and its sandbox's labels.
+local function outline(run)
+  local status, task, creator, place =
+    unpack(call('HMGET', RUN .. run, 'status', 'task', 'creator', 'place'))
+  if status == 'running' and not is_leased(OWNER .. run) then
+    status = call('ZSCORE', QUEUED, run) and 'queued' or 'crashed'
+  end
+  return {status, task, creator, place, call('HGET', SANDBOX .. run, 'labels')}
+end
+
+-- Return the outlines of some runs, whose stored ids are in `runs` with spaces between them.
+function ops.outlines(a)
+  local outlines = {}
+  for run in string.gmatch(a.runs, '%S+') do outlines[#outlines + 1] = outline(run) end
+  return outlines
+end
+
+-- Return what `fumehood ps` shows of a run: its outline, more fields of its record, whether it is
+-- owned, whether it is queued, its count of events, the time of its last use, its stored bytes, and
+-- its sandbox's time to live.
 function ops.info(a)
-  local fields = call('HMGET', RUN .. a.run, 'status', 'task', 'created', 'totals', 'creator',
-    'place', 'source')
+  local fields = call('HMGET', RUN .. a.run, 'created', 'totals', 'source')
   -- Redis replies with 1 for true, and with nil for false.
   local is_owned = is_leased(OWNER .. a.run)
   local is_queued = call('ZSCORE', QUEUED, a.run) ~= false
   local event_count = tonumber(call('HGET', RUN .. a.run, 'length') or call('LLEN', JOURNAL .. a.run))
-  local keeping = call('HMGET', SANDBOX .. a.run, 'labels', 'ttl')
-  return {fields, is_owned, is_queued, event_count, last_used(a.run), sandbox_bytes(a.run), keeping}
+  local ttl = call('HGET', SANDBOX .. a.run, 'ttl')
+  return {outline(a.run), fields, is_owned, is_queued, event_count, last_used(a.run),
+    sandbox_bytes(a.run), ttl}
 end
 
 -- Return the orchestrators that were heard from lately, after noting one as `alive` or `gone`.

@@ -19,7 +19,7 @@ from typing import Any, Literal, NotRequired, cast
 from typing_extensions import TypedDict
 
 from fumehood.orchestrator.api.events import Event, EventList
-from fumehood.orchestrator.api.replies import RunInfo, RunPlace, Totals
+from fumehood.orchestrator.api.replies import RunInfo, RunOutline, RunPlace, Totals
 from fumehood.orchestrator.api.requests import SharedBudget
 from fumehood.orchestrator.service.backend.run_lease import News, RunLease, StopOrder
 from fumehood.orchestrator.service.backend.run_setup import RunOrigin, RunSetup
@@ -135,10 +135,13 @@ class Journal:
         """Return the ids of the runs, the newest first."""
         return self._own(self._db("ZREVRANGE", keys.RUNS, 0, -1))
 
-    def rows(self, after: str | None = None) -> Iterator[RunInfo]:
+    def rows(
+        self, after: str | None = None, matches: Callable[[RunOutline], bool] | None = None
+    ) -> Iterator[RunInfo]:
         """Yield the runs' rows, the newest first, from the one that follows the run `after`.
 
-        Raises `InvalidInput` if there is no such run.
+        A run is skipped unless its outline `matches`, which saves reading the rest of its row.
+        Raises `InvalidInput` if there is no run `after`.
         """
         bound = b"+inf"
         if after is not None:
@@ -150,10 +153,18 @@ class Journal:
             page = self._db(
                 "ZREVRANGEBYSCORE", keys.RUNS, bound, "-inf", "WITHSCORES", "LIMIT", 0, size
             )
-            yield from self._rows_of(self._own(page[::2]))
+            runs = self._own(page[::2])
+            if matches:
+                runs = [outline["id"] for outline in self._outlines_of(runs) if matches(outline)]
+            yield from self._rows_of(runs)
             if len(page[::2]) < size:
                 return
             bound = b"(" + page[-1]
+
+    def _outlines_of(self, runs: list[str]) -> list[RunOutline]:
+        """Return the outlines of those of some runs that exist, in one step."""
+        replies = self._op("outlines", runs=" ".join(map(self._stored, runs)))
+        return list(filter(None, map(_parse_outline, runs, replies)))
 
     def _rows_of(self, runs: list[str]) -> list[RunInfo]:
         """Return the rows of those of some runs that exist, in one round trip."""
@@ -203,31 +214,25 @@ class Journal:
 
     def _row_of(self, run: str, reply: Any) -> RunInfo | None:
         """Return a run's row from the reply of the op `info`, or None if there is no such run."""
-        fields, is_owned, is_queued, events, used, size, (labels, ttl) = reply
-        status, task, created, stored_totals, creator, stored_place, source = fields
-        if status is None:
+        stored_outline, fields, is_owned, is_queued, events, used, size, ttl = reply
+        outline = _parse_outline(run, stored_outline)
+        if not outline:
             return None
-        if status == b"running" and not is_owned:
-            status = b"queued" if is_queued else b"crashed"
+        created, stored_totals, source = fields
         totals = Totals(turns=0, calls=0, tokens=0, cost=None, score=None)
         totals.update(json.loads(stored_totals or "{}"))
-        place = _parse_place(stored_place)
+        is_waiting = outline["status"] == "waiting"
         return {
-            "id": run,
-            "project": place.folders[0] if place and place.folders else None,
+            **outline,
             "forked_from": own_name(source.decode()) if source else None,
-            "status": status.decode(),
-            "task": task.decode(),
-            "creator": creator.decode() if creator else None,
             "created": int(created) / 1000,
             "used": used / 1000,
             "bytes": size,
-            "labels": json.loads(labels or "{}"),
             "ttl": int(ttl) / 1000 if ttl else None,
             "owned": bool(is_owned),
             "detached": bool(is_queued),
             "events": events,
-            "awaiting": self._undecided_call(run, events) if status == b"waiting" else None,
+            "awaiting": self._undecided_call(run, events) if is_waiting else None,
             **totals,
         }
 
@@ -386,6 +391,22 @@ class Journal:
         First record a heartbeat of the one named `alive`, and forget the one named `gone`.
         """
         return [name.decode() for name in self._op("orchestrators", alive=alive, gone=gone)]
+
+
+def _parse_outline(run: str, reply: list[Any]) -> RunOutline | None:
+    """Return a run's outline from what `journal.lua` replies, or None if there is no such run."""
+    status, task, creator, place, labels = reply
+    if status is None:
+        return None
+    folders = json.loads(place)["folders"] if place else None
+    return {
+        "id": run,
+        "status": status.decode(),
+        "task": task.decode(),
+        "creator": creator.decode() if creator else None,
+        "project": folders[0] if folders else None,
+        "labels": json.loads(labels) if labels else {},
+    }
 
 
 def _parse_place(stored: bytes | None) -> RunPlace | None:
