@@ -135,3 +135,9 @@ def conversation_error(status: int, message: str) -> Unsendable | None:
     if status == 413 or is_foreign or re.search(r"\bimage\b", message):
         return Unsendable(message)
     return None
+
+
+def is_conversations_fault(status: int, error: str) -> bool:
+    """Return whether the conversation has caused an error, given as the text of its whole JSON."""
+    is_transient = status == 200 and any(kind in error.lower() for kind in _TRANSIENT)
+    return not is_transient and bool(conversation_error(status, error))

@@ -17,7 +17,12 @@ import anthropic
 import httpx2
 
 from fumehood.orchestrator.model import providers
-from fumehood.orchestrator.model.api_errors import Retryable, ThinkingDisplayRefused, classify
+from fumehood.orchestrator.model.api_errors import (
+    Retryable,
+    ThinkingDisplayRefused,
+    Unsendable,
+    classify,
+)
 from fumehood.orchestrator.model.formats.anthropic_messages import PIECE_FIELDS
 from fumehood.orchestrator.model.stopping import Stopped
 from fumehood.orchestrator.model.usage import tokens_in_bytes, usage_of_message
@@ -105,6 +110,10 @@ class ModelClient:
             except Stopped:
                 if usage:
                     wasted(dict(usage), "stopped")
+                raise
+            except (Failure, Unsendable):
+                if usage:
+                    wasted(dict(usage), "the reply broke off")
                 raise
             except Retryable as again:
                 tries += 1

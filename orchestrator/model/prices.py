@@ -16,7 +16,7 @@ from fumehood.tools.text import one_line
 _CACHE_READ_FACTOR = 0.1
 _CACHE_WRITE_FACTOR = 1.25
 _HOUR_CACHE_WRITE_FACTOR = 2
-# Anthropic and OpenAI both ask this for a search. It is used beside FUMEHOOD_PRICES.
+# Anthropic and OpenAI both ask this for a search. It is used where no price of a search is listed.
 _USUAL_DOLLARS_A_SEARCH = 0.01
 _USUAL_WINDOW = 200_000
 _OF_OPENAI = re.compile(r"gpt-(?!oss)|codex-|o\d")
@@ -104,15 +104,20 @@ def cost(model: str, usage: Json, prices: list[float] | None) -> float | None:
 
     `prices` are dollars per million tokens of each kind. Without them, the model's are looked up.
     """
+    usual_for_searches: float = usage.get(WEB_SEARCHES, 0) * _USUAL_DOLLARS_A_SEARCH
     if prices:
         counts = [usage.get(kind, 0) for kind in TOKEN_KINDS]
         millionths = sum(count * price for count, price in zip(counts, prices, strict=True))
         *_, write_price = prices
         hour_price = write_price * _HOUR_CACHE_WRITE_FACTOR / _CACHE_WRITE_FACTOR
         millionths += _hour_cache_writes(usage) * (hour_price - write_price)
-        return float(millionths / 1e6 + usage.get(WEB_SEARCHES, 0) * _USUAL_DOLLARS_A_SEARCH)
+        return float(millionths / 1e6 + usual_for_searches)
     found = _look_up(model, usage)
-    return float(found.total_price) if found else None
+    if not found:
+        return None
+    if found.model_price.web_searches_kcount is None:
+        return float(found.total_price) + usual_for_searches
+    return float(found.total_price)
 
 
 @functools.cache

@@ -30,7 +30,7 @@ def check(request: Json, may_reach_web: bool) -> None:
     for name in _ACCOUNT_FIELDS:
         if request.get(name):
             raise InvalidInput(f"a sandbox may not use the field {name}")
-    searches = "web_search_options" in request or "search" in str(request.get("model"))
+    searches = always_searches(request) or "research" in str(request.get("model"))
     if searches and not may_reach_web:
         raise InvalidInput(f"a model that searches {_NEEDS_THE_WEB}")
     for part in _objects_in(request):
@@ -40,6 +40,12 @@ def check(request: Json, may_reach_web: bool) -> None:
             _check_tool(tool, may_reach_web)
         if not may_reach_web and any(map(_is_address, map(part.get, _ADDRESS_FIELDS))):
             raise InvalidInput(f"a file that is given by its address {_NEEDS_THE_WEB}")
+
+
+def always_searches(request: Json) -> bool:
+    """Return whether a request has the provider search the web once, with no tool for that."""
+    model = str(request.get("model")).replace("research", "")
+    return "web_search_options" in request or "search" in model
 
 
 def _objects_in(request: Json) -> Iterator[Json]:

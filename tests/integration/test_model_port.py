@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 
 import pytest
 
@@ -208,6 +209,7 @@ def test_an_agent_of_ones_own_needs_only_a_table(cli, api, tmp_path):
     [
         (200, "Overloaded", 125),
         (200, "prompt is too long", 1),
+        (200, "timeout_error: the request took too long", 125),
         (400, "prompt is too long", 1),
         (400, "Your credit balance is too low", 125),
     ],
@@ -225,6 +227,23 @@ def test_an_outage_is_told_from_a_conversation_that_is_too_long(
     asking = post(path, {"model": "m", "stream": True, "messages": [], "input": "hi"})
     done = cli("agent", "--", "sh", "-c", f"{asking}; exit 1", env=api.env, code=exit_code)
     assert "Its last request to the model failed" in done.stderr
+
+
+@pytest.mark.parametrize("first_events", [None, [{"type": "ping"}]])
+def test_an_api_that_falls_silent_is_an_outage(cli, api, first_events):
+    is_over = threading.Event()
+
+    def answer(handler, _):
+        if first_events:
+            handler.stream(first_events)
+            handler.wfile.flush()
+        is_over.wait(60)
+
+    api.answer = answer
+    asking = post("/v1/messages", {"model": "m", "stream": True, "messages": []})
+    done = cli("agent", "--", "sh", "-c", f"{asking} --max-time 3", env=api.env, code=125)
+    is_over.set()
+    assert "the API was silent" in done.stderr
 
 
 def test_a_batch_notices_another_program_of_the_same_title(cli, api, tmp_path):

@@ -13,7 +13,7 @@ from fumehood.orchestrator.model.formats.model_format import (
     texts_of,
     use_block,
 )
-from fumehood.orchestrator.model.usage import usage_of_message
+from fumehood.orchestrator.model.usage import WEB_SEARCHES, usage_of_message
 from fumehood.tools.result import Json
 
 # Each kind of delta has its piece in this field.
@@ -22,6 +22,11 @@ PIECE_FIELDS = {
     "thinking_delta": "thinking",
     "input_json_delta": "partial_json",
 }
+
+
+def _is_a_web_search(block: Json) -> bool:
+    """Return whether a block of a reply has the provider search the web."""
+    return bool(block["type"] == "server_tool_use" and block["name"] == "web_search")
 
 
 class MessagesFormat(ModelFormat):
@@ -72,7 +77,8 @@ class MessagesFormat(ModelFormat):
         for index, parts in pieces.items():
             kind = blocks[index]["type"]
             blocks[index][kind if kind in ("text", "thinking") else "input"] = "".join(parts)
-        return self.reply_of(message | {"content": list(blocks.values())})
+        reply = self.reply_of(message | {"content": list(blocks.values())})
+        return reply._replace(streamed="".join(map("".join, pieces.values())))
 
     def reply_of(self, body: Json) -> ModelReply:
         """Return the reply in a body that was not streamed."""
@@ -83,4 +89,6 @@ class MessagesFormat(ModelFormat):
             elif block["type"] in ("text", "thinking") and block[block["type"]]:
                 content.append({"type": block["type"], block["type"]: block[block["type"]]})
         usage = usage_of_message(body["usage"])
+        if not body.get("stop_reason"):  # The API counts the searches only at a reply's end.
+            usage[WEB_SEARCHES] = sum(map(_is_a_web_search, body["content"]))
         return ModelReply(body.get("id", ""), content, body.get("stop_reason") or "", usage)

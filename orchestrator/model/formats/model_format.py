@@ -41,6 +41,8 @@ class ModelReply(NamedTuple):
     # This is empty if the reply broke off.
     stop_reason: str
     usage: Usage
+    # These are all the pieces of output that a stream has brought, reasoning included.
+    streamed: str = ""
 
 
 class ModelFormat(abc.ABC):

@@ -16,6 +16,8 @@ from fumehood.orchestrator.model.usage import WEB_SEARCHES
 from fumehood.tools.result import Json
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+# A delta of Chat Completions has output in these fields. Servers name the reasoning differently.
+_CHAT_TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 
 
 def _usage(counts: Json | None, input_name: str, output_name: str) -> Usage:
@@ -89,13 +91,11 @@ class ResponsesFormat(ModelFormat):
     def reply_of_stream(self, events: list[Json]) -> ModelReply:
         """Return the reply that the events of a stream add up to."""
         output = [event["item"] for event in events if _ends_an_item(event)]
+        body = {"status": "failed"}
         if events and self.is_last(events[-1]):
-            status = events[-1]["type"].removeprefix("response.")
-            return self.reply_of(events[-1]["response"] | {"status": status, "output": output})
-        # The item in which the stream broke off has been paid for, as far as it came.
-        pieces = (str(event.get("delta", "")) for event in after_the_last(_ends_an_item, events))
-        unfinished = {"type": "message", "content": "".join(pieces)}
-        return self.reply_of({"status": "failed", "output": [*output, unfinished]})
+            body = events[-1]["response"] | {"status": events[-1]["type"].removeprefix("response.")}
+        streamed = "".join(str(event.get("delta", "")) for event in events)
+        return self.reply_of(body | {"output": output})._replace(streamed=streamed)
 
     def reply_of(self, body: Json) -> ModelReply:
         """Return the reply in a body that was not streamed."""
@@ -153,18 +153,22 @@ class ChatFormat(ModelFormat):
         body: Json = {}
         finish_reason = None
         calls: dict[int, Json] = {}
+        texts: list[str] = []
         for event in events:
             body |= {name: event[name] for name in ("id", "usage") if event.get(name)}
             for choice in (event.get("choices") or ())[:1]:
                 finish_reason = choice.get("finish_reason") or finish_reason
-                for piece in choice.get("delta", {}).get("tool_calls") or ():
+                delta = choice.get("delta", {})
+                texts += (delta.get(name) or "" for name in _CHAT_TEXT_FIELDS)
+                for piece in delta.get("tool_calls") or ():
                     function = {"name": piece["function"].get("name"), "arguments": ""}
                     first = {"id": piece.get("id"), "function": function}
                     call = calls.setdefault(piece["index"], first)
                     call["function"]["arguments"] += piece["function"].get("arguments") or ""
         message = {"content": "".join(map(self.words_in, events)), "tool_calls": calls.values()}
         choices = [{"message": message, "finish_reason": finish_reason}]
-        return self.reply_of(body | {"choices": choices})
+        texts += (call["function"]["arguments"] for call in calls.values())
+        return self.reply_of(body | {"choices": choices})._replace(streamed="".join(texts))
 
     def reply_of(self, body: Json) -> ModelReply:
         """Return the reply in a body that was not streamed. Only the first choice counts."""

@@ -81,8 +81,12 @@ class ModelPort:
         for attachment in list(self._attachments):
             attachment.close()
         deadline = time.monotonic() + _CLOSING_SECONDS
-        for thread in list(self._answering):
+        answering = list(self._answering)
+        for thread in answering:
             thread.join(max(deadline - time.monotonic(), 0))
+        # A thread ends as soon as it has anything to pass on, so this one has had only silence.
+        if answering and answering[-1].is_alive():
+            self.last_problem = RequestProblem("the API was silent")
 
     def _accept_all(self) -> None:
         """Wait for one connection after another, and start a thread to answer each."""
@@ -269,7 +273,7 @@ class ModelPort:
 
 def _problem(words: str, status: int, error: str) -> RequestProblem:
     """Return the problem of a request that the API has answered with a status and an error."""
-    return RequestProblem(words, is_outage=not api_errors.conversation_error(status, error))
+    return RequestProblem(words, is_outage=not api_errors.is_conversations_fault(status, error))
 
 
 def _server_sent_events(response: httpx2.Response) -> Iterator[tuple[bytes, Json | None]]:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from fumehood.orchestrator.agents.toolbox import summary
 from fumehood.orchestrator.api import events, requests
 from fumehood.orchestrator.api.exit_codes import OUT_OF_BUDGET
-from fumehood.orchestrator.model import prices
+from fumehood.orchestrator.model import prices, request_guard
 from fumehood.orchestrator.model.formats.model_format import ModelReply, RequestNews, ToolOutput
-from fumehood.orchestrator.model.usage import estimate_tokens, only_tokens
+from fumehood.orchestrator.model.usage import WEB_SEARCHES, estimate_tokens, only_tokens
 from fumehood.orchestrator.project.diff.comparison import summary_of_rows
 from fumehood.orchestrator.runs import run_metrics
 from fumehood.orchestrator.runs.budget import Budget
@@ -222,7 +222,10 @@ def _counted_usage(question: ModelQuestion, reply: ModelReply) -> events.Usage:
     if not any(only_tokens(usage).values()):
         usage["input_tokens"] = estimate_tokens(question.body)
     if not reply.stop_reason or not usage.get("output_tokens"):
-        usage["output_tokens"] = max(usage.get("output_tokens", 0), estimate_tokens(reply.content))
+        estimate = estimate_tokens(reply.streamed or reply.content)
+        usage["output_tokens"] = max(usage.get("output_tokens", 0), estimate)
+    if request_guard.always_searches(question.body):  # No reply reports such a search.
+        usage[WEB_SEARCHES] = 1
     return usage
 
 
