@@ -108,7 +108,7 @@ class SandboxApi(Protocol):
         """Return once so many containers are ready for the sandbox's forks, or for ones like it."""
 
     def image(self, name: str) -> ImageInfo:
-        """Describe the image that a sandbox's policy names. A worker pulls it if need be."""
+        """Describe the image that a sandbox runs on."""
 
     def checkpoints(self, name: str) -> list[Checkpoint]:
         """Return the checkpoints that a sandbox keeps, oldest first."""

@@ -40,13 +40,11 @@ class SandboxInfo(Model):
 
 
 class ImageInfo(Model):
-    """An image, as a worker's engine has it."""
+    """The image that a sandbox runs on, with any packages that its policy adds."""
 
     id: str
-    # This is the image's USER, such as "carla" or "1000:1000", or "" if it has none.
+    # This is the image's USER, such as "carla" or "1000:1000". For root it may be "0" or "".
     user: str
-    # A sandbox with root has its workspace in this folder, unless its policy names another.
-    workdir: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,6 +191,8 @@ class RunDetails(Model):
     image: str
     # This is the command of `--check`, if the run has one.
     check_command: str | None
+    # The run keeps files from `--check-in`, which each of its checks gets.
+    has_hidden_tests: bool
     # This names someone else's agent, if that is what runs, and says whether it has a terminal.
     program: str | None
     has_terminal: bool

@@ -103,7 +103,7 @@ class Sandbox:
         return info
 
     def image(self) -> ImageInfo:
-        """Describe the image that the policy's name stands for now, as the worker has it."""
+        """Describe the image that the sandbox runs on. This starts its container if need be."""
         return self._api.sandboxes.image(self.name)
 
     @property

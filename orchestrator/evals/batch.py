@@ -68,6 +68,7 @@ class Batch:
         if self.size > MAX_TASKS:
             raise InvalidInput(f"{self.size:,} runs are over the limit of {MAX_TASKS:,} in a batch")
         self._client = client
+        self._task_file = task_file
         self._tasks = tasks
         self._folder = ResultsFolder(out)
         self._cap = cap
@@ -240,12 +241,13 @@ class Batch:
         self._check_same_conditions(
             task, {name: result[name] for name in _CONDITIONS_OF_WORK if name in result}
         )
-        if result.get("hidden_tests") and not task.plan.check_inputs:
+        run = self._client.find_run(sample.run_id)
+        if not task.plan.check_inputs and run.details().has_hidden_tests:
             raise InvalidInput(
                 f"the task {task.id} was graded with hidden tests, which its runs keep. "
                 "Name today's with check_in, or use a new --out"
             )
-        run = self._client.find_run(sample.run_id)
+        self._check_files_are_unchanged(task, with_input=False)
         error = run.check(check=task.plan.agent.check, check_in=task.plan.check_inputs)["error"]
         if error and error["code"] in OUTAGE_CODES:
             raise Failure(
@@ -283,6 +285,20 @@ class Batch:
                 "After a change to the check alone, add --regrade"
             )
 
+    def _check_files_are_unchanged(self, task: BatchTask, with_input: bool) -> None:
+        """Raise `Failure` if a task's hidden tests, or its input, have changed during the batch."""
+        describer = conditions.Conditions(self._task_file)
+        at_start = self._conditions[task.id]
+        now = at_start | {"hidden_tests": describer.hidden_tests_of(task.plan)}
+        if with_input:
+            now["input"] = describer.input_of(task.plan)
+        if differing := conditions.differences(at_start, now):
+            raise Failure(
+                f"The files of the task {task.id} have changed since the batch began: "
+                f"{'; '.join(differing)}. Put them back and run this again, or use a new --out.",
+                "invalid_input",
+            )
+
     def _plan_of(self, sample: _Sample) -> RunPlan:
         """Return a sample's plan, with its run's id and labels, and the batch's budget."""
         plan = sample.task.plan
@@ -302,6 +318,10 @@ class Batch:
             if task_id not in self._recorded_tasks:
                 self._folder.write_conditions(task_id, self._conditions[task_id])
                 self._recorded_tasks.add(task_id)
+        # The samples that start with the batch read files that have only just been hashed.
+        if len(self.results) > self._finished_before:
+            with_input = not starts.has_prepared(sample.task.plan)
+            self._check_files_are_unchanged(sample.task, with_input)
         with starts.applied_to(self._plan_of(sample)) as plan:
             return self._client.launch(plan)
 

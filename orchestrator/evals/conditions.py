@@ -13,6 +13,7 @@ from fumehood.tools.result import InvalidInput, Json
 from fumehood.tools.text import one_line
 
 _PLAIN_SETTINGS = ("effort", "max_reply", "context_window", "review", "no_instructions", "remember")
+_OUTPUT_DESCRIPTORS = (1, 2)
 
 
 def _digest(value: object) -> str:
@@ -37,7 +38,8 @@ class Conditions:
             return _digest_of_content(path)
         with _explaining_os_errors():
             files = files_going_in(top, hidden)
-        return _digest_of_files(top.resolve(), (file for file in files if file != self._task_file))
+        counted = (file for file in files if file != self._task_file and not _is_own_output(file))
+        return _digest_of_files(top.resolve(), counted)
 
     def of(self, plan: RunPlan) -> Json:
         """Return a task's `model`, `options`, `input`, `check` and `hidden_tests`."""
@@ -58,17 +60,33 @@ class Conditions:
         return {
             "model": agent.model,
             "options": {name: value for name, value in options.items() if value},
-            "input": [
-                {
-                    "path": os.path.realpath(path),
-                    "commit": self._commit_of(path),
-                    "content": self._digest_of_input(path, plan.inputs.hidden),
-                }
-                for path in plan.inputs.paths
-            ],
+            "input": self.input_of(plan),
             "check": agent.check,
-            "hidden_tests": [self._content_of(path) for path in plan.check_inputs],
+            "hidden_tests": self.hidden_tests_of(plan),
         }
+
+    def input_of(self, plan: RunPlan) -> list[Json]:
+        """Return the `path`, the `commit` and a hash of the `content` of each input of a task."""
+        return [
+            {
+                "path": os.path.realpath(path),
+                "commit": self._commit_of(path),
+                "content": self._digest_of_input(path, plan.inputs.hidden),
+            }
+            for path in plan.inputs.paths
+        ]
+
+    def hidden_tests_of(self, plan: RunPlan) -> list[str]:
+        """Return a hash of each file or folder of a task's hidden tests."""
+        return [self._content_of(path) for path in plan.check_inputs]
+
+
+def _is_own_output(file: Path) -> bool:
+    """Return whether this process prints into a file, such as nohup.out in the input's folder."""
+    with contextlib.suppress(OSError):
+        found = file.stat()
+        return any(os.path.samestat(found, os.fstat(fd)) for fd in _OUTPUT_DESCRIPTORS)
+    return False
 
 
 def _digest_of_content(path: str) -> str:

@@ -43,6 +43,11 @@ class SharedStarts:
         counts = collections.Counter(map(_start_of, worth_sharing))
         self._groups = {start: _Group(count) for start, count in counts.items() if count > 1}
 
+    def has_prepared(self, plan: RunPlan) -> bool:
+        """Return whether a plan's inputs have been read already, for its group's sandbox."""
+        group = self._groups.get(_start_of(plan))
+        return bool(group and group.sandbox)
+
     @contextlib.contextmanager
     def applied_to(self, plan: RunPlan) -> Iterator[RunPlan]:
         """Yield `plan`, with its group's sandbox if it has one. Launch it within the block."""

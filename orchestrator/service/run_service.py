@@ -333,6 +333,7 @@ class RunService:
             seconds=round(state.total.seconds, 3),
             image=state.image,
             check_command=setup.agent.check,
+            has_hidden_tests=bool(setup.check_inputs),
             program=setup.agent.program.title if setup.agent.program else None,
             has_terminal=bool(setup.terminal),
         )

@@ -163,7 +163,7 @@ class SandboxService:
         return copy
 
     def image(self, name: str) -> ImageInfo:
-        """Describe the image that a sandbox's policy names. A worker pulls it if need be."""
+        """Describe the image that a sandbox runs on."""
         return self._sandboxes.image(self._usable(name))
 
     def checkpoints(self, name: str) -> list[Checkpoint]:

@@ -66,10 +66,10 @@ class SetupRunner:
         holder = self._request.sandbox
         policy = _policy_while_setting_up(self._backend, self._asked)
         self._sandboxes.set_policy(holder, policy)
-        image = self._sandboxes.image(holder)
-        default_workdir = image.workdir if self._asked.root else protocol.WORKSPACE
+        image = self._backend.calls.call(holder, Call(protocol.FindImage())).checked().data
+        default_workdir = image["workdir"] if self._asked.root else protocol.WORKSPACE
         policy = policy.replace(workdir=self._asked.workdir or default_workdir)
-        caches = list(self._cache_names(image.id, policy))
+        caches = list(self._cache_names(image["id"], policy))
         ready = holder
         try:
             for number, cache in enumerate(caches):

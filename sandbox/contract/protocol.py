@@ -176,6 +176,12 @@ class Survey(_Request):
     op: Literal["survey"] = "survey"
 
 
+class DescribeImage(_Request):
+    """Answer with the `id` and the `user` of the image that the sandbox's container runs on."""
+
+    op: Literal["describe_image"] = "describe_image"
+
+
 class WriteFile(_Request):
     """Write `size` bytes of input to a file."""
 
@@ -369,7 +375,7 @@ class TakeSetup(_Request):
 
 
 class FindImage(_Request):
-    """Answer with the `id` and the `user` of the policy's image, and its `workdir` with root."""
+    """Answer with the `id` of the policy's image, and the `workdir` that it has with root."""
 
     op: Literal["find_image"] = "find_image"
     timeout: float = 3600
@@ -445,7 +451,8 @@ class Changed(NamedTuple):
 
 
 _OnFiles = WriteFile | ReadFile | ReadTree | ManageFiles
-_InContainer = UseTool | Exec | StartProcess | Check | DescribeTools | Survey | _OnFiles
+_Describing = DescribeTools | DescribeImage | Survey
+_InContainer = UseTool | Exec | StartProcess | Check | _Describing | _OnFiles
 _Upkeep = CollectGarbage | VerifyStore | MeasureRoom | StoreHistory | FetchHistory
 OnStore = StoreInput | ListChanges | ReadFiles | ExportFiles | _Upkeep
 _OnSetup = RunSetupStep | RefreshSetup | TakeSetup

@@ -47,6 +47,7 @@ TRAITS: dict[type[Request] | str, Traits] = {
     protocol.Check: Traits(),
     protocol.DescribeTools: Traits("stateless", repeatable=True),
     protocol.DescribeServer: _REPEATABLE,
+    protocol.DescribeImage: _ON_FILES,
     protocol.Survey: _REPEATABLE,
     protocol.WriteFile: _ON_FILES,
     protocol.ReadFile: _ON_FILES,

@@ -103,6 +103,8 @@ def test_a_sandbox_with_root_knows_its_images_user(client, engine, user):
     image = derived(engine, f"fumehood-test:user-{user.partition(':')[0]}", f"USER {user}")
     with client.sandbox(image=image, root=True) as box:
         assert (box.image().id, box.image().user) == (engine.images.get(image).id, user)
+        derived(engine, image, "USER 7")
+        assert box.image().user == user
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,17 @@
 """Checks that cannot be cheated, and batches whose numbers can be published."""
 
 import collections
+import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import ANY
 
+import docker
 import pytest
 
 from tests.support.fake_api import DONE, HttpError, bash, results, turn_of, use
-from tests.support.fleet import until
+from tests.support.fleet import FUMEHOOD, until
 from tests.support.helpers import Terminal, host
 from tests.support.served import obey
 
@@ -316,6 +318,41 @@ def test_a_terminal_shows_the_progress(local, model, tmp_path):
     assert terminal.finish() == 0
 
 
+def test_a_regrade_knows_of_hidden_tests_that_a_run_was_given_later(cli, model, tmp_path):
+    api = model(obey)
+    (tmp_path / "t.jsonl").write_text('{"id": "t", "task": "$ true"}')
+    (tmp_path / "judge.sh").write_text("true")
+    batch = ("batch", "t.jsonl", "--out", "out", "--check", "test -e judge.sh")
+    cli(*batch, env=api.env, code=1)
+    run = json.loads((tmp_path / "out/t/result.json").read_text())["run"]
+    cli("check", run, "--check-in", "judge.sh")
+    assert "graded with hidden tests" in cli(*batch, "--regrade", env=api.env, code=2).stderr
+
+
+@pytest.mark.parametrize("edited", ["judge.sh", "second/file"])
+def test_a_batch_stops_when_its_files_change_and_goes_on_once_they_are_back(
+    cli, model, tmp_path, edited
+):
+    host("mkdir first second; echo true | tee first/file second/file >judge.sh", tmp_path)
+    tasks = [json.dumps({"id": name, "task": "Go.", "in": name}) for name in ("first", "second")]
+    (tmp_path / "t.jsonl").write_text("\n".join(tasks))
+    flags = ("--out", "out", "--jobs", "1", "--check", "sh judge.sh", "--check-in", "judge.sh")
+    editing = model(lambda _: (tmp_path / edited).write_text("false\n") and DONE)
+    stopped = cli("batch", "t.jsonl", *flags, env=editing.env, code=2)
+    assert "The files of the task second have changed since the batch began" in stopped.stderr
+    assert not (tmp_path / "out/second/result.json").exists()
+    (tmp_path / edited).write_text("true\n")
+    cli("batch", "t.jsonl", *flags, env=model([DONE]).env)
+
+
+def test_a_batchs_own_log_is_no_change_to_its_input(local, model, tmp_path):
+    model(lambda _: DONE)
+    host("""mkdir project; echo '{"task": "Go."}' >t.jsonl""", tmp_path)
+    batch = f"{FUMEHOOD} batch ../t.jsonl --in . --out ../out >>nohup.out 2>&1"
+    host(f"{batch} && {batch} --samples 2", tmp_path / "project")
+    assert len((tmp_path / "out/results.jsonl").read_text().splitlines()) == 2
+
+
 def test_a_regrade_that_cannot_be_done_leaves_the_result(fleet, model, tmp_path):
     fleet.worker()
     api = model(obey)
@@ -331,7 +368,8 @@ def test_a_regrade_that_cannot_be_done_leaves_the_result(fleet, model, tmp_path)
 
     def containers_of_check():
         running = fleet.containers(all=False)
-        return [each for each in running if "sleep 60" in str(fleet.docker.api.top(each))]
+        with contextlib.suppress(docker.errors.APIError):  # One of them has stopped meanwhile.
+            return [each for each in running if "sleep 60" in str(fleet.docker.api.top(each))]
 
     batch("--check", "sh judge.sh", "--check-in", "judge.sh")
     first = result()

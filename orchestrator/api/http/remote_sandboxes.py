@@ -94,7 +94,7 @@ class RemoteSandboxes:
         self._ask("sandboxes.warm", name, request=request)
 
     def image(self, name: str) -> replies.ImageInfo:
-        """Describe the image that a sandbox's policy names."""
+        """Describe the image that a sandbox runs on."""
         return cast(replies.ImageInfo, self._ask("sandboxes.image", name))
 
     def checkpoints(self, name: str) -> list[Checkpoint]:

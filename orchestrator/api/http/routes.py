@@ -116,7 +116,7 @@ ROUTES: dict[str, Route] = {
         f"POST {_BOX}/warm", "use", "Have containers ready for a sandbox's forks.",
         requests.WarmContainers),
     "sandboxes.image": Route(
-        f"GET {_BOX}/image", "use", "Describe the image that a sandbox's policy names.",
+        f"GET {_BOX}/image", "use", "Describe the image that a sandbox runs on.",
         None, replies.ImageInfo),
     "sandboxes.checkpoints": Route(
         f"GET {_BOX}/checkpoints", "read", "List a sandbox's checkpoints.",

@@ -1,5 +1,5 @@
 -- This file makes every change to a run. Each op is atomic, is safe to repeat if its reply is lost,
--- and takes the arguments that journal.py gives it.
+-- and takes the arguments that journal.py or run_lease.py gives it.
 --
 -- A run's record has one of these statuses:
 --

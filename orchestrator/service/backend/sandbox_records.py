@@ -166,8 +166,8 @@ class Sandboxes:
         return results[0] if results else Result("Parked.", [])
 
     def image(self, name: str) -> ImageInfo:
-        """Have a worker describe the image that a sandbox's policy names. Raises `Failure`."""
-        result = self._calls.call(name, Call(protocol.FindImage()))
+        """Have a sandbox's worker describe the image that it runs on. Raises `Failure`."""
+        result = self._calls.call(name, Call(protocol.DescribeImage()))
         return ImageInfo.parse(result.checked().data)
 
     def save(self, name: str) -> SandboxRecord:

@@ -78,6 +78,8 @@ def execute(attempt: Attempt) -> Executed:
             return Executed(_import_mcp_client().describe_server(attempt, request.server))
         case protocol.Survey():
             return Executed(_survey(attempt))
+        case protocol.DescribeImage():
+            return Executed(_describe_image(attempt))
         case protocol.FindImage():
             return Executed(_find_image(attempt))
         case protocol.WriteFile():
@@ -181,11 +183,17 @@ def _survey(attempt: Attempt) -> Result:
 
 
 def _find_image(attempt: Attempt) -> Result:
-    """Prepare the policy's image, and answer with its "id", "user", and "workdir" with root."""
+    """Prepare the policy's image, and answer with its "id" and the "workdir" it has with root."""
     image, _ = images.prepare(attempt.facilities.engine, attempt.policy, attempt.sandbox.report)
     workdir = contents.default_workdir(image, is_root=True)
-    user = image_accounts.image_user(image)
-    return Result("Done.", {"id": image["Id"], "user": user, "workdir": workdir})
+    return Result("Done.", {"id": image["Id"], "workdir": workdir})
+
+
+def _describe_image(attempt: Attempt) -> Result:
+    """Answer with the "id" and the "user" of the image that the open container runs on."""
+    assert isinstance(attempt.sandbox, Workspace)
+    image = attempt.sandbox.image
+    return Result("Done.", {"id": image["Id"], "user": image_accounts.image_user(image)})
 
 
 def _run_command(attempt: Attempt, task: Bash | Program, limit: int) -> Executed:

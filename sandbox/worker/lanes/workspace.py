@@ -34,7 +34,7 @@ from fumehood.sandbox.worker.lanes.mirror import Mirror
 from fumehood.sandbox.worker.lanes.news import Reader, UntoldNews
 from fumehood.sandbox.worker.lanes.service_starter import ServiceStarter
 from fumehood.sandbox.worker.lanes.side_saves import SideSaves
-from fumehood.tools.result import Failure, Result
+from fumehood.tools.result import Failure, Json, Result
 
 _COPYING = "copying the input in"
 _SAVING = "saving the changes"
@@ -62,6 +62,8 @@ class Workspace(LiveSandbox):
         record = claim.record
         self.history = History(facilities, claim, self.progress_reporter)
         self._mirror: Mirror | None = None
+        # This is Docker's description of the image of the container that was opened last.
+        self.image: Json = {}
         # A sandbox with no checkpoint keeps to this image. The next commit stores a new one.
         self._first_image = record.first_image
         self._is_first_image_stored = True
@@ -250,6 +252,7 @@ class Workspace(LiveSandbox):
         with self._discarding_on_failure():
             self._mirror, notes = filling.fill(self, container, plan, self.history.trees)
         self.news.tell_next_reader(*notes)
+        self.image = plan.image
         self._service_starter = ServiceStarter(container.session, self.policy, plan.image)
 
     def save(self, call: str, label: str) -> Saved | None:
