@@ -28,7 +28,7 @@ from fumehood.sandbox.checkpoints.tree import (
 from fumehood.sandbox.contract.filestream import FOLDER
 from fumehood.sandbox.queue.catalog import ANYONE, TIDY, Catalog, PackUse
 from fumehood.sandbox.queue.worker_ledger import WorkerLedger
-from fumehood.tools.result import Json
+from fumehood.tools.result import Failure, Json
 
 # A temporary sandbox that has not been used for this long is removed.
 _ABANDONED_SECONDS = 7 * 24 * 3600
@@ -139,6 +139,12 @@ class Collector:
         live_tokens = {record.token for record in self._ledger.records()}
         live_tokens.add(self._catalog.locks.holder(TIDY))
         listed = self._catalog.packs(self._store_id)
+        if self._catalog.is_backup_under_way():
+            raise Failure(
+                "Nothing is freed during a backup. Once that is over, delete the key "
+                "fumehood:backing-up from Redis.",
+                "denied",
+            )
         uses = {}
         for pack, use in self._catalog.inspect(sorted(listed)).items():
             may_be_mid_save = ANYONE in use.users and packs.writer_of(pack) in live_tokens
@@ -316,9 +322,10 @@ def _not_used_by(users: set[str], uses: dict[str, PackUse]) -> dict[str, PackUse
 def empty_trash(store: Store, catalog: Catalog, store_id: str) -> None:
     """Delete the objects that the catalog has marked as trash, and unlist their blocks.
 
-    Raises `OSError` if the store fails.
+    A backup's copy of Redis may still name them, so they stay until it is over. Raises `OSError` if
+    the store fails.
     """
-    while objects := catalog.trash(store_id):
+    while (objects := catalog.trash(store_id)) and not catalog.is_backup_under_way():
         for name in objects:
             if packs.is_pack(name):
                 _unlist_blocks(store, catalog, store_id, name)

@@ -231,6 +231,10 @@ class Catalog:
         """Return a sample of the names of a store's objects that wait to be deleted."""
         return [name.decode() for name in self._db("SRANDMEMBER", keys.TRASH + store, _SAMPLE_SIZE)]
 
+    def is_backup_under_way(self) -> bool:
+        """Return whether an operator is copying the stores, so that no object may be deleted."""
+        return bool(self._db("EXISTS", keys.BACKING_UP))
+
     def clear_trash(self, store: str, *, objects: Sequence[str]) -> None:
         """Record that these objects are deleted, so that `trash` no longer returns them."""
         self._db("SREM", keys.TRASH + store, *objects)

@@ -100,6 +100,8 @@ SPARSE = _prefix + "sparse:"
 DAMAGED = _prefix + "damaged:"
 # This set has those of a store's objects that are to be deleted.
 TRASH = _prefix + "trash:"
+# An operator sets this key during a backup. While it exists, nothing is deleted from a store.
+BACKING_UP = _prefix + "backing-up"
 # This string is the token that has a lock. It expires.
 LOCK = _prefix + "lock:"
 

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from fumehood.orchestrator import Failure
 from tests.support.fake_api import DONE, bash, turn_of
 from tests.support.fleet import Fleet, until
 from tests.support.helpers import sh
@@ -124,3 +125,26 @@ def test_workers_and_orchestrators_are_replaced_one_by_one_with_no_failed_call(f
         assert run.wait().status == "done"
         assert all(e["success"] for e in run.events(follow=False) if e["type"] == "result")
         assert run.sandbox.read_bytes("log").split() == [b"%d" % n for n in range(25)]
+
+
+def test_nothing_is_deleted_from_the_store_during_a_backup(fleet):
+    fleet.worker()
+    boxes = [fleet.client.sandbox(name) for name in "xy"]
+    digests = [sh(box, "head -c 2M /dev/urandom >a; md5sum a") for box in boxes]
+    boxes[0].park()
+    fleet.redis.set("fumehood:backing-up", 1, ex=86400)
+    backup = fleet.back_up_redis()
+    objects = set(fleet.objects())
+    boxes[0].remove()
+    with pytest.raises(Failure, match="during a backup"):
+        fleet.client.gc()
+    # The worker has had its chance to empty the trash once it has deleted what expires later.
+    for name in ("first", "second"):
+        fleet.client.sandbox(name, ttl=1)
+        until(lambda name=name: not fleet.redis.sismember("fumehood:boxes", name))
+    assert objects <= set(fleet.objects())
+    fleet.restart_redis(backup)
+    assert sh(fleet.client.sandbox("x"), "md5sum a") == digests[0]
+    fleet.redis.delete("fumehood:backing-up")
+    fleet.client.remove(["x", "y"])
+    until(lambda: not fleet.objects())
