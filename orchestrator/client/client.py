@@ -1,6 +1,7 @@
 """The entry point for programs: sandboxes and runs, on the local stack or a fleet."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -58,11 +59,17 @@ class SandboxRow(TypedDict):
     ttl: float | None
 
 
+def _log_line(line: str) -> None:
+    """Give a line that nobody has asked for to the logger "fumehood", at the level INFO."""
+    logging.getLogger("fumehood").info("%s", line)
+
+
 class Client:
     """Uses the service or the Redis at `url`, or else starts the local stack.
 
     `url` is by default FUMEHOOD_URL or FUMEHOOD_REDIS_URL, and a service's `token` FUMEHOOD_TOKEN.
-    Threads may share a client. `report` gets lines of progress, such as why a call waits. Any
+    Threads may share a client. `report` gets the lines that the command line would print, such as
+    why a call waits or what was left out. By default they go to the logger "fumehood", as INFO. Any
     method raises `InvalidInput` for a wrong argument, and `Failure` if Redis stays away for 30 s
     or the local stack does not start. `anthropic` is a ready client of the SDK, for the runs that
     this process drives.
@@ -73,7 +80,7 @@ class Client:
         url: str | None = None,
         *,
         token: str | None = None,
-        report: Report = lambda _: None,
+        report: Report = _log_line,
         anthropic: Any = None,
     ) -> None:
         if anthropic is not None:
@@ -356,11 +363,12 @@ class Client:
     ) -> Undone:
         """Bring back the files of the last export that replaced any in a folder.
 
-        The files that it added stay. A file stands for its folder. It raises as `undo_apply` does.
+        Given a file, it takes the last export that replaced that file. The files that the export
+        added stay. It raises as `undo_apply` does.
         """
         place = Path(folder).expanduser()
-        place = place.parent if place.is_file() else place
-        return undo.undo_export(self._api, place.resolve(), strings(accept, "accept"))
+        place = place.resolve() if place.is_dir() else place.parent.resolve() / place.name
+        return undo.undo_export(self._api, place, strings(accept, "accept"))
 
     def memory_names(self) -> list[str]:
         """Return the names that were given to `remember`, and that hold something."""

@@ -27,7 +27,10 @@ MAX_LONG_PATHS_NAMED = 3
 _MAX_SYNCED_PATHS_NAMED = 12
 
 # These clauses each name one loss, and complete the sentence of `restore_note`.
-PROCESSES_LOST = "background processes were lost (start them again if needed)"
+PROCESSES_LOST = (
+    "background processes were lost, with anything that they wrote after that checkpoint (start "
+    "them again if needed)"
+)
 LATE_WRITES_LOST = "what background jobs wrote after the last call could not be saved"
 CALL_CUT_OFF = "a call was cut off, and the files hold a part of its work"
 _LOSS_BY_VOLATILE_KIND = {

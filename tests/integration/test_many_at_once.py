@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -254,10 +255,12 @@ def test_an_old_runs_history_moves_to_the_store_and_comes_back_whole(fleet, mode
 
 def test_a_run_whose_process_has_slept_keeps_its_history_and_goes_on(fleet, model):
     fleet.worker("--store-history", "1s", "--lease", "2")
-    api = model([[bash("sleep 1")], DONE])
+    is_asleep = threading.Event()
+    api = model(lambda request: is_asleep.wait(30) and DONE if turn_of(request) else [bash("true")])
     driver = fleet.spawn([FUMEHOOD, "run", "Go.", "--id", "slept"], api.env)
-    fleet.await_call()
+    until(lambda: api.requests)
     os.kill(driver.pid, signal.SIGSTOP)
+    is_asleep.set()
     try:
         until(lambda: fleet.client.find_run("slept").info()["status"] == "crashed")
         fleet.cli("run", "Go.", "--id", "later", env=model([DONE]).env)

@@ -1,5 +1,6 @@
 """What `cp` and `--out` replace in a folder can be brought back."""
 
+import errno
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,3 +78,32 @@ def test_earlier_exports_are_kept_within_a_bound(client, folder, monkeypatch):
         assert (folder / "notes").read_text() == letter * 100_000
     with pytest.raises(InvalidInput):
         client.undo_export(folder)
+
+
+def test_large_exports_leave_other_folders_and_small_copies_their_undo(client, folder, monkeypatch):
+    monkeypatch.setattr(undo_records, "_MAX_EXPORTS_BYTES", 50_000)
+    (other := folder.with_name("other")).mkdir()
+    (other / "model").write_bytes(b"0" * 100_000)
+    with client.sandbox() as box:
+        box.write_bytes("notes", b"theirs")
+        box.export(folder / "notes", "notes")
+        for letter, target in zip(b"abcd", (other, folder, folder, folder), strict=True):
+            box.write_bytes("model", bytes([letter]) * 100_000)
+            box.export(target / "model", "model")
+    client.undo_export(other)
+    client.undo_export(folder / "notes")
+    assert (other / "model").read_bytes() == b"0" * 100_000
+    assert (folder / "notes").read_text() == "mine\n"
+    assert (folder / "model").read_bytes() == b"d" * 100_000
+
+
+def test_a_record_that_cannot_be_written_takes_no_room(client, folder, monkeypatch):
+    def fill_the_disk(fd):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(undo_records, "flush_to_disk", fill_the_disk)
+    with client.sandbox() as box, pytest.raises(Failure, match="No space left"):
+        box.write_bytes("notes", b"theirs")
+        box.export(folder)
+    assert (folder / "notes").read_text() == "mine\n"
+    assert host("ls -A $FUMEHOOD_HOME/exports", folder) == ""

@@ -115,6 +115,7 @@ def test_apply_takes_back_a_commit_only_by_name(box, project, going_back):
     ("path", "work", "is_refused"),
     [
         ("a", "git checkout -q a; echo import sys >>a", True),
+        ("a", "git checkout -q a; echo import sys >>a; sed -i '1i w\\nx\\ny\\nz' a", True),
         ("new", ": >new", True),
         ("new", "sed -i 2,4d new", True),
         ("a", "sed -i 's/import os/import sys/; s/return 1/return 2/' a", False),
@@ -129,6 +130,36 @@ def test_one_similar_line_does_not_excuse_the_loss_of_many(box, project, path, w
         with pytest.raises(Failure, match="take back work that you had not committed"):
             apply(box)
     assert apply(box, accept=[path] if is_refused else []) == [path]
+
+
+def test_committed_copies_of_the_users_lines_do_not_stand_in_for_them(box, project):
+    host("(echo 'def test_mine():'; seq 4) >>a", project)
+    box.copy_in(project)
+    sh(box, "git checkout -q a; echo 'def test_agent():' >>a")
+    with pytest.raises(Failure, match="take back work that you had not committed"):
+        apply(box)
+
+
+def test_an_earlier_apply_does_not_unguard_the_users_lines_and_an_accept_lasts(box, project):
+    host("seq 20 >new", project)
+    box.copy_in(project)
+    sh(box, "echo agent >>new")
+    apply(box)
+    sh(box, ": >new")
+    with pytest.raises(Failure, match="take back work that you had not committed"):
+        apply(box)
+    apply(box, accept=["new"])
+    sh(box, "echo more >>new")
+    assert apply(box) == ["new"]
+
+
+def test_apply_names_the_new_files_that_git_ignores(box, project, said):
+    host("printf 'lib/\\n*.local\\n.*_cache\\n' >.gitignore", project)
+    box.copy_in(project)
+    sh(box, "mkdir lib new __pycache__ .ruff_cache; touch {lib,new,__pycache__,.ruff_cache}/x")
+    sh(box, "touch new/y.local")
+    assert apply(box) == ["new/x"]
+    assert said[-1] == "left out (ignored by git): lib, new/y.local"
 
 
 @pytest.mark.parametrize("losing", ["git stash -qu", "git checkout -q .; git clean -qf"])

@@ -54,6 +54,8 @@ def add_token(name: str, tenant: str | None, scopes: tuple[str, ...], expires: s
     accounts = connect().accounts
     known = {DEFAULT_TENANT, *(each.name for each in accounts.tenants())}
     made = accounts.add_token(name, tenant=tenant, scopes=scopes or None, expires=expires)
+    if not tenant and made.tenant == DEFAULT_TENANT:
+        terminal.note("with no --tenant, this token shares your own runs, sandboxes and secrets")
     if made.tenant not in known:
         terminal.note(f"made the new tenant {made.tenant}, which has no limit on spending")
     terminal.note(

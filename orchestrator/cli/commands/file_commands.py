@@ -167,7 +167,7 @@ def sync(name: str, **how: bool) -> None:
 @click.option(
     "--undo",
     is_flag=True,
-    help="Bring back the files that the last cp or --out replaced in a folder: cp --undo FOLDER.",
+    help="Bring back the files that the last cp or --out replaced there: cp --undo PATH.",
 )
 def cp(source: str, target: str | None, accept: tuple[str, ...], undo: bool) -> None:
     """Copy a file or a folder out: cp ID:PATH TARGET.

@@ -1,6 +1,7 @@
 """Finds how a workspace differs from what went in. The agent's own .git plays no part."""
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from fumehood.orchestrator.project.versions import Version, is_same
 from fumehood.sandbox.contract.protocol import BASE, FOLDER, NOW, Changed
 
 # A row has one of these modes where there is no file or link: either nothing, or a folder.
+# Nobody misses what Python, pytest, mypy or ruff keep in such a folder.
+_CACHE = re.compile(r"(^|/)(__pycache__|\.\w+_cache)(/|$)")
 _NO_FILE = ("", FOLDER)
 _SHA256_ID_LENGTH = 64
 # A path's status follows from whether it was there before, and whether it is now.
@@ -44,6 +47,8 @@ class Comparison:
         self.spool = spool
         self.origin = snapshot.origin
         self.left_out = left_out
+        # These new files and folders are no part of the change, as git would ignore them.
+        self.ignored: list[str] = []
         self.files: list[Change] = []
         # The last call of `unapplied` looked at these files. Each goes from its base to now.
         self._examined: dict[str, Change] = {}
@@ -159,16 +164,18 @@ def new_files(snapshot: Snapshot, spool: Path) -> dict[str, Version]:
     return {path: version for (_, path), version in snapshot.fetch(added, spool).items()}
 
 
-def compare(
-    files: FileApi, sandbox: str, report: Report = lambda _: None
-) -> contextlib.AbstractContextManager[Comparison]:
+@contextlib.contextmanager
+def compare(files: FileApi, sandbox: str, report: Report = lambda _: None) -> Iterator[Comparison]:
     """Yield how a sandbox's workspace differs from what went in. Use the result within the block.
 
     The cost depends only on what changed. A sandbox at work is neither delayed nor caught in the
     middle of a call. Raises `Failure` if its files cannot be read.
     """
     snapshot = Snapshot(files, sandbox, report)
-    return compare_rows(snapshot, changed_files(snapshot))
+    rows, ignored_additions = _changed_and_ignored(snapshot)
+    with compare_rows(snapshot, rows) as changes:
+        changes.ignored = [path for path in ignored_additions if not _CACHE.search(path)]
+        yield changes
 
 
 @contextlib.contextmanager
@@ -193,12 +200,26 @@ def compare_rows(snapshot: Snapshot, rows: list[Changed]) -> Iterator[Comparison
 
 def changed_files(snapshot: Snapshot) -> list[Changed]:
     """Return a sorted row for each file or link that differs from the input and is not ignored."""
-    rows = _without_ignored(snapshot, snapshot.changed())
+    rows, _ = _changed_and_ignored(snapshot)
+    return rows
+
+
+def _changed_and_ignored(snapshot: Snapshot) -> tuple[list[Changed], list[str]]:
+    """Return a snapshot's `changed_files`, and the new paths that they lack as ignored."""
+    found = snapshot.changed()
+    rows = _without_ignored(snapshot, found)
     new_folders = [row.path for row in rows if row.new == FOLDER]
     if new_folders:
         inside = [row for row in snapshot.changed(new_folders) if row.new != FOLDER]
+        found = [*found, *inside]
         rows += _without_ignored(snapshot, inside)
-    return sorted(row for row in rows if row.old not in _NO_FILE or row.new not in _NO_FILE)
+    ignored_additions = [
+        row.path
+        for row, kept in zip(found, rows, strict=True)
+        if row.new and not kept.new and not row.was_generated
+    ]
+    files = (row for row in rows if row.old not in _NO_FILE or row.new not in _NO_FILE)
+    return sorted(files), sorted(ignored_additions)
 
 
 def _refusals(snapshot: Snapshot, rows: list[Changed]) -> dict[str, str]:

@@ -88,6 +88,24 @@ def has_dropped_lines(edited: bytes, later: bytes) -> bool:
     )
 
 
+def count_deleted(lines: collections.Counter[bytes], edited: bytes, later: bytes) -> int:
+    """Count how many of some `lines` of `edited` are gone from `later`, and were not rewritten.
+
+    A new line of `later` can be the rewriting of one line at most, in whose place it stands.
+    """
+    old, new = edited.splitlines(), later.splitlines()
+    counted_old, counted_new = count_lines(edited), count_lines(later)
+    lost = lines & (counted_old - counted_new)
+    written = counted_new - counted_old
+    rewritten = 0
+    for verb, start, end, new_start, new_end in _line_edits(old, new):
+        if verb == "replace":
+            lost_here = count_lines(b"\n".join(old[start:end])) & lost
+            written_here = count_lines(b"\n".join(new[new_start:new_end])) & written
+            rewritten += min(lost_here.total(), written_here.total())
+    return max(lost.total() - rewritten, 0)
+
+
 def without_edit(before: bytes, edited: bytes, later: bytes) -> bytes:
     """Return `later` without those parts of the edit from `before` to `edited` that it still has.
 

@@ -26,7 +26,7 @@ from fumehood.orchestrator.project.git.command import (
     split_names,
 )
 from fumehood.orchestrator.project.git.position import POSITION_FILE, GitPosition
-from fumehood.orchestrator.project.versions import Version
+from fumehood.orchestrator.project.versions import Version, version_on_disk
 from fumehood.sandbox.contract.protocol import NOW
 
 _STASH_FILE = ".git/refs/stash"
@@ -293,19 +293,20 @@ def _lacks_uncommitted(
         listed = for_paths(repository.folder, "ls-tree", repository.commit, paths=[path])
         if listed.startswith(change.new.mode.encode()):
             return True
-    if agents is None or not is_users_alone:
+    if agents is None:
+        return False
+    users_lines = count_lines(users) - count_lines(committed)
+    if not is_users_alone:
+        # Lines that an earlier apply has taken out of the folder cannot be lost again.
+        users_lines &= count_lines(bytes_of(version_on_disk(repository.folder / path)))
+    if lost_edits.count_deleted(users_lines, users or b"", agents) > users_lines.total() / 2:
+        return True
+    if not is_users_alone:
         return False
     is_staged_version = users != agents and agents == _stored_content(repository, "", path)
-    lines_before = count_lines(users)
-    lines_after = count_lines(agents)
-    users_lines = lines_before - count_lines(committed)
-    lost_lines = users_lines - lines_after
-    agents_lines = lines_after - lines_before
-    # Each new line of the agent's can be an edit of one line at most.
-    is_mostly_gone = lost_lines.total() - agents_lines.total() > users_lines.total() / 2
     # After a stash, a line of the user's that is gone was not edited, but put away.
-    was_stashed = has_agent_stashed and bool(lost_lines)
-    return is_staged_version or is_mostly_gone or was_stashed
+    was_stashed = has_agent_stashed and bool(users_lines - count_lines(agents))
+    return is_staged_version or was_stashed
 
 
 def _stored_content(repository: _Repository, commit: str, path: str) -> bytes | None:

@@ -42,13 +42,17 @@ def undo_last(
     raise InvalidInput(f"this machine has no apply{which} to take back")
 
 
-def undo_export(api: Api, folder: Path, accepted: Collection[str]) -> Undone:
-    """Bring back the files that the last export to a folder replaced. Raises as `undo_last`."""
+def undo_export(api: Api, target: Path, accepted: Collection[str]) -> Undone:
+    """Bring back what the last export replaced that went to a folder, or that replaced a file.
+
+    Raises as `undo_last` does.
+    """
     with undo_records.locked():
         for kept in undo_records.newest_first(undo_records.EXPORTS):
-            if Path(kept.record.folder) == folder:
+            folder = Path(kept.record.folder)
+            if target in (folder, *(folder / write.path for write in kept.record.writes)):
                 return take_back(api, kept, accepted)
-    raise InvalidInput(f"this machine has kept no file that a copy to {folder} replaced")
+    raise InvalidInput(f"this machine has kept no file that a copy to {target} replaced")
 
 
 def take_back(api: Api, kept: KeptApply, accepted: Collection[str] = ()) -> Undone:

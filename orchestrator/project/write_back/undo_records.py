@@ -34,7 +34,8 @@ _VERSION = 1
 # A record is kept for this long, and after that while it is among this many of the newest.
 _KEPT_SECONDS = 30 * 24 * 3600
 _KEPT_COUNT = 100
-# A script may export a large file again and again, so the records of earlier exports get this much.
+# A script may export a large file again and again, so the records of exports get this much in all,
+# beside the latest for each folder.
 _MAX_EXPORTS_BYTES = 1 << 30
 # Each shelf is a folder of records.
 APPLIES = "applies"
@@ -202,6 +203,8 @@ def keeping(record: ApplyRecord, writes: list[Change], shelf: str = APPLIES) -> 
         kept.delete()  # The writer has put everything back.
         raise
     kept.mark(is_finished=True)
+    if shelf == EXPORTS:
+        _trim_exports()
 
 
 def keep(record: ApplyRecord, writes: list[Change], shelf: str = APPLIES) -> KeptApply:
@@ -209,8 +212,9 @@ def keep(record: ApplyRecord, writes: list[Change], shelf: str = APPLIES) -> Kep
     _delete_old(shelf)
     newest = max((int(place.name) for place in _places_on(shelf)), default=0)
     place = settings.home() / shelf / f"{max(time.time_ns(), newest + 1):020}"
-    with _explaining_os_errors():
+    with _explaining_os_errors(), contextlib.ExitStack() as on_failure:
         place.mkdir()
+        on_failure.callback(shutil.rmtree, place, ignore_errors=True)
         _pack_versions(place / _VERSIONS_FILE, writes)
         record = record.replace(writes=[_describe(Path(record.folder), each) for each in writes])
         draft = place / "draft"
@@ -220,6 +224,7 @@ def keep(record: ApplyRecord, writes: list[Change], shelf: str = APPLIES) -> Kep
         draft.rename(place / _RECORD_FILE)
         _flush(place)
         _flush(place.parent)
+        on_failure.pop_all()
     return KeptApply(place, record)
 
 
@@ -247,12 +252,24 @@ def _describe(folder: Path, write: Change) -> KeptWrite:
 def _delete_old(shelf: str) -> None:
     """Delete a shelf's finished records that are no longer kept, and any half-made record."""
     long_ago = time.time_ns() - _KEPT_SECONDS * 10**9
-    total_bytes = 0
     for number, place in enumerate(_places_on(shelf)):
         is_old = number >= _KEPT_COUNT and int(place.name) < long_ago
-        if shelf == EXPORTS:
-            total_bytes += sum(file.stat().st_size for file in place.iterdir())
-        is_dropped = is_old or total_bytes > _MAX_EXPORTS_BYTES
         is_half_made = not (place / _RECORD_FILE).exists()
-        if is_half_made or (is_dropped and (place / _FINISHED_FILE).exists()):
+        if is_half_made or (is_old and (place / _FINISHED_FILE).exists()):
             shutil.rmtree(place, ignore_errors=True)
+
+
+def _trim_exports() -> None:
+    """Keep each folder's latest export, and of the others, newest first, each that has room."""
+    sizes = {place: (place / _VERSIONS_FILE).stat().st_size for place in _places_on(EXPORTS)}
+    room = _MAX_EXPORTS_BYTES
+    if sum(sizes.values()) <= room:
+        return
+    folders = set()
+    for kept in newest_first(EXPORTS):
+        if kept.record.folder not in folders or not kept.is_finished:
+            folders.add(kept.record.folder)
+        elif sizes[kept.place] <= room:
+            room -= sizes[kept.place]
+        else:
+            kept.delete()
