@@ -10,7 +10,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -68,7 +68,6 @@ class Batch:
         if self.size > MAX_TASKS:
             raise InvalidInput(f"{self.size:,} runs are over the limit of {MAX_TASKS:,} in a batch")
         self._client = client
-        self._task_file = task_file
         self._tasks = tasks
         self._folder = ResultsFolder(out)
         self._cap = cap
@@ -85,8 +84,8 @@ class Batch:
         self._finished_before = 0
         # These are keyed by the id of each sample's run.
         self.results: dict[str, Json] = {}
-        describer = conditions.Conditions(task_file)
-        self._conditions = {task.id: describer.of(task.plan) for task in tasks}
+        self._describer = conditions.Conditions(task_file)
+        self._conditions = {task.id: self._describer.of(task.plan) for task in tasks}
         self._recorded_tasks: set[str] = set()
         self._recording_lock = threading.Lock()
         for task in tasks:
@@ -247,7 +246,7 @@ class Batch:
                 f"the task {task.id} was graded with hidden tests, which its runs keep. "
                 "Name today's with check_in, or use a new --out"
             )
-        self._check_files_are_unchanged(task, with_input=False)
+        self._check_are_unchanged(task.plan.check_inputs)
         error = run.check(check=task.plan.agent.check, check_in=task.plan.check_inputs)["error"]
         if error and error["code"] in OUTAGE_CODES:
             raise Failure(
@@ -285,17 +284,18 @@ class Batch:
                 "After a change to the check alone, add --regrade"
             )
 
-    def _check_files_are_unchanged(self, task: BatchTask, with_input: bool) -> None:
-        """Raise `Failure` if a task's hidden tests, or its input, have changed during the batch."""
-        describer = conditions.Conditions(self._task_file)
-        at_start = self._conditions[task.id]
-        now = at_start | {"hidden_tests": describer.hidden_tests_of(task.plan)}
-        if with_input:
-            now["input"] = describer.input_of(task.plan)
-        if differing := conditions.differences(at_start, now):
+    def _check_are_unchanged(
+        self, paths: Iterable[str], hidden: frozenset[str] = frozenset()
+    ) -> None:
+        """Raise `Failure` if some inputs or hidden tests have changed during the batch."""
+        try:
+            problem = self._describer.changed_file(paths, hidden)
+        except InvalidInput as error:  # The task is not at fault, so it must not get a verdict.
+            raise Failure(f"The batch has stopped: {error}.", "invalid_input") from None
+        if problem:
             raise Failure(
-                f"The files of the task {task.id} have changed since the batch began: "
-                f"{'; '.join(differing)}. Put them back and run this again, or use a new --out.",
+                f"{one_line(problem, 300)} has changed since the batch began, so later scores "
+                "would not be comparable. Put it back and run this again, or use a new --out.",
                 "invalid_input",
             )
 
@@ -318,11 +318,12 @@ class Batch:
             if task_id not in self._recorded_tasks:
                 self._folder.write_conditions(task_id, self._conditions[task_id])
                 self._recorded_tasks.add(task_id)
-        # The samples that start with the batch read files that have only just been hashed.
-        if len(self.results) > self._finished_before:
-            with_input = not starts.has_prepared(sample.task.plan)
-            self._check_files_are_unchanged(sample.task, with_input)
+        inputs = sample.task.plan.inputs
+        # The samples that start with the batch read inputs that have only just been hashed.
+        if len(self.results) > self._finished_before and not starts.has_prepared(sample.task.plan):
+            self._check_are_unchanged(inputs.paths, inputs.hidden)
         with starts.applied_to(self._plan_of(sample)) as plan:
+            self._check_are_unchanged(plan.check_inputs)
             return self._client.launch(plan)
 
     def _run_sample(self, sample: _Sample, starts: SharedStarts) -> Json | None:

@@ -22,24 +22,36 @@ def _digest(value: object) -> str:
 
 
 class Conditions:
-    """Describes tasks. It reads each input and each hidden test only once."""
+    """Describes tasks, by their inputs and hidden tests as they were when each was first read."""
 
     def __init__(self, task_file: Path) -> None:
         """Take the batch's own file, which may lie in an input and still be added to."""
         self._task_file = task_file.resolve()
-        self._digest_of_input = functools.cache(self._read_input)
+        self._first_hashes = functools.cache(self._read_hashes)
+        self._digest_of = functools.cache(lambda *source: _digest(self._first_hashes(*source)))
         self._commit_of = functools.cache(commit_of)
-        self._content_of = functools.cache(_digest_of_content)
 
-    def _read_input(self, path: str, hidden: frozenset[str]) -> str:
-        """Return a hash of the names and contents of the files that go in from a folder or file."""
+    def _read_hashes(self, path: str, hidden: frozenset[str]) -> dict[str, str]:
+        """Return the hash of each file that goes in from a folder or a file, by its name there."""
         top = Path(path).expanduser()
         if not top.is_dir():
-            return _digest_of_content(path)
+            return _hashes_of(top, [top])
         with _explaining_os_errors():
             files = files_going_in(top, hidden)
         counted = (file for file in files if file != self._task_file and not _is_own_output(file))
-        return _digest_of_files(top.resolve(), counted)
+        return _hashes_of(top.resolve(), counted)
+
+    def changed_file(self, paths: Iterable[str], hidden: frozenset[str] = frozenset()) -> str:
+        """Return a file of some inputs or hidden tests that has changed since `of`, or else "".
+
+        A log does not count, since it may be the batch's own, written by `tee`.
+        """
+        for path in paths:
+            first, now = self._first_hashes(path, hidden), self._read_hashes(path, hidden)
+            for name, _ in sorted(first.items() ^ now.items()):
+                if not name.endswith(".log"):
+                    return str(Path(path, name))
+        return ""
 
     def of(self, plan: RunPlan) -> Json:
         """Return a task's `model`, `options`, `input`, `check` and `hidden_tests`."""
@@ -60,25 +72,17 @@ class Conditions:
         return {
             "model": agent.model,
             "options": {name: value for name, value in options.items() if value},
-            "input": self.input_of(plan),
+            "input": [
+                {
+                    "path": os.path.realpath(path),
+                    "commit": self._commit_of(path),
+                    "content": self._digest_of(path, plan.inputs.hidden),
+                }
+                for path in plan.inputs.paths
+            ],
             "check": agent.check,
-            "hidden_tests": self.hidden_tests_of(plan),
+            "hidden_tests": [self._digest_of(path, frozenset()) for path in plan.check_inputs],
         }
-
-    def input_of(self, plan: RunPlan) -> list[Json]:
-        """Return the `path`, the `commit` and a hash of the `content` of each input of a task."""
-        return [
-            {
-                "path": os.path.realpath(path),
-                "commit": self._commit_of(path),
-                "content": self._digest_of_input(path, plan.inputs.hidden),
-            }
-            for path in plan.inputs.paths
-        ]
-
-    def hidden_tests_of(self, plan: RunPlan) -> list[str]:
-        """Return a hash of each file or folder of a task's hidden tests."""
-        return [self._content_of(path) for path in plan.check_inputs]
 
 
 def _is_own_output(file: Path) -> bool:
@@ -89,14 +93,8 @@ def _is_own_output(file: Path) -> bool:
     return False
 
 
-def _digest_of_content(path: str) -> str:
-    """Return a hash of a file, or of the names and contents of the files in a folder."""
-    top = Path(os.path.expanduser(path))
-    return _digest_of_files(top, [top] if top.is_file() else filter(Path.is_file, top.rglob("*")))
-
-
-def _digest_of_files(top: Path, files: Iterable[Path]) -> str:
-    """Return a hash of the names and contents of some files below `top`, less git's and caches."""
+def _hashes_of(top: Path, files: Iterable[Path]) -> dict[str, str]:
+    """Return the hash of each of some files by its name below `top`, less git's and caches."""
     hashes = {}
     with _explaining_os_errors():
         for file in files:
@@ -104,7 +102,7 @@ def _digest_of_files(top: Path, files: Iterable[Path]) -> str:
             if {".git", "__pycache__", ".pytest_cache"}.isdisjoint(name.parts):
                 with open(file, "rb") as content:
                     hashes[str(name)] = hashlib.file_digest(content, "sha256").hexdigest()
-    return _digest(hashes)
+    return hashes
 
 
 @contextlib.contextmanager

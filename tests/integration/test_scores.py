@@ -339,10 +339,22 @@ def test_a_batch_stops_when_its_files_change_and_goes_on_once_they_are_back(
     flags = ("--out", "out", "--jobs", "1", "--check", "sh judge.sh", "--check-in", "judge.sh")
     editing = model(lambda _: (tmp_path / edited).write_text("false\n") and DONE)
     stopped = cli("batch", "t.jsonl", *flags, env=editing.env, code=2)
-    assert "The files of the task second have changed since the batch began" in stopped.stderr
+    assert f"{edited} has changed since the batch began" in stopped.stderr
     assert not (tmp_path / "out/second/result.json").exists()
     (tmp_path / edited).write_text("true\n")
     cli("batch", "t.jsonl", *flags, env=model([DONE]).env)
+
+
+def test_a_batch_goes_on_past_a_log_an_ignored_file_and_a_commit(cli, model, tmp_path):
+    host("git init -q; mkdir first second tests; echo '*.swp' | tee .gitignore >tests/a", tmp_path)
+    tasks = [json.dumps({"id": name, "task": "Go.", "in": name}) for name in ("first", "second")]
+    (tmp_path / "t.jsonl").write_text("\n".join(tasks))
+    commit = "git -c user.name=t -c user.email=t@example.com commit -q --allow-empty -m later"
+    meanwhile = f"echo line | tee -a second/batch.log >>tests/.a.swp; {commit}"
+    api = model(lambda _: host(meanwhile, tmp_path) or DONE)
+    flags = ("--out", "out", "--jobs", "1", "--check", "true", "--check-in", "tests")
+    cli("batch", "t.jsonl", *flags, env=api.env)
+    assert json.loads((tmp_path / "out/second/result.json").read_text())["verdict"] == "passed"
 
 
 def test_a_batchs_own_log_is_no_change_to_its_input(local, model, tmp_path):
