@@ -6,7 +6,7 @@ import pytest
 
 from fumehood.orchestrator.api.events import TOKEN_KINDS
 from fumehood.orchestrator.model import prices
-from fumehood.orchestrator.model.formats.openai_formats import ResponsesFormat
+from fumehood.orchestrator.model.formats.openai_formats import ChatFormat, ResponsesFormat
 from fumehood.orchestrator.model.scripted import ScriptedServer
 from tests.support.fake_api import DONE, Reply, bash, text
 
@@ -110,3 +110,10 @@ def test_a_search_that_no_reply_reports_is_paid_for(cli, client):
     assert spent_on(cli, client, "/v1/messages", ASKING, started)["cost"] == pytest.approx(0.02)
     searching = ASKING | {"web_search_options": {}}
     assert spent_on(cli, client, "/v1/chat/completions", searching, [])["cost"] == 0.01
+
+
+def test_a_chat_stream_may_have_its_reasoning_twice_or_in_parts():
+    deltas = [{"reasoning": "a", "reasoning_content": "a"}, {"reasoning": ["b"]}, {"content": "c"}]
+    reply = ChatFormat().reply_of_stream([{"choices": [{"delta": delta}]} for delta in deltas])
+    assert (reply.streamed.count("a"), reply.streamed.count("b")) == (1, 1)
+    assert reply.content == [text("c")]

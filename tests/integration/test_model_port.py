@@ -229,8 +229,11 @@ def test_an_outage_is_told_from_a_conversation_that_is_too_long(
     assert "Its last request to the model failed" in done.stderr
 
 
-@pytest.mark.parametrize("first_events", [None, [{"type": "ping"}]])
-def test_an_api_that_falls_silent_is_an_outage(cli, api, first_events):
+@pytest.mark.parametrize(
+    ("first_events", "patience", "is_outage"),
+    [(None, 15, True), ([{"type": "ping"}], 15, True), (None, 1, False)],
+)
+def test_an_api_that_falls_silent_is_an_outage(cli, api, first_events, patience, is_outage):
     is_over = threading.Event()
 
     def answer(handler, _):
@@ -241,9 +244,10 @@ def test_an_api_that_falls_silent_is_an_outage(cli, api, first_events):
 
     api.answer = answer
     asking = post("/v1/messages", {"model": "m", "stream": True, "messages": []})
-    done = cli("agent", "--", "sh", "-c", f"{asking} --max-time 3", env=api.env, code=125)
+    program = ("sh", "-c", f"{asking} --max-time {patience}")
+    done = cli("agent", "--", *program, env=api.env, code=125 if is_outage else 1)
     is_over.set()
-    assert "the API was silent" in done.stderr
+    assert ("the API was silent" in done.stderr) == is_outage
 
 
 def test_a_batch_notices_another_program_of_the_same_title(cli, api, tmp_path):

@@ -16,8 +16,6 @@ from fumehood.orchestrator.model.usage import WEB_SEARCHES
 from fumehood.tools.result import Json
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-# A delta of Chat Completions has output in these fields. Servers name the reasoning differently.
-_CHAT_TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 
 
 def _usage(counts: Json | None, input_name: str, output_name: str) -> Usage:
@@ -153,13 +151,14 @@ class ChatFormat(ModelFormat):
         body: Json = {}
         finish_reason = None
         calls: dict[int, Json] = {}
-        texts: list[str] = []
+        reasoning = []
         for event in events:
             body |= {name: event[name] for name in ("id", "usage") if event.get(name)}
             for choice in (event.get("choices") or ())[:1]:
                 finish_reason = choice.get("finish_reason") or finish_reason
                 delta = choice.get("delta", {})
-                texts += (delta.get(name) or "" for name in _CHAT_TEXT_FIELDS)
+                # Servers use either of these names, and some send the same text under both.
+                reasoning.append(delta.get("reasoning_content") or delta.get("reasoning") or "")
                 for piece in delta.get("tool_calls") or ():
                     function = {"name": piece["function"].get("name"), "arguments": ""}
                     first = {"id": piece.get("id"), "function": function}
@@ -167,8 +166,9 @@ class ChatFormat(ModelFormat):
                     call["function"]["arguments"] += piece["function"].get("arguments") or ""
         message = {"content": "".join(map(self.words_in, events)), "tool_calls": calls.values()}
         choices = [{"message": message, "finish_reason": finish_reason}]
-        texts += (call["function"]["arguments"] for call in calls.values())
-        return self.reply_of(body | {"choices": choices})._replace(streamed="".join(texts))
+        arguments = [call["function"]["arguments"] for call in calls.values()]
+        streamed = "".join(map(str, [*reasoning, message["content"], *arguments]))
+        return self.reply_of(body | {"choices": choices})._replace(streamed=streamed)
 
     def reply_of(self, body: Json) -> ModelReply:
         """Return the reply in a body that was not streamed. Only the first choice counts."""

@@ -44,6 +44,8 @@ _MAX_AT_ONCE = 8
 _RETRY_SECONDS = 0.05
 # Replies that are still coming get this long to have their tokens counted.
 _CLOSING_SECONDS = 2
+# A program that fails after the API has been silent for so long has given up waiting for it.
+_SILENT_SECONDS = 10
 log = logging.getLogger("fumehood")
 
 
@@ -66,6 +68,8 @@ class ModelPort:
         self._room = threading.Semaphore(_MAX_AT_ONCE)
         self._attachments: set[OpenAttachment] = set()
         self._answering: list[threading.Thread] = []
+        # At this time of the monotonic clock, a request was last sent or a part of a reply came.
+        self._traffic_at = time.monotonic()
         # A request has found that the run must end so.
         self.ending: Ending | None = None
         # This says how the last request failed, if it did.
@@ -78,14 +82,14 @@ class ModelPort:
     def close(self) -> None:
         """Hang up on every request, and wait briefly until what they have cost is journaled."""
         self._is_closed.set()
+        was_silent = time.monotonic() - self._traffic_at > _SILENT_SECONDS
         for attachment in list(self._attachments):
             attachment.close()
         deadline = time.monotonic() + _CLOSING_SECONDS
         answering = list(self._answering)
         for thread in answering:
             thread.join(max(deadline - time.monotonic(), 0))
-        # A thread ends as soon as it has anything to pass on, so this one has had only silence.
-        if answering and answering[-1].is_alive():
+        if was_silent and answering and answering[-1].is_alive():
             self.last_problem = RequestProblem("the API was silent")
 
     def _accept_all(self) -> None:
@@ -150,6 +154,7 @@ class ModelPort:
         is_free = request.path.endswith("/count_tokens")
         if not is_free:
             self._recorder.before_request(question, connection)
+        self._traffic_at = time.monotonic()
         with self._sent(request, model_format, question.body) as response:
             kept = (name for name in _RETURNED_HEADERS if name in response.headers)
             headers = [(name, response.headers[name]) for name in kept]
@@ -251,6 +256,7 @@ class ModelPort:
         try:
             connection.begin(response.status_code, headers)
             for raw, event in _server_sent_events(response):
+                self._traffic_at = time.monotonic()
                 seen += [] if event is None else [event]
                 if event is not None and model_format.is_last(event):
                     last = raw
