@@ -120,6 +120,7 @@ def test_apply_takes_back_a_commit_only_by_name(box, project, going_back):
         ("new", "sed -i 2,4d new", True),
         ("a", "sed -i 's/import os/import sys/; s/return 1/return 2/' a", False),
         ("new", "sed -i '1d; s/return 1/return 2/' new", False),
+        ("new", "printf 'def main():\\n  go()\\n  return 2\\nimport os\\n' >new", False),
     ],
 )
 def test_one_similar_line_does_not_excuse_the_loss_of_many(box, project, path, work, is_refused):
@@ -159,7 +160,7 @@ def test_apply_names_the_new_files_that_git_ignores(box, project, said):
     sh(box, "mkdir lib new __pycache__ .ruff_cache; touch {lib,new,__pycache__,.ruff_cache}/x")
     sh(box, "touch new/y.local")
     assert apply(box) == ["new/x"]
-    assert said[-1] == "left out (ignored by git): lib, new/y.local"
+    assert said[-1] == "left out (ignored): lib, new/y.local"
 
 
 @pytest.mark.parametrize("losing", ["git stash -qu", "git checkout -q .; git clean -qf"])

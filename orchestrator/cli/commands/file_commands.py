@@ -176,7 +176,7 @@ def cp(source: str, target: str | None, accept: tuple[str, ...], undo: bool) -> 
     """
     if undo:
         if target:
-            raise click.UsageError("--undo takes one folder: the one that was copied to.")
+            raise click.UsageError("--undo takes one path: the folder or file that was copied to.")
         undone = connect().undo_export(source, accept=accept)
         listing = _listing(undone.files, f"took back the copy to {undone.folder}")
         terminal.print_result(undone._asdict(), listing)

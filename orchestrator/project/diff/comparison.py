@@ -16,9 +16,9 @@ from fumehood.orchestrator.project.git import version_diffs
 from fumehood.orchestrator.project.versions import Version, is_same
 from fumehood.sandbox.contract.protocol import BASE, FOLDER, NOW, Changed
 
-# A row has one of these modes where there is no file or link: either nothing, or a folder.
 # Nobody misses what Python, pytest, mypy or ruff keep in such a folder.
 _CACHE = re.compile(r"(^|/)(__pycache__|\.\w+_cache)(/|$)")
+# A row has one of these modes where there is no file or link: either nothing, or a folder.
 _NO_FILE = ("", FOLDER)
 _SHA256_ID_LENGTH = 64
 # A path's status follows from whether it was there before, and whether it is now.

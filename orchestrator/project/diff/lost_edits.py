@@ -88,22 +88,30 @@ def has_dropped_lines(edited: bytes, later: bytes) -> bool:
     )
 
 
-def count_deleted(lines: collections.Counter[bytes], edited: bytes, later: bytes) -> int:
-    """Count how many of some `lines` of `edited` are gone from `later`, and were not rewritten.
+def has_deleted_most(
+    lines: collections.Counter[bytes], edited: bytes, later: bytes, is_new_file: bool
+) -> bool:
+    """Return whether most of some `lines` of `edited` are gone from `later`, and not rewritten.
 
-    A new line of `later` can be the rewriting of one line at most, in whose place it stands.
+    A new line of `later` can be the rewriting of one line at most. Unless the file `is_new_file`,
+    it must also stand in that line's place, since it may be other work on the committed text.
     """
-    old, new = edited.splitlines(), later.splitlines()
     counted_old, counted_new = count_lines(edited), count_lines(later)
     lost = lines & (counted_old - counted_new)
     written = counted_new - counted_old
+    beyond_half = lost.total() - lines.total() / 2
+    if beyond_half > written.total():
+        return True
+    if beyond_half <= 0 or is_new_file:
+        return False
+    old, new = _worded_lines(edited), _worded_lines(later)
     rewritten = 0
     for verb, start, end, new_start, new_end in _line_edits(old, new):
         if verb == "replace":
-            lost_here = count_lines(b"\n".join(old[start:end])) & lost
-            written_here = count_lines(b"\n".join(new[new_start:new_end])) & written
+            lost_here = collections.Counter(old[start:end]) & lost
+            written_here = collections.Counter(new[new_start:new_end]) & written
             rewritten += min(lost_here.total(), written_here.total())
-    return max(lost.total() - rewritten, 0)
+    return beyond_half > rewritten
 
 
 def without_edit(before: bytes, edited: bytes, later: bytes) -> bytes:
@@ -139,10 +147,15 @@ def _line_edits(old: list[bytes], new: list[bytes]) -> Sequence[tuple[str, int, 
     return difflib.SequenceMatcher(None, old, new).get_opcodes()
 
 
+def _worded_lines(text: bytes) -> list[bytes]:
+    """Return each line of a file that has a letter or a digit, without the space around it."""
+    lines = (line.strip() for line in text.splitlines())
+    return [line for line in lines if re.search(rb"[\w\x80-\xff]", line)]
+
+
 def count_lines(text: bytes | None) -> collections.Counter[bytes]:
     """Count each line of a file that has a letter or a digit, without the space around it."""
-    lines = (line.strip() for line in (text or b"").splitlines())
-    return collections.Counter(line for line in lines if re.search(rb"[\w\x80-\xff]", line))
+    return collections.Counter(_worded_lines(text or b""))
 
 
 def _has_similar_line(lines: Iterable[bytes], candidates: Iterable[bytes]) -> bool:

@@ -75,7 +75,7 @@ def apply(api: Api, changes: Comparison, choices: ApplyChoices, report: Report) 
     if choices.branch and choices.again:
         raise InvalidInput("--again is for a folder; for all of the work, name a new branch")
     if changes.ignored:
-        report(f"left out (ignored by git): {name_some(changes.ignored)}")
+        report(f"left out (ignored): {name_some(changes.ignored)}")
     guard = Guard(folder, choices.accepted)
 
     def objection(change: Change) -> str | None:

@@ -299,7 +299,7 @@ def _lacks_uncommitted(
     if not is_users_alone:
         # Lines that an earlier apply has taken out of the folder cannot be lost again.
         users_lines &= count_lines(bytes_of(version_on_disk(repository.folder / path)))
-    if lost_edits.count_deleted(users_lines, users or b"", agents) > users_lines.total() / 2:
+    if lost_edits.has_deleted_most(users_lines, users or b"", agents, committed is None):
         return True
     if not is_users_alone:
         return False
