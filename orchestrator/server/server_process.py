@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import resource
 import socket
@@ -104,6 +105,10 @@ def _listen(options: ServerOptions) -> socket.socket:
         return socket.create_server((options.host, options.port), family=family, backlog=4096)
     except OSError as error:
         where = f"{options.host} port {options.port}"
+        if error.errno == errno.EADDRINUSE:
+            raise Failure(
+                f"Cannot listen on {where}, which is in use. Choose another --port."
+            ) from None
         raise Failure(f"Cannot listen on {where}: {error.strerror}.") from None
 
 

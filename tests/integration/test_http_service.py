@@ -419,3 +419,8 @@ def test_a_server_that_is_down_is_named(served):
     client = Client(f"http://127.0.0.1:{free_port()}", token="x")
     with client, pytest.raises(Failure, match="Cannot use the service"):
         client.runs()
+
+
+def test_a_second_server_on_a_port_names_the_way_out(served):
+    refused = served.fleet.cli("serve", "--port", served.url.rpartition(":")[2], code=125)
+    assert "which is in use. Choose another --port." in refused.stderr

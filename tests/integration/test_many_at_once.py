@@ -156,6 +156,8 @@ def test_a_fork_inherits_labels_and_only_without_a_name_a_ttl(fleet, model):
     fleet.cli("fork", run.id, "More.", "--label", "b=2", "--ttl", "never", env=api.env)
     (fork,) = fleet.client.runs(labels="b")
     assert (fork["labels"], fork["ttl"]) == ({"a": "1", "b": "2"}, None)
+    header, row = fleet.cli("ps", "--label", "b").stdout.splitlines()
+    assert row[header.index("FORK OF") :].split()[0] == run.id
 
 
 def test_a_list_of_runs_goes_on_past_its_pages_in_redis(fleet):

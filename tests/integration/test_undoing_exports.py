@@ -25,7 +25,7 @@ def test_out_names_what_it_replaces_and_cp_brings_it_back(cli, folder):
     told = cli("exec", "--out", folder, "--", "sh", "-c", work).stderr
     assert f"replaced notes, was-file, was-link; `fumehood cp --undo {folder}`" in told
     assert (folder / "notes").read_text() == "theirs\n"
-    assert cli("cp", "--undo", folder).stdout.endswith(f"took back the copy to {folder}\n")
+    assert cli("cp", "--undo", cwd=folder).stdout.endswith(f"took back the copy to {folder}\n")
     shown = host("cat notes was-file new; readlink was-link; stat -c %a notes", folder)
     assert shown == "mine\nmine\ntheirs\nsame\n600\n"
 

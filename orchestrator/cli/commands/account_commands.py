@@ -9,6 +9,7 @@ from fumehood.orchestrator.api import accounts
 from fumehood.orchestrator.cli import common, json_flag
 from fumehood.orchestrator.cli.common import command, connect
 from fumehood.orchestrator.cli.render import terminal
+from fumehood.orchestrator.drawing import amounts
 from fumehood.sandbox.config.values import show_size
 from fumehood.sandbox.contract.policy import Ceiling, Policy
 from fumehood.sandbox.contract.tenant import TenantSettings
@@ -136,9 +137,9 @@ def _tenant_table(tenants: list[accounts.TenantInfo]) -> str:
         stored = "-" if info.stored_bytes is None else show_size(info.stored_bytes)
         if limits.max_storage is not None:
             stored += f" of {show_size(limits.max_storage)}"
-        spent = f"${info.spent:,.2f}"
+        spent = amounts.dollars(info.spent)
         if limits.max_spending is not None:
-            spent += f" of ${limits.max_spending:,.2f}"
+            spent += f" of {amounts.dollars(limits.max_spending)}"
         memory = show_size(limits.max_memory) if limits.max_memory else "-"
         sandboxes = f"{info.sandboxes:,} of {limits.max_sandboxes:,}"
         rows.append((info.name, sandboxes, memory, stored, spent, _describe_ceiling(info)))

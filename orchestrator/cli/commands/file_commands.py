@@ -161,28 +161,30 @@ def sync(name: str, **how: bool) -> None:
 
 
 @command(COMMANDS)
-@click.argument("source")
+@click.argument("source", required=False)
 @click.argument("target", required=False)
 @accept_option
 @click.option(
     "--undo",
     is_flag=True,
-    help="Bring back the files that the last cp or --out replaced there: cp --undo PATH.",
+    help="cp --undo [PATH] brings back all that one cp or --out replaced: the last one that "
+    "replaced that file, or any file in that folder.",
 )
-def cp(source: str, target: str | None, accept: tuple[str, ...], undo: bool) -> None:
+def cp(source: str | None, target: str | None, accept: tuple[str, ...], undo: bool) -> None:
     """Copy a file or a folder out: cp ID:PATH TARGET.
 
+    What a folder holds goes straight into TARGET, so cp ID:docs docs gives you the folder docs.
     The other way, cp FILE NAME:PATH, puts one file into a named sandbox.
     """
     if undo:
         if target:
             raise click.UsageError("--undo takes one path: the folder or file that was copied to.")
-        undone = connect().undo_export(source, accept=accept)
+        undone = connect().undo_export(source or ".", accept=accept)
         listing = _listing(undone.files, f"took back the copy to {undone.folder}")
         terminal.print_result(undone._asdict(), listing)
         return
-    if target is None:
-        raise click.UsageError("Missing argument 'TARGET'.")
+    if source is None or target is None:
+        raise click.UsageError(f"Missing argument '{'TARGET' if source else 'SOURCE'}'.")
     client = connect()
     if ":" in source and not Path(source).exists():
         name, _, path = source.partition(":")

@@ -59,7 +59,7 @@ def ps(
     """List runs, or named sandboxes.
 
     STORED counts what several of them share for each. BY appears if several users made them, and
-    LABELS or TTL if any has one.
+    FORK OF, LABELS or TTL if any has one.
     """
     if sandboxes and status:
         raise InvalidInput("a sandbox has no status; use --label")
@@ -112,7 +112,8 @@ def _sandbox_table(boxes: list[SandboxRow]) -> str:
 
 def _run_table(runs: list[RunInfo]) -> str:
     """Return the table of `ps`, with each child below its parent."""
-    header = ["RUN", "BY", "STATUS", "STARTED", "TURNS", "COST", "STORED", "TTL", "LABELS", "TASK"]
+    header = ["RUN", "BY", "STATUS", "STARTED", "TURNS", "COST", "STORED"]
+    header += ["FORK OF", "TTL", "LABELS", "TASK"]
     rows = []
     for depth, run in run_tree.with_depths(runs):
         branch = f"{'·' * (depth - 1)}└ " if depth else ""
@@ -126,6 +127,7 @@ def _run_table(runs: list[RunInfo]) -> str:
                 run["turns"],
                 amounts.dollars(run["cost"]) if has_cost else "-",
                 show_size(run["bytes"]),
+                run["forked_from"] or "-",
                 _show_ttl(run["ttl"]),
                 _show_labels(run["labels"]),
                 run["task"],
@@ -137,8 +139,8 @@ def _run_table(runs: list[RunInfo]) -> str:
 def _table_of_telling_columns(
     header: list[str], rows: Sequence[Sequence[object]], width: int
 ) -> str:
-    """Return a table, without BY unless that names several users, or an empty LABELS or TTL."""
-    fewest_values = {"BY": 2, "LABELS": 1, "TTL": 1}
+    """Return a table, without BY unless that names several users, or an empty optional column."""
+    fewest_values = {"BY": 2, "FORK OF": 1, "LABELS": 1, "TTL": 1}
     kept = [
         column
         for column, title in enumerate(header)
